@@ -1,0 +1,61 @@
+"""The worker's side of the protocol: JSON lines on stdin and stdout, standard library only.
+
+Once loaded, a worker prints {"versions": {...}}. It then answers each request
+{"prompt_token_ids", "max_tokens", "chain" (optional)} with {"token_ids", "ttft_s", "decode_s"}
+until stdin closes. Decoding is greedy and honours EOS; `decode_s` runs from the first token to
+the last.
+"""
+
+import argparse
+import json
+import os
+import sys
+from collections.abc import Callable
+from dataclasses import asdict, dataclass
+from typing import Any, Literal
+
+Chain = int | Literal["auto"]
+
+
+@dataclass(frozen=True)
+class Reply:
+    token_ids: list[int]
+    ttft_s: float
+    decode_s: float
+
+
+def parse_chain(text: str) -> Chain:
+    return "auto" if text == "auto" else int(text)
+
+
+def parse_options(description: str | None) -> argparse.Namespace:
+    parser = argparse.ArgumentParser(description=description)
+    parser.add_argument("--target", required=True)
+    parser.add_argument("--draft", required=True)
+    parser.add_argument("--chain", type=parse_chain, default=0, help="0 decodes plainly")
+    parser.add_argument("--threads", type=int, default=2)
+    parser.add_argument("--max-seq-len", type=int, default=2048)
+    parser.add_argument("--settings", type=json.loads, default={}, help="engine options, JSON")
+    return parser.parse_args()
+
+
+class Channel:
+    """A worker's line to its caller. Create it before importing the engine."""
+
+    def __init__(self, options: argparse.Namespace) -> None:
+        self._default_chain: Chain = options.chain
+        # Engines and their children log to stdout, so replies take a private copy of it.
+        self._replies = os.fdopen(os.dup(1), "w")
+        os.dup2(2, 1)
+
+    def serve(
+        self, generate: Callable[[list[int], int, Chain], Reply], versions: dict[str, str]
+    ) -> None:
+        self._send({"versions": versions})
+        for line in sys.stdin:
+            request = json.loads(line)
+            chain = request.get("chain", self._default_chain)
+            self._send(asdict(generate(request["prompt_token_ids"], request["max_tokens"], chain)))
+
+    def _send(self, message: dict[str, Any]) -> None:
+        print(json.dumps(message), file=self._replies, flush=True)
