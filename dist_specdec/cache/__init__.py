@@ -1,0 +1,1 @@
+"""KV pools and other per-sequence state on a rank."""

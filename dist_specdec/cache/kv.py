@@ -1,0 +1,45 @@
+"""One model's KV pages on one rank."""
+
+import math
+import mmap
+
+import torch
+
+from dist_specdec.kernels.interface import Kernels, PagedKv
+from dist_specdec.parallel.group import Group
+from dist_specdec.protocol import NewPages
+from dist_specdec.spec.caches import PAGE, pages_for
+from dist_specdec.spec.plan import Plan
+from dist_specdec.spec.sharding import head_share
+
+
+class KvCache:
+    """A pool per layer, and a block table per cache group. The driver decides what they hold."""
+
+    def __init__(self, plan: Plan, draft: bool, kernels: Kernels, group: Group) -> None:
+        shape = (plan.draft.checkpoint if draft and plan.draft else plan.target).shape
+        table_size = plan.options.max_batch, pages_for(plan.max_seq_len)
+        own = {g.window: index for index, g in enumerate(plan.groups) if g.draft == draft}
+        self._tables = {
+            index: torch.zeros(table_size, dtype=torch.int32, device=kernels.device)
+            for index in own.values()
+        }
+        self.layers = []
+        for layer in shape.layers:
+            index, heads = own[layer.window], head_share(layer, group.rank, group.size)[1]
+            size = plan.groups[index].pages, len(heads), 2, PAGE * layer.head_dim
+            self.layers.append(PagedKv(_pool(size, kernels), self._tables[index]))
+
+    def assign(self, update: NewPages) -> None:
+        if (table := self._tables.get(update.group)) is not None:
+            entries = slice(update.first, update.first + len(update.pages))
+            table[update.slot, entries] = torch.tensor(update.pages, dtype=torch.int32)
+
+
+def _pool(size: tuple[int, ...], kernels: Kernels) -> torch.Tensor:
+    if kernels.device.type != "cpu":
+        return torch.zeros(size, dtype=kernels.dtype, device=kernels.device)
+    # Anonymous memory is zero, and costs nothing until a page is first written.
+    length = math.prod(size) * kernels.dtype.itemsize
+    memory = mmap.mmap(-1, length, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+    return torch.frombuffer(memory, dtype=kernels.dtype).view(size)

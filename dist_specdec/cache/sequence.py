@@ -1,0 +1,51 @@
+"""What a rank knows about a sequence."""
+
+from collections.abc import Iterable, Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from dist_specdec.protocol import Sampling
+
+
+class SequenceState:
+    def __init__(self, prompt_len: int, sampling: Sampling) -> None:
+        self.prompt_len, self.sampling = prompt_len, sampling
+        self.tokens: list[int] = []  # committed ones only, so nothing here is ever rolled back
+        self._tally: Tensor | None = None
+        self._tallied = prompt_len
+
+    def tally(self, drafts: Sequence[int], vocab: int, device: torch.device) -> Tensor:
+        """`[2, vocab]`: each token's count in the prompt, and in the output followed by `drafts`."""
+
+        def count(into: Tensor, tokens: Sequence[int]) -> None:
+            ids = torch.tensor(tokens, dtype=torch.int64, device=device)
+            into.index_add_(0, ids, torch.ones(len(ids), device=device))
+
+        if self._tally is None:
+            self._tally = torch.zeros(2, vocab, device=device)
+            count(self._tally[0], self.tokens[: self.prompt_len])
+        count(self._tally[1], self.tokens[self._tallied :])
+        self._tallied = len(self.tokens)
+        tally = self._tally.clone()
+        count(tally[1], drafts)
+        return tally
+
+
+def pack_rows(runs: Iterable[tuple[int, int, list[int]]], device: torch.device) -> Tensor:
+    """A `Batch`'s data from each sequence's slot, first position and tokens."""
+    tokens: list[int] = []
+    positions: list[int] = []
+    slots: list[int] = []
+    for slot, start, own in runs:
+        tokens += own
+        positions += range(start, start + len(own))
+        slots += [slot] * len(own)
+    return torch.from_numpy(np.array([tokens, positions, slots], np.int32)).to(device)
+
+
+def take_rows(x: Tensor, rows: list[int]) -> Tensor:
+    """`x[rows]` for ascending rows, without a copy where they are adjacent."""
+    adjacent = rows[-1] - rows[0] + 1 == len(rows)
+    return x[rows[0] : rows[-1] + 1] if adjacent else x[rows]

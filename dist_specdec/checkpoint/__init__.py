@@ -1,0 +1,1 @@
+"""Reading checkpoints. On-disk dialects end here; only `weights` loads torch."""

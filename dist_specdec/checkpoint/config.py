@@ -1,0 +1,76 @@
+"""What the decoder families' config.json files have in common."""
+
+from collections.abc import Mapping
+from typing import Any, Literal, Self
+
+from pydantic import BaseModel, PositiveFloat, PositiveInt, model_validator
+
+from dist_specdec.checkpoint.files import Shapes
+from dist_specdec.errors import CheckpointError
+from dist_specdec.spec.shapes import Activation, AttentionShape, ModelShape
+
+ActivationName = Literal["silu", "swish", "gelu_pytorch_tanh", "gelu_new"]
+
+
+def activation(name: ActivationName) -> Activation:
+    return "silu" if name in ("silu", "swish") else "gelu_tanh"
+
+
+class DecoderConfig(BaseModel):
+    vocab_size: PositiveInt
+    hidden_size: PositiveInt
+    intermediate_size: PositiveInt
+    num_hidden_layers: PositiveInt
+    num_attention_heads: PositiveInt
+    num_key_value_heads: PositiveInt | None = None
+    head_dim: PositiveInt | None = None
+    max_position_embeddings: PositiveInt
+    rms_norm_eps: PositiveFloat = 1e-6
+
+    @model_validator(mode="after")
+    def _check_heads(self) -> Self:
+        self.check_kv_heads(self.num_key_value_heads or 1)
+        return self
+
+    def check_kv_heads(self, kv_heads: int) -> None:
+        if self.num_attention_heads % kv_heads:
+            raise CheckpointError(
+                f"{self.num_attention_heads} attention heads cannot share {kv_heads} KV heads"
+            )
+
+
+def refuse_features(config: Mapping[str, Any], *keys: str) -> None:
+    """Each of these keys would change the arithmetic if it were set."""
+    for key in keys:
+        if config.get(key):
+            raise CheckpointError(f"config key {key} = {config[key]!r:.80} is not implemented")
+
+
+def layer_tensors(shape: ModelShape, index: int, norms: tuple[str, ...], inputs: int = 1) -> Shapes:
+    """One layer's tensors. Its attention reads `inputs` hidden vectors side by side."""
+    layer: AttentionShape = shape.layers[index]
+    queries, keys = layer.heads * layer.head_dim, layer.kv_heads * layer.head_dim
+    tensors: Shapes = {
+        "self_attn.q_proj": (queries, inputs * shape.hidden),
+        "self_attn.k_proj": (keys, inputs * shape.hidden),
+        "self_attn.o_proj": (shape.hidden, queries),
+        "mlp.gate_proj": (shape.intermediate, shape.hidden),
+        "mlp.up_proj": (shape.intermediate, shape.hidden),
+        "mlp.down_proj": (shape.hidden, shape.intermediate),
+    }
+    if not layer.values_from_keys:
+        tensors["self_attn.v_proj"] = tensors["self_attn.k_proj"]
+    if layer.head_norms:
+        tensors["self_attn.q_norm"] = tensors["self_attn.k_norm"] = (layer.head_dim,)
+    tensors |= dict.fromkeys(norms, (shape.hidden,))
+    return {f"layers.{index}.{name}.weight": size for name, size in tensors.items()}
+
+
+def decoder_tensors(shape: ModelShape, norms: tuple[str, ...]) -> Shapes:
+    table = (shape.vocab, shape.hidden)
+    tensors: Shapes = {"embed_tokens.weight": table, "norm.weight": (shape.hidden,)}
+    if not shape.tied_head:
+        tensors["lm_head.weight"] = table
+    for index in range(len(shape.layers)):
+        tensors |= layer_tensors(shape, index, norms)
+    return tensors

@@ -1,0 +1,53 @@
+"""Reading a stand-alone language model of any supported family."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from dist_specdec.checkpoint import gemma4, llama
+from dist_specdec.checkpoint.config import refuse_features
+from dist_specdec.checkpoint.files import Folder, match_tensors
+from dist_specdec.errors import CheckpointError
+from dist_specdec.spec.plan import Checkpoint
+
+FAMILIES = {"gemma4": gemma4, "gemma4_text": gemma4, "llama": llama}
+
+
+@contextmanager
+def naming(folder: Folder) -> Iterator[None]:
+    """Say which checkpoint a config error is about."""
+    try:
+        yield
+    except CheckpointError as error:
+        raise folder.error(str(error)) from None
+
+
+def read_decoder(folder: Folder) -> Checkpoint:
+    raw = folder.json("config.json")
+    if "speculators_model_type" in raw:
+        raise folder.error("this is a draft head, not a language model; pass it as the draft")
+    if (family := FAMILIES.get(str(raw.get("model_type")))) is None:
+        raise folder.error(
+            f"model_type {raw.get('model_type')!r} is not supported; "
+            f"supported: {', '.join(FAMILIES)}"
+        )
+    with naming(folder):
+        refuse_features(raw, "quantization_config")
+        shape = family.read_shape(raw)
+
+    def rename(stored: str) -> str | None:
+        return None if shape.tied_head and stored == "lm_head.weight" else family.rename(stored)
+
+    configs = [folder.json("generation_config.json", required=False), raw]
+    configs.append(raw.get("text_config") or {})
+    bos = [token for config in configs for token in _ids(config.get("bos_token_id"))]
+    return Checkpoint(
+        shape=shape,
+        tensors=match_tensors(folder, folder.tensors(), family.tensors(shape), rename),
+        stop_ids=frozenset(token for each in configs for token in _ids(each.get("eos_token_id"))),
+        required_bos=bos[0] if bos and family.NEEDS_BOS else None,
+    )
+
+
+def _ids(value: Any) -> list[int]:
+    return [each for each in (value if isinstance(value, list) else [value]) if type(each) is int]

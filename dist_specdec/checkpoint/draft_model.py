@@ -1,0 +1,25 @@
+"""A separate small language model as the drafter."""
+
+from collections.abc import Mapping
+from typing import Any, Literal
+
+from dist_specdec.checkpoint.decoder import read_decoder
+from dist_specdec.checkpoint.files import Folder
+from dist_specdec.errors import ConfigError
+from dist_specdec.spec.plan import Checkpoint, Draft
+from dist_specdec.spec.validation import Settings, validate
+
+
+class DraftSettings(Settings):
+    """`auto` keeps the drafter's matrices in INT8 where the kernels have it, in bf16 runs only."""
+
+    quantize: Literal["auto", "none"] = "auto"
+
+
+def recognises(config: Mapping[str, Any]) -> bool:
+    return "speculators_model_type" not in config
+
+
+def read(folder: Folder, target: Checkpoint, options: Mapping[str, Any]) -> Draft:
+    settings = validate(DraftSettings, options, ConfigError, "draft option")
+    return Draft("model", read_decoder(folder), settings)

@@ -1,0 +1,115 @@
+"""Finding a checkpoint's files, and checking its tensors without reading them."""
+
+import json
+import re
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+from safetensors import SafetensorError, safe_open
+
+from dist_specdec.errors import CheckpointError
+from dist_specdec.spec.plan import StoredTensor
+
+Shapes = dict[str, tuple[int, ...]]
+
+_HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
+_SMALL_FILES = ["config.json", "generation_config.json", "tokenizer*.json", "chat_template.jinja"]
+_WEIGHT_FILES = ["model*.safetensors", "model.safetensors.index.json"]
+_FLOATS = ("BF16", "F16", "F32")
+
+
+class Folder:
+    """A local folder, or a hub repository whose weights are fetched only when asked for."""
+
+    def __init__(self, source: str) -> None:
+        local = Path(source).expanduser()
+        self._on_hub = not local.is_dir()
+        if self._on_hub and (local.exists() or not _HUB_ID.fullmatch(source)):
+            raise CheckpointError(f"{source} is neither a checkpoint folder nor a hub id")
+        self.source = source if self._on_hub else str(local.absolute())
+        self.path = self._download(_SMALL_FILES) if self._on_hub else local.absolute()
+
+    def error(self, problem: str) -> CheckpointError:
+        return CheckpointError(f"{self.source}: {problem}")
+
+    def json(self, name: str, required: bool = True) -> dict[str, Any]:
+        try:
+            value = json.loads((self.path / name).read_bytes())
+        except FileNotFoundError:
+            if required:
+                raise self.error(f"{name} is missing") from None
+            return {}
+        except (OSError, ValueError) as error:
+            raise self.error(f"cannot read {name}: {error}") from None
+        if not isinstance(value, dict):
+            raise self.error(f"{name} must hold a JSON object")
+        return value
+
+    def tensors(self) -> dict[str, StoredTensor]:
+        """Every tensor by its stored name, from the files' headers."""
+        if self._on_hub:
+            self.path = self._download(_SMALL_FILES + _WEIGHT_FILES)
+        index = self.json("model.safetensors.index.json", required=False)
+        names = sorted(set(index.get("weight_map", {}).values())) or ["model.safetensors"]
+        found: dict[str, StoredTensor] = {}
+        for name in names:
+            for tensor in self._header(name):
+                if found.setdefault(tensor.name, tensor) is not tensor:
+                    raise self.error(f"tensor {tensor.name} is stored twice")
+        return found
+
+    def _header(self, name: str) -> list[StoredTensor]:
+        file = self.path / name
+        if file.parent != self.path or not file.is_file():
+            raise self.error(f"{name} is missing; only safetensors weights are read, never pickles")
+        try:
+            with safe_open(file, framework="numpy") as opened:
+                parts = {key: opened.get_slice(key) for key in opened.offset_keys()}
+                return [
+                    StoredTensor(self.source, file, key, tuple(part.get_shape()), part.get_dtype())
+                    for key, part in parts.items()
+                ]
+        except (SafetensorError, OSError) as error:
+            raise self.error(f"{name} is truncated or damaged; fetch it again ({error})") from None
+
+    def _download(self, patterns: list[str]) -> Path:
+        from huggingface_hub import snapshot_download  # slow to import
+
+        try:
+            return Path(snapshot_download(self.source, allow_patterns=patterns))
+        except Exception as error:  # the hub client raises many kinds, its transport's included
+            reason = str(error).strip().partition("\n")[0]
+            raise CheckpointError(
+                f"{self.source} is not a folder here, and the hub did not serve it "
+                f"(a gated model needs HF_TOKEN): {reason}"
+            ) from None
+
+
+def match_tensors(
+    folder: Folder,
+    stored: Mapping[str, StoredTensor],
+    expected: Shapes,
+    rename: Callable[[str], str | None],
+    integers: tuple[str, ...] = (),
+) -> dict[str, StoredTensor]:
+    """Require exactly the `expected` tensors. `rename` gives the project's name, None to skip."""
+    found = {name: tensor for key, tensor in stored.items() if (name := rename(key)) is not None}
+    if missing := [name for name in expected if name not in found]:
+        raise folder.error(f"missing tensor {_some(missing)}")
+    if extra := [tensor.name for name, tensor in found.items() if name not in expected]:
+        raise folder.error(f"unexpected tensor {_some(extra)}, which config.json does not describe")
+    for name, tensor in found.items():
+        if tensor.shape != expected[name]:
+            raise folder.error(
+                f"tensor {tensor.name} has shape {list(tensor.shape)}, "
+                f"but config.json implies {list(expected[name])}"
+            )
+        allowed = ("I32", "I64") if name in integers else _FLOATS
+        if tensor.dtype not in allowed:
+            raise folder.error(f"tensor {tensor.name} is {tensor.dtype}, not {'/'.join(allowed)}")
+    return found
+
+
+def _some(names: list[str]) -> str:
+    return names[0] + (f" (and {len(names) - 1} more)" if len(names) > 1 else "")

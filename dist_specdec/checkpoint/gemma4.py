@@ -1,0 +1,114 @@
+"""Gemma 4 checkpoints: the dense text stack, alone or inside the multimodal model."""
+
+from collections.abc import Mapping
+from typing import Any, Literal
+
+from pydantic import BaseModel, ConfigDict, PositiveFloat, PositiveInt
+
+from dist_specdec.checkpoint.config import (
+    ActivationName,
+    DecoderConfig,
+    activation,
+    decoder_tensors,
+    refuse_features,
+)
+from dist_specdec.checkpoint.files import Shapes
+from dist_specdec.checkpoint.rope import read_rope
+from dist_specdec.errors import CheckpointError
+from dist_specdec.spec.shapes import AttentionShape, ModelShape
+from dist_specdec.spec.validation import validate
+
+NEEDS_BOS = True
+_NORMS = tuple(
+    f"{place}_layernorm"
+    for place in ("input", "post_attention", "pre_feedforward", "post_feedforward")
+)
+_MEDIA = ("model.vision_tower.", "model.embed_vision.", "model.audio_tower.", "model.embed_audio.")
+
+
+class _Heads(BaseModel):
+    model_config = ConfigDict(extra="forbid")
+
+    head_dim: PositiveInt | None = None
+    num_key_value_heads: PositiveInt | None = None
+
+
+class _Config(DecoderConfig):
+    head_dim: PositiveInt
+    num_key_value_heads: PositiveInt
+    layer_types: list[Literal["sliding_attention", "full_attention"]]
+    sliding_window: PositiveInt
+    rope_parameters: dict[str, dict[str, Any]]
+    hidden_activation: ActivationName = "gelu_pytorch_tanh"
+    final_logit_softcapping: PositiveFloat | None = None
+    attention_k_eq_v: bool = False
+    tie_word_embeddings: bool = True
+    use_bidirectional_attention: Literal["vision"] | None = None
+    # The full layers' heads, in either of two spellings.
+    global_head_dim: PositiveInt = 512
+    num_global_key_value_heads: PositiveInt | None = None
+    per_layer_config: dict[int, _Heads] | None = None
+
+
+def read_shape(raw: Mapping[str, Any]) -> ModelShape:
+    text = raw.get("text_config") or raw
+    config = validate(_Config, text, CheckpointError, "config key")
+    refuse_features(
+        text,
+        "attention_bias",
+        "attn_logit_softcapping",
+        "enable_moe_block",
+        "hidden_size_per_layer_input",
+        "num_kv_shared_layers",
+    )
+    count = config.num_hidden_layers
+    if len(config.layer_types) != count or config.layer_types[-1] != "full_attention":
+        raise CheckpointError(f"layer_types must list {count} layers and end with full_attention")
+    return ModelShape(
+        architecture="gemma4",
+        vocab=config.vocab_size,
+        hidden=config.hidden_size,
+        intermediate=config.intermediate_size,
+        layers=tuple(_attention(config, index) for index in range(count)),
+        eps=config.rms_norm_eps,
+        activation=activation(config.hidden_activation),
+        max_positions=config.max_position_embeddings,
+        tied_head=raw.get("tie_word_embeddings", config.tie_word_embeddings),
+        soft_cap=config.final_logit_softcapping,
+    )
+
+
+def _attention(config: _Config, index: int) -> AttentionShape:
+    kind = config.layer_types[index]
+    full = kind == "full_attention"
+    own = _Heads()
+    if config.per_layer_config is not None:
+        own = config.per_layer_config.get(index, own)
+    elif full:
+        shared = config.num_global_key_value_heads if config.attention_k_eq_v else None
+        own = _Heads(head_dim=config.global_head_dim, num_key_value_heads=shared)
+    head_dim = own.head_dim or config.head_dim
+    kv_heads = own.num_key_value_heads or config.num_key_value_heads
+    config.check_kv_heads(kv_heads)
+    rope = config.rope_parameters.get(kind, {})
+    return AttentionShape(
+        heads=config.num_attention_heads,
+        kv_heads=kv_heads,
+        head_dim=head_dim,
+        rope=read_rope(rope, head_dim, config.max_position_embeddings),
+        scale=1.0,
+        window=None if full else config.sliding_window,
+        head_norms=True,
+        values_from_keys=full and config.attention_k_eq_v,
+    )
+
+
+def tensors(shape: ModelShape) -> Shapes:
+    scalars: Shapes = {f"layers.{index}.layer_scalar": (1,) for index in range(len(shape.layers))}
+    return decoder_tensors(shape, _NORMS) | scalars
+
+
+def rename(stored: str) -> str | None:
+    if stored.startswith(_MEDIA):
+        return None
+    return stored.removeprefix("model.").removeprefix("language_model.")

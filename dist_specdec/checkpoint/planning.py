@@ -1,0 +1,100 @@
+"""From options to a checked plan, before anything is started."""
+
+from dist_specdec.checkpoint import draft_model, eagle3
+from dist_specdec.checkpoint.decoder import read_decoder
+from dist_specdec.checkpoint.files import Folder
+from dist_specdec.checkpoint.tokenizer import check_same_tokens, has_tokenizer, read_tokenizer
+from dist_specdec.errors import ConfigError
+from dist_specdec.spec.caches import declare_groups, size_pools
+from dist_specdec.spec.options import MAX_CHAIN, Options
+from dist_specdec.spec.plan import Checkpoint, Draft, Plan
+from dist_specdec.spec.shapes import ModelShape
+from dist_specdec.spec.sharding import Placement
+from dist_specdec.spec.validation import unknown
+
+METHODS = {"eagle3": eagle3, "model": draft_model}
+
+
+def make_plan(options: Options) -> Plan:
+    if options.method not in (known := ["auto", "none", *METHODS]):
+        raise ConfigError(unknown("method", options.method, known))
+    folder = Folder(options.target)
+    target = read_decoder(folder)
+    tokenizer_folder = Folder(options.tokenizer_path) if options.tokenizer_path else folder
+    tokenizer = read_tokenizer(tokenizer_folder)
+    draft = None
+    if options.draft and options.method != "none":
+        draft_folder = Folder(options.draft)
+        draft = _read_draft(draft_folder, target, options)
+        if has_tokenizer(draft_folder):
+            check_same_tokens(tokenizer, draft_folder)
+        elif draft.checkpoint.shape.vocab != target.shape.vocab:
+            raise draft_folder.error(
+                "its vocabulary size is not the target's, and it has no tokenizer.json to compare"
+            )
+    return lay_out(options, target, draft, tokenizer_folder.source)
+
+
+def _read_draft(folder: Folder, target: Checkpoint, options: Options) -> Draft:
+    config = folder.json("config.json")
+    method = next((name for name, reader in METHODS.items() if reader.recognises(config)), None)
+    if method is None:
+        raise folder.error(f"{config['speculators_model_type']!r} drafters are not implemented")
+    if options.method not in ("auto", method):
+        raise folder.error(f"this checkpoint suits method {method!r}, not {options.method!r}")
+    return METHODS[method].read(folder, target, options.draft_option)
+
+
+def lay_out(options: Options, target: Checkpoint, draft: Draft | None, tokenizer: str) -> Plan:
+    """Place the models on ranks and size their caches."""
+    _check_degree("tp", options.tp, target.shape)
+    if options.max_seq_len and options.max_seq_len > target.shape.max_positions:
+        raise ConfigError(
+            f"max_seq_len is {options.max_seq_len}, but the target supports "
+            f"{target.shape.max_positions} positions"
+        )
+    dtype = options.dtype
+    if dtype == "auto":
+        dtype = "float32" if target.tensors["embed_tokens.weight"].dtype == "F32" else "bfloat16"
+    item_bytes = 4 if dtype == "float32" else 2
+
+    placement = Placement(range(options.tp), range(0))
+    in_flight = max(options.max_batch_tokens, 1 + MAX_CHAIN)
+    groups = declare_groups(target.shape, placement.target, item_bytes, in_flight, False, 0)
+    # Enough for the last step's prefill chunks, and two rows for each decoding sequence.
+    draft_budget = options.max_batch_tokens + 2 * options.max_batch
+    if draft:
+        shape, degree = draft.checkpoint.shape, options.draft_tp or options.tp
+        _check_degree("draft_tp", degree, shape)
+        first = options.tp if options.draft_placement == "dedicated" else 0
+        placement = Placement(placement.target, range(first, first + degree))
+        groups += declare_groups(
+            shape, placement.draft, item_bytes, draft_budget + MAX_CHAIN, True, draft.lookahead
+        )
+    groups, max_seq_len = size_pools(
+        groups,
+        options.kv_cache_memory,
+        target.shape.max_positions,
+        options.max_seq_len,
+        options.max_batch,
+    )
+    return Plan(
+        options,
+        target,
+        draft,
+        tokenizer,
+        dtype,
+        placement,
+        tuple(groups),
+        max_seq_len,
+        draft_budget,
+    )
+
+
+def _check_degree(option: str, degree: int, shape: ModelShape) -> None:
+    heads = min(layer.heads for layer in shape.layers)
+    if degree > heads:
+        raise ConfigError(
+            f"{option} is {degree}, but that model has {heads} attention heads "
+            f"and every rank needs one; set {option} to {heads} or less"
+        )

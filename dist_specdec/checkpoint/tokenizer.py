@@ -1,0 +1,32 @@
+"""Reading a checkpoint's tokenizer."""
+
+from tokenizers import Tokenizer
+
+from dist_specdec.checkpoint.files import Folder
+
+
+def has_tokenizer(folder: Folder) -> bool:
+    return (folder.path / "tokenizer.json").is_file()
+
+
+def read_tokenizer(folder: Folder) -> Tokenizer:
+    if not has_tokenizer(folder):
+        raise folder.error("tokenizer.json is missing; name its folder with --tokenizer-path")
+    try:
+        tokenizer = Tokenizer.from_file(str(folder.path / "tokenizer.json"))
+    except Exception as error:  # tokenizers raises nothing narrower
+        raise folder.error(f"cannot read tokenizer.json: {error}") from None
+    tokenizer.no_truncation()
+    tokenizer.no_padding()
+    return tokenizer
+
+
+def check_same_tokens(target: Tokenizer, folder: Folder) -> None:
+    """Every id that both tokenizers use must mean the same. Extra ids on either side are fine."""
+    theirs = {number: token for token, number in read_tokenizer(folder).get_vocab().items()}
+    for number in sorted(theirs):
+        if (ours := target.id_to_token(number)) not in (None, theirs[number]):
+            raise folder.error(
+                f"the draft's tokenizer is not the target's: id {number} is "
+                f"{theirs[number]!r} here and {ours!r} there"
+            )

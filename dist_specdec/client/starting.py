@@ -1,0 +1,50 @@
+"""Getting a handle."""
+
+import os
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
+from typing import Any
+
+from dist_specdec.checkpoint.planning import make_plan
+from dist_specdec.client.engine import Engine
+from dist_specdec.driver.loop import DriverApi
+from dist_specdec.runtime.selection import open_driver, settle_runtime
+from dist_specdec.spec.options import Options, load_options
+from dist_specdec.spec.plan import Plan
+
+Progress = Callable[[float], None]
+
+
+def start(
+    target: str | os.PathLike[str] | None = None,
+    *,
+    config: str | os.PathLike[str] | None = None,
+    **options: Any,
+) -> Engine:
+    """Load an engine and return once it is ready. Options override the YAML file `config`."""
+    plan = plan_for(load_options(config, {"target": target, **options}))
+    with ExitStack() as stack:
+        return Engine(launch([plan], stack), stack.pop_all())
+
+
+def connect(name: str, address: str | None = None) -> Engine:
+    """Attach to the engine that `dist-specdec start --name` left running on a Ray cluster."""
+    from dist_specdec.runtime.ray.launch import attach
+
+    with ExitStack() as stack:
+        return Engine(attach(name, address, stack), stack.pop_all())
+
+
+def plan_for(options: Options) -> Plan:
+    return make_plan(settle_runtime(options))
+
+
+def launch(plans: Sequence[Plan], stack: ExitStack, progress: Progress | None = None) -> DriverApi:
+    return await_ready(open_driver(plans, stack), progress)
+
+
+def await_ready(driver: DriverApi, progress: Progress | None) -> DriverApi:
+    while not driver.wait_until_ready(0.1):
+        if progress:
+            progress(driver.status().loaded)
+    return driver

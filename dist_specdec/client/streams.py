@@ -1,0 +1,97 @@
+"""Iterators over one request's deltas."""
+
+import asyncio
+import contextlib
+import queue
+import weakref
+from collections.abc import Callable
+from typing import Self
+
+from dist_specdec.driver.generation import Deliver
+from dist_specdec.driver.loop import Cancel
+from dist_specdec.errors import EngineError
+from dist_specdec.results import Delta, Result
+
+Submit = Callable[[Deliver], Cancel]
+
+
+class _Open:
+    """A stream that is dropped cancels its request, so its `Deliver` must not refer back to it."""
+
+    result: Result | None = None
+    _cancel: Cancel | None = None
+
+    def cancel(self) -> None:
+        """Free the request's pages. What was produced still arrives, ending in "cancelled"."""
+        if self._cancel:
+            self._cancel()
+
+    def _hold(self, cancel: Cancel) -> None:
+        self._cancel = weakref.finalize(self, cancel)
+
+    def _take(self, delta: Delta) -> Delta:
+        self.result = delta.result
+        if delta.result and delta.result.error:
+            raise EngineError(delta.result.error)
+        return delta
+
+
+class Stream(_Open):
+    """`result` is set once the last delta has been read."""
+
+    def __init__(self, submit: Submit) -> None:
+        self._deltas: queue.SimpleQueue[Delta] = queue.SimpleQueue()
+        self._hold(submit(self._deltas.put))
+
+    def __iter__(self) -> Self:
+        return self
+
+    def __next__(self) -> Delta:
+        if self.result:
+            raise StopIteration
+        return self._take(self._deltas.get())
+
+    def close(self) -> None:
+        self.cancel()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.cancel()
+
+
+class AsyncStream(_Open):
+    """The request is submitted by the first read."""
+
+    def __init__(self, submit: Submit) -> None:
+        self._submit: Submit | None = submit
+        self._deltas: asyncio.Queue[Delta] = asyncio.Queue()
+
+    def __aiter__(self) -> Self:
+        return self
+
+    async def __anext__(self) -> Delta:
+        if self.result:
+            raise StopAsyncIteration
+        try:
+            if submit := self._submit:
+                self._submit, deliver = None, _onto_loop(self._deltas)
+                await asyncio.to_thread(lambda: self._hold(submit(deliver)))
+            return self._take(await self._deltas.get())
+        except asyncio.CancelledError:
+            self.cancel()
+            raise
+
+    async def aclose(self) -> None:
+        self.cancel()
+
+
+def _onto_loop(deltas: asyncio.Queue[Delta]) -> Deliver:
+    loop = asyncio.get_running_loop()
+
+    def deliver(delta: Delta) -> None:
+        with contextlib.suppress(RuntimeError):  # the loop has closed
+            loop.call_soon_threadsafe(deltas.put_nowait, delta)
+
+    return deliver

@@ -1,0 +1,1 @@
+"""The driver: it decides everything and holds no tensors."""

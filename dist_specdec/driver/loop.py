@@ -1,0 +1,199 @@
+"""The driver's thread: it takes requests, steps the ranks and outlives their failures."""
+
+import logging
+import queue
+import threading
+import time
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Protocol
+
+from dist_specdec.driver.generation import Deliver, Generation
+from dist_specdec.driver.prompts import PromptEncoder
+from dist_specdec.driver.scheduler import Scheduler
+from dist_specdec.driver.text import TextStream, special_ids
+from dist_specdec.errors import EngineError, Error, QueueFullError
+from dist_specdec.protocol import Step, StepResult
+from dist_specdec.results import Delta, RankInfo, State, Status
+from dist_specdec.spec.plan import Plan
+from dist_specdec.spec.request import Request
+
+log = logging.getLogger(__name__)
+
+Cancel = Callable[[], None]
+_IDLE_CHECK_S = 0.5
+
+
+class RankLost(EngineError):
+    """A rank died, hung or raised. The message names it."""
+
+
+class Ranks(Protocol):
+    """What a runtime provides. Any call but `stop` may raise `RankLost`."""
+
+    replaceable: bool  # `start` works again after `stop`
+
+    def start(self, progress: Callable[[float], None]) -> list[RankInfo]: ...
+    def step(self, step: Step) -> StepResult: ...
+    def check(self) -> None: ...
+    def stop(self) -> None: ...
+
+
+class DriverApi(Protocol):
+    """A driver as its clients see it, in this process or another. All of it is thread-safe."""
+
+    def submit(self, request: Request, deliver: Deliver) -> Cancel:
+        """Refuse at once by raising, or deliver deltas, the last of them with a result."""
+
+    def status(self) -> Status: ...
+
+    def wait_until_ready(self, timeout: float) -> bool:
+        """Raises what made the start fail."""
+
+    def close(self) -> None: ...
+
+
+class _Closing(Exception):
+    pass
+
+
+class Driver:
+    def __init__(self, plans: Sequence[Plan], ranks: Ranks) -> None:
+        self._plans, self._options, self._ranks = plans, plans[0].options, ranks
+        self._encoders = [PromptEncoder(plan) for plan in plans]
+        self._special = special_ids(self._encoders[0].tokenizer)
+        self._schedulers = [Scheduler(plan, index) for index, plan in enumerate(plans)]
+        # Other threads reach the schedulers only through this. Its `put` is safe in a finaliser.
+        self._inbox: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
+        self._lock = threading.Lock()  # for `_open`, and for `_state` against `submit`
+        self._open = 0
+        self._state: State = "loading"
+        self._closing = False
+        self._started = threading.Event()
+        self._failure: Error | None = None
+        self._infos: list[RankInfo] = []
+        self._loaded, self._restarts = 0.0, 0
+        self._thread = threading.Thread(target=self._run, name="dist-specdec-driver", daemon=True)
+        self._thread.start()
+
+    def submit(self, request: Request, deliver: Deliver) -> Cancel:
+        def counted(delta: Delta) -> None:
+            if delta.result:
+                with self._lock:
+                    self._open -= 1
+            deliver(delta)
+
+        encoder, scheduler = self._encoders[request.plan], self._schedulers[request.plan]
+        text = TextStream(encoder.tokenizer, self._special, request.params.stop)
+        plan = self._plans[request.plan]
+        generation = Generation(request, encoder.encode(request), plan, text, counted)
+        with self._lock:
+            if self._state in ("failed", "closed"):
+                raise EngineError(self._reason())
+            if self._open >= self._options.max_batch + self._options.max_queue:
+                raise QueueFullError(
+                    f"the queue is full: {self._open} requests are open (max_batch "
+                    f"{self._options.max_batch} + max_queue {self._options.max_queue}); retry later"
+                )
+            self._open += 1
+            self._inbox.put(partial(scheduler.waiting.append, generation))
+        return partial(self._inbox.put, partial(scheduler.end, generation, "cancelled"))
+
+    def status(self) -> Status:
+        running = sum(len(scheduler.running) for scheduler in self._schedulers)
+        pools = [pool for scheduler in self._schedulers for pool in scheduler.pools]
+        return Status(
+            state=self._state,
+            ranks=self._infos,
+            loaded=self._loaded,
+            restarts=self._restarts,
+            running=running,
+            waiting=max(0, self._open - running),
+            kv_usage=max(1 - pool.free / pool.size for pool in pools),
+            max_seq_len=self._plans[0].max_seq_len,
+            max_batch=self._options.max_batch,
+            error=self._failure and str(self._failure),
+        )
+
+    def wait_until_ready(self, timeout: float) -> bool:
+        started = self._started.wait(timeout)
+        if self._state in ("failed", "closed"):
+            raise self._failure or EngineError(self._reason())
+        return started
+
+    def close(self) -> None:
+        self._closing = True
+        self._inbox.put(lambda: None)
+        self._thread.join(self._options.step_timeout + 30)
+
+    def _run(self) -> None:
+        try:
+            while True:
+                try:
+                    self._infos = self._ranks.start(self._on_progress)
+                    self._state = "ready"
+                    self._started.set()
+                    self._serve()
+                except RankLost as lost:
+                    self._prepare_restart(lost)
+        except _Closing:
+            pass
+        except Error as error:
+            self._failure = error
+        except Exception as error:
+            log.exception("The driver failed")
+            self._failure = EngineError(f"the driver failed: {error!r}")
+        finally:
+            self._shut_down()
+
+    def _serve(self) -> None:
+        mark = time.perf_counter()
+        while not self._closing:
+            self._drain_inbox()
+            busy = [scheduler for scheduler in self._schedulers if scheduler.busy]
+            for scheduler in busy:
+                step = scheduler.schedule()
+                result = self._ranks.step(step)
+                began, mark = mark, time.perf_counter()
+                scheduler.complete(step, result, mark - began)
+            if not busy:
+                try:
+                    self._inbox.get(timeout=_IDLE_CHECK_S)()
+                except queue.Empty:
+                    self._ranks.check()
+                mark = time.perf_counter()
+        raise _Closing
+
+    def _prepare_restart(self, lost: RankLost) -> None:
+        if not self._ranks.replaceable:
+            raise lost
+        if self._restarts >= self._options.max_restarts:
+            raise EngineError(f"{lost}; max_restarts ({self._options.max_restarts}) is used up")
+        self._restarts += 1
+        log.warning("%s; restart %d of %d", lost, self._restarts, self._options.max_restarts)
+        self._state = "recovering" if self._started.is_set() else "loading"
+        self._ranks.stop()
+        for scheduler in self._schedulers:
+            scheduler.forget_ranks()
+
+    def _shut_down(self) -> None:
+        with self._lock:
+            self._state = "failed" if self._failure else "closed"
+        self._started.set()
+        self._drain_inbox()
+        for scheduler in self._schedulers:
+            for generation in [*(s.generation for s in scheduler.running), *scheduler.waiting]:
+                scheduler.end(generation, "error", self._reason())
+        self._ranks.stop()
+
+    def _drain_inbox(self) -> None:
+        while not self._inbox.empty():
+            self._inbox.get()()
+
+    def _on_progress(self, share: float) -> None:
+        if self._closing:
+            raise _Closing
+        self._loaded = share
+
+    def _reason(self) -> str:
+        return str(self._failure or "the engine is closed")

@@ -1,0 +1,149 @@
+"""Continuous batching: who runs in the next step, and what becomes of its result."""
+
+from collections import deque
+
+from dist_specdec.driver.chain import ChainPolicy
+from dist_specdec.driver.generation import Generation, count_accepted
+from dist_specdec.driver.pages import PagePool
+from dist_specdec.driver.sequence import Sequence
+from dist_specdec.protocol import Admission, Step, StepResult, Work
+from dist_specdec.results import FinishReason
+from dist_specdec.spec.plan import Plan
+
+MAX_LAG = 64  # rows of taps that may wait for a resting drafter, per sequence
+
+
+class Scheduler:
+    """Oldest first. When pages run out the youngest is preempted, so the oldest always finishes."""
+
+    def __init__(self, plan: Plan, index: int = 0) -> None:
+        self._plan, self._index = plan, index
+        self._policy = ChainPolicy(plan.draft.suggested_chain if plan.draft else 0)
+        self.pools = [PagePool(group.pages) for group in plan.groups]
+        self.waiting: deque[Generation] = deque()
+        self.running: list[Sequence] = []
+        self._slots = list(reversed(range(plan.options.max_batch)))
+
+    @property
+    def busy(self) -> bool:
+        return bool(self.waiting or self.running)
+
+    def schedule(self) -> Step:
+        """`step.work[i]` belongs to `running[i]`."""
+        step = Step(self._index)
+        budget, draft_budget = self._plan.options.max_batch_tokens, self._plan.draft_budget
+        chains, may_admit = self._chains(), True
+        while budget > 0:
+            if len(step.work) == len(self.running) and not (may_admit and self._admit(step)):
+                break
+            sequence = self.running[len(step.work)]
+            work = self._work(sequence, budget, draft_budget, chains.get(sequence.slot, 0))
+            rows = [(table, sequence.rows_after(work, table)) for table in sequence.tables]
+            if any(table.lacks(count) > table.pool.free for table, count in rows):
+                self._preempt()
+                may_admit = False
+                continue
+            for table, count in rows:
+                step.pages += table.grow(count, sequence.slot)
+            sequence.announced = len(sequence.tokens)
+            step.work.append(work)
+            budget -= work.end - work.start
+            draft_budget -= work.draft_end - work.draft_start
+        return step
+
+    def complete(self, step: Step, result: StepResult, wall: float) -> None:
+        """`wall` is the whole step's time, the driver's share included."""
+        accepted = [count_accepted(outcome) for outcome in result.outcomes]
+        self._policy.observe(step.work, accepted, result, wall)
+        for sequence, work, outcome, count in zip(
+            list(self.running), step.work, result.outcomes, accepted, strict=False
+        ):
+            generation, reason = sequence.generation, None
+            if sequence.decoding:
+                generation.count_round(outcome, count, result, wall)
+            if work.samples:
+                reason = generation.emit(outcome, count, sequence.decoding)
+            sequence.commit(work, count)
+            if reason:
+                self._retire(sequence)
+                generation.finish(reason)
+            elif work.samples:
+                generation.report()
+
+    def end(self, generation: Generation, reason: FinishReason, error: str | None = None) -> None:
+        """End a request early, between steps."""
+        if generation.finished:
+            return
+        if sequence := next((s for s in self.running if s.generation is generation), None):
+            self._retire(sequence)
+        else:
+            self.waiting.remove(generation)
+        generation.finish(reason, error)
+
+    def forget_ranks(self) -> None:
+        """The ranks' caches are gone: every request resumes by prefilling what it has emitted."""
+        while self.running:
+            self._preempt()
+        self.pools = [PagePool(group.pages) for group in self._plan.groups]
+
+    def _chains(self) -> dict[int, int]:
+        """By slot. A sequence in its prefill proposes nothing yet, but its drafter keeps pace."""
+        chains, automatic, rows = {}, [], 0
+        for sequence in self.running:
+            chain = sequence.generation.chain if sequence.drafting else 0
+            if chain == "auto":
+                automatic.append(sequence)
+            else:
+                chains[sequence.slot] = chain
+                rows += (1 + chain) * sequence.decoding
+        if automatic:
+            # If only one is to probe, the one with the least to catch up on costs least.
+            automatic.sort(key=lambda s: (not s.decoding, s.length - s.draft_length))
+            chosen = self._policy.choose(len(automatic), rows)
+            chains.update(zip((sequence.slot for sequence in automatic), chosen, strict=True))
+        return chains
+
+    def _work(self, sequence: Sequence, budget: int, draft_budget: int, chain: int) -> Work:
+        known, start, drafted = len(sequence.tokens), sequence.length, sequence.draft_length
+        end = min(known, start + budget)
+        work = Work(sequence.slot, sequence.tokens[sequence.announced :], start, end, end == known)
+        if not (sequence.drafting and (draft := self._plan.draft)):
+            return work
+        goal = drafted
+        if chain and sequence.decoding:
+            chain = min(chain, sequence.generation.limit - known - 1, sequence.draft_room)
+            goal = sequence.draft_goal if chain else start
+        elif chain or (draft.reads_target and start - drafted >= MAX_LAG):
+            goal, chain = start, 0
+        if not draft.reads_target and goal - drafted > draft_budget:
+            goal, chain = drafted + draft_budget, 0  # plain rounds until it has caught up
+        work.drafting, work.draft_start, work.draft_end, work.chain = True, drafted, goal, chain
+        return work
+
+    def _admit(self, step: Step) -> bool:
+        if not (self.waiting and self._slots):
+            return False
+        generation = self.waiting[0]
+        sequence = Sequence(generation, self._slots[-1], self._plan, self.pools)
+        if not sequence.prefill_fits():
+            sequence.release()
+            return False
+        self.waiting.popleft()
+        self.running.append(sequence)
+        step.admissions.append(
+            Admission(self._slots.pop(), generation.prompt_len, generation.sampling)
+        )
+        if not generation.stats.preemptions:
+            generation.stats.cached_tokens = sequence.length
+        return True
+
+    def _preempt(self) -> None:
+        sequence = self.running[-1]
+        self._retire(sequence)
+        sequence.generation.stats.preemptions += 1
+        self.waiting.appendleft(sequence.generation)
+
+    def _retire(self, sequence: Sequence) -> None:
+        self.running.remove(sequence)
+        sequence.release()
+        self._slots.append(sequence.slot)

@@ -1,0 +1,87 @@
+"""A running request's place on the ranks: its slot, its pages and how far each model has read."""
+
+from collections.abc import Sequence as Many
+
+from dist_specdec.driver.generation import Generation
+from dist_specdec.driver.pages import PagePool
+from dist_specdec.driver.tables import BlockTable, PageKeys, longest_hit
+from dist_specdec.protocol import Work
+from dist_specdec.spec.caches import PAGE, pages_for
+from dist_specdec.spec.plan import Plan
+
+
+class Sequence:
+    """Lives from admission to finish or preemption, and starts on whatever the cache holds."""
+
+    def __init__(
+        self, generation: Generation, slot: int, plan: Plan, pools: Many[PagePool]
+    ) -> None:
+        self.generation, self.tokens, self.slot = generation, generation.tokens, slot
+        self._draft = plan.draft
+        self.decoding = False  # the prefill is over: all tokens but the newest are in the cache
+        self.drafting = bool(plan.draft and generation.chain) and self.draft_room > 0
+        self.announced = 0  # tokens that the ranks have
+
+        keys = PageKeys(self.tokens) if plan.options.prefix_cache else None
+        self.tables = [
+            BlockTable(index, group, pools[index], keys)
+            for index, group in enumerate(plan.groups)
+            if self.drafting or not group.draft
+        ]
+        draft_tables = [table for table in self.tables if table.group.draft]
+        # A drafter fed by the target cannot fill a gap that the target skips.
+        bound = plan.draft and plan.draft.reads_target
+        needed = [table for table in self.tables if bound or not table.group.draft]
+        hit = longest_hit(needed, (len(self.tokens) - 1) // PAGE)  # a row must remain, for logits
+        draft_hit = longest_hit(draft_tables, hit)
+        for table in self.tables:
+            table.adopt(draft_hit if table.group.draft else hit)
+        self.length, self.draft_length = hit * PAGE, draft_hit * PAGE  # valid rows
+
+    @property
+    def draft_goal(self) -> int:
+        """The rows that the drafter must have in order to propose."""
+        assert self._draft
+        return len(self.tokens) - self._draft.lookahead
+
+    @property
+    def draft_room(self) -> int:
+        """The longest chain that the drafter's own position limit allows."""
+        assert self._draft
+        return self._draft.checkpoint.shape.max_positions - self.draft_goal + 1
+
+    def prefill_fits(self) -> bool:
+        """Whether the rest of the prompt has room, without which admitting it would be wasted."""
+        rows = len(self.tokens)
+        return all(
+            table.pool.free + len(table.pages) - table.first
+            >= min(table.group.held(rows), pages_for(rows) - table.first)
+            for table in self.tables
+        )
+
+    def rows_after(self, work: Work, table: BlockTable) -> int:
+        if table.group.draft:  # the last draft is never fed back
+            return work.draft_end + max(0, work.chain - 1)
+        return work.end + work.chain
+
+    def commit(self, work: Work, accepted: int) -> None:
+        """Keep the accepted rows. Call this after the step's tokens have been emitted."""
+        known = len(self.tokens) - 1 if work.samples else work.end  # a stop may cut a chain short
+        self.length = min(work.end + accepted, known)
+        self.decoding = work.samples
+        if self.drafting:
+            assert self._draft
+            kept = 0 if self._draft.reads_target else max(0, min(accepted, work.chain - 1))
+            self.draft_length = min(work.draft_end + kept, known)
+        for table in self.tables:
+            table.commit(self.draft_length if table.group.draft else self.length)
+        if self.drafting and self.draft_room <= 0:
+            self.drafting = False
+            for table in self.tables:
+                if table.group.draft:
+                    table.release()
+            self.tables = [table for table in self.tables if not table.group.draft]
+
+    def release(self) -> None:
+        for table in self.tables:
+            table.release()

@@ -1,0 +1,67 @@
+"""From tokens to text that can be streamed, a token at a time."""
+
+import re
+from collections.abc import Sequence
+
+from tokenizers import Tokenizer
+
+_BYTE_TOKEN = re.compile(r"<0x[0-9A-Fa-f]{2}>")
+
+
+class TextStream:
+    """Joined, the pieces from `take` equal the one-shot decoding, cut before any stop string.
+
+    Text is first *unsettled*, while later tokens could change it (half a character; a run of byte
+    tokens, which one bad byte spoils whole), then *held*, while it could begin a stop string.
+    """
+
+    def __init__(self, tokenizer: Tokenizer, special: frozenset[int], stops: Sequence[str]) -> None:
+        self._tokenizer, self._special, self._stops = tokenizer, special, stops
+        self._context: list[int] = []  # settled tokens, decoded again for their effect on spacing
+        self._context_length = 0
+        self._unsettled: list[int] = []
+        self._unsettled_text = ""
+        self._held = ""
+        self._ready: list[str] = []
+
+    def push(self, token: int, may_stop: bool) -> bool:
+        """True if this token completes a stop string."""
+        name = self._tokenizer.id_to_token(token)
+        if name is None or token in self._special:
+            return False
+        self._unsettled.append(token)
+        before = len(self._held) + len(self._unsettled_text.rstrip("\ufffd"))
+        fresh = self._decode(self._context + self._unsettled)[self._context_length :]
+        text = self._held + fresh
+        if may_stop:  # only matches that end in this token's text count
+            found = [text.find(stop, max(0, before - len(stop) + 1)) for stop in self._stops]
+            if starts := [start for start in found if start >= 0]:
+                self._held, self._unsettled_text = text[: min(starts)], ""
+                return True
+        if fresh.endswith("\ufffd") or _BYTE_TOKEN.fullmatch(name):
+            self._unsettled_text = fresh
+            return False
+        self._context, self._unsettled, self._unsettled_text = self._unsettled, [], ""
+        self._context_length = len(self._decode(self._context))
+        safe = min([len(text), *(_partial_match(text, stop) for stop in self._stops)])
+        self._ready.append(text[:safe])
+        self._held = text[safe:]
+        return False
+
+    def take(self, final: bool) -> str:
+        ready, self._ready = "".join(self._ready), []
+        return ready + self._held + self._unsettled_text if final else ready
+
+    def _decode(self, tokens: list[int]) -> str:
+        return str(self._tokenizer.decode(tokens, skip_special_tokens=False))
+
+
+def special_ids(tokenizer: Tokenizer) -> frozenset[int]:
+    added = tokenizer.get_added_tokens_decoder()
+    return frozenset(number for number, token in added.items() if token.special)
+
+
+def _partial_match(text: str, stop: str) -> int:
+    """Where the longest ending of `text` that begins `stop` starts."""
+    starts = range(max(0, len(text) - len(stop) + 1), len(text))
+    return next((start for start in starts if stop.startswith(text[start:])), len(text))

@@ -1,0 +1,1 @@
+"""The tuned CPU kernels: C, compiled for this machine on first use."""

@@ -1,0 +1,227 @@
+// Paged attention. For each KV head a page holds keys [head_dim, PAGE], then values [PAGE, head_dim].
+//
+// Keys are taken in spans that start at fixed positions, a key's lane is its position modulo LANES,
+// and a masked key adds exactly zero. So a query's sums do not depend on the queries in its tile.
+#include <math.h>
+
+#include "team.h"
+
+#define PAGE 16
+#define SPAN 256
+#define MAX_DIM 512
+#define MASKED -1e30f
+
+typedef struct {
+  char *pool;
+  const int32_t *table, *positions, *slots;
+  int64_t table_stride, rows, heads, kv_heads, dim, item_bytes;
+} Cache;
+
+INLINE char *keys_at(const Cache *c, int64_t slot, int64_t position, int64_t head) {
+  int64_t page = c->table[slot * c->table_stride + position / PAGE];
+  return c->pool + (page * c->kv_heads + head) * 2 * PAGE * c->dim * c->item_bytes;
+}
+
+typedef struct {
+  Cache cache;
+  float *queries;
+  const float *qkv, *rotation, *q_norm, *k_norm;
+  int64_t values_from_keys;
+  double eps, scale;
+} Store;
+
+INLINE void rotate(float *y, const float *x, const float *rotation, int64_t dim, float scale) {
+  const int64_t half = dim / 2;
+  for (int64_t i = 0; i < half; i++) {
+    float low = x[i], high = x[half + i], cos = rotation[i], sin = rotation[half + i];
+    y[i] = (low * cos - high * sin) * scale;
+    y[half + i] = (high * cos + low * sin) * scale;
+  }
+}
+
+INLINE void write_entries(char *to, int64_t stride, const float *x, int64_t dim, int64_t bytes) {
+  if (bytes == 4) for (int64_t i = 0; i < dim; i++) ((float *)to)[i * stride] = x[i];
+  else for (int64_t i = 0; i < dim; i++) ((Bf16 *)to)[i * stride] = to_bf16(x[i]);
+}
+
+void store_kv(const Store *a, Worker *worker) {
+  const Cache *c = &a->cache;
+  const int64_t dim = c->dim, bytes = c->item_bytes;
+  const int64_t to_values = a->values_from_keys ? 0 : c->kv_heads * dim;
+  const int64_t width = (c->heads + c->kv_heads) * dim + to_values;
+  float normed[MAX_DIM], turned[MAX_DIM];
+  for (int64_t row = 0; row < c->rows; row++) {
+    const float *qkv = a->qkv + row * width, *rotation = a->rotation + row * dim;
+    FOR_MY_SHARE(head, c->heads, worker) {
+      const float *q = qkv + head * dim;
+      if (a->q_norm) normalise(normed, q, a->q_norm, dim, a->eps), q = normed;
+      rotate(a->queries + (row * c->heads + head) * dim, q, rotation, dim, a->scale);
+    }
+    FOR_MY_SHARE(head, c->kv_heads, worker) {
+      const float *k = qkv + (c->heads + head) * dim, *v = k + to_values;
+      char *keys = keys_at(c, c->slots[row], c->positions[row], head);
+      const int64_t offset = c->positions[row] % PAGE;
+      if (a->k_norm) normalise(normed, k, a->k_norm, dim, a->eps), k = normed;
+      rotate(turned, k, rotation, dim, 1);
+      write_entries(keys + offset * bytes, PAGE, turned, dim, bytes);
+      if (a->k_norm) normalise(normed, v, NULL, dim, a->eps), v = normed;
+      write_entries(keys + (PAGE + offset) * dim * bytes, 1, v, dim, bytes);
+    }
+  }
+}
+
+typedef struct {
+  Cache cache;
+  float *y;
+  const float *queries;
+  int64_t window, group, absent;  // absent: queries of the first KV head that other ranks hold
+} Attend;
+
+// Up to TILE_ROWS queries of one sequence that read one KV head.
+typedef struct {
+  const Cache *cache;
+  int64_t slot, head, window;
+  int32_t positions[TILE_ROWS];  // ascending
+  const float *queries[TILE_ROWS];
+  float *outputs[TILE_ROWS];
+  _Alignas(64) float weights[TILE_ROWS][SPAN];
+} Tile;
+
+INLINE Floats load_entries(const int bytes, const char *p) {
+  return bytes == 4 ? load(p) : load_bf16(p);
+}
+
+// Scores for the keys [from, to) of one span, `from` a multiple of LANES.
+INLINE void score(const int bytes, const int rows, Tile *t, int64_t from, int64_t to, int64_t end) {
+  const int64_t dim = t->cache->dim, half = PAGE * dim * bytes;
+  for (int64_t key = from; key < to; key += LANES) {
+    const char *page = keys_at(t->cache, t->slot, key, t->head);
+    const char *next = keys_at(t->cache, t->slot, lesser(key + PAGE, end - 1), t->head);
+    Floats sums[TILE_ROWS] = {0};
+    for (int64_t d = 0; d < dim; d += 2) {
+      __builtin_prefetch(page + half + d * PAGE * bytes, 0, 2);
+      __builtin_prefetch(next + d * PAGE * bytes, 0, 2);
+      UNROLL for (int i = 0; i < 2; i++) {
+        Floats k = load_entries(bytes, page + ((d + i) * PAGE + key % PAGE) * bytes);
+        UNROLL for (int r = 0; r < rows; r++) sums[r] = fused(k, splat(t->queries[r][d + i]), sums[r]);
+      }
+    }
+    UNROLL for (int r = 0; r < rows; r++) {
+      Ints age = t->positions[r] - (int32_t)key - lane_numbers();
+      Ints visible = (age >= 0) & (age < (int32_t)t->window);
+      store(&t->weights[r][key % SPAN], choose(visible, sums[r], splat(MASKED)));
+    }
+  }
+}
+
+// Turns one query's scores into weights; returns the factor that its earlier sums shrink by.
+INLINE float weigh(float *scores, int64_t count, float *peak, Floats *total) {
+  Floats peaks = splat(*peak);
+  for (int64_t i = 0; i < count; i += LANES) peaks = maximum(peaks, load(scores + i));
+  const float highest = lane_max(peaks), shrink = exponential(splat(*peak - highest))[0];
+  Floats sum = *total * shrink;
+  for (int64_t i = 0; i < count; i += LANES) {
+    Floats scored = load(scores + i);
+    Floats weight = choose(scored > MASKED, exponential(scored - highest), splat(0));
+    store(scores + i, weight);
+    sum += weight;
+  }
+  *peak = highest, *total = sum;
+  return shrink;
+}
+
+// Adds the weighted values of keys [from, to) to `vectors` vectors of each output, from `d` on.
+INLINE void mix(const int bytes, const int rows, const int vectors, Tile *t, const float *shrink,
+                int64_t from, int64_t to, int64_t d) {
+  const int64_t dim = t->cache->dim;
+  Floats sums[TILE_ROWS][TILE_VECTORS];
+  UNROLL for (int r = 0; r < rows; r++)
+    UNROLL for (int v = 0; v < vectors; v++) sums[r][v] = load(t->outputs[r] + d + v * LANES) * shrink[r];
+  for (uint64_t key = from; key < to;) {
+    const char *values = keys_at(t->cache, t->slot, key, t->head) + (PAGE * dim + d) * bytes;
+    for (uint64_t stop = lesser(to, key / PAGE * PAGE + PAGE); key < stop; key++) {
+      Floats value[TILE_VECTORS];
+      UNROLL for (int v = 0; v < vectors; v++)
+        value[v] = load_entries(bytes, values + (key % PAGE * dim + v * LANES) * bytes);
+      UNROLL for (int r = 0; r < rows; r++) {
+        Floats weight = splat(t->weights[r][key % SPAN]);
+        UNROLL for (int v = 0; v < vectors; v++) sums[r][v] = fused(weight, value[v], sums[r][v]);
+      }
+    }
+  }
+  UNROLL for (int r = 0; r < rows; r++)
+    UNROLL for (int v = 0; v < vectors; v++) store(t->outputs[r] + d + v * LANES, sums[r][v]);
+}
+
+INLINE void attend_tile(const int bytes, const int rows, Tile *t) {
+  const int64_t dim = t->cache->dim;
+  const int64_t first = greater(0, t->positions[0] - t->window + 1), end = t->positions[rows - 1] + 1;
+  float peaks[TILE_ROWS], shrink[TILE_ROWS];
+  Floats totals[TILE_ROWS] = {0};
+  for (int r = 0; r < rows; r++) peaks[r] = MASKED, memset(t->outputs[r], 0, 4 * dim);
+  for (int64_t from = first, to; from < end; from = to) {
+    to = lesser(end, from / SPAN * SPAN + SPAN);
+    const int64_t aligned = from / LANES * LANES;
+    score(bytes, rows, t, aligned, to, end);
+    for (int r = 0; r < rows; r++)
+      shrink[r] = weigh(&t->weights[r][aligned % SPAN], to - aligned, &peaks[r], &totals[r]);
+    int64_t d = 0;
+    for (; d + TILE_VECTORS * LANES <= dim; d += TILE_VECTORS * LANES)
+      mix(bytes, rows, TILE_VECTORS, t, shrink, from, to, d);
+    for (; d < dim; d += LANES) mix(bytes, rows, 1, t, shrink, from, to, d);
+  }
+  for (int r = 0; r < rows; r++) {
+    const float scale = 1 / lane_sum(totals[r]);
+    for (int64_t d = 0; d < dim; d += LANES) store(t->outputs[r] + d, load(t->outputs[r] + d) * scale);
+  }
+}
+
+static void attend_rows(const Attend *a, int64_t kv_head, int64_t row, int64_t rows) {
+  const Cache *c = &a->cache;
+  const int64_t first = greater(0, kv_head * a->group - a->absent);
+  const int64_t heads = lesser(c->heads, (kv_head + 1) * a->group - a->absent) - first;
+  Tile t;
+  t.cache = c, t.slot = c->slots[row], t.head = kv_head, t.window = a->window;
+  for (int64_t done = 0; done < rows * heads; done += TILE_ROWS) {
+    const int64_t count = lesser(TILE_ROWS, rows * heads - done);
+    for (int64_t i = 0; i < count; i++) {
+      const int64_t own_row = row + (done + i) / heads;
+      const int64_t offset = (own_row * c->heads + first + (done + i) % heads) * c->dim;
+      t.positions[i] = c->positions[own_row];
+      t.queries[i] = a->queries + offset, t.outputs[i] = a->y + offset;
+    }
+    if (c->item_bytes == 4) WITH_ROWS(count, attend_tile(4, ROWS, &t))
+    else WITH_ROWS(count, attend_tile(2, ROWS, &t))
+  }
+}
+
+void attend(const Attend *a, Worker *worker) {
+  const Cache *c = &a->cache;
+  int64_t task = 0, mine = next_ticket(worker);
+  for (int64_t head = 0; head < c->kv_heads; head++)
+    for (int64_t row = 0, rows; row < c->rows; row += rows) {
+      const int64_t most = lesser(4 * TILE_ROWS, c->rows - row);
+      for (rows = 1; rows < most && c->slots[row + rows] == c->slots[row];) rows++;
+      if (task++ != mine) continue;
+      attend_rows(a, head, row, rows);
+      mine = next_ticket(worker);
+    }
+}
+
+typedef struct {
+  float *y;
+  const int32_t *positions;
+  const float *frequencies;
+  int64_t rows, pairs;
+  double scale;
+} Rotation;
+
+void rotation(const Rotation *a, Worker *worker) {
+  FOR_MY_SHARE(row, a->rows, worker) {
+    float *y = a->y + 2 * row * a->pairs;
+    for (int64_t i = 0; i < a->pairs; i++) {
+      float angle = a->positions[row] * a->frequencies[i];
+      y[i] = cosf(angle) * a->scale, y[a->pairs + i] = sinf(angle) * a->scale;
+    }
+  }
+}

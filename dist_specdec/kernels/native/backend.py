@@ -1,0 +1,177 @@
+"""The kernel interface over the C library. Argument orders match the structs in the C files."""
+
+import ctypes
+import struct
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from dist_specdec.kernels.interface import Batch, Heads, Kernels, PagedKv, Pass
+from dist_specdec.kernels.native.packing import Format, Packed, Packer
+from dist_specdec.kernels.native.replay import Recording, Scratch
+from dist_specdec.parallel.group import Group
+from dist_specdec.parallel.shared_memory import LINE_WORDS, SLOT_BYTES
+from dist_specdec.spec.shapes import Activation
+
+_CALL_BYTES = 24 * 8
+_MAX_REPLAYED_ROWS = 64  # beyond this, Python's share of a pass is too small to matter
+_NO_WINDOW = 2**31 - 1
+
+
+class NativeKernels(Kernels):
+    name = "native"
+
+    def __init__(self, dtype: torch.dtype, library: ctypes.CDLL) -> None:
+        super().__init__(torch.device("cpu"), dtype)
+        self._library = library
+        self._threads = torch.get_num_threads()
+        self._packer = Packer(ctypes.c_int64.in_dll(library, "panel_width").value)
+        self._scratch = Scratch()
+        self._recording: Recording | None = None
+
+    def pack(self, weight: Tensor, quantize: bool = False) -> Packed:
+        packed = self._packer.pack(weight, quantize)
+        self.weight_bytes += packed.data.nbytes
+        return packed
+
+    def pack_table(self, weight: Tensor, packed: Any = None) -> Packed:
+        if packed is not None and packed.format != Format.INT8:
+            return packed
+        return self._packer.pack(weight, quantize=False)
+
+    def linear(self, x: Tensor, weight: Packed) -> Tensor:
+        rows, w = x.shape[0], weight
+        stride = (
+            w.steps + 15
+        ) // 16 * 16 | 16  # an odd number of lines spreads rows over the cache
+        y, staged = self._empty(rows, w.outputs), self._empty(rows, stride)
+        sizes = rows, w.inputs, w.outputs, w.steps, stride, w.format
+        self._call("linear", y, staged, x, w.scales, w.data, *sizes)
+        return y
+
+    def embed(self, tokens: Tensor, table: Packed, first: int, scale: float) -> Tensor:
+        y = self._empty(len(tokens), table.inputs)
+        layout = table.outputs, first, table.steps, table.format
+        self._call("embed", y, tokens, table.data, *y.shape, *layout, float(scale))
+        return y
+
+    def rms_norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
+        return self._rowwise("rms_norm", x, weight, x.shape[1], eps)
+
+    def add(self, x: Tensor, y: Tensor, scale: float = 1.0) -> Tensor:
+        return self._rowwise("add", x, y, x.shape[1], scale)
+
+    def gated(self, x: Tensor, activation: Activation) -> Tensor:
+        return self._rowwise("gated", x, None, x.shape[1] // 2, activation == "gelu_tanh")
+
+    def soft_cap(self, x: Tensor, cap: float) -> Tensor:
+        return self._rowwise("soft_cap", x, None, x.shape[1], cap)
+
+    def concat(self, parts: Sequence[Tensor]) -> Tensor:
+        y, column = self._empty(len(parts[0]), sum(part.shape[1] for part in parts)), 0
+        for part in parts:
+            self._call("place", y, part, *part.shape, y.shape[1], column)
+            column += part.shape[1]
+        return y
+
+    def rotation(self, positions: Tensor, frequencies: Tensor, scale: float) -> Tensor:
+        rows, pairs = len(positions), len(frequencies)
+        y = self._empty(rows, 2 * pairs)
+        self._call("rotation", y, positions, frequencies, rows, pairs, float(scale))
+        return y
+
+    def store_kv(
+        self, qkv: Tensor, rotation: Tensor, heads: Heads, kv: PagedKv, batch: Batch
+    ) -> Tensor:
+        shape = heads.shape
+        q = self._empty(len(qkv), len(heads.queries) * shape.head_dim)
+        tensors = q, qkv, rotation, heads.q_norm, heads.k_norm
+        constants = shape.values_from_keys, float(heads.eps), float(shape.scale)
+        self._call("store_kv", *self._cache(heads, kv, batch), *tensors, *constants)
+        return q
+
+    def attend(self, queries: Tensor, heads: Heads, kv: PagedKv, batch: Batch) -> Tensor:
+        y = self._empty(*queries.shape)
+        reach = heads.shape.window or _NO_WINDOW, heads.group, heads.queries.start % heads.group
+        self._call("attend", *self._cache(heads, kv, batch), y, queries, *reach)
+        return y
+
+    def all_reduce(self, x: Tensor, group: Group) -> Tensor:
+        if (shared := group.shared) is None:
+            return group.all_reduce(x, exact=True)
+        addresses = (array.ctypes.data for array in (shared.banks, shared.counters, group.seconds))
+        layout = group.rank, group.size, SLOT_BYTES // 4, LINE_WORDS
+        self._call("all_reduce", x, *addresses, x.numel(), *layout, float(shared.timeout))
+        return x
+
+    def best(self, scores: Tensor, ids: Tensor) -> Tensor:
+        keys = torch.empty(scores.shape[0], dtype=torch.int64)
+        self._call("best", keys, scores, ids, *scores.shape)
+        return keys
+
+    def gumbel(self, stream: int, ids: Tensor) -> Tensor:
+        noise = torch.empty(len(ids))
+        self._call("gumbel", noise, ids, len(ids), stream)
+        return noise
+
+    def replayable(self, run: Pass, group: Group) -> Pass:
+        if group.size > 1 and group.shared is None:
+            return run  # collectives across hosts go through Python
+        recordings: dict[int, Recording] = {}
+
+        def replay(*inputs: Tensor) -> tuple[Tensor, ...]:
+            rows = inputs[-1].shape[1]
+            if rows > _MAX_REPLAYED_ROWS:
+                return run(*inputs)
+            if rows not in recordings:
+                recordings[rows] = self._record(run, inputs)
+            recording = recordings[rows]
+            for static, fresh in zip(recording.inputs, inputs, strict=True):
+                static.copy_(fresh)
+            self._run(recording.calls)
+            return tuple(output.clone() for output in recording.outputs)
+
+        return replay
+
+    def _record(self, run: Pass, inputs: Sequence[Tensor]) -> Recording:
+        recording = self._recording = Recording([each.clone() for each in inputs])
+        try:
+            recording.outputs = run(*recording.inputs)
+        finally:
+            self._recording = None
+        return recording
+
+    def _cache(self, heads: Heads, kv: PagedKv, batch: Batch) -> tuple[Tensor | int, ...]:
+        tensors = kv.pool, kv.table, batch.positions, batch.slots
+        sizes = len(batch.slots), len(heads.queries), len(heads.kv), heads.shape.head_dim
+        return *tensors, kv.table.shape[1], *sizes, self.dtype.itemsize
+
+    def _rowwise(
+        self, kernel: str, x: Tensor, other: Tensor | None, width: int, c: float
+    ) -> Tensor:
+        y = self._empty(x.shape[0], width)
+        self._call(kernel, y, x, other, *y.shape, float(c))
+        return y
+
+    def _empty(self, rows: int, width: int) -> Tensor:
+        return self._scratch.empty(rows, width) if self._recording else torch.empty(rows, width)
+
+    def _call(self, kernel: str, *arguments: Tensor | float | None) -> None:
+        layout, values = "Q", [ctypes.cast(getattr(self._library, kernel), ctypes.c_void_p).value]
+        for argument in arguments:
+            if isinstance(argument, Tensor):
+                assert argument.is_contiguous()
+                argument = argument.data_ptr()
+            layout += "d" if isinstance(argument, float) else "Q"
+            values.append(argument or 0)  # type: ignore[arg-type]
+        call = struct.pack(layout, *values).ljust(_CALL_BYTES, b"\0")
+        if self._recording:
+            self._recording.calls += call
+        else:
+            self._run(call)
+
+    def _run(self, calls: bytes) -> None:
+        if self._library.run(calls, len(calls) // _CALL_BYTES, self._threads):
+            raise TimeoutError("a peer did not reach a collective in time")

@@ -1,0 +1,152 @@
+"""The torch backend: the reference, the CUDA path, and the fallback for any CPU.
+
+Torch picks a reduction order by shape. To stay row-invariant, matmuls here see one shape only (or
+oneDNN's prepacked kernel, whose order is fixed), and everything else that rounds more than once
+runs in fp64, whose reordering errors vanish when the result is rounded to fp32.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from dist_specdec.kernels.interface import Batch, Heads, Kernels, PagedKv, rank_keys
+from dist_specdec.parallel.group import Group
+from dist_specdec.spec.caches import PAGE
+from dist_specdec.spec.shapes import Activation
+
+_MAX_SCORES = 1 << 25  # attention scores held at once
+
+
+def _signed(value: int) -> int:
+    return (value + 2**63) % 2**64 - 2**63
+
+
+class TorchKernels(Kernels):
+    name = "torch"
+
+    def __init__(self, device: torch.device, dtype: torch.dtype, exact: bool = True) -> None:
+        super().__init__(device, dtype)
+        self._exact = exact
+        self._wide = torch.float64 if exact else torch.float32
+        self._tile = 64 if device.type == "cuda" else 8
+        self._onednn = (
+            (device.type, dtype) == ("cpu", torch.bfloat16)
+            and torch.backends.mkldnn.is_available()
+            and torch.ops.mkldnn._is_mkldnn_bf16_supported()
+        )
+
+    def pack(self, weight: Tensor, quantize: bool = False) -> Tensor:
+        self.weight_bytes += weight.nbytes
+        return torch.ops.mkldnn._reorder_linear_weight(weight, 8) if self._onednn else weight
+
+    def pack_table(self, weight: Tensor, packed: Any = None) -> Tensor:
+        return weight
+
+    def linear(self, x: Tensor, weight: Tensor) -> Tensor:
+        rows, x = len(x), x.to(self.dtype)
+        if self._onednn:
+            x = x.repeat(2, 1) if rows == 1 else x  # one row takes another code path
+            y = torch.ops.mkldnn._linear_pointwise(x, weight, None, "none", [], "")
+        elif self._exact:
+            tiles = F.pad(x, (0, 0, 0, -rows % self._tile)).split(self._tile)
+            y = torch.cat([F.linear(tile, weight) for tile in tiles])
+        else:
+            y = F.linear(x, weight)
+        return y[:rows].float()
+
+    def embed(self, tokens: Tensor, table: Tensor, first: int, scale: float) -> Tensor:
+        local = tokens - first
+        held = (local >= 0) & (local < len(table))
+        return table[local * held].float() * scale * held[:, None]
+
+    def rms_norm(self, x: Tensor, weight: Tensor | None, eps: float) -> Tensor:
+        x = x.to(self._wide)
+        x = x * torch.rsqrt(x.square().mean(-1, keepdim=True) + eps)
+        return (x if weight is None else x * weight).float()
+
+    def add(self, x: Tensor, y: Tensor, scale: float = 1.0) -> Tensor:
+        return x + y if scale == 1 else (x + y) * scale
+
+    def gated(self, x: Tensor, activation: Activation) -> Tensor:
+        gate, up = x.to(self._wide).chunk(2, -1)
+        gate = F.silu(gate) if activation == "silu" else F.gelu(gate, approximate="tanh")
+        return (gate * up).float()
+
+    def soft_cap(self, x: Tensor, cap: float) -> Tensor:
+        return (torch.tanh(x.to(self._wide) / cap) * cap).float()
+
+    def concat(self, parts: Sequence[Tensor]) -> Tensor:
+        return torch.cat(list(parts), -1)
+
+    def rotation(self, positions: Tensor, frequencies: Tensor, scale: float) -> Tensor:
+        angles = (positions[:, None] * frequencies).to(self._wide)
+        return (torch.cat([angles.cos(), angles.sin()], -1) * scale).float()
+
+    def store_kv(
+        self, qkv: Tensor, rotation: Tensor, heads: Heads, kv: PagedKv, batch: Batch
+    ) -> Tensor:
+        dim, kv_heads = heads.shape.head_dim, len(heads.kv)
+        q, rest = qkv.unflatten(1, (-1, dim)).tensor_split([len(heads.queries)], 1)
+        k, v = rest[:, :kv_heads], rest[:, -kv_heads:]  # the same, if values come from keys
+        if heads.shape.head_norms:
+            q = self.rms_norm(q, heads.q_norm, heads.eps)
+            k = self.rms_norm(k, heads.k_norm, heads.eps)
+            v = self.rms_norm(v, None, heads.eps)
+        cos, sin = rotation[:, None].chunk(2, -1)
+
+        def rotate(x: Tensor) -> Tensor:
+            low, high = x.chunk(2, -1)
+            return torch.cat([low * cos - high * sin, high * cos + low * sin], -1)
+
+        pages = kv.table[batch.slots, batch.positions // PAGE]
+        entries = torch.stack([rotate(k), v], 2).to(self.dtype)
+        kv.pool.unflatten(-1, (PAGE, dim))[pages, :, :, batch.positions % PAGE] = entries
+        return (rotate(q) * heads.shape.scale).flatten(1)
+
+    def attend(self, queries: Tensor, heads: Heads, kv: PagedKv, batch: Batch) -> Tensor:
+        outputs, row = [], 0
+        for slot, positions in batch.runs:
+            step = max(1, _MAX_SCORES // (len(heads.queries) * positions.stop))
+            for start in range(0, len(positions), step):
+                part = positions[start : start + step]
+                outputs.append(self._attend(queries[row : row + len(part)], heads, kv, slot, part))
+                row += len(part)
+        return torch.cat(outputs)
+
+    def _attend(self, q: Tensor, heads: Heads, kv: PagedKv, slot: int, positions: range) -> Tensor:
+        dim, window = heads.shape.head_dim, heads.shape.window or positions.stop
+        seen = torch.arange(max(0, positions.start - window + 1), positions.stop, device=q.device)
+        entries = kv.pool.unflatten(-1, (PAGE, dim))[
+            kv.table[slot, seen // PAGE], :, :, seen % PAGE
+        ]
+        k, v = entries.to(self._wide).permute(2, 1, 0, 3)  # each [kv heads, keys, dim]
+        # Pad the query heads to whole groups, so that each KV head is read once.
+        before = heads.queries.start - heads.kv.start * heads.group
+        after = heads.kv.stop * heads.group - heads.queries.stop
+        q = F.pad(q.to(self._wide), (before * dim, after * dim))
+        q = q.view(len(positions), len(heads.kv), heads.group, dim)
+        age = seen[-len(positions) :, None, None] - seen
+        scores = torch.einsum("rhgd,hkd->hrgk", q, k)
+        weights = scores.masked_fill((age < 0) | (age >= window), -torch.inf).softmax(-1)
+        mixed = torch.einsum("hrgk,hkd->rhgd", weights, v).flatten(1, 2)
+        return mixed[:, before : before + len(heads.queries)].flatten(1).float()
+
+    def all_reduce(self, x: Tensor, group: Group) -> Tensor:
+        return group.all_reduce(x, self._exact)
+
+    def best(self, scores: Tensor, ids: Tensor) -> Tensor:
+        values, columns = scores.max(-1)  # the first of equal maxima
+        return rank_keys(values, ids[columns])
+
+    def gumbel(self, stream: int, ids: Tensor) -> Tensor:
+        def shifted(z: Tensor, bits: int) -> Tensor:  # without the sign's extension
+            return (z >> bits) & ((1 << 64 - bits) - 1)
+
+        z = (ids + 1) * _signed(0x9E3779B97F4A7C15) + _signed(stream)
+        z = (z ^ shifted(z, 30)) * _signed(0xBF58476D1CE4E5B9)
+        z = (z ^ shifted(z, 27)) * _signed(0x94D049BB133111EB)
+        uniform = (shifted(z ^ shifted(z, 31), 12).double() + 0.5) * 2.0**-52
+        return (-(-uniform.log()).log()).float()

@@ -1,0 +1,1 @@
+"""Tensor-parallel building blocks. Each loads its own slice of the weights."""

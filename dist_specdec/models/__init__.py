@@ -1,0 +1,7 @@
+"""A file per architecture."""
+
+from dist_specdec.models.decoder import Decoder
+from dist_specdec.models.gemma4 import Gemma4
+from dist_specdec.models.llama import Llama
+
+ARCHITECTURES: dict[str, type[Decoder]] = {"gemma4": Gemma4, "llama": Llama}

@@ -1,0 +1,47 @@
+"""The stack that all decoder-only families share."""
+
+from collections.abc import Callable
+from typing import ClassVar
+
+from torch import Tensor
+
+from dist_specdec.cache.kv import KvCache
+from dist_specdec.kernels.interface import Batch, PagedKv
+from dist_specdec.layers.attention import Rotary
+from dist_specdec.layers.norm import RmsNorm
+from dist_specdec.layers.shard import Shard
+from dist_specdec.layers.vocabulary import Vocabulary
+from dist_specdec.spec.shapes import ModelShape
+
+Layer = Callable[[Tensor, Tensor, PagedKv, Batch], Tensor]  # (x, rotation, kv, batch)
+
+
+class Decoder:
+    layer: ClassVar[Callable[[Shard, ModelShape, int], Layer]]
+
+    def __init__(self, shard: Shard, shape: ModelShape, ids: Tensor | None = None) -> None:
+        """`ids` limits the head to the first tokens of the vocabulary."""
+        self.shard = shard
+        self._layers = [type(self).layer(shard, shape, index) for index in range(len(shape.layers))]
+        self._ropes = [layer.rope for layer in shape.layers]
+        self._rotaries = {rope: Rotary(shard, rope) for rope in dict.fromkeys(self._ropes)}
+        self._norm = RmsNorm(shard, "norm", shape.eps)
+        self.vocabulary = Vocabulary(shard, shape, ids, self.embedding_scale(shape))
+
+    def embedding_scale(self, shape: ModelShape) -> float:
+        return 1.0
+
+    def forward(self, cache: KvCache, taps: tuple[int, ...], data: Tensor) -> tuple[Tensor, ...]:
+        """The normed states `[rows, hidden]` and, if any, the taps `[rows, taps x hidden]`.
+
+        Tap k is the input of layer k.
+        """
+        batch = Batch(data)
+        rotations = {rope: rotary(batch) for rope, rotary in self._rotaries.items()}
+        x = self.vocabulary.embed(batch.tokens)
+        tapped = [x] * taps.count(0)
+        for index, layer in enumerate(self._layers):
+            x = layer(x, rotations[self._ropes[index]], cache.layers[index], batch)
+            tapped += [x] * taps.count(index + 1)
+        hidden = self._norm(x)
+        return (hidden, self.shard.kernels.concat(tapped)) if taps else (hidden,)

@@ -1,0 +1,31 @@
+"""Llama."""
+
+from torch import Tensor
+
+from dist_specdec.kernels.interface import Batch, PagedKv
+from dist_specdec.layers.attention import Attention
+from dist_specdec.layers.linear import GatedMlp
+from dist_specdec.layers.norm import RmsNorm
+from dist_specdec.layers.shard import Shard
+from dist_specdec.models.decoder import Decoder
+from dist_specdec.spec.shapes import ModelShape
+
+
+class LlamaLayer:
+    def __init__(self, shard: Shard, shape: ModelShape, index: int) -> None:
+        name, self._add = f"layers.{index}", shard.kernels.add
+        self.input_norm = RmsNorm(shard, f"{name}.input_layernorm", shape.eps)
+        self.attention = Attention(shard, f"{name}.self_attn", shape.layers[index], shape.eps)
+        self._mlp_norm = RmsNorm(shard, f"{name}.post_attention_layernorm", shape.eps)
+        self._mlp = GatedMlp(shard, f"{name}.mlp", shape)
+
+    def __call__(self, x: Tensor, rotation: Tensor, kv: PagedKv, batch: Batch) -> Tensor:
+        return self.finish(x, self.attention(self.input_norm(x), rotation, kv, batch))
+
+    def finish(self, residual: Tensor, attended: Tensor) -> Tensor:
+        x = self._add(residual, attended)
+        return self._add(x, self._mlp(self._mlp_norm(x)))
+
+
+class Llama(Decoder):
+    layer = LlamaLayer

@@ -1,0 +1,121 @@
+"""A set of ranks and the collectives between them."""
+
+import os
+import time
+from datetime import timedelta
+from typing import Any
+
+import numpy as np
+import torch
+import torch.distributed as dist
+
+from dist_specdec.parallel import shared_memory
+from dist_specdec.parallel.shared_memory import SharedMemory
+
+
+class Group:
+    """`rank` counts within the group. A group of one needs no transport."""
+
+    def __init__(
+        self,
+        rank: int = 0,
+        size: int = 1,
+        processes: dist.ProcessGroup | None = None,
+        shared: SharedMemory | None = None,
+    ) -> None:
+        self.rank, self.size, self.shared = rank, size, shared
+        self._processes = processes
+        # Time in collectives, waiting included. An array, so that native code can add to it.
+        self.seconds = np.zeros(1)
+
+    def all_gather(self, x: torch.Tensor) -> torch.Tensor:
+        """`[...]` to `[size, ...]`."""
+        if self.size == 1:
+            return x[None]
+        began = time.perf_counter()
+        if self.shared:
+            mine = x.numpy()
+            raw = self.shared.all_gather(mine.ravel().view(np.uint8))
+            gathered = torch.from_numpy(raw.view(mine.dtype).reshape(self.size, *mine.shape))
+        else:
+            gathered = x.new_empty(self.size, *x.shape)
+            dist.all_gather(list(gathered), x.contiguous(), group=self._processes)
+        self.seconds[0] += time.perf_counter() - began
+        return gathered
+
+    def all_reduce(self, x: torch.Tensor, exact: bool) -> torch.Tensor:
+        """Sum over ranks. A ring's order depends on where an element lies, so `exact` avoids it."""
+        if self.size == 1:
+            return x
+        if exact or self.shared:
+            first, *others = self.all_gather(x)
+            return sum(others, first)
+        began = time.perf_counter()
+        dist.all_reduce(x, group=self._processes)
+        self.seconds[0] += time.perf_counter() - began
+        return x
+
+    def broadcast(self, x: torch.Tensor, source: int) -> torch.Tensor:
+        if self.size == 1 or self.shared:
+            return self.all_gather(x)[source]
+        began = time.perf_counter()
+        dist.broadcast(x, group=self._processes, group_src=source)
+        self.seconds[0] += time.perf_counter() - began
+        return x
+
+
+def form_groups(
+    store: dist.Store | None, rank: int, members: list[range], device: torch.device, timeout: float
+) -> dict[range, Group]:
+    """Join the groups that `rank` is in. `members[0]` is the world; all ranks call this alike."""
+    if len(members[0]) == 1:
+        return {members[0]: Group()}
+    backend, limit = "nccl" if device.type == "cuda" else "gloo", timedelta(seconds=timeout)
+    # Ranks may arrive far apart, which says nothing about how long a step may take.
+    patience = max(limit, timedelta(minutes=2))
+    dist.init_process_group(
+        backend, store=store, rank=rank, world_size=len(members[0]), timeout=patience
+    )
+    dist.barrier()
+    groups = {}
+    for ranks in dict.fromkeys(ranks for ranks in members if ranks):
+        processes = dist.new_group(list(ranks), timeout=limit)
+        if rank in ranks:
+            assert isinstance(processes, dist.ProcessGroup)
+            index, shared = ranks.index(rank), None
+            if device.type == "cpu" and len(ranks) > 1:
+                shared = _share_memory(processes, index, len(ranks), timeout)
+            groups[ranks] = Group(index, len(ranks), processes, shared)
+    return groups
+
+
+def leave_groups() -> None:
+    if dist.is_initialized():
+        dist.destroy_process_group()
+
+
+def _share_memory(
+    processes: dist.ProcessGroup, rank: int, size: int, timeout: float
+) -> SharedMemory | None:
+    """A segment that every member has mapped, or None if they are not all on one host."""
+
+    def exchange(mine: Any) -> list[Any]:
+        values: list[Any] = [None] * size
+        dist.all_gather_object(values, mine, group=processes)
+        return values
+
+    hosts = exchange(shared_memory.host_identity() if shared_memory.SUPPORTED else None)
+    if None in hosts or len(set(hosts)) > 1:
+        return None
+    descriptor = shared_memory.create_segment(size)  # rank 0's is the one used
+    try:
+        path, shared = exchange(f"/proc/{os.getpid()}/fd/{descriptor}")[0], None
+        try:
+            shared = SharedMemory(path, rank, size, timeout)
+        finally:
+            everyone = all(exchange(shared is not None))
+        return shared if everyone else None
+    except OSError:
+        return None
+    finally:
+        os.close(descriptor)

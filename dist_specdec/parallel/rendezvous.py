@@ -1,0 +1,32 @@
+"""Where the ranks of one engine find each other."""
+
+import socket
+from datetime import timedelta
+
+import torch.distributed as dist
+
+_PATIENCE = timedelta(minutes=5)
+
+# A file's path on one host, which opens no port and asks no name server; else (host, port).
+StoreAddress = str | tuple[str, int]
+
+
+def host_store(host: str) -> tuple[dist.Store, StoreAddress]:
+    """Serve a store on one interface. The port is held from its choice to its use."""
+    listener = socket.create_server((host, 0))
+    port = listener.getsockname()[1]
+    store = dist.TCPStore(
+        host,
+        port,
+        is_master=True,
+        timeout=_PATIENCE,
+        wait_for_workers=False,
+        master_listen_fd=listener.detach(),
+    )
+    return store, (host, port)
+
+
+def open_store(address: StoreAddress) -> dist.Store:
+    if isinstance(address, str):
+        return dist.FileStore(address, -1)
+    return dist.TCPStore(*address, is_master=False, timeout=_PATIENCE)

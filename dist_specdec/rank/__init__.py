@@ -1,0 +1,1 @@
+"""A rank: loads its shards and runs steps."""

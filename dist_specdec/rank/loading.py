@@ -1,0 +1,107 @@
+"""Building a rank from plans: its groups, its shards and a runner per plan."""
+
+import math
+import os
+import socket
+from collections.abc import Callable, Sequence
+
+import torch
+import torch.distributed as dist
+
+from dist_specdec.cache.kv import KvCache
+from dist_specdec.checkpoint.weights import Weights
+from dist_specdec.drafters import DRAFTERS
+from dist_specdec.errors import ConfigError
+from dist_specdec.kernels.selection import choose_kernels
+from dist_specdec.layers.shard import Shard
+from dist_specdec.models import ARCHITECTURES
+from dist_specdec.parallel.group import Group, form_groups
+from dist_specdec.protocol import Step, StepResult
+from dist_specdec.rank.runner import Runner
+from dist_specdec.rank.verifier import Verifier
+from dist_specdec.results import RankInfo
+from dist_specdec.spec.plan import Checkpoint, Plan, StoredTensor
+
+Progress = Callable[[float], None]
+
+
+def choose_device(wanted: str, local_rank: int = 0) -> torch.device:
+    if wanted == "cpu" or (wanted == "auto" and not torch.cuda.is_available()):
+        return torch.device("cpu")
+    if not torch.cuda.is_available():
+        raise ConfigError("device is cuda, but torch sees no GPU; use --device cpu")
+    # A launcher either shows each process all of a node's GPUs, or only its own.
+    visible = torch.cuda.device_count()
+    if 1 < visible <= local_rank:
+        raise ConfigError(f"local rank {local_rank} needs a GPU, but this node shows {visible}")
+    device = torch.device("cuda", local_rank % visible)
+    torch.cuda.set_device(device)
+    return device
+
+
+class Rank:
+    """The plans share their target and placement, and differ only in their drafts."""
+
+    @torch.inference_mode()
+    def __init__(
+        self,
+        plans: Sequence[Plan],
+        rank: int,
+        device: torch.device,
+        store: dist.Store | None,
+        progress: Progress,
+    ) -> None:
+        plan, placement = plans[0], plans[0].placement
+        members = [placement.world, placement.target, placement.draft]
+        groups = form_groups(store, rank, members, device, plan.options.step_timeout)
+        checkpoints = [plan.target] * (rank in placement.target)
+        checkpoints += [p.draft.checkpoint for p in plans if p.draft and rank in placement.draft]
+        on_read = _counter(checkpoints, progress)
+        shards = []
+
+        def shard(checkpoint: Checkpoint, group: Group, quantize: bool = False) -> Shard:
+            dtype = getattr(torch, plan.dtype)
+            kernels = choose_kernels(plan.options, checkpoint.shape, device, dtype)
+            shards.append(Shard(kernels, group, Weights(checkpoint, device, on_read), quantize))
+            return shards[-1]
+
+        self._runners = [Runner(each, device, groups) for each in plans]
+        if rank in placement.target:
+            shape, own = plan.target.shape, shard(plan.target, groups[placement.target])
+            model = ARCHITECTURES[shape.architecture](own, shape)
+            for runner in self._runners:
+                runner.caches.append(KvCache(runner.plan, False, own.kernels, own.group))
+                runner.verifier = Verifier(runner.plan, model, runner.caches[-1])
+        for runner in self._runners:
+            if (draft := runner.plan.draft) and rank in placement.draft:
+                quantize = draft.settings.quantize == "auto"
+                own = shard(draft.checkpoint, groups[placement.draft], quantize)
+                runner.caches.append(KvCache(runner.plan, True, own.kernels, own.group))
+                build = DRAFTERS[draft.method]
+                runner.drafter = build(own, draft, runner.caches[-1], plan.target.shape.vocab)
+        self.info = RankInfo(
+            rank=rank,
+            role=placement.role(rank),
+            host=socket.gethostname(),
+            pid=os.getpid(),
+            device=str(device),
+            kernels=shards[0].kernels.name,
+            threads=torch.get_num_threads(),
+            weight_bytes=shards[0].kernels.weight_bytes,
+        )
+
+    @torch.inference_mode()
+    def step(self, step: Step) -> StepResult:
+        return self._runners[step.plan].step(step)
+
+
+def _counter(checkpoints: list[Checkpoint], progress: Progress) -> Callable[[StoredTensor], None]:
+    total = sum(math.prod(t.shape) for each in checkpoints for t in each.tensors.values())
+    done = 0
+
+    def on_read(tensor: StoredTensor) -> None:
+        nonlocal done
+        done += math.prod(tensor.shape)
+        progress(min(1.0, done / total))
+
+    return on_read

@@ -1,0 +1,84 @@
+"""Running a step on one rank: trim, propose, verify."""
+
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+import torch
+from torch import Tensor
+
+from dist_specdec.cache.kv import KvCache
+from dist_specdec.cache.sequence import SequenceState
+from dist_specdec.drafters.base import Drafter
+from dist_specdec.parallel.group import Group
+from dist_specdec.protocol import Outcome, Step, StepResult, Work
+from dist_specdec.rank.verifier import Verifier
+from dist_specdec.spec.plan import Plan
+
+
+@dataclass
+class Runner:
+    """A rank has a verifier, a drafter or both; what it lacks reaches it by broadcast."""
+
+    plan: Plan
+    device: torch.device
+    groups: dict[range, Group]
+    verifier: Verifier | None = None
+    drafter: Drafter | None = None
+    caches: list[KvCache] = field(default_factory=list)
+    sequences: dict[int, SequenceState] = field(default_factory=dict)
+
+    def step(self, step: Step) -> StepResult:
+        began = time.perf_counter()
+        self._update(step)
+        drafts = self._propose(step.work)
+        proposed, draft_collectives = time.perf_counter(), self._take_collective_time()
+
+        outcomes: list[Outcome] = []
+        taps = None
+        if self.verifier:
+            outcomes, taps = self.verifier.verify(step.work, self.sequences, drafts)
+        self._observe(step.work, taps)
+        verify_s = time.perf_counter() - proposed
+        return StepResult(
+            outcomes, proposed - began, verify_s, draft_collectives, self._take_collective_time()
+        )
+
+    def _update(self, step: Step) -> None:
+        for admission in step.admissions:
+            self.sequences[admission.slot] = SequenceState(admission.prompt_len, admission.sampling)
+        for update in step.pages:
+            for cache in self.caches:
+                cache.assign(update)
+        for work in step.work:
+            self.sequences[work.slot].tokens += work.new_tokens
+
+    def _propose(self, work: Sequence[Work]) -> list[list[int]]:
+        drafts = [[0] * each.chain for each in work]
+        if self.drafter:
+            drafts = self.drafter.propose(work, self.sequences)
+        placement = self.plan.placement
+        if placement.draft == placement.target or not any(each.chain for each in work):
+            return drafts
+        flat = torch.tensor([token for own in drafts for token in own], device=self.device)
+        flat = self.groups[placement.world].broadcast(flat, placement.draft[0])
+        return [own.tolist() for own in flat.split([each.chain for each in work])]
+
+    def _observe(self, work: Sequence[Work], taps: Tensor | None) -> None:
+        draft, placement = self.plan.draft, self.plan.placement
+        if not (draft and draft.taps and any(each.drafting for each in work)):
+            return
+        if taps is None:
+            size = sum(each.rows for each in work), len(draft.taps) * self.plan.target.shape.hidden
+            taps = torch.empty(size, device=self.device)
+        if placement.world != placement.target:
+            taps = self.groups[placement.world].broadcast(taps, 0)
+        if self.drafter:
+            self.drafter.observe(work, taps)
+
+    def _take_collective_time(self) -> float:
+        total = 0.0
+        for group in self.groups.values():
+            total += group.seconds.item()
+            group.seconds[0] = 0
+        return total

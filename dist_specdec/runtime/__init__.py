@@ -1,0 +1,1 @@
+"""Runtimes. They start processes and carry messages; the loop is the same in all."""

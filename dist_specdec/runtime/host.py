@@ -1,0 +1,19 @@
+"""Facts about the host that a rank runs on."""
+
+import os
+
+import psutil
+
+
+def default_threads(ranks: int) -> int:
+    """An even share of the physical cores that this process may use."""
+    logical = os.cpu_count() or 1
+    allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else logical
+    return max(1, min(allowed, psutil.cpu_count(logical=False) or logical) // ranks)
+
+
+def use_interface_of(address: str) -> None:
+    """Left alone, gloo binds to whatever the host's name resolves to, which peers may not reach."""
+    for name, entries in psutil.net_if_addrs().items():
+        if any(entry.address == address for entry in entries):
+            os.environ.setdefault("GLOO_SOCKET_IFNAME", name)

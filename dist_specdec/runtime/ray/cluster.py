@@ -1,0 +1,74 @@
+"""Joining a Ray cluster, or starting a private one."""
+
+import logging
+import os
+import tempfile
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from unittest import mock
+
+import ray
+
+from dist_specdec.errors import ConfigError
+
+_QUIET = {"logging_level": logging.ERROR, "log_to_driver": False}
+# Ray's switch for single-host use, which binds every service to loopback; and no usage report.
+_PRIVATE = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0", "RAY_USAGE_STATS_ENABLED": "0"}
+
+
+class _Connection:
+    """Ray allows a process one connection, so the engines in a process share it."""
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._users = 0
+        self._address: str | None = None
+        self._ours = False
+
+    @contextmanager
+    def use(self, address: str | None) -> Iterator[bool]:
+        """Yields whether the cluster is embedded. A connection that the caller made stays open."""
+        with self._lock:
+            if not ray.is_initialized():
+                self._address, self._ours = address or os.environ.get("RAY_ADDRESS"), True
+                _join(self._address) if self._address else _embed()
+            elif self._ours and address not in (None, self._address):
+                raise ConfigError(f"this process already uses another Ray cluster than {address}")
+            self._users += 1
+        try:
+            yield self._ours and self._address is None
+        finally:
+            with self._lock:
+                self._users -= 1
+                if self._ours and not self._users:
+                    self._ours = False
+                    ray.shutdown()
+
+
+connection = _Connection()
+
+
+def scratch_folder() -> tempfile.TemporaryDirectory[str]:
+    """Inside Ray's own folder for this session, where even a killed engine leaves no litter."""
+    return tempfile.TemporaryDirectory(dir=ray._private.worker._global_node.get_session_dir_path())
+
+
+def _embed() -> None:
+    with (
+        mock.patch.dict(os.environ, _PRIVATE),
+        mock.patch("ray._private.ray_constants.ENABLE_RAY_CLUSTER", False),
+        # The API server asks cloud metadata hosts where it runs, and has no switch to stop that.
+        mock.patch("ray._private.node.Node.start_api_server"),
+    ):
+        # Ray starts an idle worker for each CPU it is told of, and these ranks reserve none.
+        ray.init(
+            "local", num_cpus=1, include_dashboard=False, object_store_memory=80 << 20, **_QUIET
+        )
+
+
+def _join(address: str) -> None:
+    try:
+        ray.init(address, **_QUIET)
+    except (ConnectionError, ValueError, ray.exceptions.RayError) as error:
+        raise ConfigError(f"cannot join the Ray cluster at {address}: {error}") from None

@@ -1,0 +1,27 @@
+"""The actor that hosts the driver. It owns the rank actors, so they cannot outlive it."""
+
+from collections.abc import Sequence
+from contextlib import ExitStack
+
+from dist_specdec.driver.loop import Driver
+from dist_specdec.runtime.link import Endpoint, forward_warnings
+from dist_specdec.runtime.ray.rank_actor import own_address
+from dist_specdec.runtime.ray.ranks import RayRanks
+from dist_specdec.runtime.remote import DriverServer
+from dist_specdec.spec.plan import Plan
+
+
+class DriverActor:
+    def __init__(self, plans: Sequence[Plan], scratch: str | None) -> None:
+        ranks = RayRanks(plans, scratch)
+        self._server = DriverServer(Driver(plans, ranks), own_address(embedded=bool(scratch)))
+        self._stack = ExitStack()
+        self._stack.enter_context(forward_warnings(self._server.notify))
+        self._stack.callback(ranks.release)
+        self._stack.callback(self._server.close)
+
+    def endpoint(self) -> Endpoint:
+        return self._server.endpoint
+
+    def close(self) -> None:
+        self._stack.close()

@@ -1,0 +1,82 @@
+"""Starting, finding and stopping an engine on Ray."""
+
+import contextlib
+from collections.abc import Sequence
+from contextlib import ExitStack
+from typing import Any
+
+import ray
+from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
+
+from dist_specdec.driver.loop import DriverApi
+from dist_specdec.errors import ConfigError, EngineError
+from dist_specdec.runtime.ray.cluster import connection, scratch_folder
+from dist_specdec.runtime.ray.driver_actor import DriverActor
+from dist_specdec.runtime.remote import RemoteDriver
+from dist_specdec.spec.plan import Plan
+
+_NAMESPACE = "dist_specdec"
+_START_S = 120
+_STOP_S = 10
+
+
+def open_driver(plans: Sequence[Plan], stack: ExitStack) -> DriverApi:
+    embedded = stack.enter_context(connection.use(plans[0].options.address))
+    actor = _create(plans, stack.enter_context(scratch_folder()) if embedded else None)
+    stack.callback(_destroy, actor)
+    return _attach(actor, stack)
+
+
+def open_detached(plans: Sequence[Plan], name: str, stack: ExitStack, undo: ExitStack) -> DriverApi:
+    """An engine that outlives `stack` and this process. Closing `undo` stops it."""
+    stack.enter_context(connection.use(plans[0].options.address or "auto"))
+    try:
+        actor = _create(plans, None, name=name, namespace=_NAMESPACE, lifetime="detached")
+    except ray.exceptions.ActorAlreadyExistsError:
+        raise ConfigError(f"an engine named {name!r} is running; stop it or rename this") from None
+    undo.callback(_destroy, actor)
+    return _attach(actor, stack)
+
+
+def attach(name: str, address: str | None, stack: ExitStack) -> DriverApi:
+    return _attach(_find(name, address, stack), stack)
+
+
+def stop(name: str, address: str | None) -> None:
+    with ExitStack() as stack:
+        _destroy(_find(name, address, stack))
+
+
+def _create(plans: Sequence[Plan], scratch: str | None, **naming: Any) -> Any:
+    # On the caller's node, where the plan's paths are known to be good.
+    here = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=True)
+    actor_class = ray.remote(DriverActor).options(num_cpus=0, scheduling_strategy=here, **naming)
+    return actor_class.remote(plans, scratch)
+
+
+def _find(name: str, address: str | None, stack: ExitStack) -> Any:
+    stack.enter_context(connection.use(address or (None if ray.is_initialized() else "auto")))
+    try:
+        return ray.get_actor(name, _NAMESPACE)
+    except ValueError:
+        actors = ray.util.list_named_actors(all_namespaces=True)
+        running = ", ".join(each["name"] for each in actors if each["namespace"] == _NAMESPACE)
+        raise ConfigError(f"no engine is named {name!r}; running: {running or 'none'}") from None
+
+
+def _attach(actor: Any, stack: ExitStack) -> DriverApi:
+    try:
+        endpoint = ray.get(actor.endpoint.remote(), timeout=_START_S)
+    except ray.exceptions.RayError as error:
+        raise EngineError(f"the driver actor does not answer: {error}") from None
+    driver = RemoteDriver(endpoint)
+    stack.callback(driver.close)
+    return driver
+
+
+def _destroy(actor: Any) -> None:
+    if not ray.is_initialized():  # shut down already, which ended the actors
+        return
+    with contextlib.suppress(ray.exceptions.RayError):
+        ray.get(actor.close.remote(), timeout=_STOP_S)
+    ray.kill(actor)

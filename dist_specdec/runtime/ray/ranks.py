@@ -1,0 +1,107 @@
+"""Placing, starting and replacing the rank actors."""
+
+import os
+import time
+import uuid
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Any
+
+import ray
+from ray.util.placement_group import PlacementGroup, placement_group
+from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
+
+from dist_specdec.driver.loop import RankLost
+from dist_specdec.errors import ConfigError
+from dist_specdec.runtime.host import default_threads
+from dist_specdec.runtime.link import Endpoint
+from dist_specdec.runtime.linked_ranks import LinkedRanks
+from dist_specdec.runtime.ray.rank_actor import RankActor
+from dist_specdec.spec.plan import Plan
+
+_PLACEMENT_S = 15
+_MIN_START_S = 60
+_POLL_S = 0.2
+
+
+class RayRanks(LinkedRanks):
+    """`scratch` is a folder that all ranks see, given for an embedded cluster only."""
+
+    replaceable = True
+
+    def __init__(self, plans: Sequence[Plan], scratch: str | None) -> None:
+        options = plans[0].options
+        super().__init__(options.step_timeout)
+        device = options.device
+        if device == "auto":
+            device = "cuda" if ray.cluster_resources().get("GPU") else "cpu"
+        placed = options.model_copy(update={"device": device})
+        self._plans = [replace(plan, options=placed) for plan in plans]
+        self._world, self._scratch = plans[0].placement.world, scratch
+        # On a shared cluster a rank uses what it reserves. Embedded, the ranks share the machine.
+        self._threads = options.threads or (default_threads(options.tp) if scratch else 1)
+        self._bundle = {"CPU": 0.001 if scratch else self._threads}
+        if device == "cuda":
+            self._bundle["GPU"] = 1
+        self._group: PlacementGroup | None = None
+        self._actors: list[Any] = []
+
+    def spawn(self, progress: Callable[[float], None]) -> list[Endpoint]:
+        group = self._place(progress)
+        self._actors = [
+            ray.remote(RankActor)
+            .options(
+                num_cpus=self._bundle["CPU"],
+                num_gpus=self._bundle.get("GPU", 0),
+                scheduling_strategy=PlacementGroupSchedulingStrategy(group, rank),
+            )
+            .remote()
+            for rank in self._world
+        ]
+        calls = {
+            actor.listen.remote(rank, bool(self._scratch), self._timeout): rank
+            for rank, actor in enumerate(self._actors)
+        }
+        answers, limit = {}, max(self._timeout, _MIN_START_S)
+        deadline = time.monotonic() + limit
+        while calls:
+            progress(0)
+            if time.monotonic() > deadline:
+                raise self._lost(calls.values(), f"did not start within {limit:g} s")
+            for call in ray.wait(list(calls), timeout=_POLL_S)[0]:
+                rank = calls.pop(call)
+                try:
+                    answers[rank] = ray.get(call)
+                except ray.exceptions.RayError as error:
+                    raise RankLost(f"rank {rank} died while starting: {error}") from None
+        store = os.path.join(self._scratch, uuid.uuid4().hex) if self._scratch else answers[0][1]
+        for rank, actor in enumerate(self._actors):
+            actor.serve.remote(self._plans, rank, self._threads, store)
+        return [answers[rank][0] for rank in self._world]
+
+    def stop(self) -> None:
+        super().stop()
+        while self._actors:
+            ray.kill(self._actors.pop())
+
+    def release(self) -> None:
+        """Give the reserved resources back. They are kept across restarts."""
+        if self._group:
+            ray.util.remove_placement_group(self._group)
+            self._group = None
+
+    def _place(self, progress: Callable[[float], None]) -> PlacementGroup:
+        self._group = self._group or placement_group([self._bundle] * len(self._world), "PACK")
+        deadline = time.monotonic() + _PLACEMENT_S
+        while not self._group.wait(_POLL_S):
+            progress(0)
+            if time.monotonic() > deadline:
+                self.release()
+                free, total = ray.available_resources(), ray.cluster_resources()
+                counts = "; ".join(
+                    f"wanted {each * len(self._world):g} {kind} ({each:g} for each rank), "
+                    f"available {free.get(kind, 0):g} of {total.get(kind, 0):g}"
+                    for kind, each in self._bundle.items()
+                )
+                raise ConfigError(f"Ray cannot place {len(self._world)} ranks: {counts}")
+        return self._group

@@ -1,0 +1,195 @@
+"""A driver in another process: its server, and the proxy that clients hold."""
+
+import contextlib
+import itertools
+import logging
+import queue
+import threading
+from collections.abc import Callable
+from concurrent.futures import Future
+from functools import partial
+from typing import Any
+
+from dist_specdec.driver.generation import Deliver
+from dist_specdec.driver.loop import Cancel, Driver
+from dist_specdec.errors import EngineError, Error
+from dist_specdec.protocol import Notice
+from dist_specdec.results import Delta, Result, Status
+from dist_specdec.runtime.link import Endpoint, Link, Listener, dial
+from dist_specdec.spec.request import Request
+
+log = logging.getLogger(__name__)
+
+_HEARTBEAT_S = 2
+SILENCE_S = 60  # after which either end gives the other up
+
+# A client sends (number, method, arguments). The server sends (number, value), where the value is
+# that call's reply, its error or one of its deltas; or a `Notice`; or None as a heartbeat.
+Outbox = queue.SimpleQueue[Any]
+_END = object()
+
+
+def _spawn(target: Callable[..., None], *arguments: Any) -> threading.Thread:
+    thread = threading.Thread(target=target, args=arguments, daemon=True)
+    thread.start()
+    return thread
+
+
+def _write(link: Link, outbox: Outbox, heartbeat: float | None) -> None:
+    """Sending on a thread of its own keeps a slow peer from stalling anyone else."""
+    with contextlib.closing(link), contextlib.suppress(ConnectionError):
+        while True:
+            try:
+                message = outbox.get(timeout=heartbeat)
+            except queue.Empty:
+                message = None
+            if message is _END:
+                return
+            link.send(message)
+
+
+class DriverServer:
+    def __init__(self, driver: Driver, host: str) -> None:
+        self._driver, self._listener = driver, Listener(host, SILENCE_S)
+        self._writers: dict[Outbox, threading.Thread] = {}
+        self.endpoint = self._listener.endpoint
+        _spawn(self._accept)
+
+    def notify(self, notice: Notice) -> None:
+        for outbox in list(self._writers):
+            outbox.put(notice)
+
+    def close(self) -> None:
+        self._driver.close()
+        self._listener.close()
+        for outbox, writer in list(self._writers.items()):
+            outbox.put(_END)
+            writer.join(_HEARTBEAT_S)
+
+    def _accept(self) -> None:
+        with contextlib.suppress(OSError):
+            while True:
+                _spawn(self._serve, self._listener.accept())
+
+    def _serve(self, link: Link) -> None:
+        outbox: Outbox = queue.SimpleQueue()
+        self._writers[outbox] = _spawn(_write, link, outbox, _HEARTBEAT_S)
+        cancels: dict[int, Cancel | None] = {}  # of this client's open requests
+        lock = threading.Lock()
+
+        def deliver(number: int, delta: Delta) -> None:
+            if delta.result:
+                with lock:
+                    del cancels[number]
+            outbox.put((number, delta))
+
+        def call(number: int, method: str, arguments: tuple[Any, ...]) -> Any:
+            if method != "submit":
+                return getattr(self._driver, method)(*arguments)
+            cancels[number] = None
+            try:
+                cancel = self._driver.submit(arguments[0], partial(deliver, number))
+            except Error:
+                del cancels[number]
+                raise
+            with lock:
+                if number in cancels:  # it may have finished already
+                    cancels[number] = cancel
+
+        try:
+            while True:
+                number, method, arguments = link.receive()
+                if method == "cancel":
+                    if cancel := cancels.get(number):
+                        cancel()
+                    continue
+                try:
+                    outbox.put((number, call(number, method, arguments)))
+                except Error as error:
+                    outbox.put((number, error))
+        except ConnectionError:
+            pass
+        finally:
+            for cancel in list(cancels.values()):
+                if cancel:
+                    cancel()
+            del self._writers[outbox]
+            outbox.put(_END)
+
+
+class RemoteDriver:
+    """Closing it only disconnects, which cancels this client's requests."""
+
+    def __init__(self, endpoint: Endpoint) -> None:
+        try:
+            self._link = dial(endpoint, SILENCE_S)
+        except ConnectionError as error:
+            raise EngineError(f"cannot attach to the driver: {error}") from None
+        self._outbox: Outbox = queue.SimpleQueue()
+        self._numbers = itertools.count()
+        self._lock = threading.Lock()
+        self._replies: dict[int, Future[Any]] = {}
+        self._receivers: dict[int, Deliver] = {}
+        self._ended: str | None = None
+        _spawn(_write, self._link, self._outbox, None)
+        self._reader = _spawn(self._read)
+
+    def submit(self, request: Request, deliver: Deliver) -> Cancel:
+        number = next(self._numbers)
+        cancel = partial(self._outbox.put, (number, "cancel", ()))
+        self._receivers[number] = deliver
+        try:
+            self._call(number, "submit", request)
+        except BaseException:
+            self._receivers.pop(number, None)
+            cancel()  # after Ctrl-C, the driver may have taken it
+            raise
+        return cancel
+
+    def status(self) -> Status:
+        status: Status = self._call(next(self._numbers), "status")
+        return status
+
+    def wait_until_ready(self, timeout: float) -> bool:
+        return bool(self._call(next(self._numbers), "wait_until_ready", timeout))
+
+    def close(self) -> None:
+        self._ended = self._ended or "the engine is closed"
+        self._link.close()
+        self._reader.join(SILENCE_S)
+
+    def _call(self, number: int, method: str, *arguments: Any) -> Any:
+        reply: Future[Any] = Future()
+        with self._lock:
+            if self._ended:
+                raise EngineError(self._ended)
+            self._replies[number] = reply
+        self._outbox.put((number, method, arguments))
+        return reply.result()  # the reader ends this wait if the driver falls silent
+
+    def _read(self) -> None:
+        try:
+            while True:
+                message = self._link.receive(SILENCE_S)
+                if isinstance(message, Notice):
+                    log.warning("%s", message.message)
+                elif message:
+                    self._dispatch(*message)
+        except ConnectionError as error:
+            with self._lock:
+                self._ended = self._ended or f"the driver was stopped or died: {error}"
+        self._outbox.put(_END)
+        for reply in self._replies.values():
+            reply.set_exception(EngineError(self._ended))
+        for deliver in list(self._receivers.values()):
+            deliver(Delta("", [], None, "error", Result("error", error=self._ended)))
+
+    def _dispatch(self, number: int, value: Any) -> None:
+        if isinstance(value, Delta):
+            receivers = self._receivers
+            if deliver := receivers.pop(number, None) if value.result else receivers.get(number):
+                deliver(value)
+        elif isinstance(value, Error):
+            self._replies.pop(number).set_exception(value)
+        else:
+            self._replies.pop(number).set_result(value)

@@ -1,0 +1,47 @@
+"""Which runtime the options and the environment call for."""
+
+import importlib
+import os
+from collections.abc import Sequence
+from contextlib import ExitStack
+
+from dist_specdec.driver.loop import DriverApi
+from dist_specdec.errors import ConfigError
+from dist_specdec.spec.options import Options
+from dist_specdec.spec.plan import Plan
+
+_MODULES = {"local": "local", "torchrun": "torchrun", "ray": "ray.launch"}
+
+
+def torchrun_rank() -> int | None:
+    return int(os.environ["RANK"]) if "TORCHELASTIC_RUN_ID" in os.environ else None
+
+
+def settle_runtime(options: Options) -> Options:
+    """Fill in the runtime and, under torchrun, a `tp` that uses every process."""
+    launched = torchrun_rank() is not None
+    runtime = options.runtime or ("torchrun" if launched and not options.address else "ray")
+    dedicated = (
+        options.draft and options.method != "none" and options.draft_placement == "dedicated"
+    )
+    tp = options.tp
+    if runtime == "local" and (tp > 1 or dedicated):
+        raise ConfigError("the local runtime is one rank: use tp 1 and a colocated draft, or Ray")
+    if runtime == "torchrun":
+        if not launched:
+            raise ConfigError("runtime is torchrun, but torchrun did not start this process")
+        world = int(os.environ["WORLD_SIZE"])
+        if "tp" not in options.model_fields_set:
+            tp = max(1, world - (options.draft_tp or world // 2) if dedicated else world)
+        if (needed := tp + (options.draft_tp or tp if dedicated else 0)) != world:
+            raise ConfigError(f"these options need {needed} ranks, but torchrun started {world}")
+    if options.draft_tp and options.draft_tp > tp:
+        raise ConfigError(f"draft_tp ({options.draft_tp}) cannot exceed tp ({tp})")
+    return options.model_copy(update={"runtime": runtime, "tp": tp})
+
+
+def open_driver(plans: Sequence[Plan], stack: ExitStack) -> DriverApi:
+    """Closing `stack` stops everything. Importing late keeps torch and Ray where they belong."""
+    name = _MODULES[str(plans[0].options.runtime)]
+    driver: DriverApi = importlib.import_module(f"{__package__}.{name}").open_driver(plans, stack)
+    return driver

@@ -1,0 +1,1 @@
+"""Torch-free descriptions: options, model shapes, who owns which heads, cache groups."""

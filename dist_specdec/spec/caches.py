@@ -1,0 +1,92 @@
+"""Cache groups, and how many pages each gets from a memory budget."""
+
+from bisect import bisect_right
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+
+from dist_specdec.errors import ConfigError
+from dist_specdec.spec.shapes import ModelShape
+from dist_specdec.spec.sharding import head_share
+
+PAGE = 16  # rows in a page
+
+
+def pages_for(rows: int) -> int:
+    return -(-rows // PAGE)
+
+
+@dataclass(frozen=True)
+class CacheGroup:
+    """The layers of one model that keep the same span of rows, and so share a block table."""
+
+    draft: bool
+    window: int | None
+    page_bytes: dict[int, int]  # by rank
+    in_flight: int  # the most rows that one sequence writes in a step
+    lookahead: int = 0  # row t also depends on tokens up to t + lookahead
+    pages: int = 0
+
+    def first_needed(self, position: int) -> int:
+        """The first page that a query at `position` reads."""
+        return 0 if self.window is None else max(0, position - self.window + 1) // PAGE
+
+    def held(self, length: int) -> int:
+        """The most pages that a sequence of this length holds at once."""
+        if self.window is None:
+            return pages_for(length)
+        return min(pages_for(length), pages_for(self.window - 1 + self.in_flight) + 1)
+
+
+def declare_groups(
+    shape: ModelShape, ranks: range, item_bytes: int, in_flight: int, draft: bool, lookahead: int
+) -> list[CacheGroup]:
+    groups = []
+    for window in dict.fromkeys(layer.window for layer in shape.layers):
+        layers = [layer for layer in shape.layers if layer.window == window]
+        page_bytes = {
+            rank: 2
+            * PAGE
+            * item_bytes
+            * sum(len(head_share(layer, index, len(ranks))[1]) * layer.head_dim for layer in layers)
+            for index, rank in enumerate(ranks)
+        }
+        groups.append(CacheGroup(draft, window, page_bytes, in_flight, lookahead))
+    return groups
+
+
+def size_pools(
+    groups: Sequence[CacheGroup], memory: int, model_limit: int, wanted: int | None, batch: int
+) -> tuple[list[CacheGroup], int]:
+    """Return the groups with their page counts, and the longest sequence that is sure to fit.
+
+    One sequence of that length always fits alone, so preempting the others always frees enough.
+    The rest of the memory gives every group the same number of rows, up to what a full batch holds.
+    """
+    ranks = {rank for group in groups for rank in group.page_bytes}
+    longest = wanted or model_limit
+
+    def cost(counts: list[int]) -> int:
+        pairs = list(zip(groups, counts, strict=True))
+        return max(sum(g.page_bytes.get(rank, 0) * n for g, n in pairs) for rank in ranks)
+
+    def alone(length: int) -> list[int]:
+        return [group.held(length) for group in groups]
+
+    def largest(limit: int, counts: Callable[[int], list[int]], budget: int) -> int:
+        return bisect_right(range(1, limit + 1), budget, key=lambda n: cost(counts(n)))
+
+    reserved = wanted or 2
+    if (needed := cost(alone(reserved))) > memory:
+        raise ConfigError(
+            f"a sequence of {reserved} tokens needs {needed:,} bytes of KV per rank, but "
+            f"kv_cache_memory is {memory:,}; raise it" + " or lower max_seq_len" * bool(wanted)
+        )
+    reserved = max(reserved, largest(longest, alone, memory // 2))
+
+    def pools(pages: int) -> list[int]:
+        return [max(g.held(reserved), min(pages, batch * g.held(longest))) for g in groups]
+
+    counts = pools(largest(batch * pages_for(longest), pools, memory))
+    sized = [replace(group, pages=count) for group, count in zip(groups, counts, strict=True)]
+    too_small = [group.pages * PAGE for group in sized if group.held(longest) > group.pages]
+    return sized, min([longest, *too_small])

@@ -1,0 +1,118 @@
+"""Engine options: the same as flags, YAML keys and keyword arguments."""
+
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
+
+import yaml
+from pydantic import BeforeValidator, ByteSize, Field, model_validator
+
+from dist_specdec.errors import ConfigError
+from dist_specdec.spec.textfile import read_text
+from dist_specdec.spec.validation import Settings, validate
+
+MAX_CHAIN = 16
+
+
+def _chain(value: Any) -> int | str:
+    text = str(value)
+    if text == "auto":
+        return text
+    if not text.isdecimal() or int(text) > MAX_CHAIN:
+        raise ValueError(f"use 'auto' or a number from 0 to {MAX_CHAIN}")
+    return int(text)
+
+
+def _path(value: Any) -> Any:
+    return os.fspath(value) if isinstance(value, os.PathLike) else value
+
+
+Chain = Annotated[int | Literal["auto"], BeforeValidator(_chain)]
+Source = Annotated[str, Field(min_length=1), BeforeValidator(_path)]
+
+
+class Options(Settings):
+    target: Source = Field(description="The target model: a folder or hub id.")
+    draft: Source | None = Field(None, description="The drafter: a folder or hub id.")
+    method: str = Field("auto", description="auto (from the checkpoint), none, eagle3 or model.")
+    draft_option: dict[str, Any] = Field({}, description="A drafter's own setting, as KEY=VALUE.")
+    chain: Chain = Field("auto", description="Drafts per round: a number, or auto.")
+    tp: int = Field(1, ge=1, description="The target's tensor-parallel degree.")
+    draft_tp: int | None = Field(None, ge=1, description="The draft's degree; --tp by default.")
+    draft_placement: Literal["colocated", "dedicated"] = Field(
+        "colocated", description="colocated, or dedicated for draft ranks of their own."
+    )
+    runtime: Literal["ray", "torchrun", "local"] | None = Field(
+        None, description="ray (default), torchrun (detected) or local (one process)."
+    )
+    address: str | None = Field(None, description="A Ray cluster to use; embedded by default.")
+    device: Literal["auto", "cpu", "cuda"] = Field("auto", description="auto, cpu or cuda.")
+    dtype: Literal["auto", "bfloat16", "float32"] = Field(
+        "auto", description="auto, bfloat16 or float32."
+    )
+    threads: int | None = Field(None, ge=1, description="CPU threads per rank.")
+    kernels: Literal["auto", "native", "torch"] = Field(
+        "auto", description="auto, native (C, for x86-64) or torch."
+    )
+    exact: bool = Field(True, description="Use only kernels that are row-invariant.")
+    max_seq_len: int | None = Field(
+        None, ge=2, description="Prompt plus output; by default what model and KV memory allow."
+    )
+    kv_cache_memory: ByteSize = Field(ByteSize(2 << 30), description="KV per rank, such as 8GiB.")
+    prefix_cache: bool = Field(True, description="Reuse the KV of earlier prompts.")
+    max_batch: int = Field(32, ge=1, le=4096, description="Sequences that run at once.")
+    max_batch_tokens: int = Field(512, ge=1, description="Tokens per pass, not counting drafts.")
+    max_queue: int = Field(1024, ge=0, description="Requests that may wait beyond --max-batch.")
+    step_timeout: float = Field(
+        120, gt=0, le=86400, description="Seconds until a rank counts as hung."
+    )
+    max_restarts: int = Field(3, ge=0, description="Rebuilds allowed after a rank fails.")
+    tokenizer_path: Source | None = Field(None, description="For a target with no tokenizer.")
+
+    @model_validator(mode="after")
+    def _check_together(self) -> Self:
+        if self.draft is None and self.method not in ("auto", "none"):
+            raise ValueError(f"method {self.method!r} needs a draft checkpoint; set draft")
+        if self.address and self.runtime not in (None, "ray"):
+            raise ValueError(f"address names a Ray cluster, but runtime is {self.runtime!r}")
+        return self
+
+
+def load_options(config: str | os.PathLike[str] | None, overrides: Mapping[str, Any]) -> Options:
+    """Options from a YAML file, if any, with `overrides` on top."""
+    stored = _read_yaml(Path(config)) if config else {}
+    return validate(Options, _spell(stored) | _spell(overrides), ConfigError, "option")
+
+
+def _spell(values: Mapping[str, Any]) -> dict[str, Any]:
+    """Accept a key as its flag is written: `max-batch`, `no-exact`. None means the default."""
+    spelt = {}
+    for written, value in values.items():
+        key = str(written).lstrip("-").replace("-", "_")
+        if key in ("no_exact", "no_prefix_cache") and isinstance(value, bool):
+            key, value = key.removeprefix("no_"), not value
+        if value is not None or key not in Options.model_fields:
+            spelt[key] = value
+    return spelt
+
+
+def _read_yaml(path: Path) -> dict[str, Any]:
+    text = read_text(path)
+    try:
+        values, tree = yaml.safe_load(text), yaml.compose(text, yaml.SafeLoader)
+    except yaml.YAMLError as error:
+        mark = getattr(error, "problem_mark", None)
+        place = f"{path}, line {mark.line + 1}" if mark else path
+        raise ConfigError(f"{place}: not valid YAML: {getattr(error, 'problem', error)}") from None
+    if values is None:
+        return {}
+    if not isinstance(values, dict):
+        raise ConfigError(f"{path} must hold `option: value` lines")
+    seen = set()
+    for key, _ in tree.value:
+        name = key.value.replace("-", "_")
+        if name in seen:
+            raise ConfigError(f"{path}, line {key.start_mark.line + 1}: {name!r} is set twice")
+        seen.add(name)
+    return values

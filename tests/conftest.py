@@ -1,0 +1,48 @@
+import os
+
+import pytest
+
+import dist_specdec
+from dist_specdec.checkpoint.files import Folder
+from tests.support import GEMMA, GEMMA_HEAD, SMOL, skip_unless
+
+os.environ.pop("RAY_ADDRESS", None)  # never run on a cluster that the developer happens to use
+
+
+@pytest.fixture(scope="session")
+def embedded_ray():
+    """Keeps one embedded Ray up, so that each engine pays only for its own actors."""
+    from dist_specdec.runtime.ray.cluster import connection
+
+    with connection.use(None):
+        yield
+
+
+@pytest.fixture(scope="session")
+def smol():
+    """SmolLM2-135M-Instruct's folder."""
+    try:
+        folder = Folder(SMOL)
+        folder.tensors()
+    except dist_specdec.Error as error:
+        skip_unless(False, str(error))
+    return folder.path
+
+
+@pytest.fixture(scope="session")
+def gemma():
+    """gemma4-tiny with its head, in fp32 in this process, at chain 3."""
+    with dist_specdec.start(
+        GEMMA, draft=GEMMA_HEAD, chain=3, dtype="float32", runtime="local"
+    ) as engine:
+        yield engine
+
+
+@pytest.fixture(scope="session")
+def gemma_oracle():
+    """transformers' gemma4-tiny, in fp32."""
+    import torch
+    from transformers import Gemma4ForConditionalGeneration
+
+    model = Gemma4ForConditionalGeneration.from_pretrained(GEMMA, dtype=torch.float32)
+    return model.eval().requires_grad_(False)

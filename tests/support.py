@@ -1,0 +1,24 @@
+"""Paths and helpers that many tests share."""
+
+import json
+import os
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parents[1]
+CHECKPOINTS = ROOT / "tests" / "checkpoints"
+GEMMA = CHECKPOINTS / "gemma4-tiny"
+GEMMA_HEAD = CHECKPOINTS / "gemma4-tiny-eagle3"
+SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+SMOL_HEAD = CHECKPOINTS / "smollm2-135m-eagle3"
+
+
+def expected_cases(head):
+    return json.loads((head / "expected.json").read_text())["cases"]
+
+
+def skip_unless(available, reason):
+    """Skip for want of a program or a model, except in CI, where nothing may be skipped."""
+    if not available:
+        (pytest.fail if os.environ.get("DIST_SPECDEC_NO_SKIPS") else pytest.skip)(reason)
