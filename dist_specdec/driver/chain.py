@@ -102,12 +102,12 @@ class ChainPolicy:
         self._draft = Cost()  # one draft step, by sequences
         self._acceptance = Acceptance()
         self._credit = 0.0  # seconds that probing may spend
-        self._probing = False
+        self._asked = self._probing = False
         self._rounds = 0
 
     def choose(self, sequences: int, other_rows: int) -> list[int]:
         """A chain for each of `sequences`, whose pass also has `other_rows`."""
-        self._probing = False
+        self._asked, self._probing = True, False
         if not self._draft:  # nothing is known yet; one sequence finds out cheaply
             return [self._suggested] + [0] * (sequences - 1)
         speeds, tokens, reach = [], 1.0, 1.0
@@ -130,6 +130,9 @@ class ChainPolicy:
     def observe(
         self, work: Sequence[Work], accepted: Sequence[int], result: StepResult, wall: float
     ) -> None:
+        if not self._asked:
+            return
+        self._asked = False
         chains = [each.chain for each in work if each.chain]
         for each, count in zip(work, accepted, strict=True):
             if each.chain:

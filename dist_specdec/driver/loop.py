@@ -112,7 +112,7 @@ class Driver:
             kv_usage=max(1 - pool.free / pool.size for pool in pools),
             max_seq_len=self._plans[0].max_seq_len,
             max_batch=self._options.max_batch,
-            error=self._failure and str(self._failure),
+            error=str(self._failure) if self._failure else None,
         )
 
     def wait_until_ready(self, timeout: float) -> bool:

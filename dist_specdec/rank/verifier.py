@@ -26,7 +26,8 @@ class Verifier:
         self, work: Sequence[Work], sequences: Sequences, drafts: Sequence[list[int]]
     ) -> tuple[list[Outcome], Tensor | None]:
         """One pass over prefill chunks, newest tokens and drafts alike. Also returns the taps."""
-        runs, rows, sampled, end = [], [], [], 0
+        runs, rows, end = [], [], 0
+        sampled: list[int] = []
         for each, own in zip(work, drafts, strict=True):
             sequence = sequences[each.slot]
             runs.append((each.slot, each.start, sequence.tokens[each.start : each.end] + own))

@@ -105,7 +105,7 @@ def _read_yaml(path: Path) -> dict[str, Any]:
         mark = getattr(error, "problem_mark", None)
         place = f"{path}, line {mark.line + 1}" if mark else path
         raise ConfigError(f"{place}: not valid YAML: {getattr(error, 'problem', error)}") from None
-    if values is None:
+    if values is None or tree is None:
         return {}
     if not isinstance(values, dict):
         raise ConfigError(f"{path} must hold `option: value` lines")

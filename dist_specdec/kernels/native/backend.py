@@ -2,7 +2,8 @@
 
 import ctypes
 import struct
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -134,6 +135,11 @@ class NativeKernels(Kernels):
             return tuple(output.clone() for output in recording.outputs)
 
         return replay
+
+    def reader(self, size: int) -> Callable[[], None]:
+        """A function that reads `size` bytes from memory like the weights', and does no more."""
+        data = self._packer.allocate(size).view(torch.float32).fill_(1)
+        return partial(self._call, "read_all", torch.empty(self._threads), data, len(data))
 
     def _record(self, run: Pass, inputs: Sequence[Tensor]) -> Recording:
         recording = self._recording = Recording([each.clone() for each in inputs])

@@ -45,7 +45,7 @@ class Packer:
         per_step = 1 if form == Format.FLOAT32 else 2
         panels, steps = -(-outputs // panel), -(-inputs // per_step)
         dtype = torch.int8 if form == Format.INT8 else weight.dtype
-        data = self._allocate(panels * steps * panel * per_step * dtype.itemsize).view(dtype)
+        data = self.allocate(panels * steps * panel * per_step * dtype.itemsize).view(dtype)
         scales = []
         for part, target in zip(
             weight.split(_PANELS_AT_ONCE * panel),
@@ -62,7 +62,7 @@ class Packer:
             target.copy_(part.view(len(target), panel, -1).transpose(1, 2))
         return Packed(data, torch.cat(scales) if scales else None, form, outputs, inputs, steps)
 
-    def _allocate(self, size: int) -> Tensor:
+    def allocate(self, size: int) -> Tensor:
         if size > len(self._room):
             length = -(-max(size, _ARENA) // _HUGE_PAGE) * _HUGE_PAGE
             memory = mmap.mmap(-1, length, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)

@@ -118,3 +118,19 @@ void gumbel(const Gumbel *a, Worker *worker) {
     a->noise[i] = -logarithm(-logarithm(((int64_t)((z ^ z >> 31) >> 12) + 0.5) * 0x1p-52));
   }
 }
+
+typedef struct {
+  float *sums;  // one a thread, so that the reads cannot be optimised away
+  const float *x;
+  int64_t count;
+} Read;
+
+// Only reads, for measuring the memory's bandwidth.
+void read_all(const Read *a, Worker *worker) {
+  Words seen = {0};
+  FOR_MY_SHARE(line, a->count / 16, worker) {
+    __builtin_prefetch(a->x + 16 * line + 1024, 0, 2);
+    seen |= (Words)load(a->x + 16 * line);
+  }
+  a->sums[worker->index] = lane_sum((Floats)seen);
+}

@@ -6,13 +6,14 @@ import tempfile
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any
 from unittest import mock
 
 import ray
 
 from dist_specdec.errors import ConfigError
 
-_QUIET = {"logging_level": logging.ERROR, "log_to_driver": False}
+_QUIET: dict[str, Any] = {"logging_level": logging.ERROR, "log_to_driver": False}
 # Ray's switch for single-host use, which binds every service to loopback; and no usage report.
 _PRIVATE = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0", "RAY_USAGE_STATS_ENABLED": "0"}
 
@@ -51,7 +52,8 @@ connection = _Connection()
 
 def scratch_folder() -> tempfile.TemporaryDirectory[str]:
     """Inside Ray's own folder for this session, where even a killed engine leaves no litter."""
-    return tempfile.TemporaryDirectory(dir=ray._private.worker._global_node.get_session_dir_path())
+    node: Any = ray._private.worker._global_node
+    return tempfile.TemporaryDirectory(dir=node.get_session_dir_path())
 
 
 def _embed() -> None:

@@ -1,0 +1,3 @@
+from dist_specdec.cli.main import main
+
+main()

@@ -1,0 +1,34 @@
+"""How fast this machine reads memory, which bounds a pass over the weights."""
+
+import time
+from collections.abc import Callable
+
+import torch
+
+from dist_specdec.kernels.native.backend import NativeKernels
+from dist_specdec.kernels.native.build import Unavailable, load_library
+
+_BYTES = 1 << 30
+_TRIES = 8
+
+
+def measure_ceiling(device: str, threads: int) -> float:
+    """GB/s: the best of several plain reads of a buffer far larger than any cache."""
+    torch.set_num_threads(threads)
+    read = _reader(torch.device(device))
+    best = 0.0
+    for _ in range(_TRIES):
+        began = time.perf_counter()
+        read()
+        best = max(best, _BYTES / (time.perf_counter() - began) / 1e9)
+    return best
+
+
+def _reader(device: torch.device) -> Callable[[], object]:
+    if device.type == "cpu":
+        try:
+            return NativeKernels(torch.bfloat16, load_library()).reader(_BYTES)
+        except Unavailable:
+            pass
+    buffer = torch.ones(_BYTES // 4, device=device)
+    return lambda: buffer.sum().item()

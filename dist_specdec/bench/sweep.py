@@ -1,0 +1,93 @@
+"""Running every arm on every prompt, interleaved so that the machine's drift falls on all alike."""
+
+import time
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from itertools import chain, cycle, islice, zip_longest
+
+from dist_specdec.client.batch import as_finished
+from dist_specdec.client.prompts_file import Entry
+from dist_specdec.driver.loop import DriverApi
+from dist_specdec.errors import EngineError, RequestError
+from dist_specdec.results import Result
+
+_WARM_UP_TOKENS = 16
+
+
+@dataclass(frozen=True)
+class Arm:
+    draft: str | None
+    chain: int | str
+    plan: int = 0
+
+
+PLAIN = Arm(None, 0)
+
+
+@dataclass(frozen=True)
+class Trial:
+    """One arm on one set of prompts, submitted together."""
+
+    arm: Arm
+    entries: list[Entry]
+    results: list[Result]
+    seconds: float
+    identical: list[bool]  # to plain decoding of the same set
+
+
+def spread(entries: Sequence[Entry], count: int) -> list[Entry]:
+    """Take from each category in turn."""
+    categories = defaultdict(list)
+    for entry in entries:
+        categories[entry.category].append(entry)
+    in_turn = chain.from_iterable(zip_longest(*categories.values()))
+    return list(islice(filter(None, in_turn), count))
+
+
+def sweep(
+    driver: DriverApi,
+    entries: Sequence[Entry],
+    arms: Sequence[Arm],
+    concurrencies: Sequence[int],
+    repeats: int,
+    progress: Callable[[float], None],
+) -> Iterator[Trial]:
+    """`arms` includes `PLAIN`. A set that the prompts cannot fill starts over with the first."""
+    sets = [
+        list(islice(cycle(entries), first, first + size))
+        for size in concurrencies
+        for _ in range(repeats)
+        for first in range(0, len(entries), size)
+    ]
+    for arm in arms:
+        _run(driver, arm, entries[:1], {"max_tokens": _WARM_UP_TOKENS, "min_tokens": 0})
+    for number, members in enumerate(sets):
+        turn = number % len(arms)
+        runs = {arm: _run(driver, arm, members, {}) for arm in [*arms[turn:], *arms[:turn]]}
+        for arm in arms:
+            results, seconds = runs[arm]
+            pairs = zip(results, runs[PLAIN][0], strict=True)
+            yield Trial(
+                arm, members, results, seconds, [a.token_ids == b.token_ids for a, b in pairs]
+            )
+        progress((number + 1) / len(sets))
+
+
+def _run(
+    driver: DriverApi, arm: Arm, entries: Sequence[Entry], changes: dict[str, int]
+) -> tuple[list[Result], float]:
+    jobs = []
+    for index, entry in enumerate(entries):
+        seed = entry.request.params.seed
+        own = {**changes, "chain": arm.chain, "seed": entry.line if seed is None else seed}
+        params = entry.request.params.model_copy(update=own)
+        jobs.append((index, replace(entry.request, params=params, plan=arm.plan)))
+    began = time.perf_counter()
+    results = sorted(as_finished(driver, jobs, len(jobs)), key=lambda result: result.index)
+    seconds = time.perf_counter() - began
+    for entry, result in zip(entries, results, strict=True):
+        if result.error:
+            kind = EngineError if driver.status().error else RequestError
+            raise kind(f"line {entry.line}: {result.error}")
+    return results, seconds

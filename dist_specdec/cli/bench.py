@@ -1,0 +1,122 @@
+"""`dist-specdec bench`."""
+
+import importlib.util
+import json
+import os
+import platform
+import socket
+from contextlib import ExitStack
+from dataclasses import asdict
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from dist_specdec.bench import display, report
+from dist_specdec.bench.sweep import PLAIN, Arm, spread, sweep
+from dist_specdec.cli.console import progress_bar
+from dist_specdec.cli.flags import Config, Json, Values, flags_of
+from dist_specdec.client.prompts_file import read_prompts
+from dist_specdec.client.starting import launch, plan_for
+from dist_specdec.driver.prompts import PromptEncoder
+from dist_specdec.errors import ConfigError, RequestError
+from dist_specdec.results import RankInfo
+from dist_specdec.spec.options import Options, load_options
+from dist_specdec.spec.request import Params, make_params
+
+_PLOT_TYPES = (".png", ".svg", ".pdf")
+
+
+@flags_of(Params, "params", "Request", omit=["chain", "trace"])
+@flags_of(Options, "engine", "Engine", omit=["chain", "draft", "prefix_cache"])
+def bench(
+    engine: Values,
+    params: Values,
+    prompts: Annotated[Path, typer.Option(help="A prompts file; Spec-Bench's works.")],
+    draft: Annotated[list[str] | None, typer.Option(help="A drafter; repeat for more.")] = None,
+    chain: Annotated[str, typer.Option(help="Chain lengths, with commas.")] = "3,auto",
+    concurrency: Annotated[str, typer.Option(help="Requests at once, with commas.")] = "1",
+    num_prompts: Annotated[int, typer.Option(min=1, help="Taken across categories.")] = 13,
+    repeats: Annotated[int, typer.Option(min=1, help="Runs of each prompt.")] = 1,
+    output: Annotated[Path | None, typer.Option(help="Write the JSON report here.")] = None,
+    plot: Annotated[Path | None, typer.Option(help="Draw a .png, .svg or .pdf here.")] = None,
+    as_json: Json = False,
+    config: Config = None,
+) -> None:
+    """Time drafters and chain lengths against plain decoding, on one load of the target."""
+    options = load_options(config, {**engine, "prefix_cache": False})
+    chains = dict.fromkeys(make_params({"chain": c.strip()}).chain for c in chain.split(","))
+    sizes = _concurrencies(concurrency, options)
+    _check_destinations(output, plot)
+    entries = spread(read_prompts(prompts, params), num_prompts)
+    drafts: list[str | None] = list(dict.fromkeys(draft)) if draft else [options.draft]
+    share = {"kv_cache_memory": options.kv_cache_memory // len(drafts)}
+    plans = [plan_for(options.model_copy(update={"draft": each, **share})) for each in drafts]
+    encoder = PromptEncoder(min(plans, key=lambda plan: plan.max_seq_len))
+    for entry in entries:
+        try:
+            encoder.encode(entry.request)
+        except RequestError as error:
+            raise ConfigError(f"{prompts}, line {entry.line}: {error}") from None
+    arms = [PLAIN]
+    for index, plan in enumerate(plans):
+        arms += [Arm(drafts[index], length, index) for length in chains if length and plan.draft]
+
+    with ExitStack() as stack:
+        with progress_bar("Loading") as progress:
+            driver = launch(plans, stack, progress)
+        ranks = [rank for rank in driver.status().ranks if "target" in rank.role]
+        with progress_bar("Measuring") as progress:
+            trials = list(sweep(driver, entries, arms, sizes, repeats, progress))
+    rows = report.summarise(trials, sum(rank.weight_bytes for rank in ranks))
+    ceiling = _ceiling(ranks)
+    document = {
+        "format": report.FORMAT,
+        "machine": {"platform": platform.platform(), "cpus": os.cpu_count(), "gb_per_s": ceiling},
+        "options": plans[0].options.model_dump(exclude={"draft", "chain"}),
+        "params": params,
+        "ranks": [asdict(rank) for rank in ranks],
+        "rows": [asdict(row) for row in rows],
+        "trials": report.raw_trials(trials),
+    }
+    text = json.dumps(document, indent=1, default=str)
+    if as_json:
+        print(text)
+    else:
+        display.print_tables(rows, ceiling)
+    if output:
+        output.write_text(text + "\n")
+    if plot:
+        display.plot(rows, plot)
+
+
+def _concurrencies(text: str, options: Options) -> list[int]:
+    parts = [part.strip() for part in text.split(",")]
+    if not all(part.isdecimal() and 1 <= int(part) <= options.max_batch for part in parts):
+        raise ConfigError(
+            f"--concurrency takes numbers from 1 to max_batch ({options.max_batch}), not {text!r}"
+        )
+    return list(dict.fromkeys(map(int, parts)))
+
+
+def _check_destinations(output: Path | None, plot: Path | None) -> None:
+    """Now, not after the measuring."""
+    for path in filter(None, (output, plot)):
+        if path.is_dir() or not os.access(path if path.exists() else path.parent, os.W_OK):
+            raise ConfigError(f"cannot write {path}")
+    if plot and plot.suffix.lower() not in _PLOT_TYPES:
+        raise ConfigError(f"--plot must end in one of {', '.join(_PLOT_TYPES)}")
+    if plot and not importlib.util.find_spec("matplotlib"):
+        raise ConfigError("--plot needs matplotlib; install this package's `plot` extra")
+
+
+def _ceiling(ranks: list[RankInfo]) -> float | None:
+    """For all of the target's ranks together, if they ran on this host."""
+    from dist_specdec.bench.bandwidth import measure_ceiling  # loads torch
+
+    if any(rank.host != socket.gethostname() for rank in ranks):
+        return None
+    threads = min(sum(rank.threads for rank in ranks), os.cpu_count() or 1)
+    return measure_ceiling(ranks[0].device, threads) * (
+        1 if ranks[0].device == "cpu" else len(ranks)
+    )

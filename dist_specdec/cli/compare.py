@@ -1,0 +1,48 @@
+"""`--compare`: decode again without the drafter, and say whether anything changed."""
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+from dist_specdec.client.batch import as_finished
+from dist_specdec.driver.loop import DriverApi
+from dist_specdec.errors import EngineError
+from dist_specdec.results import Result
+from dist_specdec.spec.request import Request
+
+
+@dataclass(frozen=True)
+class Comparison:
+    lossless: bool
+    speedup: float | None  # of decoding; None if the output was a single token
+    first_difference: int | None = None  # a position in the output
+    logit_gap: float | None = None  # there, the plain token's logit minus the speculative one's
+
+    def __str__(self) -> str:
+        verdict = "lossless: identical to plain decoding"
+        if not self.lossless:
+            gap = "too large to list" if self.logit_gap is None else f"{self.logit_gap:.3g}"
+            verdict = (
+                f"differs from plain decoding at token {self.first_difference}, logit gap {gap}"
+            )
+        return verdict + (f"; speed-up {self.speedup:.2f}x" if self.speedup else "")
+
+
+def compare(driver: DriverApi, request: Request, result: Result) -> Comparison:
+    def plainly(**changes: Any) -> Result:
+        params = request.params.model_copy(update={"chain": 0, "seed": result.seed, **changes})
+        (plain,) = as_finished(driver, [(0, replace(request, params=params, streams=False))])
+        if plain.error:
+            raise EngineError(plain.error)
+        return plain
+
+    plain = plainly()
+    rate = plain.stats.decode_tokens_per_s
+    speedup = result.stats.decode_tokens_per_s / rate if rate else None
+    pairs = enumerate(zip(result.token_ids, plain.token_ids, strict=False))
+    position = next((index for index, (ours, theirs) in pairs if ours != theirs), None)
+    if position is None:
+        return Comparison(True, speedup)
+    top = (plainly(max_tokens=position + 1, logprobs=1024).logprobs or [])[-1].top
+    ours, theirs = result.token_ids[position], plain.token_ids[position]
+    gap = top[theirs] - top[ours] if ours in top and theirs in top else None
+    return Comparison(False, speedup, position, gap)

@@ -1,0 +1,96 @@
+"""Flags made from the pydantic models, so that flags, keys and arguments cannot drift apart."""
+
+import functools
+import inspect
+import typing
+from collections.abc import Callable, Collection
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+import yaml
+from pydantic import BaseModel, ByteSize
+from pydantic.fields import FieldInfo
+
+from dist_specdec.errors import ConfigError
+
+Command = Callable[..., None]
+Values = dict[str, Any]
+
+Config = Annotated[Path | None, typer.Option(help="A YAML file of engine options; flags win.")]
+Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+
+_SPELLINGS = {
+    "max_tokens": ["--max-tokens", "--num-gen"],
+    "raw": ["--raw-prompt"],
+    "trace": ["--trace"],
+    "ignore_eos": ["--ignore-eos"],
+}
+
+
+def flags_of(
+    model: type[BaseModel], argument: str, panel: str, omit: Collection[str] = ()
+) -> Callable[[Command], Command]:
+    """Replace the command's `argument` by a flag per field; it receives those that were given."""
+    fields = {name: field for name, field in model.model_fields.items() if name not in omit}
+
+    def decorate(command: Command) -> Command:
+        @functools.wraps(command)
+        def collect(**arguments: Any) -> None:
+            given = {name: arguments.pop(name) for name in fields}
+            values = {
+                name: _convert(name, fields[name], value)
+                for name, value in given.items()
+                if value not in (None, [])
+            }
+            command(**arguments, **{argument: values})
+
+        parameters = inspect.signature(command).parameters.values()
+        own = [p.replace(kind=p.KEYWORD_ONLY) for p in parameters if p.name != argument]
+        own += [_parameter(name, field, panel) for name, field in fields.items()]
+        collect.__signature__ = inspect.Signature(own)  # type: ignore[attr-defined]
+        collect.__annotations__ = {each.name: each.annotation for each in own}
+        return collect
+
+    return decorate
+
+
+def _parameter(name: str, field: FieldInfo, panel: str) -> inspect.Parameter:
+    flag = name.replace("_", "-")
+    kind: Any = str  # pydantic parses the text, so that a bad value reads the same from anywhere
+    spellings = [f"--{flag}"]
+    if field.annotation is bool:
+        kind, spellings = bool, [f"--{flag}/--no-{flag}"]
+    elif typing.get_origin(field.annotation) in (list, dict):
+        kind = list[str]
+    default = field.default
+    shown = default.human_readable() if isinstance(default, ByteSize) else str(default)
+    plain = field.is_required() or not default or kind is bool
+    option = typer.Option(
+        *_SPELLINGS.get(name, spellings),
+        help=f"{field.description}{'' if plain else f' Default: {shown}.'}",
+        metavar="" if kind is bool else "VALUE",
+        rich_help_panel=panel,
+        show_default=False,
+    )
+    annotation = Annotated[kind | None, option]
+    return inspect.Parameter(
+        name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=annotation
+    )
+
+
+def _convert(name: str, field: FieldInfo, value: Any) -> Any:
+    if name == "stop_token_ids":
+        return [int(each) if each.isdecimal() else each for ids in value for each in ids.split(",")]
+    if typing.get_origin(field.annotation) is not dict:
+        return value
+    pairs = {}
+    for item in value:
+        key, equals, text = item.partition("=")
+        if not equals:
+            raise ConfigError(f"--{name.replace('_', '-')} takes KEY=VALUE, not {item!r}")
+        try:
+            pairs[key] = yaml.safe_load(text)
+        except yaml.YAMLError:
+            pairs[key] = text
+    return pairs

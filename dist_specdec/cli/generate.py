@@ -1,0 +1,138 @@
+"""`dist-specdec generate`."""
+
+import json
+import time
+from contextlib import ExitStack, closing
+from dataclasses import asdict, dataclass, replace
+from functools import partial
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from dist_specdec.cli import summary
+from dist_specdec.cli.compare import compare as compare_with_plain
+from dist_specdec.cli.console import progress_bar, say
+from dist_specdec.cli.flags import Config, Json, Values, flags_of
+from dist_specdec.cli.output_file import OutputFile, fingerprint
+from dist_specdec.client.batch import as_finished
+from dist_specdec.client.prompts_file import Entry, read_prompts
+from dist_specdec.client.starting import launch, plan_for
+from dist_specdec.client.streams import Stream
+from dist_specdec.driver.loop import DriverApi
+from dist_specdec.driver.prompts import PromptEncoder
+from dist_specdec.errors import ConfigError, EngineError, RequestError
+from dist_specdec.results import Result
+from dist_specdec.runtime.selection import torchrun_rank
+from dist_specdec.spec.options import Options, load_options
+from dist_specdec.spec.request import Params, Request, make_request
+
+
+@flags_of(Params, "params", "Request", omit=["chain"])
+@flags_of(Options, "engine", "Engine")
+def generate(
+    engine: Values,
+    params: Values,
+    prompt: Annotated[str | None, typer.Option(help="One prompt; its answer is streamed.")] = None,
+    prompts: Annotated[
+        Path | None, typer.Option(help="A file of prompts: JSON Lines, a JSON array or text.")
+    ] = None,
+    output: Annotated[
+        Path | None, typer.Option(help="Write results here as JSON Lines, resuming the file.")
+    ] = None,
+    compare: Annotated[
+        bool, typer.Option("--compare", help="Also decode plainly; check that nothing changed.")
+    ] = False,
+    as_json: Json = False,
+    config: Config = None,
+) -> None:
+    """Generate text for a prompt or a file of prompts."""
+    options = load_options(config, engine)
+    if (prompt is None) == (prompts is None):
+        raise ConfigError("give either --prompt TEXT or --prompts FILE")
+    with ExitStack() as stack:
+        if torchrun_rank():  # this process only serves, and exits inside
+            launch([plan_for(options)], stack)
+        entries = (
+            read_prompts(prompts, params)
+            if prompts
+            else [Entry(1, make_request(prompt or "", params))]
+        )
+        plan = plan_for(options)
+        if not prompts:
+            PromptEncoder(plan).encode(entries[0].request)  # refuse it before loading anything
+        file, todo = None, dict(enumerate(entries))
+        if output:
+            marks = [fingerprint(options.target, entry.request) for entry in entries]
+            file = stack.enter_context(closing(OutputFile(output, marks)))
+            todo = {index: entry for index, entry in todo.items() if index not in file.finished}
+            if file.finished:
+                say(f"{output} already has {len(file.finished)} of {len(entries)} results")
+        if not todo and torchrun_rank() is None:  # under torchrun the other ranks are waiting
+            return
+        with progress_bar("Loading") as progress:
+            driver = launch([plan], stack, progress)
+        run = _Run(driver, file, as_json, compare)
+        if prompts:
+            run.many(todo)
+        elif todo:
+            run.one(entries[0].request)
+        if run.changed and options.exact:
+            raise EngineError("speculation changed the output")
+
+
+@dataclass
+class _Run:
+    driver: DriverApi
+    file: OutputFile | None
+    as_json: bool
+    compares: bool
+    changed: bool = False
+
+    def one(self, request: Request) -> None:
+        streams = not (self.as_json or self.file)
+        with Stream(partial(self.driver.submit, replace(request, streams=streams))) as stream:
+            for delta in stream:
+                if streams:
+                    print(delta.text, end="\n" if delta.result else "", flush=True)
+        assert stream.result
+        say(summary.describe(stream.result, sampled=request.params.temperature > 0))
+        self._record(request, stream.result)
+
+    def many(self, entries: dict[int, Entry]) -> None:
+        jobs = [(index, entry.request) for index, entry in entries.items()]
+        stats, tokens, refused, began = [], 0, 0, time.perf_counter()
+        with progress_bar("Generating") as progress:
+            # Comparing speeds needs each prompt to run alone.
+            for result in as_finished(self.driver, jobs, window=int(self.compares)):
+                entry = entries[result.index]
+                if result.error:
+                    if failure := self.driver.status().error:
+                        raise EngineError(failure)
+                    say(f"line {entry.line}: {result.error}")
+                    refused += 1
+                elif not (self.as_json or self.file):
+                    print(f"--- line {entry.line}\n{result.text}", flush=True)
+                self._record(entry.request, result)
+                stats.append(result.stats)
+                tokens += len(result.token_ids)
+                progress(len(stats) / len(jobs))
+        rate = "" if self.compares else f", {tokens / (time.perf_counter() - began):.1f} tokens/s"
+        say(f"{len(stats) - refused} prompts, {tokens} tokens, {summary.speculation(stats)}{rate}")
+        if refused:
+            raise RequestError(f"{refused} of {len(jobs)} prompts were refused; the rest are done")
+
+    def _record(self, request: Request, result: Result) -> None:
+        record = asdict(result)
+        if self.compares and not result.error:
+            comparison = compare_with_plain(self.driver, request, result)
+            self.changed |= not comparison.lossless
+            record["compare"] = asdict(comparison)
+            say(str(comparison))
+        if self.file:
+            self.file.append(record)
+        if self.as_json:
+            print(json.dumps(record), flush=True)
+        elif not self.file:
+            for line in summary.trace_lines(result):
+                say(line)

@@ -1,0 +1,41 @@
+"""The program: its commands, and how errors become exit codes."""
+
+import logging
+import signal
+import sys
+import time
+
+import typer
+
+from dist_specdec.cli import named
+from dist_specdec.cli.bench import bench
+from dist_specdec.cli.console import say
+from dist_specdec.cli.generate import generate
+from dist_specdec.errors import EngineError, Error
+from dist_specdec.runtime.selection import torchrun_rank
+
+_RANK_ZERO_FIRST_S = 5
+
+app = typer.Typer(
+    help="Tensor-parallel speculative decoding that never changes the target's output.",
+    add_completion=False,
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+)
+for command in (generate, bench, named.start, named.status, named.stop):
+    app.command()(command)
+
+
+def main() -> None:
+    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))  # clean up first
+    if not (rank := torchrun_rank()):
+        logger = logging.getLogger("dist_specdec")
+        logger.addHandler(logging.StreamHandler())
+        logger.setLevel(logging.INFO)
+    try:
+        app(prog_name="dist-specdec")
+    except Error as error:
+        if rank:  # if rank 0 has the same error, it reports it and torchrun ends this wait
+            time.sleep(_RANK_ZERO_FIRST_S)
+        say(f"error{f' on rank {rank}' if rank else ''}: {error}")
+        sys.exit(1 if isinstance(error, EngineError) else 2)

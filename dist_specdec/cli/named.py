@@ -1,0 +1,61 @@
+"""`dist-specdec start`, `status` and `stop`: engines that stay up on a Ray cluster."""
+
+import json
+from contextlib import ExitStack
+from dataclasses import asdict
+from typing import Annotated
+
+import typer
+
+from dist_specdec.cli.console import progress_bar, say
+from dist_specdec.cli.flags import Config, Json, Values, flags_of
+from dist_specdec.client.starting import await_ready, connect, plan_for
+from dist_specdec.errors import ConfigError
+from dist_specdec.results import Status
+from dist_specdec.spec.options import Options, load_options
+
+Name = Annotated[str, typer.Argument(help="The engine's name.")]
+Address = Annotated[
+    str | None, typer.Option(help="The Ray cluster; by default RAY_ADDRESS, or one on this host.")
+]
+
+
+@flags_of(Options, "engine", "Engine", omit=["runtime"])
+def start(name: Name, engine: Values, config: Config = None) -> None:
+    """Load an engine on a Ray cluster and leave it running under a name."""
+    from dist_specdec.runtime.ray.launch import open_detached
+
+    plan = plan_for(load_options(config, engine))
+    if plan.options.runtime != "ray" or not name:
+        raise ConfigError("an engine that stays up needs a name and the ray runtime")
+    with ExitStack() as stack, ExitStack() as undo, progress_bar("Loading") as progress:
+        await_ready(open_detached([plan], name, stack, undo), progress)
+        undo.pop_all()
+    say(f"{name} is ready")
+
+
+def status(name: Name, address: Address = None, as_json: Json = False) -> None:
+    """Show a named engine's state and ranks. Exits 1 unless it is ready."""
+    with connect(name, address) as engine:
+        current = engine.status()
+    print(json.dumps(asdict(current)) if as_json else _describe(name, current))
+    if current.state != "ready":
+        raise typer.Exit(1)
+
+
+def stop(name: Name, address: Address = None) -> None:
+    """Stop a named engine and free its resources. Open requests end with an error."""
+    from dist_specdec.runtime.ray import launch
+
+    launch.stop(name, address)
+    say(f"{name} is stopped")
+
+
+def _describe(name: str, status: Status) -> str:
+    lines = [
+        f"{name}: {status.state}" + (f" ({status.error})" if status.error else ""),
+        f"{status.running} running, {status.waiting} waiting, KV {status.kv_usage:.0%} full, "
+        f"{status.restarts} restarts, up to {status.max_seq_len} tokens a sequence",
+    ]
+    lines += [f"rank {r.rank}: {r.role} on {r.host}, pid {r.pid}, {r.device}" for r in status.ranks]
+    return "\n".join(lines)

@@ -1,0 +1,28 @@
+"""The closing lines of a run."""
+
+from collections.abc import Sequence
+
+from dist_specdec.bench.pooling import pooled_alpha, pooled_tau
+from dist_specdec.results import Result, Stats
+
+
+def speculation(stats: Sequence[Stats]) -> str:
+    alpha = " ".join(f"{rate:.2f}" for rate in pooled_alpha(stats)) or "-"
+    return (
+        f"rounds {sum(each.rounds for each in stats)}, tau {pooled_tau(stats):.2f}, alpha {alpha}"
+    )
+
+
+def describe(result: Result, sampled: bool) -> str:
+    stats = result.stats
+    return (
+        f"{len(result.token_ids)} tokens ({result.finish_reason}), {speculation([stats])}, "
+        f"{stats.decode_tokens_per_s:.1f} tokens/s, first token after {stats.ttft_s:.2f} s"
+    ) + (f", seed {result.seed}" if sampled else "")
+
+
+def trace_lines(result: Result) -> list[str]:
+    return [
+        f"round {number}: proposed {entry['proposed']}, accepted {entry['accepted']}"
+        for number, entry in enumerate(result.trace or (), 1)
+    ]
