@@ -1,7 +1,6 @@
 """The kernel interface over the C library. Argument orders match the structs in the C files."""
 
 import ctypes
-import struct
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
@@ -10,14 +9,12 @@ import torch
 from torch import Tensor
 
 from dist_specdec.kernels.interface import Batch, Heads, Kernels, PagedKv, Pass
+from dist_specdec.kernels.native.calls import Caller
 from dist_specdec.kernels.native.packing import Format, Packed, Packer
-from dist_specdec.kernels.native.replay import Recording, Scratch
 from dist_specdec.parallel.group import Group
 from dist_specdec.parallel.shared_memory import LINE_WORDS, SLOT_BYTES
 from dist_specdec.spec.shapes import Activation
 
-_CALL_BYTES = 24 * 8
-_MAX_REPLAYED_ROWS = 64  # beyond this, Python's share of a pass is too small to matter
 _NO_WINDOW = 2**31 - 1
 
 
@@ -26,30 +23,25 @@ class NativeKernels(Kernels):
 
     def __init__(self, dtype: torch.dtype, library: ctypes.CDLL) -> None:
         super().__init__(torch.device("cpu"), dtype)
-        self._library = library
-        self._threads = torch.get_num_threads()
-        self._packer = Packer(ctypes.c_int64.in_dll(library, "panel_width").value)
-        self._scratch = Scratch()
-        self._recording: Recording | None = None
+        self._call = Caller(library)
+        self._empty, self._packer = self._call.empty, Packer(self._call)
 
     def pack(self, weight: Tensor, quantize: bool = False) -> Packed:
-        packed = self._packer.pack(weight, quantize)
-        self.weight_bytes += packed.data.nbytes
+        lossy = quantize and weight.dtype == torch.bfloat16
+        packed = self._packer.int8(weight) if lossy else self._packer.lossless(weight)
+        self.weight_bytes += packed.nbytes
         return packed
 
     def pack_table(self, weight: Tensor, packed: Any = None) -> Packed:
-        if packed is not None and packed.format != Format.INT8:
+        if packed is not None and packed.format in (Format.FLOAT32, Format.BFLOAT16):
             return packed
-        return self._packer.pack(weight, quantize=False)
+        return self._packer.plain(weight)
 
     def linear(self, x: Tensor, weight: Packed) -> Tensor:
         rows, w = x.shape[0], weight
-        stride = (
-            w.steps + 15
-        ) // 16 * 16 | 16  # an odd number of lines spreads rows over the cache
-        y, staged = self._empty(rows, w.outputs), self._empty(rows, stride)
-        sizes = rows, w.inputs, w.outputs, w.steps, stride, w.format
-        self._call("linear", y, staged, x, w.scales, w.data, *sizes)
+        y, staged = self._empty(rows, w.outputs), self._empty(rows, w.steps + self._packer.chunk)
+        matrix = w.data, w.per_output, w.patches, w.patch_starts
+        self._call("linear", y, staged, x, *matrix, rows, w.inputs, w.outputs, w.steps, w.format)
         return y
 
     def embed(self, tokens: Tensor, table: Packed, first: int, scale: float) -> Tensor:
@@ -120,34 +112,12 @@ class NativeKernels(Kernels):
     def replayable(self, run: Pass, group: Group) -> Pass:
         if group.size > 1 and group.shared is None:
             return run  # collectives across hosts go through Python
-        recordings: dict[int, Recording] = {}
-
-        def replay(*inputs: Tensor) -> tuple[Tensor, ...]:
-            rows = inputs[-1].shape[1]
-            if rows > _MAX_REPLAYED_ROWS:
-                return run(*inputs)
-            if rows not in recordings:
-                recordings[rows] = self._record(run, inputs)
-            recording = recordings[rows]
-            for static, fresh in zip(recording.inputs, inputs, strict=True):
-                static.copy_(fresh)
-            self._run(recording.calls)
-            return tuple(output.clone() for output in recording.outputs)
-
-        return replay
+        return self._call.replayable(run)
 
     def reader(self, size: int) -> Callable[[], None]:
         """A function that reads `size` bytes from memory like the weights', and does no more."""
         data = self._packer.allocate(size).view(torch.float32).fill_(1)
-        return partial(self._call, "read_all", torch.empty(self._threads), data, len(data))
-
-    def _record(self, run: Pass, inputs: Sequence[Tensor]) -> Recording:
-        recording = self._recording = Recording([each.clone() for each in inputs])
-        try:
-            recording.outputs = run(*recording.inputs)
-        finally:
-            self._recording = None
-        return recording
+        return partial(self._call, "read_all", torch.empty(self._call.threads), data, len(data))
 
     def _cache(self, heads: Heads, kv: PagedKv, batch: Batch) -> tuple[Tensor | int, ...]:
         tensors = kv.pool, kv.table, batch.positions, batch.slots
@@ -160,24 +130,3 @@ class NativeKernels(Kernels):
         y = self._empty(x.shape[0], width)
         self._call(kernel, y, x, other, *y.shape, float(c))
         return y
-
-    def _empty(self, rows: int, width: int) -> Tensor:
-        return self._scratch.empty(rows, width) if self._recording else torch.empty(rows, width)
-
-    def _call(self, kernel: str, *arguments: Tensor | float | None) -> None:
-        layout, values = "Q", [ctypes.cast(getattr(self._library, kernel), ctypes.c_void_p).value]
-        for argument in arguments:
-            if isinstance(argument, Tensor):
-                assert argument.is_contiguous()
-                argument = argument.data_ptr()
-            layout += "d" if isinstance(argument, float) else "Q"
-            values.append(argument or 0)  # type: ignore[arg-type]
-        call = struct.pack(layout, *values).ljust(_CALL_BYTES, b"\0")
-        if self._recording:
-            self._recording.calls += call
-        else:
-            self._run(call)
-
-    def _run(self, calls: bytes) -> None:
-        if self._library.run(calls, len(calls) // _CALL_BYTES, self._threads):
-            raise TimeoutError("a peer did not reach a collective in time")

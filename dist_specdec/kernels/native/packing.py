@@ -1,7 +1,16 @@
-"""Weights in the panel layout that linear.c reads."""
+"""Weights in the layouts that linear.c reads.
+
+A matrix is cut into panels of outputs, and a panel into steps along the inputs. A step holds a
+4-byte word for each output: one fp32 input, or two bf16 ones.
+
+Decoding is bound by reading these, so bf16 is stored in 12 bits, without loss. Nearly every weight
+lies within 16 binades of its output's largest, so its exponent fits in 4 bits above a floor. The
+few others are listed as patches. The kernel restores every bit before it multiplies.
+"""
 
 import contextlib
 import mmap
+from collections.abc import Iterator
 from dataclasses import dataclass
 from enum import IntEnum
 
@@ -9,58 +18,81 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from dist_specdec.kernels.native.calls import Caller
+
 _HUGE_PAGE = 2 << 20
 _ARENA = 64 << 20
-_PANELS_AT_ONCE = 16  # bounds the scratch memory of packing
+_WEIGHTS_AT_ONCE = 1 << 18  # packing works in cache-sized parts
+_MOST_PATCHED = 0.01  # beyond this share, as in a pruned matrix, plain bf16 is faster
 
 
 class Format(IntEnum):
     FLOAT32 = 0
     BFLOAT16 = 1
     INT8 = 2
+    BFLOAT12 = 3
 
 
 @dataclass(frozen=True)
 class Packed:
-    data: Tensor
-    scales: Tensor | None  # per output, for INT8
     format: Format
     outputs: int
     inputs: int
-    steps: int
+    data: Tensor
+    per_output: Tensor | None = None  # INT8's scales, or BFLOAT12's floor for both halves of a word
+    patches: Tensor | None = None  # place in a chunk of steps << 16 | bf16 value
+    patch_starts: Tensor | None = None  # by panel and chunk
+
+    @property
+    def steps(self) -> int:
+        return self.inputs if self.format == Format.FLOAT32 else -(-self.inputs // 2)
+
+    @property
+    def nbytes(self) -> int:
+        parts = self.data, self.per_output, self.patches, self.patch_starts
+        return sum(part.nbytes for part in parts if part is not None)
 
 
 class Packer:
     """Packs matrices one after another into huge pages, so that a pass is one long read."""
 
-    def __init__(self, panel: int) -> None:
-        self._panel = panel
+    def __init__(self, call: Caller) -> None:
+        self._call = call
+        self._panel, self.chunk = call.constant("panel_width"), call.constant("chunk_steps")
         self._room = torch.empty(0, dtype=torch.uint8)
 
-    def pack(self, weight: Tensor, quantize: bool) -> Packed:
-        (outputs, inputs), panel = weight.shape, self._panel
-        form = Format.INT8 if quantize else Format.BFLOAT16
-        if weight.dtype == torch.float32:
-            form = Format.FLOAT32
-        per_step = 1 if form == Format.FLOAT32 else 2
-        panels, steps = -(-outputs // panel), -(-inputs // per_step)
-        dtype = torch.int8 if form == Format.INT8 else weight.dtype
-        data = self.allocate(panels * steps * panel * per_step * dtype.itemsize).view(dtype)
+    def plain(self, weight: Tensor) -> Packed:
+        form = Format.FLOAT32 if weight.dtype == torch.float32 else Format.BFLOAT16
+        data, parts = self._parts(weight, 8 * weight.element_size())
+        for part, target in parts:
+            target.view(torch.int32).copy_(self._by_step(part.view(torch.int32)))
+        return Packed(form, len(weight), weight.shape[1], data)
+
+    def int8(self, weight: Tensor) -> Packed:
+        """Lossy, with a scale per output. A step is its even inputs, then its odd ones."""
+        data, parts = self._parts(weight, 8)
         scales = []
-        for part, target in zip(
-            weight.split(_PANELS_AT_ONCE * panel),
-            data.view(panels, steps, -1).split(_PANELS_AT_ONCE),
-            strict=True,
-        ):
-            part = F.pad(part, (0, -inputs % per_step, 0, -len(part) % panel))
-            if form == Format.INT8:  # a step is its even inputs, then its odd ones
-                scales.append(part.abs().amax(1).float().clamp(min=1e-30) / 127)
-                part = (part / scales[-1][:, None]).round().to(torch.int8)
-                target = target.view(len(target), -1, panel)
-            else:  # a step is a 4-byte word per output
-                part, target = part.view(torch.int32), target.view(torch.int32)
-            target.copy_(part.view(len(target), panel, -1).transpose(1, 2))
-        return Packed(data, torch.cat(scales) if scales else None, form, outputs, inputs, steps)
+        for part, target in parts:
+            scales.append(part.abs().amax(1).float().clamp(min=1e-30) / 127)
+            levels = (part / scales[-1][:, None]).round().to(torch.int8)
+            target.view(torch.int8).copy_(self._by_step(levels))
+        return Packed(Format.INT8, len(weight), weight.shape[1], data, torch.cat(scales))
+
+    def lossless(self, weight: Tensor) -> Packed:
+        outputs, inputs = weight.shape
+        if weight.dtype != torch.bfloat16 or inputs % 4:
+            return self.plain(weight)
+        panels, chunks = -(-outputs // self._panel), -(-inputs // (2 * self.chunk))
+        floors = torch.zeros(panels * self._panel, dtype=torch.int32)
+        starts = torch.zeros(panels * chunks + 1, dtype=torch.int64)
+        self._call("survey", weight, floors, starts, None, None, outputs, inputs)
+        starts = starts.cumsum(0)
+        if starts[-1] > _MOST_PATCHED * weight.numel():
+            return self.plain(weight)
+        patches = torch.empty(int(starts[-1]), dtype=torch.int32)
+        data = self.allocate(len(floors) * inputs * 3 // 2)
+        self._call("squeeze", weight, floors, starts, patches, data, outputs, inputs)
+        return Packed(Format.BFLOAT12, outputs, inputs, data, floors, patches, starts)
 
     def allocate(self, size: int) -> Tensor:
         if size > len(self._room):
@@ -71,3 +103,15 @@ class Packer:
             self._room = torch.frombuffer(memory, dtype=torch.uint8)
         taken, self._room = self._room[:size], self._room[-(-size // 64) * 64 :]
         return taken
+
+    def _parts(self, weight: Tensor, bits: int) -> tuple[Tensor, Iterator[tuple[Tensor, Tensor]]]:
+        """Room for the matrix; and its parts, padded to whole panels and steps, with theirs."""
+        spare = weight.shape[1] % 2 if weight.dtype == torch.bfloat16 else 0
+        inputs, panel = weight.shape[1] + spare, self._panel
+        rows = max(1, _WEIGHTS_AT_ONCE // (panel * inputs)) * panel
+        data = self.allocate(-(-len(weight) // panel) * panel * inputs * bits // 8)
+        parts = (F.pad(part, (0, spare, 0, -len(part) % panel)) for part in weight.split(rows))
+        return data, zip(parts, data.split(rows * inputs * bits // 8), strict=True)
+
+    def _by_step(self, part: Tensor) -> Tensor:
+        return part.view(-1, self._panel, part.shape[1]).transpose(1, 2).reshape(-1)

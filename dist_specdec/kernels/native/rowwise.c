@@ -129,7 +129,7 @@ typedef struct {
 void read_all(const Read *a, Worker *worker) {
   Words seen = {0};
   FOR_MY_SHARE(line, a->count / 16, worker) {
-    __builtin_prefetch(a->x + 16 * line + 1024, 0, 2);
+    __builtin_prefetch(a->x + 16 * line + 1024, 0, 0);
     seen |= (Words)load(a->x + 16 * line);
   }
   a->sums[worker->index] = lane_sum((Floats)seen);

@@ -1,0 +1,63 @@
+// Packs a bf16 matrix in 12 bits a weight: first `survey`, then `squeeze`.
+#include "panels.h"
+
+#define EXPONENT 0x7F80
+#define BINADE 0x80
+
+const int64_t panel_width = PANEL, chunk_steps = CHUNK;
+
+typedef struct {
+  const Bf16 *matrix;
+  Bf16 *floors;           // [outputs, 2]: the lowest exponent field that an output's codes reach
+  int64_t *patch_starts;  // by panel and chunk; `survey` leaves counts, one place further on
+  uint32_t *patches;
+  char *data;
+  int64_t outputs, inputs;
+} Squeeze;
+
+void survey(const Squeeze *a, Worker *worker) {
+  const int64_t inputs = a->inputs, chunks = (inputs / 2 + CHUNK - 1) / CHUNK;
+  FOR_MY_SHARE(panel, (a->outputs + PANEL - 1) / PANEL, worker)
+    for (int64_t output = panel * PANEL; output < lesser(a->outputs, (panel + 1) * PANEL); output++) {
+      const Bf16 *row = a->matrix + output * inputs;
+      Bf16 top = 15 * BINADE;
+      for (int64_t i = 0; i < inputs; i++) top = (row[i] & EXPONENT) > top ? row[i] & EXPONENT : top;
+      const Bf16 floor = a->floors[2 * output] = a->floors[2 * output + 1] = top - 15 * BINADE;
+      for (int64_t chunk = 0; chunk < chunks; chunk++) {
+        uint16_t misfits = 0;
+        for (int64_t i = 2 * CHUNK * chunk; i < lesser(inputs, 2 * CHUNK * (chunk + 1)); i++)
+          misfits += (Bf16)(row[i] & EXPONENT) < floor;
+        a->patch_starts[panel * chunks + chunk + 1] += misfits;
+      }
+    }
+}
+
+static void squeeze_chunk(const Squeeze *a, int64_t panel, int64_t step, uint32_t *patch) {
+  const int64_t steps = lesser(CHUNK, a->inputs / 2 - step);
+  const Bf16 *floors = a->floors + 2 * panel * PANEL;
+  Bf16 codes[CHUNK][2 * PANEL] = {0};
+  for (int64_t i = 0; i < lesser(PANEL, a->outputs - panel * PANEL); i++)
+    for (int64_t s = 0; s < steps; s++)
+      memcpy(&codes[s][2 * i], a->matrix + (panel * PANEL + i) * a->inputs + 2 * (step + s), 4);
+  for (int64_t s = 0; s < steps; s++) {
+    Bf16 *own = codes[s], misfits = 0;
+    for (int i = 0; i < 2 * PANEL; i++) misfits += (Bf16)(own[i] & EXPONENT) < floors[i];
+    for (int i = 0; misfits && i < 2 * PANEL; i++)
+      if ((own[i] & EXPONENT) < floors[i]) *patch++ = (s * 2 * PANEL + i) << 16 | own[i];
+    for (int i = 0; i < 2 * PANEL; i++) own[i] = ((own[i] - floors[i]) & 0x07FF) | (own[i] & 0x8000);
+  }
+  char *to = a->data + (panel * (a->inputs / 2) + step) * step_bytes(BFLOAT12);
+  for (int64_t s = 0; s < steps; s += 4 / TILE_VECTORS, to += 12 * LANES) {
+    Words w[4];
+    memcpy(w, codes + s, sizeof w);
+    fold_codes(w);
+    memcpy(to, w, 12 * LANES);
+  }
+}
+
+void squeeze(const Squeeze *a, Worker *worker) {
+  const int64_t chunks = (a->inputs / 2 + CHUNK - 1) / CHUNK;
+  FOR_MY_SHARE(panel, (a->outputs + PANEL - 1) / PANEL, worker)
+    for (int64_t chunk = 0; chunk < chunks; chunk++)
+      squeeze_chunk(a, panel, chunk * CHUNK, a->patches + a->patch_starts[panel * chunks + chunk]);
+}

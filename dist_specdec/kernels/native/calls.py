@@ -1,0 +1,98 @@
+"""Calling the C kernels one at a time, or replaying a recorded pass, as CUDA graphs do."""
+
+import ctypes
+import struct
+import weakref
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from dist_specdec.kernels.interface import Pass
+
+_CALL_BYTES = 24 * 8  # the size of `Call` in team.c
+_MAX_REPLAYED_ROWS = 64  # beyond this, Python's share of a pass is too small to matter
+
+
+@dataclass
+class _Recording:
+    inputs: list[Tensor]
+    calls: bytes = b""
+    outputs: tuple[Tensor, ...] = ()
+
+
+class Caller:
+    def __init__(self, library: ctypes.CDLL) -> None:
+        self._library, self.threads = library, torch.get_num_threads()
+        self._addresses: dict[str, int] = {}
+        self._recording: _Recording | None = None
+        self._free_blocks: defaultdict[int, list[np.ndarray]] = defaultdict(list)
+
+    def constant(self, name: str) -> int:
+        return ctypes.c_int64.in_dll(self._library, name).value
+
+    def __call__(self, kernel: str, *arguments: Tensor | float | None) -> None:
+        """Arguments come in the order of the kernel's struct; a Python float is a C double."""
+        if kernel not in self._addresses:
+            self._addresses[kernel] = ctypes.addressof(ctypes.c_char.in_dll(self._library, kernel))
+        values: list[float] = [self._addresses[kernel]]
+        layout = "Q"
+        for argument in arguments:
+            if isinstance(argument, Tensor):
+                assert argument.is_contiguous()
+                argument = argument.data_ptr()
+            layout += "d" if isinstance(argument, float) else "Q"
+            values.append(argument or 0)
+        call = struct.pack(layout, *values).ljust(_CALL_BYTES, b"\0")
+        if self._recording:
+            self._recording.calls += call
+        else:
+            self._run(call)
+
+    def empty(self, rows: int, width: int) -> Tensor:
+        """An fp32 buffer for a kernel to write.
+
+        A recorded call's address must outlive the tensor, so it comes from blocks that are kept. A
+        block is reused as soon as its tensor is dropped, which keeps a pass in the CPU's caches.
+        """
+        if not self._recording:
+            return torch.empty(rows, width)
+        size = 1 << (rows * width).bit_length()
+        free = self._free_blocks[size]
+        block = free.pop() if free else torch.empty(size).numpy()
+        view = block[: rows * width].reshape(rows, width)
+        weakref.finalize(view, free.append, block).atexit = False
+        return torch.from_numpy(view)
+
+    def replayable(self, run: Pass) -> Pass:
+        recordings: dict[int, _Recording] = {}
+
+        def replay(*inputs: Tensor) -> tuple[Tensor, ...]:
+            rows = inputs[-1].shape[1]
+            if rows > _MAX_REPLAYED_ROWS:
+                return run(*inputs)
+            if rows not in recordings:
+                recordings[rows] = self._record(run, inputs)
+            recording = recordings[rows]
+            for static, fresh in zip(recording.inputs, inputs, strict=True):
+                static.copy_(fresh)
+            self._run(recording.calls)
+            # Recordings share blocks, so the next one to run may overwrite these.
+            return tuple(output.clone() for output in recording.outputs)
+
+        return replay
+
+    def _record(self, run: Pass, inputs: Sequence[Tensor]) -> _Recording:
+        recording = self._recording = _Recording([each.clone() for each in inputs])
+        try:
+            recording.outputs = run(*recording.inputs)
+        finally:
+            self._recording = None
+        return recording
+
+    def _run(self, calls: bytes) -> None:
+        if self._library.run(calls, len(calls) // _CALL_BYTES, self.threads):
+            raise TimeoutError("a peer did not reach a collective in time")
