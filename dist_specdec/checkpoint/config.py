@@ -39,6 +39,13 @@ class DecoderConfig(BaseModel):
             )
 
 
+def section(config: Mapping[str, Any], key: str) -> dict[str, Any]:
+    """A nested part of a config, which is empty if it is absent."""
+    if not isinstance(value := config.get(key) or {}, dict):
+        raise CheckpointError(f"config key {key} must hold a JSON object")
+    return value
+
+
 def refuse_features(config: Mapping[str, Any], *keys: str) -> None:
     """Each of these keys would change the arithmetic if it were set."""
     for key in keys:

@@ -2,10 +2,11 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import Any
 
 from dist_specdec.checkpoint import gemma4, llama
-from dist_specdec.checkpoint.config import refuse_features
+from dist_specdec.checkpoint.config import refuse_features, section
 from dist_specdec.checkpoint.files import Folder, match_tensors
 from dist_specdec.errors import CheckpointError
 from dist_specdec.spec.plan import Checkpoint
@@ -33,17 +34,16 @@ def read_decoder(folder: Folder) -> Checkpoint:
         )
     with naming(folder):
         refuse_features(raw, "quantization_config")
-        shape = family.read_shape(raw)
+        shape, text = family.read_shape(raw), section(raw, "text_config")
+    stored = folder.tensors()
+    if "lm_head.weight" in stored:  # fine-tuning can untie a head and leave the config as it was
+        shape = replace(shape, tied_head=False)
 
-    def rename(stored: str) -> str | None:
-        return None if shape.tied_head and stored == "lm_head.weight" else family.rename(stored)
-
-    configs = [folder.json("generation_config.json", required=False), raw]
-    configs.append(raw.get("text_config") or {})
+    configs = [folder.json("generation_config.json", required=False), raw, text]
     bos = [token for config in configs for token in _ids(config.get("bos_token_id"))]
     return Checkpoint(
         shape=shape,
-        tensors=match_tensors(folder, folder.tensors(), family.tensors(shape), rename),
+        tensors=match_tensors(folder, stored, family.tensors(shape), family.rename),
         stop_ids=frozenset(token for each in configs for token in _ids(each.get("eos_token_id"))),
         required_bos=bos[0] if bos and family.NEEDS_BOS else None,
     )

@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -10,7 +10,7 @@ from pydantic import BaseModel, PositiveInt
 from safetensors import safe_open
 
 from dist_specdec.checkpoint import llama
-from dist_specdec.checkpoint.config import layer_tensors, refuse_features
+from dist_specdec.checkpoint.config import layer_tensors, refuse_features, section
 from dist_specdec.checkpoint.decoder import FAMILIES, naming
 from dist_specdec.checkpoint.draft_model import DraftSettings
 from dist_specdec.checkpoint.files import Folder, Shapes, match_tensors
@@ -22,7 +22,6 @@ from dist_specdec.spec.validation import validate
 
 log = logging.getLogger(__name__)
 
-_TAPS = "eagle_aux_hidden_state_layer_ids"
 _UNIMPLEMENTED = (
     "norm_before_fc",
     "fc_norm",
@@ -107,7 +106,7 @@ def read_config(
     raw: Mapping[str, Any], target: ModelShape
 ) -> tuple[_Config, ModelShape, tuple[int, ...]]:
     """Return the config, the head's shape and its taps, having checked that they fit `target`."""
-    nested = raw.get("eagle_config") or {}
+    nested = section(raw, "eagle_config")
     merged = {**nested, **{key: value for key, value in raw.items() if value is not None}}
     refuse_features(merged, *_UNIMPLEMENTED)
     config = validate(_Config, merged, CheckpointError, "config key")
@@ -116,11 +115,12 @@ def read_config(
     if (kind := config.transformer_layer_config.get("model_type", "llama")) != "llama":
         raise CheckpointError(f"a head with {kind!r} layers is not implemented")
     shape = llama.read_shape(config.transformer_layer_config, default_theta=None)
+    shape = replace(shape, tied_head=False)  # a flag copied from the target; `lm_head` decides
     if len(shape.layers) != 1:
         raise CheckpointError(f"a head with {len(shape.layers)} layers is not implemented")
 
     depth = len(target.layers)
-    taps = tuple(sorted(merged.get(_TAPS) or (2, depth // 2, depth - 3)))
+    taps = tuple(sorted(config.eagle_aux_hidden_state_layer_ids or (2, depth // 2, depth - 3)))
     verifier = config.speculators_config.verifier
     another = f"this head was made for another target ({verifier.name_or_path or 'unnamed'})"
     reads = config.target_hidden_size or shape.hidden

@@ -15,7 +15,8 @@ Shapes = dict[str, tuple[int, ...]]
 
 _HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 _SMALL_FILES = ["config.json", "generation_config.json", "tokenizer*.json", "chat_template.jinja"]
-_WEIGHT_FILES = ["model*.safetensors", "model.safetensors.index.json"]
+_INDEX = "model.safetensors.index.json"
+_WEIGHT_FILES = ["model*.safetensors", _INDEX]
 _FLOATS = ("BF16", "F16", "F32")
 
 
@@ -50,8 +51,10 @@ class Folder:
         """Every tensor by its stored name, from the files' headers."""
         if self._on_hub:
             self.path = self._download(_SMALL_FILES + _WEIGHT_FILES)
-        index = self.json("model.safetensors.index.json", required=False)
-        names = sorted(set(index.get("weight_map", {}).values())) or ["model.safetensors"]
+        files = self.json(_INDEX, required=False).get("weight_map", {})
+        if not (isinstance(files, dict) and all(isinstance(each, str) for each in files.values())):
+            raise self.error(f"{_INDEX} must have a weight_map from tensor names to file names")
+        names = sorted(set(files.values())) or ["model.safetensors"]
         found: dict[str, StoredTensor] = {}
         for name in names:
             for tensor in self._header(name):

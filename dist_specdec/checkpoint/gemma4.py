@@ -11,6 +11,7 @@ from dist_specdec.checkpoint.config import (
     activation,
     decoder_tensors,
     refuse_features,
+    section,
 )
 from dist_specdec.checkpoint.files import Shapes
 from dist_specdec.checkpoint.rope import read_rope
@@ -47,11 +48,11 @@ class _Config(DecoderConfig):
     # The full layers' heads, in either of two spellings.
     global_head_dim: PositiveInt = 512
     num_global_key_value_heads: PositiveInt | None = None
-    per_layer_config: dict[int, _Heads] | None = None
+    per_layer_config: dict[int, dict[str, Any]] | None = None
 
 
 def read_shape(raw: Mapping[str, Any]) -> ModelShape:
-    text = raw.get("text_config") or raw
+    text = section(raw, "text_config") or raw
     config = validate(_Config, text, CheckpointError, "config key")
     refuse_features(
         text,
@@ -60,6 +61,7 @@ def read_shape(raw: Mapping[str, Any]) -> ModelShape:
         "enable_moe_block",
         "hidden_size_per_layer_input",
         "num_kv_shared_layers",
+        "rope_scaling",
     )
     count = config.num_hidden_layers
     if len(config.layer_types) != count or config.layer_types[-1] != "full_attention":
@@ -83,7 +85,8 @@ def _attention(config: _Config, index: int) -> AttentionShape:
     full = kind == "full_attention"
     own = _Heads()
     if config.per_layer_config is not None:
-        own = config.per_layer_config.get(index, own)
+        overrides = config.per_layer_config.get(index, {})
+        own = validate(_Heads, overrides, CheckpointError, "per_layer_config key")
     elif full:
         shared = config.num_global_key_value_heads if config.attention_k_eq_v else None
         own = _Heads(head_dim=config.global_head_dim, num_key_value_heads=shared)

@@ -41,6 +41,8 @@ def read_shape(raw: Mapping[str, Any], default_theta: float | None = 10_000.0) -
         "partial_rotary_factor": raw.get("partial_rotary_factor"),
         **(config.rope_scaling or config.rope_parameters or {}),
     }
+    if original := raw.get("original_max_position_embeddings"):  # wins, as in transformers
+        rope["original_max_position_embeddings"] = original
     layer = AttentionShape(
         heads=heads,
         kv_heads=config.num_key_value_heads or heads,
