@@ -1,4 +1,4 @@
-"""The EAGLE-3 head. Its row t reads token t + 1 and the target's feature at t, and predicts t + 2."""
+"""The EAGLE-3 head. Row t reads token t + 1 and the target's feature at t, and predicts t + 2."""
 
 from collections.abc import Sequence
 

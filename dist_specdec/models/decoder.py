@@ -1,7 +1,6 @@
 """The stack that all decoder-only families share."""
 
-from collections.abc import Callable
-from typing import ClassVar
+from typing import ClassVar, Protocol
 
 from torch import Tensor
 
@@ -13,16 +12,20 @@ from dist_specdec.layers.shard import Shard
 from dist_specdec.layers.vocabulary import Vocabulary
 from dist_specdec.spec.shapes import ModelShape
 
-Layer = Callable[[Tensor, Tensor, PagedKv, Batch], Tensor]  # (x, rotation, kv, batch)
+
+class Layer(Protocol):
+    def __init__(self, shard: Shard, shape: ModelShape, index: int) -> None: ...
+
+    def __call__(self, x: Tensor, rotation: Tensor, kv: PagedKv, batch: Batch) -> Tensor: ...
 
 
 class Decoder:
-    layer: ClassVar[Callable[[Shard, ModelShape, int], Layer]]
+    layer: ClassVar[type[Layer]]
 
     def __init__(self, shard: Shard, shape: ModelShape, ids: Tensor | None = None) -> None:
         """`ids` limits the head to the first tokens of the vocabulary."""
         self.shard = shard
-        self._layers = [type(self).layer(shard, shape, index) for index in range(len(shape.layers))]
+        self._layers = [self.layer(shard, shape, index) for index in range(len(shape.layers))]
         self._ropes = [layer.rope for layer in shape.layers]
         self._rotaries = {rope: Rotary(shard, rope) for rope in dict.fromkeys(self._ropes)}
         self._norm = RmsNorm(shard, "norm", shape.eps)
