@@ -1,0 +1,191 @@
+"""Checkpoints made for a test, and engines whose ranks a test can watch."""
+
+import json
+import shutil
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, contextmanager
+from dataclasses import replace
+from types import SimpleNamespace
+from unittest import mock
+
+import torch
+from safetensors.torch import load_file, save_file
+
+import dist_specdec
+from dist_specdec.client.starting import launch, plan_for
+from dist_specdec.driver.loop import Driver
+from dist_specdec.parallel.group import Group
+from dist_specdec.rank import loading
+from dist_specdec.spec.options import load_options
+from tests.support import GEMMA
+
+DROP = object()
+EMBEDDING = "model.language_model.embed_tokens.weight"
+_DEFAULTS = {"dtype": "float32", "device": "cpu", "prefix_cache": False}
+
+
+def read_json(path):
+    return json.loads(path.read_text())
+
+
+def edit_json(path, changes):
+    """A key may be a dotted path, and the value `DROP` removes it."""
+    whole = read_json(path)
+    for dotted, value in changes.items():
+        *parents, key = dotted.split(".")
+        node = whole
+        for parent in parents:
+            node = node[parent]
+        if value is DROP:
+            del node[key]
+        else:
+            node[key] = value
+    path.write_text(json.dumps(whole))
+
+
+def read_tensors(folder):
+    return {k: v for file in folder.glob("*.safetensors") for k, v in load_file(file).items()}
+
+
+def variant(source, folder, config=None, tensors=None):
+    """A copy of a checkpoint with some config keys and tensors replaced or dropped."""
+    shutil.copytree(source, folder, copy_function=shutil.copyfile)
+    edit_json(folder / "config.json", config or {})
+    if tensors:
+        merged = read_tensors(source) | tensors
+        for file in folder.glob("model*.safetensors*"):
+            file.unlink()
+        kept = {name: t.contiguous().clone() for name, t in merged.items() if t is not DROP}
+        save_file(kept, folder / "model.safetensors", {"format": "pt"})
+    return folder
+
+
+def random_llama(folder, seed=0, **config):
+    """A small Llama with gemma4-tiny's tokenizer, and weights large enough for all to matter."""
+    from transformers import LlamaConfig, LlamaForCausalLM
+
+    sizes = {
+        "vocab_size": 1024,
+        "hidden_size": 64,
+        "intermediate_size": 101,
+        "num_hidden_layers": 2,
+        "num_attention_heads": 4,
+        "num_key_value_heads": 2,
+        "head_dim": 16,
+        "max_position_embeddings": 256,
+        "initializer_range": 0.15,
+        "eos_token_id": None,
+    }
+    with torch.random.fork_rng(devices=[]), torch.no_grad():
+        torch.manual_seed(seed)
+        model = LlamaForCausalLM(LlamaConfig(**sizes | config))
+        for name, weight in model.named_parameters():
+            if "norm" in name:
+                weight.uniform_(0.5, 1.5)
+    model.save_pretrained(folder)
+    shutil.copyfile(GEMMA / "tokenizer.json", folder / "tokenizer.json")
+    return folder
+
+
+def random_ids(count, seed=0, low=200, high=1024):
+    generator = torch.Generator().manual_seed(seed)
+    return torch.randint(low, high, (count,), generator=generator).tolist()
+
+
+def plan(target, **options):
+    return plan_for(load_options(None, {"target": target, **_DEFAULTS, **options}))
+
+
+def _one_native_thread():
+    """A team gains little on these models, and stalls when the machine is busy."""
+    return mock.patch("torch.get_num_threads", return_value=1)
+
+
+def local(target, **options):
+    with _one_native_thread():
+        return dist_specdec.start(target, runtime="local", **_DEFAULTS | options)
+
+
+@contextmanager
+def sharing_ranks(plans):
+    """A handle for each plan. They have one target and placement, so one set of ranks serves."""
+    with ExitStack() as stack:
+        driver = launch(plans, stack)
+
+        def handle(index):
+            def submit(request, deliver):
+                return driver.submit(replace(request, plan=index), deliver)
+
+            view = SimpleNamespace(submit=submit, status=driver.status)
+            return stack.enter_context(dist_specdec.Engine(view, ExitStack()))
+
+        yield [handle(index) for index in range(len(plans))]
+
+
+class _ThreadGroup(Group):
+    def __init__(self, rank, barrier, slots):
+        super().__init__(rank, len(slots))
+        self._barrier, self._slots = barrier, slots
+
+    def all_gather(self, x):
+        self._slots[self.rank] = x
+        self._barrier.wait()
+        gathered = torch.stack(self._slots)
+        self._barrier.wait()
+        return gathered
+
+    def broadcast(self, x, source):
+        return self.all_gather(x)[source]
+
+
+class ThreadRanks:
+    """Real ranks on threads, which start at once. Every step and every rank's answer is kept."""
+
+    replaceable = False
+
+    def __init__(self, plan):
+        self.plan, self.steps, self.answers = plan, [], []
+        self._meetings = {
+            ranks: (threading.Barrier(len(ranks), timeout=60), [None] * len(ranks))
+            for ranks in (plan.placement.world, plan.placement.target, plan.placement.draft)
+            if ranks
+        }
+        self._pool = ThreadPoolExecutor(len(plan.placement.world))
+
+    def _groups(self, store, rank, *_):
+        return {
+            ranks: _ThreadGroup(ranks.index(rank), *meeting)
+            for ranks, meeting in self._meetings.items()
+            if rank in ranks
+        }
+
+    def start(self, progress):
+        with _one_native_thread(), mock.patch.object(loading, "form_groups", self._groups):
+            self._ranks = [
+                loading.Rank([self.plan], rank, torch.device("cpu"), None, progress)
+                for rank in self.plan.placement.world
+            ]
+        return [rank.info for rank in self._ranks]
+
+    def step(self, step):
+        self.steps.append(step)
+        self.answers.append(list(self._pool.map(lambda rank: rank.step(step), self._ranks)))
+        return self.answers[-1][0]
+
+    def check(self):
+        pass
+
+    def stop(self):
+        self._pool.shutdown()
+
+
+@contextmanager
+def threaded(target, **options):
+    """Yields a handle and its `ThreadRanks`."""
+    ranks = ThreadRanks(plan(target, **options))
+    driver, stack = Driver([ranks.plan], ranks), ExitStack()
+    stack.callback(driver.close)
+    with dist_specdec.Engine(driver, stack) as engine:
+        assert driver.wait_until_ready(120)
+        yield engine, ranks
