@@ -8,6 +8,7 @@ from dist_specdec.driver.pages import PagePool
 from dist_specdec.driver.sequence import Sequence
 from dist_specdec.protocol import Admission, Step, StepResult, Work
 from dist_specdec.results import FinishReason
+from dist_specdec.spec.options import MAX_CHAIN
 from dist_specdec.spec.plan import Plan
 
 MAX_LAG = 64  # rows of taps that may wait for a resting drafter, per sequence
@@ -23,6 +24,8 @@ class Scheduler:
         self.waiting: deque[Generation] = deque()
         self.running: list[Sequence] = []
         self._slots = list(reversed(range(plan.options.max_batch)))
+        # Pages ran short. Looking a prompt up costs its length, so admission waits for a change.
+        self._crowded = False
 
     @property
     def busy(self) -> bool:
@@ -32,16 +35,16 @@ class Scheduler:
         """`step.work[i]` belongs to `running[i]`."""
         step = Step(self._index)
         budget, draft_budget = self._plan.options.max_batch_tokens, self._plan.draft_budget
-        chains, may_admit = self._chains(), True
+        chains = self._chains()
         while budget > 0:
-            if len(step.work) == len(self.running) and not (may_admit and self._admit(step)):
+            if len(step.work) == len(self.running) and not self._admit(step):
                 break
             sequence = self.running[len(step.work)]
             work = self._work(sequence, budget, draft_budget, chains.get(sequence.slot, 0))
             rows = [(table, sequence.rows_after(work, table)) for table in sequence.tables]
             if any(table.lacks(count) > table.pool.free for table, count in rows):
                 self._preempt()
-                may_admit = False
+                self._crowded = True
                 continue
             for table, count in rows:
                 step.pages += table.grow(count, sequence.slot)
@@ -63,6 +66,8 @@ class Scheduler:
                 generation.count_round(outcome, count, result, wall)
             if work.samples:
                 reason = generation.emit(outcome, count, sequence.decoding)
+            if reason or not sequence.decoding:  # a prefill publishes pages and moves its window
+                self._crowded = False
             sequence.commit(work, count)
             if reason:
                 self._retire(sequence)
@@ -78,6 +83,7 @@ class Scheduler:
             self._retire(sequence)
         else:
             self.waiting.remove(generation)
+        self._crowded = False
         generation.finish(reason, error)
 
     def forget_ranks(self) -> None:
@@ -85,6 +91,7 @@ class Scheduler:
         while self.running:
             self._preempt()
         self.pools = [PagePool(group.pages) for group in self._plan.groups]
+        self._crowded = False
 
     def _chains(self) -> dict[int, int]:
         """By slot. A sequence in its prefill proposes nothing yet, but its drafter keeps pace."""
@@ -115,18 +122,21 @@ class Scheduler:
             goal = sequence.draft_goal if chain else start
         elif chain or (draft.reads_target and start - drafted >= MAX_LAG):
             goal, chain = start, 0
-        if not draft.reads_target and goal - drafted > draft_budget:
+        if draft.reads_target:  # its taps wait for no other sequence, but must fit its pool
+            draft_budget = self._plan.draft_budget + MAX_CHAIN - chain
+        if goal - drafted > draft_budget:
             goal, chain = drafted + draft_budget, 0  # plain rounds until it has caught up
         work.drafting, work.draft_start, work.draft_end, work.chain = True, drafted, goal, chain
         return work
 
     def _admit(self, step: Step) -> bool:
-        if not (self.waiting and self._slots):
+        if self._crowded or not (self.waiting and self._slots):
             return False
         generation = self.waiting[0]
         sequence = Sequence(generation, self._slots[-1], self._plan, self.pools)
         if not sequence.prefill_fits():
             sequence.release()
+            self._crowded = True
             return False
         self.waiting.popleft()
         self.running.append(sequence)
