@@ -38,7 +38,11 @@ class PagePool:
         return page
 
     def publish(self, page: int, key: Hashable) -> None:
-        """Offer a full page, which must never be written again. The first offer of a key stands."""
+        """Offer a full page, which must never be written again. A copy in use keeps the key."""
+        copy = self._page_of.get(key, -1)
+        if copy in self._idle:  # it would be evicted before this one
+            del self._idle[copy], self._key_of[copy], self._page_of[key]
+            self._blank.append(copy)
         if self._page_of.setdefault(key, page) == page:
             self._key_of[page] = key
 

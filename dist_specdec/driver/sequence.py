@@ -19,7 +19,9 @@ class Sequence:
         self.generation, self.tokens, self.slot = generation, generation.tokens, slot
         self._draft = plan.draft
         self.decoding = False  # the prefill is over: all tokens but the newest are in the cache
-        self.drafting = bool(plan.draft and generation.chain) and self.draft_room > 0
+        # If the prefill ends the request, the drafter's pages could only stand in the way of a hit.
+        has_rounds = generation.limit > len(self.tokens) + 1
+        self.drafting = bool(plan.draft and generation.chain and has_rounds) and self.draft_room > 0
         self.announced = 0  # tokens that the ranks have
 
         keys = PageKeys(self.tokens) if plan.options.prefix_cache else None
