@@ -22,6 +22,7 @@ class TextStream:
         self._unsettled: list[int] = []
         self._unsettled_text = ""
         self._held = ""
+        self._exempt = 0  # characters, from the first held one, that came too early to end a stop
         self._ready: list[str] = []
 
     def push(self, token: int, may_stop: bool) -> bool:
@@ -30,14 +31,15 @@ class TextStream:
         if name is None or token in self._special:
             return False
         self._unsettled.append(token)
-        before = len(self._held) + len(self._unsettled_text.rstrip("\ufffd"))
         fresh = self._decode(self._context + self._unsettled)[self._context_length :]
         text = self._held + fresh
-        if may_stop:  # only matches that end in this token's text count
-            found = [text.find(stop, max(0, before - len(stop) + 1)) for stop in self._stops]
+        if may_stop:
+            found = [text.find(stop, max(0, self._exempt - len(stop) + 1)) for stop in self._stops]
             if starts := [start for start in found if start >= 0]:
                 self._held, self._unsettled_text = text[: min(starts)], ""
                 return True
+        else:
+            self._exempt = max(self._exempt, len(text.rstrip("\ufffd")))
         if fresh.endswith("\ufffd") or _BYTE_TOKEN.fullmatch(name):
             self._unsettled_text = fresh
             return False
@@ -45,7 +47,7 @@ class TextStream:
         self._context_length = len(self._decode(self._context))
         safe = min([len(text), *(_partial_match(text, stop) for stop in self._stops)])
         self._ready.append(text[:safe])
-        self._held = text[safe:]
+        self._held, self._exempt = text[safe:], max(0, self._exempt - safe)
         return False
 
     def take(self, final: bool) -> str:
