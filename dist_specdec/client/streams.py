@@ -9,7 +9,7 @@ from typing import Self
 
 from dist_specdec.driver.generation import Deliver
 from dist_specdec.driver.loop import Cancel
-from dist_specdec.errors import EngineError
+from dist_specdec.errors import EngineError, Error
 from dist_specdec.results import Delta, Result
 
 Submit = Callable[[Deliver], Cancel]
@@ -20,14 +20,18 @@ class _Open:
 
     result: Result | None = None
     _cancel: Cancel | None = None
+    _cancelled = False
 
     def cancel(self) -> None:
         """Free the request's pages. What was produced still arrives, ending in "cancelled"."""
+        self._cancelled = True
         if self._cancel:
             self._cancel()
 
     def _hold(self, cancel: Cancel) -> None:
         self._cancel = weakref.finalize(self, cancel)
+        if self._cancelled:  # while another thread was submitting
+            self._cancel()
 
     def _take(self, delta: Delta) -> Delta:
         self.result = delta.result
@@ -74,10 +78,12 @@ class AsyncStream(_Open):
     async def __anext__(self) -> Delta:
         if self.result:
             raise StopAsyncIteration
+        submit, self._submit = self._submit, None
+        if submit and self._cancelled:
+            return self._take(Delta("", [], None, "cancelled", Result("cancelled")))
         try:
-            if submit := self._submit:
-                self._submit, deliver = None, _onto_loop(self._deltas)
-                await asyncio.to_thread(lambda: self._hold(submit(deliver)))
+            if submit:
+                await self._open(submit)
             return self._take(await self._deltas.get())
         except asyncio.CancelledError:
             self.cancel()
@@ -85,6 +91,18 @@ class AsyncStream(_Open):
 
     async def aclose(self) -> None:
         self.cancel()
+
+    async def _open(self, submit: Submit) -> None:
+        """If this fails, no delta may ever come, so the stream is over."""
+        deliver = _onto_loop(self._deltas)
+        try:
+            await asyncio.to_thread(lambda: self._hold(submit(deliver)))
+        except Error as error:
+            self.result = Result("error", error=str(error))
+            raise
+        except asyncio.CancelledError:
+            self.result = Result("cancelled")
+            raise
 
 
 def _onto_loop(deltas: asyncio.Queue[Delta]) -> Deliver:
