@@ -1,11 +1,12 @@
 """A request: a prompt and its parameters."""
 
+import json
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from numbers import Integral
 from typing import Annotated, Any, Self
 
-from pydantic import BeforeValidator, Field, StrictInt, model_validator
+from pydantic import AfterValidator, BeforeValidator, Field, StrictInt, model_validator
 
 from dist_specdec.errors import RequestError
 from dist_specdec.spec.options import Chain
@@ -16,7 +17,21 @@ PROMPT_KEYS = ("prompt", "prompt_token_ids", "messages", "turns")
 # Labels that Spec-Bench and people's own files carry. They do not affect generation.
 LABEL_KEYS = ("question_id", "category", "reference", "id")
 
+_DEEPEST = 64
 _Listed = BeforeValidator(lambda value: [value] if isinstance(value, str | int) else value)
+
+
+def _plain(value: Any, depth: int = 0) -> Any:
+    """A copy in built-in types. Anything else may break the link to a driver in another process."""
+    if depth > _DEEPEST:
+        raise ValueError(f"it is nested more than {_DEEPEST} deep")
+    if isinstance(value, Mapping):
+        return {_plain(str(key)): _plain(each, depth + 1) for key, each in value.items()}
+    if isinstance(value, list | tuple):
+        return [_plain(each, depth + 1) for each in value]
+    if value is None or isinstance(value, str | int | float):
+        return json.loads(json.dumps(value))  # sheds any subclass
+    raise ValueError(f"it holds a {type(value).__name__}, which is not JSON data")
 
 
 class Params(Settings):
@@ -36,7 +51,9 @@ class Params(Settings):
     presence_penalty: float = Field(0, ge=-2, le=2, description="Once per distinct output token.")
     frequency_penalty: float = Field(0, ge=-2, le=2, description="Per occurrence in the output.")
     logprobs: int | None = Field(None, ge=0, le=1024, description="Report this many top tokens.")
-    chat_template_kwargs: dict[str, Any] = Field({}, description="For the template, as KEY=VALUE.")
+    chat_template_kwargs: Annotated[dict[str, Any], AfterValidator(_plain)] = Field(
+        {}, description="For the template, as KEY=VALUE."
+    )
     chain: Chain | None = Field(None, description="Overrides the engine's; 0 decodes plainly.")
     raw: bool = Field(False, description="Do not apply the chat template to a text prompt.")
     trace: bool = Field(False, description="Record each round's proposals.")
@@ -92,7 +109,7 @@ def _checked(prompt: Any) -> str | list[int] | list[dict[str, Any]]:
     if hasattr(prompt, "tolist"):
         prompt = prompt.tolist()
     if isinstance(prompt, str):
-        return prompt
+        return _plain(prompt)
     if isinstance(prompt, list | tuple):
         if all(isinstance(each, Integral) and not isinstance(each, bool) for each in prompt):
             return [int(each) for each in prompt]
@@ -111,4 +128,7 @@ def _message(message: Mapping[str, Any], number: int) -> dict[str, Any]:
         content = "".join(part["text"] for part in content)
     if not isinstance(message.get("role"), str) or not isinstance(content, str):
         raise RequestError(f"message {number} needs a 'role' and a 'content', both text")
-    return {**message, "content": content}
+    try:
+        return dict(_plain({**message, "content": content}))
+    except ValueError as error:
+        raise RequestError(f"message {number} cannot be used: {error}") from None
