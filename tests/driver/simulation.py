@@ -1,0 +1,224 @@
+"""The real scheduler over simulated ranks, on a simulated clock.
+
+A KV row holds a hash of the tokens that it depends on. Every pass checks the rows that it reads,
+so a page that is stale, wrongly shared or evicted too early trips an assertion where it is used.
+"""
+
+from collections import Counter, defaultdict
+from dataclasses import dataclass, field
+
+from tokenizers import Tokenizer, models
+
+from dist_specdec.checkpoint.planning import lay_out
+from dist_specdec.driver.generation import Generation
+from dist_specdec.driver.scheduler import Scheduler
+from dist_specdec.driver.text import TextStream
+from dist_specdec.protocol import Outcome, StepResult
+from dist_specdec.spec.caches import PAGE
+from dist_specdec.spec.options import Options
+from dist_specdec.spec.plan import Checkpoint, Draft
+from dist_specdec.spec.request import make_request
+from dist_specdec.spec.shapes import AttentionShape, ModelShape, Rope
+
+VOCAB = 200
+EOS = 0
+_PAGE_BYTES = 2 * PAGE * 4  # of one layer with one head of size 1, in fp32
+_TOKENIZER = Tokenizer(models.WordLevel({str(token): token for token in range(VOCAB)}, "0"))
+
+
+def simulated_plan(
+    drafter=None, windows=(None,), draft_windows=(None,), draft_limit=4096, pages=4096, **options
+):
+    """`drafter` is None, "eagle3" or "model". All cache groups share `pages` pages of memory."""
+
+    def checkpoint(spans, positions):
+        layers = tuple(AttentionShape(1, 1, 1, Rope(()), 1.0, window) for window in spans)
+        shape = ModelShape("simulated", VOCAB, 1, 1, layers, 0.0, "silu", positions, True)
+        return Checkpoint(shape, {}, frozenset({EOS}))
+
+    draft = None
+    if drafter:
+        reading = {"taps": (0,), "lookahead": 1} if drafter == "eagle3" else {}
+        draft = Draft(drafter, checkpoint(draft_windows, draft_limit), None, **reading)
+    memory = pages * _PAGE_BYTES
+    settings = Options(target="simulated", dtype="float32", kv_cache_memory=memory, **options)
+    return lay_out(settings, checkpoint(windows, 1 << 20), draft, "")
+
+
+def _extend(hashes, tokens):
+    """`hashes[n]` stands for the first n tokens."""
+    for token in tokens:
+        hashes.append(hash((hashes[-1], token)))
+    return hashes
+
+
+def _next_token(prefix, seed):
+    return hash((seed, prefix)) % VOCAB
+
+
+def plain_output(prompt, seed, max_tokens, ignore_eos=False):
+    """What the simulated target says, a token at a time and with no cache."""
+    hashes, output = _extend([0], prompt), []
+    while len(output) < max_tokens and (ignore_eos or output[-1:] != [EOS]):
+        output.append(_next_token(hashes[-1], seed))
+        _extend(hashes, output[-1:])
+    return output
+
+
+@dataclass
+class Costs:
+    """Simulated seconds: a pass has a fixed part and a part per row."""
+
+    verify: float = 10e-3
+    verify_row: float = 0.2e-3
+    draft: float = 1e-3
+    draft_row: float = 0.02e-3
+
+
+@dataclass
+class _Slot:
+    seed: int
+    hashes: list = field(default_factory=lambda: [0])
+    tables: dict = field(default_factory=lambda: defaultdict(dict))
+    taps: dict = field(default_factory=dict)  # by position, until the drafter reads them
+
+
+class SimulatedRanks:
+    """`accuracy`, the chance that a draft is right, and `costs` may change between steps."""
+
+    def __init__(self, plan, accuracy=0.7, costs=None):
+        self.plan, self.accuracy, self.costs = plan, accuracy, costs or Costs()
+        self.most_taps = 0  # that ever waited for the drafter, in one slot
+        self.wipe()
+
+    def wipe(self):
+        self._slots = {}
+        self._pages = defaultdict(lambda: [None] * PAGE)  # by group and page
+
+    def step(self, step):
+        assert step.work, "an empty step"
+        assert sum(w.end - w.start for w in step.work) <= self.plan.options.max_batch_tokens
+        assert len({w.slot for w in step.work}) == len(step.work) <= self.plan.options.max_batch
+        for admission in step.admissions:
+            self._slots[admission.slot] = _Slot(admission.sampling.seed)
+        for new in step.pages:
+            assert all(0 <= page < self.plan.groups[new.group].pages for page in new.pages)
+            self._slots[new.slot].tables[new.group].update(enumerate(new.pages, new.first))
+        self._reads = []
+        outcomes = [self._run(work, self._slots[work.slot]) for work in step.work]
+        for read in self._reads:  # after all writes, as batch-mates share a pass
+            self._check(*read)
+        return StepResult(outcomes, *self._seconds(step.work))
+
+    def _run(self, work, slot):
+        known = len(_extend(slot.hashes, work.new_tokens)) - 1
+        assert work.start < work.end <= known and work.samples == (work.end == known)
+        assert work.end + work.chain < self.plan.max_seq_len
+        hashes, drafts = slot.hashes[: work.end + 1], []
+        for _ in range(work.chain):
+            wrong = hash((hashes[-1],)) % 1000 >= 1000 * self.accuracy
+            drafts.append((_next_token(hashes[-1], slot.seed) + wrong) % VOCAB)
+            _extend(hashes, drafts[-1:])
+        if work.draft_end > work.draft_start or work.chain:
+            self._draft(work, slot, hashes)
+        self._pass(slot, False, work.start, hashes[1:])
+        if work.drafting and self.plan.draft.reads_target:
+            slot.taps.update(enumerate(hashes[work.start + 1 :], work.start))
+            self.most_taps = max(self.most_taps, len(slot.taps))
+        tokens = [_next_token(prefix, slot.seed) for prefix in hashes[work.end :]]
+        return Outcome(drafts, tokens if work.samples else [])
+
+    def _draft(self, work, slot, hashes):
+        draft, guesses = self.plan.draft, max(0, work.chain - 1)
+        assert work.drafting and work.draft_start < work.draft_end
+        assert work.draft_end + guesses <= draft.checkpoint.shape.max_positions
+        assert not work.chain or work.draft_end + draft.lookahead == work.end
+        rows = hashes[1 + draft.lookahead :][: work.draft_end + guesses]
+        if draft.reads_target:
+            for position in range(work.draft_start, work.draft_end):
+                assert slot.taps.pop(position, None) == hashes[position + 1], "no such tap"
+            rows[work.draft_end :] = ["made without the target's taps"] * guesses
+        self._pass(slot, True, work.draft_start, rows)
+
+    def _pass(self, slot, draft, start, rows):
+        """Write `rows[start:]`, which attend to the rows before them."""
+        for index, group in enumerate(self.plan.groups):
+            if group.draft == draft:
+                table = slot.tables[index]
+                for position in range(start, len(rows)):
+                    self._pages[index, table[position // PAGE]][position % PAGE] = rows[position]
+                first = max(0, start - group.window + 1) if group.window else 0
+                self._reads.append((index, table, first, rows))
+
+    def _check(self, group, table, first, rows):
+        found = []
+        for entry in range(first // PAGE, (len(rows) - 1) // PAGE + 1):
+            found += self._pages[group, table.get(entry)]
+        assert found[first % PAGE :][: len(rows) - first] == rows[first:], "a wrong KV row"
+
+    def _seconds(self, work):
+        costs, chains = self.costs, [each.chain for each in work]
+        caught_up = sum(each.draft_end - each.draft_start for each in work)
+        passes = max(*chains, bool(caught_up))
+        rows = caught_up + sum(max(0, chain - 1) for chain in chains)
+        return (
+            passes * costs.draft + rows * costs.draft_row,
+            costs.verify + sum(each.rows for each in work) * costs.verify_row,
+        )
+
+
+@dataclass
+class Job:
+    generation: Generation
+    deltas: list
+
+    @property
+    def result(self):
+        return self.deltas[-1].result if self.deltas else None
+
+
+class Simulation:
+    def __init__(self, plan, accuracy=0.7, costs=None):
+        self.plan, self.scheduler = plan, Scheduler(plan)
+        self.ranks = SimulatedRanks(plan, accuracy, costs)
+        self.clock = 0.0
+
+    def submit(self, prompt, **params):
+        request, deltas = make_request(prompt, {"seed": 0, **params}), []
+        text = TextStream(_TOKENIZER, frozenset(), request.params.stop)
+        job = Job(Generation(request, prompt, self.plan, text, deltas.append), deltas)
+        self.scheduler.waiting.append(job.generation)
+        return job
+
+    def generate(self, prompt, **params):
+        job = self.submit(prompt, **params)
+        while not job.result:
+            self.step()
+        return job.result
+
+    def step(self):
+        step = self.scheduler.schedule()
+        result = self.ranks.step(step)
+        wall = result.draft_s + result.verify_s
+        self.clock += wall
+        self.scheduler.complete(step, result, wall)
+        return step
+
+    def run(self):
+        """Step until idle, and return the steps."""
+        steps = []
+        while self.scheduler.busy:
+            steps.append(self.step())
+        return steps
+
+    def crash(self):
+        self.ranks.wipe()
+        self.scheduler.forget_ranks()
+
+    def audit(self):
+        """The pools' books agree with the tables of the running sequences."""
+        tables = [table for sequence in self.scheduler.running for table in sequence.tables]
+        for pool in self.scheduler.pools:
+            held = Counter(p for t in tables if t.pool is pool for p in t.pages[t.first :])
+            assert pool.holders == [held[page] for page in range(pool.size)], "a leaked page"
+            assert pool.free == pool.size - len(held), "a leaked page"

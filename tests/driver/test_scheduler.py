@@ -1,0 +1,221 @@
+"""The scheduler over simulated ranks that check every KV row they read."""
+
+import random
+from dataclasses import replace
+
+import pytest
+
+from dist_specdec.driver import scheduler as scheduling
+from dist_specdec.driver.pages import PagePool
+from dist_specdec.driver.scheduler import MAX_LAG
+from dist_specdec.driver.sequence import Sequence
+from dist_specdec.driver.tables import BlockTable, PageKeys
+from dist_specdec.spec.caches import PAGE, CacheGroup
+from tests.driver.simulation import VOCAB, Costs, Simulation, plain_output, simulated_plan
+
+DRAFTERS = [None, "eagle3", "model"]
+
+
+def tokens(count, seed=0):
+    return random.Random(seed).choices(range(1, VOCAB), k=count)
+
+
+def random_simulation(rng, drafter):
+    plan = simulated_plan(
+        drafter,
+        windows=rng.choice([(None,), (8, None), (32, None), (17, 33, None), (20,)]),
+        draft_windows=rng.choice([(None,), (None,), (16, None), (24,)]),
+        draft_limit=rng.choice([4096, 4096, 70]),
+        pages=rng.choice([14, 24, 40, 100]),
+        chain=rng.choice(["auto", "auto", 1, 4, 16]),
+        max_batch=rng.choice([1, 3, 8]),
+        max_batch_tokens=rng.choice([2, 7, 16, 64]),
+        prefix_cache=rng.random() < 0.85,
+    )
+    costs = Costs(draft=rng.choice([1e-3, 20e-3]))
+    return Simulation(plan, rng.choice([0, 0.5, 0.9, 1]), costs)
+
+
+def random_prompt(rng, jobs, longest):
+    """Often an earlier conversation, continued, cut near a page's edge or with one edit."""
+    stem = rng.choice(jobs).generation.tokens if jobs and rng.random() < 0.8 else []
+    cut = rng.choice([len(stem), PAGE * rng.randint(1, 6) + rng.randint(-1, 1)])
+    fresh = tokens(rng.choice([0, 1, 5, 40]), rng.random())
+    prompt = (stem[:cut] + fresh)[:longest] or [1]
+    if rng.random() < 0.2:
+        prompt[rng.randrange(len(prompt))] = 1
+    return prompt
+
+
+def random_traffic(drafter, seed):
+    rng = random.Random(seed)
+    simulation = random_simulation(rng, drafter)
+    scheduler, plan = simulation.scheduler, simulation.plan
+    jobs, expected, cancelled = [], [], set()
+    for _ in range(20_000):
+        if len(jobs) < 14 and rng.random() < 0.15:
+            prompt = random_prompt(rng, jobs, min(plan.max_seq_len - 1, 200))
+            seed, count = rng.randrange(2), rng.choice([1, 2, 9, 40, 120])
+            chain = rng.choice([None, None, None, 0, 2, 7, "auto"])
+            jobs.append(simulation.submit(prompt, seed=seed, max_tokens=count, chain=chain))
+            expected.append(plain_output(prompt, seed, min(count, plan.max_seq_len - len(prompt))))
+        if jobs and rng.random() < 0.02:
+            generation = rng.choice(jobs).generation
+            cancelled |= set() if generation.finished else {generation}
+            scheduler.end(generation, "cancelled")
+        if rng.random() < 0.004:
+            simulation.crash()
+        if scheduler.busy:
+            simulation.step()
+            simulation.audit()
+        elif len(jobs) == 14:
+            break
+    assert not scheduler.busy, "requests that never end"
+    simulation.audit()
+    assert simulation.ranks.most_taps <= MAX_LAG + plan.options.max_batch_tokens + 2 * 17
+    for job, plain in zip(jobs, expected, strict=True):
+        output = job.result.token_ids
+        assert len(job.deltas) == 1
+        assert (job.result.finish_reason == "cancelled") == (job.generation in cancelled)
+        assert output == (plain[: len(output)] if job.generation in cancelled else plain)
+    return [job.result for job in jobs]
+
+
+@pytest.mark.parametrize("drafter", DRAFTERS)
+def test_random_traffic_ends_with_plain_output_and_no_page_leaked_or_misused(drafter):
+    results = [result for seed in range(100) for result in random_traffic(drafter, seed)]
+    assert {result.finish_reason for result in results} == {"stop", "length", "cancelled"}
+    assert sum(result.stats.preemptions > 0 for result in results) > 50
+    assert sum(result.stats.cached_tokens > 0 for result in results) > 50
+    assert sum(any(result.stats.accepted) for result in results) >= 50 * bool(drafter)
+
+
+FAULTS = {
+    "a draft page's key omits the next token": (
+        PageKeys, "key", lambda real: lambda self, index, _: real(self, index, 0)
+    ),
+    "a page's key omits the pages before it": (
+        PageKeys, "key", lambda _: lambda self, i, n: tuple(self._tokens[i * PAGE :][: PAGE + n])
+    ),
+    "the window moves a row early": (
+        CacheGroup, "first_needed", lambda real: lambda self, position: real(self, position + 1)
+    ),
+    "a page is shared without being held": (
+        PagePool, "share", lambda _: PagePool.find
+    ),
+    "pages are never given back": (
+        BlockTable, "release", lambda _: lambda self: None
+    ),
+    "the last draft counts as read by the drafter": (
+        Sequence, "commit", lambda real: lambda self, w, n: real(self, replace(w, chain=99), n)
+    ),
+    "a head's guessed rows are kept": (
+        Sequence, "commit",
+        lambda real: lambda self, w, n: real(self, replace(w, draft_end=w.draft_end + n), n),
+    ),
+    "cached pages outlive their ranks": (
+        Simulation, "crash", lambda _: lambda self: self.scheduler.running or self.ranks.wipe()
+    ),
+}  # fmt: skip
+
+
+@pytest.mark.parametrize("fault", FAULTS)
+def test_random_traffic_notices_an_injected_fault(fault, monkeypatch):
+    owner, name, break_it = FAULTS[fault]
+    monkeypatch.setattr(owner, name, break_it(getattr(owner, name)))
+    with pytest.raises(AssertionError, match=r"wrong KV row|leaked page|no such tap"):
+        for seed in range(100):
+            random_traffic("eagle3", seed)
+            random_traffic("model", seed)
+
+
+@pytest.mark.parametrize("drafter", DRAFTERS)
+@pytest.mark.parametrize("windows", [(None,), (20,), (20, None)])
+@pytest.mark.parametrize("chain", ["auto", 16])
+def test_the_longest_sequence_fits_alone(drafter, windows, chain):
+    options = {"chain": chain, "max_batch": 1, "max_batch_tokens": 4, "max_seq_len": 300}
+    plan = simulated_plan(drafter, windows, windows, **options)
+    simulation = Simulation(plan, accuracy=0.2, costs=Costs(draft=1))
+    result = simulation.generate(tokens(150), max_tokens=999, ignore_eos=True)
+    assert result.token_ids == plain_output(tokens(150), 0, 150, ignore_eos=True)
+    assert (result.finish_reason, result.stats.preemptions) == ("length", 0)
+
+
+def test_requests_join_and_leave_between_rounds_each_with_its_own_chain():
+    simulation = Simulation(simulated_plan("eagle3", max_batch_tokens=12))
+    for chain, count in [(5, 90), (0, 8), (2, 90)]:
+        simulation.submit(tokens(3, chain), chain=chain, max_tokens=count, ignore_eos=True)
+    simulation.step()
+    simulation.submit(tokens(30), max_tokens=1)
+    shapes = [[(w.end - w.start, w.chain) for w in step.work] for step in simulation.run()]
+    decoding = [(1, 5), (1, 0), (1, 2)]
+    assert shapes[:4] == [[*decoding, (chunk, 0)] for chunk in (9, 9, 9, 3)]
+    assert shapes[4:8] == [decoding] * 3 + [[(1, 5), (1, 2)]]
+
+
+def test_the_youngest_gives_way_and_the_queue_keeps_its_order():
+    simulation = Simulation(simulated_plan(pages=8))
+    jobs = [simulation.submit(tokens(30, n), max_tokens=90, ignore_eos=True) for n in range(6)]
+    finished = []
+    while simulation.scheduler.busy:
+        simulation.step()
+        finished += [n for n, job in enumerate(jobs) if job.result and n not in finished]
+    assert finished == list(range(6))
+    assert [job.result.stats.preemptions > 0 for job in jobs[:4]] == [False, True, True, True]
+
+
+def test_a_prompt_that_waits_for_pages_is_not_looked_up_every_round(monkeypatch):
+    lookups = []
+    monkeypatch.setattr(scheduling, "Sequence", lambda *a: lookups.append(a) or Sequence(*a))
+    simulation = Simulation(simulated_plan(pages=40))
+    for n in range(2):
+        simulation.submit(tokens(400, n), max_tokens=200, ignore_eos=True)
+    assert len(simulation.run()) >= 400
+    assert len(lookups) < 10
+
+
+def test_cancelling_the_request_that_blocks_the_queue_lets_the_next_one_in():
+    simulation = Simulation(simulated_plan(pages=40))
+    _, large, small = (
+        simulation.submit(tokens(n, n), max_tokens=50, ignore_eos=True) for n in (400, 401, 5)
+    )
+    assert [len(simulation.step().work) for _ in range(3)] == [1, 1, 1]
+    simulation.scheduler.end(large.generation, "cancelled")
+    simulation.step()
+    assert simulation.scheduler.running[-1].generation is small.generation
+
+
+def test_a_window_holds_a_bounded_number_of_pages():
+    simulation = Simulation(simulated_plan("eagle3", windows=(32, None), chain=4))
+    job, pool = (
+        simulation.submit([1], max_tokens=900, ignore_eos=True),
+        simulation.scheduler.pools[0],
+    )
+    while not job.result:
+        simulation.step()
+        assert pool.size - pool.free <= 3
+
+
+def test_a_hit_needs_the_window_before_it():
+    plan = simulated_plan(windows=(32, None), max_batch=1, max_batch_tokens=16, max_seq_len=400)
+    simulation, prompt = Simulation(plan), tokens(330)
+    assert plan.groups[0].pages == 4  # so the window's early pages are overwritten
+    simulation.generate(prompt, max_tokens=1)
+    assert simulation.generate([*prompt, 1], max_tokens=1).stats.cached_tokens == 320
+    assert simulation.generate([*prompt[:100], 1], max_tokens=1).stats.cached_tokens == 0
+
+
+def test_pages_that_were_computed_again_count_as_recently_used():
+    simulation, prompt = Simulation(simulated_plan("eagle3", pages=2 * 14)), tokens(65)
+    simulation.generate(prompt, chain=0, max_tokens=1)
+    simulation.generate(tokens(65, 1), chain=0, max_tokens=1)
+    assert simulation.generate(prompt, chain=3, max_tokens=4).stats.cached_tokens == 0
+    simulation.generate(tokens(150, 2), chain=0, max_tokens=1)  # leaves room for one of the two
+    assert simulation.generate(prompt, chain=3, max_tokens=4).stats.cached_tokens == 64
+
+
+@pytest.mark.parametrize("drafter", DRAFTERS)
+def test_requests_for_one_token_share_their_prefix(drafter):
+    simulation = Simulation(simulated_plan(drafter, chain=3))
+    cached = [simulation.generate(tokens(50), max_tokens=1).stats.cached_tokens for _ in range(2)]
+    assert cached == [0, 48]
