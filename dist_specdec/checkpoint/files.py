@@ -78,9 +78,16 @@ class Folder:
 
     def _download(self, patterns: list[str]) -> Path:
         from huggingface_hub import snapshot_download  # slow to import
+        from huggingface_hub.utils.tqdm import tqdm
+
+        class Bar(tqdm):
+            """Stays hidden when the files are already in the cache."""
+
+            def __init__(self, *arguments: Any, **settings: Any) -> None:
+                super().__init__(*arguments, **settings | {"delay": 2})
 
         try:
-            return Path(snapshot_download(self.source, allow_patterns=patterns))
+            return Path(snapshot_download(self.source, allow_patterns=patterns, tqdm_class=Bar))
         except Exception as error:  # the hub client raises many kinds, its transport's included
             reason = str(error).strip().partition("\n")[0]
             raise CheckpointError(

@@ -32,7 +32,7 @@ def make_plan(options: Options) -> Plan:
             raise draft_folder.error(
                 "its vocabulary size is not the target's, and it has no tokenizer.json to compare"
             )
-    return lay_out(options, target, draft, tokenizer_folder.source)
+    return lay_out(options, target, draft, str(tokenizer_folder.path))
 
 
 def _read_draft(folder: Folder, target: Checkpoint, options: Options) -> Draft:

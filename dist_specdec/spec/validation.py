@@ -46,7 +46,11 @@ def validate(model: type[M], values: Mapping[str, Any], error: type[Error], kind
         raise error(reason)
     key = problem["loc"][0]
     if problem["type"] == "extra_forbidden":
-        raise error(unknown(kind, key, model.model_fields))
+        nested = len(problem["loc"]) > 1
+        path = ".".join(map(str, problem["loc"]))
+        raise error(
+            f"unknown {kind} {path!r}" if nested else unknown(kind, key, model.model_fields)
+        )
     if problem["type"] == "missing":
         raise error(f"the {kind} {problem['loc'][-1]!r} is required")
     raise error(

@@ -44,7 +44,7 @@ INLINE void write_entries(char *to, int64_t stride, const float *x, int64_t dim,
   else for (int64_t i = 0; i < dim; i++) ((Bf16 *)to)[i * stride] = to_bf16(x[i]);
 }
 
-void store_kv(const Store *a, Worker *worker) {
+void store_kv(const Store *a, Part *part) {
   const Cache *c = &a->cache;
   const int64_t dim = c->dim, bytes = c->item_bytes;
   const int64_t to_values = a->values_from_keys ? 0 : c->kv_heads * dim;
@@ -52,12 +52,12 @@ void store_kv(const Store *a, Worker *worker) {
   float normed[MAX_DIM], turned[MAX_DIM];
   for (int64_t row = 0; row < c->rows; row++) {
     const float *qkv = a->qkv + row * width, *rotation = a->rotation + row * dim;
-    FOR_MY_SHARE(head, c->heads, worker) {
+    FOR_MY_SHARE(head, c->heads, part) {
       const float *q = qkv + head * dim;
       if (a->q_norm) normalise(normed, q, a->q_norm, dim, a->eps), q = normed;
       rotate(a->queries + (row * c->heads + head) * dim, q, rotation, dim, a->scale);
     }
-    FOR_MY_SHARE(head, c->kv_heads, worker) {
+    FOR_MY_SHARE(head, c->kv_heads, part) {
       const float *k = qkv + (c->heads + head) * dim, *v = k + to_values;
       char *keys = keys_at(c, c->slots[row], c->positions[row], head);
       const int64_t offset = c->positions[row] % PAGE;
@@ -195,16 +195,14 @@ static void attend_rows(const Attend *a, int64_t kv_head, int64_t row, int64_t r
   }
 }
 
-void attend(const Attend *a, Worker *worker) {
+void attend(const Attend *a, Part *part) {
   const Cache *c = &a->cache;
-  int64_t task = 0, mine = next_ticket(worker);
+  int64_t task = 0;
   for (int64_t head = 0; head < c->kv_heads; head++)
     for (int64_t row = 0, rows; row < c->rows; row += rows) {
       const int64_t most = lesser(4 * TILE_ROWS, c->rows - row);
       for (rows = 1; rows < most && c->slots[row + rows] == c->slots[row];) rows++;
-      if (task++ != mine) continue;
-      attend_rows(a, head, row, rows);
-      mine = next_ticket(worker);
+      if (task++ % part->count == part->index) attend_rows(a, head, row, rows);
     }
 }
 
@@ -216,8 +214,8 @@ typedef struct {
   double scale;
 } Rotation;
 
-void rotation(const Rotation *a, Worker *worker) {
-  FOR_MY_SHARE(row, a->rows, worker) {
+void rotation(const Rotation *a, Part *part) {
+  FOR_MY_SHARE(row, a->rows, part) {
     float *y = a->y + 2 * row * a->pairs;
     for (int64_t i = 0; i < a->pairs; i++) {
       float angle = a->positions[row] * a->frequencies[i];

@@ -15,6 +15,7 @@ from dist_specdec.parallel.group import Group
 from dist_specdec.parallel.shared_memory import LINE_WORDS, SLOT_BYTES
 from dist_specdec.spec.shapes import Activation
 
+_SMALL = 1 << 13
 _NO_WINDOW = 2**31 - 1
 
 
@@ -27,8 +28,7 @@ class NativeKernels(Kernels):
         self._empty, self._packer = self._call.empty, Packer(self._call)
 
     def pack(self, weight: Tensor, quantize: bool = False) -> Packed:
-        lossy = quantize and weight.dtype == torch.bfloat16
-        packed = self._packer.int8(weight) if lossy else self._packer.lossless(weight)
+        packed = self._packer.lossy(weight) if quantize else self._packer.lossless(weight)
         self.weight_bytes += packed.nbytes
         return packed
 
@@ -41,7 +41,11 @@ class NativeKernels(Kernels):
         rows, w = x.shape[0], weight
         y, staged = self._empty(rows, w.outputs), self._empty(rows, w.steps + self._packer.chunk)
         matrix = w.data, w.per_output, w.patches, w.patch_starts
-        self._call("linear", y, staged, x, *matrix, rows, w.inputs, w.outputs, w.steps, w.format)
+        arguments = y, staged, x, *matrix, rows, w.inputs, w.outputs, w.steps, w.format
+        self._call("stage", *arguments, parts=self._parts(x))
+        self._call(
+            "multiply", *arguments, parts=self._balanced(w.data.nbytes * (1 + rows // 16) >> 20)
+        )
         return y
 
     def embed(self, tokens: Tensor, table: Packed, first: int, scale: float) -> Tensor:
@@ -88,7 +92,14 @@ class NativeKernels(Kernels):
     def attend(self, queries: Tensor, heads: Heads, kv: PagedKv, batch: Batch) -> Tensor:
         y = self._empty(*queries.shape)
         reach = heads.shape.window or _NO_WINDOW, heads.group, heads.queries.start % heads.group
-        self._call("attend", *self._cache(heads, kv, batch), y, queries, *reach)
+        self._call(
+            "attend",
+            *self._cache(heads, kv, batch),
+            y,
+            queries,
+            *reach,
+            parts=self._balanced(len(y) * len(heads.kv)),
+        )
         return y
 
     def all_reduce(self, x: Tensor, group: Group) -> Tensor:
@@ -96,12 +107,12 @@ class NativeKernels(Kernels):
             return group.all_reduce(x, exact=True)
         addresses = (array.ctypes.data for array in (shared.banks, shared.counters, group.seconds))
         layout = group.rank, group.size, SLOT_BYTES // 4, LINE_WORDS
-        self._call("all_reduce", x, *addresses, x.numel(), *layout, float(shared.timeout))
+        self._call("all_reduce", x, *addresses, x.numel(), *layout, float(shared.timeout), parts=1)
         return x
 
     def best(self, scores: Tensor, ids: Tensor) -> Tensor:
         keys = torch.empty(scores.shape[0], dtype=torch.int64)
-        self._call("best", keys, scores, ids, *scores.shape)
+        self._call("best", keys, scores, ids, *scores.shape, parts=self._parts(scores))
         return keys
 
     def gumbel(self, stream: int, ids: Tensor) -> Tensor:
@@ -119,6 +130,15 @@ class NativeKernels(Kernels):
         data = self._packer.allocate(size).view(torch.float32).fill_(1)
         return partial(self._call, "read_all", torch.empty(self._call.threads), data, len(data))
 
+    def _parts(self, x: Tensor) -> int:
+        """A second thread does not pay for light work on a small input."""
+        return 1 if len(x) == 1 or x.numel() < _SMALL else self._call.threads
+
+    def _balanced(self, pieces: int) -> int:
+        """More parts than threads where the work allows, so that a slow thread takes fewer."""
+        threads = self._call.threads
+        return 1 if threads == 1 else threads * min(max(1, pieces // threads), 8)
+
     def _cache(self, heads: Heads, kv: PagedKv, batch: Batch) -> tuple[Tensor | int, ...]:
         tensors = kv.pool, kv.table, batch.positions, batch.slots
         sizes = len(batch.slots), len(heads.queries), len(heads.kv), heads.shape.head_dim
@@ -128,5 +148,5 @@ class NativeKernels(Kernels):
         self, kernel: str, x: Tensor, other: Tensor | None, width: int, c: float
     ) -> Tensor:
         y = self._empty(x.shape[0], width)
-        self._call(kernel, y, x, other, *y.shape, float(c))
+        self._call(kernel, y, x, other, *y.shape, float(c), parts=self._parts(x))
         return y

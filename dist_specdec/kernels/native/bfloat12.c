@@ -4,7 +4,7 @@
 #define EXPONENT 0x7F80
 #define BINADE 0x80
 
-const int64_t panel_width = PANEL, chunk_steps = CHUNK;
+const int64_t panel_width = PANEL, chunk_steps = CHUNK, vector_lanes = LANES;
 
 typedef struct {
   const Bf16 *matrix;
@@ -15,9 +15,9 @@ typedef struct {
   int64_t outputs, inputs;
 } Squeeze;
 
-void survey(const Squeeze *a, Worker *worker) {
+void survey(const Squeeze *a, Part *part) {
   const int64_t inputs = a->inputs, chunks = (inputs / 2 + CHUNK - 1) / CHUNK;
-  FOR_MY_SHARE(panel, (a->outputs + PANEL - 1) / PANEL, worker)
+  FOR_MY_SHARE(panel, (a->outputs + PANEL - 1) / PANEL, part)
     for (int64_t output = panel * PANEL; output < lesser(a->outputs, (panel + 1) * PANEL); output++) {
       const Bf16 *row = a->matrix + output * inputs;
       Bf16 top = 15 * BINADE;
@@ -47,7 +47,7 @@ static void squeeze_chunk(const Squeeze *a, int64_t panel, int64_t step, uint32_
     for (int i = 0; i < 2 * PANEL; i++) own[i] = ((own[i] - floors[i]) & 0x07FF) | (own[i] & 0x8000);
   }
   char *to = a->data + (panel * (a->inputs / 2) + step) * step_bytes(BFLOAT12);
-  for (int64_t s = 0; s < steps; s += 4 / TILE_VECTORS, to += 12 * LANES) {
+  for (int64_t s = 0; s < steps; s += GROUP, to += 12 * LANES) {
     Words w[4];
     memcpy(w, codes + s, sizeof w);
     fold_codes(w);
@@ -55,9 +55,9 @@ static void squeeze_chunk(const Squeeze *a, int64_t panel, int64_t step, uint32_
   }
 }
 
-void squeeze(const Squeeze *a, Worker *worker) {
+void squeeze(const Squeeze *a, Part *part) {
   const int64_t chunks = (a->inputs / 2 + CHUNK - 1) / CHUNK;
-  FOR_MY_SHARE(panel, (a->outputs + PANEL - 1) / PANEL, worker)
+  FOR_MY_SHARE(panel, (a->outputs + PANEL - 1) / PANEL, part)
     for (int64_t chunk = 0; chunk < chunks; chunk++)
       squeeze_chunk(a, panel, chunk * CHUNK, a->patches + a->patch_starts[panel * chunks + chunk]);
 }

@@ -34,12 +34,15 @@ class Caller:
     def constant(self, name: str) -> int:
         return ctypes.c_int64.in_dll(self._library, name).value
 
-    def __call__(self, kernel: str, *arguments: Tensor | float | None) -> None:
-        """Arguments come in the order of the kernel's struct; a Python float is a C double."""
+    def __call__(self, kernel: str, *arguments: Tensor | float | None, parts: int = 0) -> None:
+        """Arguments come in the order of the kernel's struct; a Python float is a C double.
+
+        The work is cut into `parts`, by default one for each thread.
+        """
         if kernel not in self._addresses:
             self._addresses[kernel] = ctypes.addressof(ctypes.c_char.in_dll(self._library, kernel))
-        values: list[float] = [self._addresses[kernel]]
-        layout = "Q"
+        values: list[float] = [self._addresses[kernel], parts or self.threads]
+        layout = "QQ"
         for argument in arguments:
             if isinstance(argument, Tensor):
                 assert argument.is_contiguous()

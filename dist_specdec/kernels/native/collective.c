@@ -29,8 +29,9 @@ static int wait_for(atomic_long *counter, long turn, double timeout) {
   return 1;
 }
 
-void all_reduce(const AllReduce *a, Worker *worker) {
-  if (worker->index != 0 || worker->team->timed_out) return;
+// Has a single part.
+void all_reduce(const AllReduce *a, Part *part) {
+  if (*part->timed_out) return;
   const double began = now();
   atomic_long *mine = a->counters + a->rank * a->line_words;
   for (int64_t start = 0; start < a->count; start += a->slot_floats) {
@@ -40,12 +41,12 @@ void all_reduce(const AllReduce *a, Worker *worker) {
     atomic_store(mine, turn);
     for (int64_t rank = 0; rank < a->size; rank++) {
       if (!wait_for(a->counters + rank * a->line_words, turn, a->timeout)) {
-        worker->team->timed_out = 1;
+        *part->timed_out = 1;
         return;
       }
-      const float *part = bank + rank * a->slot_floats;
-      if (rank == 0) memcpy(x, part, 4 * count);
-      else for (int64_t i = 0; i < count; i++) x[i] += part[i];
+      const float *theirs = bank + rank * a->slot_floats;
+      if (rank == 0) memcpy(x, theirs, 4 * count);
+      else for (int64_t i = 0; i < count; i++) x[i] += theirs[i];
     }
   }
   *a->seconds += now() - began;

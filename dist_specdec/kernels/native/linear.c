@@ -12,112 +12,132 @@
 #define LOCALITY 3
 #endif
 
-// Every loop over a chunk fetches a part of the next one, so that memory never idles.
+// One chunk of one panel, as the loops over it see it.
 typedef struct {
-  const char *at;
-  int64_t stride;  // bytes a step
-} Prefetch;
+  const char *weights;
+  const float *floors;
+  const uint32_t *patches, *patches_end;
+  int64_t steps;
+  // Every loop over a chunk fetches a part of a later one, so that memory never idles.
+  const char *prefetch;
+  int64_t prefetch_stride;  // bytes a step
+} Chunk;
 
-INLINE void prefetch_step(Prefetch *p) {
-  __builtin_prefetch(p->at, 0, LOCALITY);
-  if (p->stride > 64) __builtin_prefetch(p->at + 64, 0, LOCALITY);
-  if (p->stride > 128) {
-    __builtin_prefetch(p->at + 128, 0, LOCALITY);
-    __builtin_prefetch(p->at + 192, 0, LOCALITY);
+INLINE void prefetch_step(const char *at, int64_t stride) {
+  UNROLL for (int line = 0; line < PANEL / 16; line++)
+    if (line == 0 || stride > 64 * line) __builtin_prefetch(at + 64 * line, 0, LOCALITY);
+}
+
+// The four vectors of the compressed group that starts at `step`, as bf16 pairs.
+INLINE void decode(const int format, Floats out[4], const Chunk *c, int64_t step,
+                   const uint32_t **patch) {
+  const char *from = c->weights + step * step_bytes(format);
+  Words w[4];
+  if (format == FLOAT8) {
+    UNROLL for (int v = 0; v < 4; v++) {
+      Halves both = (Halves)load(from + 4 * LANES * (v / 2));
+      out[v] = (Floats)(((Words)((v % 2 ? both : both << 8) >> 5) & 0x83F883F8) | 0x38003800);
+    }
+    return;
   }
-  p->at += p->stride;
+  UNROLL for (int v = 0; v < 3; v++) w[v] = (Words)load(from + 4 * LANES * v);
+  w[3] = last_codes(w);
+  UNROLL for (int v = 0; v < 4; v++)
+    out[v] = (Floats)((w[v] & CODE_BITS) + (Words)load(c->floors + v % TILE_VECTORS * LANES));
+  const uint32_t first = step * 2 * PANEL, end = (first + 8 * LANES) << 16;
+  if (__builtin_expect(*patch < c->patches_end && **patch < end, 0)) {
+    _Alignas(64) Bf16 values[8 * LANES];
+    UNROLL for (int v = 0; v < 4; v++) store(values + 2 * LANES * v, out[v]);
+    do values[(**patch >> 16) - first] = **patch;
+    while (++*patch < c->patches_end && **patch < end);
+    UNROLL for (int v = 0; v < 4; v++) out[v] = load(values + 2 * LANES * v);
+  }
 }
 
 // `x` is [rows, CHUNK] words and `totals` is [rows, PANEL].
-INLINE Prefetch multiply_tile(const int pairs, const int rows, const float *weights, const float *x,
-                              int64_t steps, float *totals, int fresh, Prefetch next) {
-  Floats sums[TILE_ROWS][TILE_VECTORS];
+INLINE void multiply_tile(const int format, const int rows, Chunk *c, const float *x, float *totals,
+                          int fresh) {
+  const int group = format >= FLOAT8 ? GROUP : 1;
+  const uint32_t *patch = c->patches;
+  Floats sums[TILE_ROWS][TILE_VECTORS], w[4];
   UNROLL for (int r = 0; r < rows; r++)
     UNROLL for (int v = 0; v < TILE_VECTORS; v++)
       sums[r][v] = fresh ? splat(0) : load(totals + r * PANEL + v * LANES);
-  for (int64_t s = 0; s < steps; s++) {
-    prefetch_step(&next);
-    Floats w[TILE_VECTORS];
-    UNROLL for (int v = 0; v < TILE_VECTORS; v++) w[v] = load(weights + s * PANEL + v * LANES);
-    UNROLL for (int r = 0; r < rows; r++) {
-      Floats word = splat(x[r * CHUNK + s]);
-      UNROLL for (int v = 0; v < TILE_VECTORS; v++)
-        sums[r][v] = pairs ? dot_pairs(sums[r][v], w[v], word) : fused(w[v], word, sums[r][v]);
+  for (int64_t step = 0; step < c->steps; step += group) {
+    if (format >= FLOAT8) decode(format, w, c, step, &patch);
+    else UNROLL for (int v = 0; v < TILE_VECTORS; v++) w[v] = load(c->weights + 4 * (step * PANEL + v * LANES));
+    UNROLL for (int g = 0; g < group; g++) {
+      prefetch_step(c->prefetch + (step + g) * c->prefetch_stride, c->prefetch_stride);
+      UNROLL for (int r = 0; r < rows; r++) {
+        const Floats word = splat(x[r * CHUNK + step + g]), *own = w + g * TILE_VECTORS;
+        UNROLL for (int v = 0; v < TILE_VECTORS; v++)
+          sums[r][v] = format == FLOAT32 ? fused(own[v], word, sums[r][v])
+                                         : dot_pairs(sums[r][v], own[v], word);
+      }
     }
   }
   UNROLL for (int r = 0; r < rows; r++)
     UNROLL for (int v = 0; v < TILE_VECTORS; v++) store(totals + r * PANEL + v * LANES, sums[r][v]);
-  return next;
+  c->prefetch += c->steps * c->prefetch_stride;
 }
 
-// Small integers are exact in bf16, so the upper halves of two floats make a pair.
-INLINE Prefetch expand_int8(float *to, const char *from, int64_t steps, Prefetch next) {
-  for (int64_t s = 0; s < steps; s++, to += PANEL, from += 2 * PANEL) {
-    prefetch_step(&next);
-    UNROLL for (int i = 0; i < PANEL; i += LANES)
-      store(to + i, (Floats)((Words)load_int8(from + i) >> 16 | (Words)load_int8(from + PANEL + i)));
+// Decodes the chunk into `to` once, for many tiles to use.
+INLINE void expand(const int format, Chunk *c, float *to) {
+  const uint32_t *patch = c->patches;
+  for (int64_t step = 0; step < c->steps; step += GROUP) {
+    Floats w[4];
+    decode(format, w, c, step, &patch);
+    UNROLL for (int g = 0; g < GROUP; g++)
+      prefetch_step(c->prefetch + (step + g) * c->prefetch_stride, c->prefetch_stride);
+    UNROLL for (int v = 0; v < 4; v++) store(to + step * PANEL + v * LANES, w[v]);
   }
-  return next;
-}
-
-INLINE Prefetch expand_bfloat12(float *to, const char *from, int64_t steps, const float *floors,
-                                Prefetch next) {
-  Words floor[TILE_VECTORS];
-  UNROLL for (int v = 0; v < TILE_VECTORS; v++) floor[v] = (Words)load(floors + v * LANES);
-  for (int64_t s = 0; s < steps; s += 4 / TILE_VECTORS, to += 4 * LANES, from += 12 * LANES) {
-    UNROLL for (int i = 0; i < 4 / TILE_VECTORS; i++) prefetch_step(&next);
-    Words w[4];
-    UNROLL for (int v = 0; v < 3; v++) w[v] = (Words)load(from + 4 * LANES * v);
-    w[3] = last_codes(w);
-    UNROLL for (int v = 0; v < 4; v++)
-      store(to + v * LANES, (Floats)((w[v] & CODE_BITS) + floor[v % TILE_VECTORS]));
-  }
-  return next;
+  c->weights = (const char *)to;
+  c->prefetch += c->steps * c->prefetch_stride;
 }
 
 typedef struct {
   float *y, *staged;  // staged: scratch for x as [chunks, rows, CHUNK] words
   const float *x;
   const char *weights;
-  const float *per_output;  // INT8's scales or BFLOAT12's exponent floors
+  const float *per_output;  // FLOAT8's scales or BFLOAT12's exponent floors
   const uint32_t *patches;
   const int64_t *patch_starts;
   int64_t rows, inputs, outputs, steps, format;
 } Linear;
 
-static void multiply_panel(const Linear *a, int64_t panel, int64_t first, int64_t rows) {
+INLINE void multiply_panel(const int format, const Linear *a, int64_t panel, int64_t first,
+                           int64_t rows) {
   _Alignas(64) float totals[BLOCK_ROWS * PANEL], expanded[CHUNK * PANEL];
-  const int64_t bytes = step_bytes(a->format), chunks = (a->steps + CHUNK - 1) / CHUNK;
+  const int64_t bytes = step_bytes(format), chunks = (a->steps + CHUNK - 1) / CHUNK;
   const int64_t tiles = (rows + TILE_ROWS - 1) / TILE_ROWS, column = panel * PANEL;
-  const int64_t loops = tiles + (a->format >= INT8), stride = (bytes + loops - 1) / loops;
+  // For few rows, weights are decoded straight into registers, while those suffice.
+  const int expands = (format == BFLOAT12 && rows > 5) || (format == FLOAT8 && rows > 12);
+  const int64_t loops = tiles + expands, stride = (bytes + loops - 1) / loops;
   for (int64_t chunk = 0; chunk < chunks; chunk++) {
-    const int64_t steps = lesser(CHUNK, a->steps - chunk * CHUNK);
-    const char *stored = a->weights + (panel * a->steps + chunk * CHUNK) * bytes;
-    const float *weights = a->format >= INT8 ? expanded : (const float *)stored;
-    Prefetch next = {stored + CHUNK * bytes + AHEAD, stride};
-    if (a->format == INT8) next = expand_int8(expanded, stored, steps, next);
-    if (a->format == BFLOAT12) {
-      next = expand_bfloat12(expanded, stored, steps, a->per_output + column, next);
+    Chunk c = {.weights = a->weights + (panel * a->steps + chunk * CHUNK) * bytes,
+               .steps = lesser(CHUNK, a->steps - chunk * CHUNK),
+               .prefetch_stride = stride};
+    c.prefetch = c.weights + CHUNK * bytes + AHEAD;
+    if (format == BFLOAT12) {
       const int64_t *starts = a->patch_starts + panel * chunks + chunk;
-      for (int64_t i = starts[0]; i < starts[1]; i++)
-        memcpy((Bf16 *)expanded + (a->patches[i] >> 16), a->patches + i, sizeof(Bf16));
+      c.floors = a->per_output + column;
+      c.patches = a->patches + starts[0], c.patches_end = a->patches + starts[1];
     }
+    if (expands) expand(format, &c, expanded);
     for (int64_t row = 0, count; row < rows; row += count) {
       // Tiles of one or two rows would wait on their own accumulators.
       count = rows - row == 7 || rows - row == 8 ? 4 : lesser(TILE_ROWS, rows - row);
       const float *x = a->staged + (chunk * a->rows + first + row) * CHUNK;
       float *own = totals + row * PANEL;
-      if (a->format == FLOAT32)
-        WITH_ROWS(count, next = multiply_tile(0, ROWS, weights, x, steps, own, !chunk, next))
-      else
-        WITH_ROWS(count, next = multiply_tile(1, ROWS, weights, x, steps, own, !chunk, next))
+      if (expands) WITH_ROWS(count, multiply_tile(BFLOAT16, ROWS, &c, x, own, !chunk))
+      else WITH_ROWS(count, multiply_tile(format, ROWS, &c, x, own, !chunk))
     }
   }
   const int64_t width = lesser(PANEL, a->outputs - column);
   for (int64_t row = 0; row < rows; row++)
     for (int64_t i = 0; i < width; i += LANES) {
       Floats sum = load(totals + row * PANEL + i);
-      if (a->format == INT8) sum *= load(a->per_output + column + i);
+      if (format == FLOAT8) sum *= load(a->per_output + column + i);
       store_up_to(a->y + (first + row) * a->outputs + column + i, sum, width - i);
     }
 }
@@ -137,14 +157,19 @@ static void stage_row(const Linear *a, int64_t row) {
   }
 }
 
-void linear(const Linear *a, Worker *worker) {
-  FOR_MY_SHARE(row, a->rows, worker) stage_row(a, row);
-  barrier(worker);
+void stage(const Linear *a, Part *part) { FOR_MY_SHARE(row, a->rows, part) stage_row(a, row); }
+
+void multiply(const Linear *a, Part *part) {
   const int64_t panels = (a->outputs + PANEL - 1) / PANEL;
   const int64_t blocks = (a->rows + BLOCK_ROWS - 1) / BLOCK_ROWS;
   for (int64_t block = 0; block < blocks; block++) {
     const int64_t first = a->rows * block / blocks, end = a->rows * (block + 1) / blocks;
-    FOR_MY_SHARE(panel, panels, worker) multiply_panel(a, panel, first, end - first);
+    FOR_MY_SHARE(panel, panels, part) {
+      if (a->format == FLOAT32) multiply_panel(FLOAT32, a, panel, first, end - first);
+      else if (a->format == BFLOAT16) multiply_panel(BFLOAT16, a, panel, first, end - first);
+      else if (a->format == FLOAT8) multiply_panel(FLOAT8, a, panel, first, end - first);
+      else multiply_panel(BFLOAT12, a, panel, first, end - first);
+    }
   }
 }
 
@@ -156,9 +181,9 @@ typedef struct {
   double scale;
 } Embed;
 
-void embed(const Embed *a, Worker *worker) {
+void embed(const Embed *a, Part *part) {
   const float scale = a->scale;
-  FOR_MY_SHARE(row, a->rows, worker) {
+  FOR_MY_SHARE(row, a->rows, part) {
     float *y = a->y + row * a->width;
     int64_t id = a->tokens[row] - a->first;
     if (id < 0 || id >= a->vocab) {

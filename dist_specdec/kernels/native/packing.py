@@ -23,13 +23,14 @@ from dist_specdec.kernels.native.calls import Caller
 _HUGE_PAGE = 2 << 20
 _ARENA = 64 << 20
 _WEIGHTS_AT_ONCE = 1 << 18  # packing works in cache-sized parts
+_FLOAT8_LEAST, _FLOAT8_MOST = 2.0**-15, 2.0**-8 * 31 / 16  # exponent fields 0x70 to 0x77
 _MOST_PATCHED = 0.01  # beyond this share, as in a pruned matrix, plain bf16 is faster
 
 
 class Format(IntEnum):
     FLOAT32 = 0
     BFLOAT16 = 1
-    INT8 = 2
+    FLOAT8 = 2
     BFLOAT12 = 3
 
 
@@ -39,7 +40,9 @@ class Packed:
     outputs: int
     inputs: int
     data: Tensor
-    per_output: Tensor | None = None  # INT8's scales, or BFLOAT12's floor for both halves of a word
+    per_output: Tensor | None = (
+        None  # FLOAT8's scales, or BFLOAT12's floor for both halves of a word
+    )
     patches: Tensor | None = None  # place in a chunk of steps << 16 | bf16 value
     patch_starts: Tensor | None = None  # by panel and chunk
 
@@ -68,15 +71,20 @@ class Packer:
             target.view(torch.int32).copy_(self._by_step(part.view(torch.int32)))
         return Packed(form, len(weight), weight.shape[1], data)
 
-    def int8(self, weight: Tensor) -> Packed:
-        """Lossy, with a scale per output. A step is its even inputs, then its odd ones."""
+    def lossy(self, weight: Tensor) -> Packed:
+        """A byte a weight, `seeemmmm`, and a scale per output. Two vectors share a vector's lanes."""
+        if weight.dtype != torch.bfloat16 or weight.shape[1] % 4:
+            return self.plain(weight)
         data, parts = self._parts(weight, 8)
-        scales = []
+        scales, lanes = [], 2 * self._call.constant("vector_lanes")
         for part, target in parts:
-            scales.append(part.abs().amax(1).float().clamp(min=1e-30) / 127)
-            levels = (part / scales[-1][:, None]).round().to(torch.int8)
-            target.view(torch.int8).copy_(self._by_step(levels))
-        return Packed(Format.INT8, len(weight), weight.shape[1], data, torch.cat(scales))
+            scales.append(part.abs().amax(1).float().clamp(min=1e-30) / _FLOAT8_MOST)
+            size = (part.abs() / scales[-1][:, None]).clamp(_FLOAT8_LEAST, _FLOAT8_MOST)
+            rounded = (size.view(torch.int32) + (1 << 18)) >> 19 & 0x7F
+            codes = rounded.to(torch.uint8) | (part < 0).to(torch.uint8) << 7
+            codes = self._by_step(codes.view(torch.int16)).view(torch.uint8)
+            target.view(-1, lanes, 2).copy_(codes.view(-1, 2, lanes).transpose(1, 2))
+        return Packed(Format.FLOAT8, len(weight), weight.shape[1], data, torch.cat(scales))
 
     def lossless(self, weight: Tensor) -> Packed:
         outputs, inputs = weight.shape

@@ -4,11 +4,12 @@
 
 #define PANEL (LANES * TILE_VECTORS)  // outputs
 #define CHUNK 32                      // steps kept in L1 while every row passes over them
+#define GROUP (4 / TILE_VECTORS)      // steps that compressed formats store together
 
-enum { FLOAT32, BFLOAT16, INT8, BFLOAT12 };
+enum { FLOAT32, BFLOAT16, FLOAT8, BFLOAT12 };
 
 INLINE int64_t step_bytes(int format) {
-  return PANEL * (format == INT8 ? 2 : format == BFLOAT12 ? 3 : 4);
+  return PANEL * (format == FLOAT8 ? 2 : format == BFLOAT12 ? 3 : 4);
 }
 
 // A 12-bit code sits in a bf16's 16 bits as s0000eeeemmmmmmm. Four vectors of codes are stored as

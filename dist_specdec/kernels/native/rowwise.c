@@ -11,25 +11,25 @@ typedef struct {
 } Rows;
 
 // Runs the statement for each vector of this thread's rows; `left` values remain from `i` on.
-#define FOR_EACH_VECTOR(a, worker)     \
-  FOR_MY_SHARE(row, (a)->rows, worker) \
+#define FOR_EACH_VECTOR(a, part)     \
+  FOR_MY_SHARE(row, (a)->rows, part) \
   for (int64_t i = row * (a)->width, left = (a)->width; left > 0; i += LANES, left -= LANES)
 
-void rms_norm(const Rows *a, Worker *worker) {
-  FOR_MY_SHARE(row, a->rows, worker)
+void rms_norm(const Rows *a, Part *part) {
+  FOR_MY_SHARE(row, a->rows, part)
     normalise(a->y + row * a->width, a->x + row * a->width, a->other, a->width, a->constant);
 }
 
-void add(const Rows *a, Worker *worker) {
+void add(const Rows *a, Part *part) {
   const float scale = a->constant;
-  FOR_EACH_VECTOR(a, worker)
+  FOR_EACH_VECTOR(a, part)
     store_up_to(a->y + i, (load_up_to(a->x + i, left) + load_up_to(a->other + i, left)) * scale, left);
 }
 
 // Both activations are x sigmoid(z): z = x for SiLU, and twice the argument of tanh for GELU.
-void gated(const Rows *a, Worker *worker) {
+void gated(const Rows *a, Part *part) {
   const int gelu = a->constant != 0;
-  FOR_EACH_VECTOR(a, worker) {
+  FOR_EACH_VECTOR(a, part) {
     const float *gates = a->x + row * a->width + i;
     Floats x = load_up_to(gates, left), up = load_up_to(gates + a->width, left);
     Floats z = x;
@@ -38,9 +38,9 @@ void gated(const Rows *a, Worker *worker) {
   }
 }
 
-void soft_cap(const Rows *a, Worker *worker) {
+void soft_cap(const Rows *a, Part *part) {
   const float cap = a->constant;
-  FOR_EACH_VECTOR(a, worker) {
+  FOR_EACH_VECTOR(a, part) {
     Floats grown = exponential(load_up_to(a->x + i, left) * (2 / cap));
     store_up_to(a->y + i, (grown - 1) / (grown + 1) * cap, left);
   }
@@ -52,8 +52,8 @@ typedef struct {
   int64_t rows, width, y_stride, column;
 } Place;
 
-void place(const Place *a, Worker *worker) {
-  FOR_MY_SHARE(row, a->rows, worker)
+void place(const Place *a, Part *part) {
+  FOR_MY_SHARE(row, a->rows, part)
     memcpy(a->y + row * a->y_stride + a->column, a->x + row * a->width, 4 * a->width);
 }
 
@@ -64,8 +64,8 @@ typedef struct {
   int64_t rows, width;
 } Best;
 
-void best(const Best *a, Worker *worker) {
-  FOR_MY_SHARE(row, a->rows, worker) {
+void best(const Best *a, Part *part) {
+  FOR_MY_SHARE(row, a->rows, part) {
     const float *scores = a->scores + row * a->width;
     Floats peaks = splat(-INFINITY);
     Ints columns = {0};
@@ -110,8 +110,8 @@ INLINE double logarithm(double x) {
   return fma(n, M_LN2, s * series);
 }
 
-void gumbel(const Gumbel *a, Worker *worker) {
-  FOR_MY_SHARE(i, a->count, worker) {
+void gumbel(const Gumbel *a, Part *part) {
+  FOR_MY_SHARE(i, a->count, part) {
     uint64_t z = a->stream + (a->ids[i] + 1) * 0x9E3779B97F4A7C15;
     z = (z ^ z >> 30) * 0xBF58476D1CE4E5B9;
     z = (z ^ z >> 27) * 0x94D049BB133111EB;
@@ -126,11 +126,11 @@ typedef struct {
 } Read;
 
 // Only reads, for measuring the memory's bandwidth.
-void read_all(const Read *a, Worker *worker) {
+void read_all(const Read *a, Part *part) {
   Words seen = {0};
-  FOR_MY_SHARE(line, a->count / 16, worker) {
+  FOR_MY_SHARE(line, a->count / 16, part) {
     __builtin_prefetch(a->x + 16 * line + 1024, 0, 0);
     seen |= (Words)load(a->x + 16 * line);
   }
-  a->sums[worker->index] = lane_sum((Floats)seen);
+  a->sums[part->index] = lane_sum((Floats)seen);
 }

@@ -1,40 +1,32 @@
-// Runs a list of kernel calls on one team of threads, with a barrier after each.
+// Runs a list of kernel calls in order, on a team of threads.
+//
+// There are no barriers: a thread takes any part whose earlier calls are done. So a thread that the
+// system has put aside holds nobody up, unless it is in the middle of a part.
 #include "team.h"
 
-#include <omp.h>
 #include <sched.h>
 
 typedef struct {
-  void (*kernel)(const void *, Worker *);
-  int64_t arguments[23];
+  void (*kernel)(const void *, Part *);
+  int64_t parts, arguments[22];
 } Call;
-
-// OpenMP's barrier makes a system call each time, and a pass has hundreds of barriers.
-void barrier(Worker *worker) {
-  Team *team = worker->team;
-  long phase = atomic_load(&team->phase);
-  if (atomic_fetch_add(&team->arrivals, 1) + 1 == worker->count) {
-    atomic_store_explicit(&team->arrivals, 0, memory_order_relaxed);
-    atomic_store_explicit(&team->tickets, 0, memory_order_relaxed);
-    atomic_store_explicit(&team->phase, phase + 1, memory_order_release);
-    return;
-  }
-  for (int64_t spins = 0; atomic_load(&team->phase) == phase; spins++) {
-    if (spins < 1000) _mm_pause();
-    else sched_yield();
-  }
-}
 
 // Returns nonzero if a collective timed out.
 int run(const Call *calls, int count, int threads) {
-  Team team = {0};
-#pragma omp parallel num_threads(threads)
-  {
-    Worker worker = {&team, omp_get_thread_num(), omp_get_num_threads()};
-    for (int i = 0; i < count; i++) {
-      calls[i].kernel(calls[i].arguments, &worker);
-      barrier(&worker);
+  _Alignas(64) atomic_long taken = 0, done = 0;  // parts, numbered across all calls
+  atomic_int timed_out = 0;
+#pragma omp parallel num_threads(threads) if (count > 1 || calls->parts > 1)
+  for (long call = 0, first = 0, spins = 0; call < count;) {
+    long next = taken;
+    if (next >= first + calls[call].parts) {
+      first += calls[call++].parts;
+    } else if (done < first) {
+      if (++spins % 4096) _mm_pause();
+      else sched_yield();
+    } else if (atomic_compare_exchange_weak(&taken, &next, next + 1)) {
+      calls[call].kernel(calls[call].arguments, &(Part){next - first, calls[call].parts, &timed_out});
+      done++;
     }
   }
-  return team.timed_out;
+  return timed_out;
 }

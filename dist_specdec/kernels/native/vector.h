@@ -24,6 +24,7 @@ typedef __m256i Raw;
 typedef float Floats __attribute__((vector_size(4 * LANES), aligned(4), may_alias));
 typedef int32_t Ints __attribute__((vector_size(4 * LANES), aligned(4), may_alias));
 typedef uint32_t Words __attribute__((vector_size(4 * LANES), aligned(4), may_alias));
+typedef int16_t Halves __attribute__((vector_size(4 * LANES), aligned(4), may_alias));
 typedef uint16_t Bf16;
 
 // Runs `call` with `n`, from 1 to TILE_ROWS, as the constant ROWS, so that its loops unroll.
@@ -61,17 +62,11 @@ INLINE void store_up_to(float *p, Floats v, int64_t n) {
 INLINE Floats load_bf16(const void *p) {
   return (Floats)((Words)_mm512_cvtepu16_epi32(_mm256_loadu_si256(p)) << 16);
 }
-INLINE Floats load_int8(const void *p) {
-  return _mm512_cvtepi32_ps(_mm512_cvtepi8_epi32(_mm_loadu_si128(p)));
-}
 INLINE float lane_sum(Floats v) { return _mm512_reduce_add_ps(v); }
 INLINE float lane_max(Floats v) { return _mm512_reduce_max_ps(v); }
 #else
 INLINE Floats load_bf16(const void *p) {
   return (Floats)((Words)_mm256_cvtepu16_epi32(_mm_loadu_si128(p)) << 16);
-}
-INLINE Floats load_int8(const void *p) {
-  return _mm256_cvtepi32_ps(_mm256_cvtepi8_epi32(_mm_loadl_epi64(p)));
 }
 INLINE float lane_sum(Floats v) {
   return ((v[0] + v[4]) + (v[2] + v[6])) + ((v[1] + v[5]) + (v[3] + v[7]));
