@@ -36,8 +36,10 @@ class Cost:
         index = bisect_left(sizes, size)
         if index == len(sizes):
             return self._level * shape[sizes[-1]] * (size / sizes[-1]) ** 0.1
+        if self._seen.get(size) == 1:  # that pass also paid for setting the size up
+            return self._level * shape[size] * 0.75
         if index == 0:
-            return self._level * shape[sizes[0]] * (size / sizes[0]) ** 0.5
+            return self._level * shape[sizes[0]] * size / sizes[0]
         low, high = sizes[index - 1], sizes[index]
         return self._level * (shape[low] + (shape[high] - shape[low]) * (size - low) / (high - low))
 
@@ -143,8 +145,8 @@ class ChainPolicy:
         if chains and caught_up:
             self._draft.observe(len(chains), result.draft_s / max(chains))
         self._credit = min(0.0, self._credit + _PROBE_SHARE * wall)
-        # A probe that hits is followed up at once: only misses are rationed.
-        if self._probing and not any(accepted):
+        # An unexpected hit is followed up at once. Other probes are rationed.
+        if self._probing and not (any(accepted) and self._acceptance.rates()[0] < 0.5):
             self._credit -= result.draft_s + max(0, self._verify(rows) - self._verify(rows - 1))
 
 

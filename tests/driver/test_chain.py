@@ -1,0 +1,75 @@
+"""`chain: auto` on simulated costs and a simulated clock."""
+
+import pytest
+
+from tests.builders import local
+from tests.driver.simulation import Costs, Simulation, plain_output, simulated_plan
+from tests.models.oracles import proposals
+from tests.support import GEMMA, GEMMA_HEAD
+
+DRAFTERS = ["eagle3", "model"]
+CHEAP_ROWS = Costs()
+DEAR_ROWS = Costs(verify=4e-3, verify_row=1e-3, draft=0.5e-3, draft_row=0.1e-3)
+
+
+def speed(drafter, chain, accuracy, costs, streams=1, requests=12):
+    simulation = Simulation(simulated_plan(drafter, chain=chain), accuracy, costs)
+    tokens = 100 if streams == 1 else 40
+    for wave in range(requests):
+        for stream in range(streams):
+            simulation.submit([1 + wave, 1 + stream] * 20, max_tokens=tokens, ignore_eos=True)
+        simulation.run()
+    return requests * streams * tokens / simulation.clock
+
+
+@pytest.mark.parametrize("drafter", DRAFTERS)
+@pytest.mark.parametrize("costs", [CHEAP_ROWS, DEAR_ROWS], ids=["cheap rows", "dear rows"])
+@pytest.mark.parametrize("accuracy", [0.3, 0.5, 0.7, 0.9])
+def test_auto_nearly_matches_the_best_fixed_chain(drafter, costs, accuracy):
+    best = max(speed(drafter, chain, accuracy, costs) for chain in (0, 1, 2, 3, 4, 6, 9))
+    assert speed(drafter, "auto", accuracy, costs) >= 0.95 * best
+
+
+@pytest.mark.parametrize("drafter", DRAFTERS)
+def test_a_useless_drafter_costs_almost_nothing(drafter):
+    assert speed(drafter, "auto", 0, CHEAP_ROWS) >= 0.97 * speed(drafter, 0, 0, CHEAP_ROWS)
+
+
+@pytest.mark.parametrize("drafter", DRAFTERS)
+def test_a_batch_that_is_bound_by_arithmetic_decodes_plainly(drafter):
+    costs = Costs(verify=4e-3, verify_row=1e-3, draft=0.5e-3, draft_row=0.02e-3)
+    auto, plain = (speed(drafter, chain, 0.7, costs, 32, 3) for chain in ("auto", 0))
+    assert auto >= 0.97 * plain
+
+
+@pytest.mark.parametrize("drafter", DRAFTERS)
+def test_auto_backs_off_when_acceptance_collapses_and_returns_when_it_recovers(drafter):
+    """The simulated ranks check that a resting drafter has every row that a proposal reads."""
+    simulation = Simulation(simulated_plan(drafter, chain="auto"), 0.8)
+    job = simulation.submit([5, 6, 7], max_tokens=2000, ignore_eos=True)
+
+    def late_chains(accuracy):
+        simulation.ranks.accuracy = accuracy
+        return [simulation.step().work[0].chain for _ in range(200)][-60:]
+
+    assert min(late_chains(0.8)) >= 2
+    assert sum(late_chains(0.0)) <= 4
+    assert min(late_chains(0.8)) >= 2
+    simulation.run()
+    assert job.result.token_ids == plain_output([5, 6, 7], 0, 2000, ignore_eos=True)
+    assert simulation.ranks.most_taps <= 64 + 17
+
+
+@pytest.mark.parametrize("draft", [GEMMA, GEMMA_HEAD], ids=["model", "eagle3"])
+def test_a_drafter_that_rested_proposes_what_an_uninterrupted_one_does(draft, monkeypatch):
+    """Rests of 5 and 150 rounds: within the lag that may wait, and through two flushes."""
+    script = iter([2] * 5 + [0] * 5 + [2] * 5 + [0] * 150 + [2] * 300)
+    monkeypatch.setattr("dist_specdec.driver.chain.ChainPolicy.choose", lambda *_: [next(script)])
+    params = {"max_tokens": 260, "ignore_eos": True, "trace": True}
+    with local(GEMMA, draft=draft, dtype="bfloat16") as engine:
+        rested, steady = (engine.generate("A class", chain=c, **params) for c in ("auto", 2))
+    assert rested.token_ids == steady.token_ids
+    ours, theirs = proposals(rested), proposals(steady)
+    shared = [known for known in ours if ours[known] and known in theirs]
+    assert len([known for known in shared if known > len(rested.prompt_token_ids) + 170]) >= 10
+    assert all(ours[known] == theirs[known] for known in shared)

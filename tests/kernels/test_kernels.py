@@ -1,0 +1,177 @@
+"""Each backend against fp64 arithmetic written out here, and against itself for row invariance."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from scipy import stats
+
+from dist_specdec.kernels.interface import Batch, Heads, PagedKv, key_ids
+from dist_specdec.kernels.native.backend import NativeKernels
+from dist_specdec.kernels.native.build import Unavailable, load_library
+from dist_specdec.kernels.native.packing import Format
+from dist_specdec.kernels.torch_backend import TorchKernels
+from dist_specdec.parallel.group import Group
+from dist_specdec.spec.caches import PAGE
+from dist_specdec.spec.shapes import AttentionShape, Rope
+from tests.support import skip_unless
+
+NATIVE = ["native", "haswell"]  # this machine's vectors, and AVX2
+BACKENDS = [*NATIVE, "torch", "torch without oneDNN"]
+DTYPES = [torch.float32, torch.bfloat16]
+
+
+def make(backend, dtype=torch.bfloat16):
+    torch.manual_seed(0)
+    if backend in NATIVE:
+        try:
+            return NativeKernels(dtype, load_library(backend))
+        except Unavailable as reason:
+            skip_unless(False, str(reason))
+    kernels = TorchKernels(torch.device("cpu"), dtype)
+    kernels._onednn &= backend == "torch"
+    return kernels
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("size", [(1, 1), (100, 77), (67, 202), (192, 1100)])
+def test_a_product_is_right_and_the_same_among_any_rows(backend, dtype, size):
+    kernels = make(backend, dtype)
+    weight, x = (torch.randn(size) / size[1] ** 0.5).to(dtype), torch.randn(300, size[1])
+    packed = kernels.pack(weight)
+    whole = kernels.linear(x, packed)
+    exact = x.to(dtype).double() @ weight.double().T
+    rounds_output = dtype == torch.bfloat16 and backend not in NATIVE
+    torch.testing.assert_close(whole.double(), exact, atol=2e-5, rtol=2**-8 * rounds_output)
+    for count in (1, 2, 5, 6, 7, 12, 13, 33):
+        assert torch.equal(kernels.linear(x[3 : 3 + count], packed), whole[3 : 3 + count])
+
+
+@pytest.mark.parametrize("backend", NATIVE)
+@pytest.mark.parametrize("rows", [1, 5, 6, 200])
+def test_twelve_bit_storage_gives_back_every_bit(backend, rows):
+    kernels = make(backend)
+    weight = (torch.randn(150, 200) * 0.02).bfloat16()
+    weight[0, :4] = torch.tensor([0, 1e-30, -3e-12, 1e-9])  # several patches in one step
+    weight[64, 199] = weight[149, 0] = 0
+    weight[70, 100] = 1e4  # leaves most of its row below the floor
+    weight[71] = 0
+    packed = kernels.pack(weight)
+    assert packed.format == Format.BFLOAT12 and packed.nbytes < 0.8 * 192 * 200 * 2
+    columns = [kernels.linear(part, packed) for part in torch.eye(200).split(rows)]
+    assert torch.equal(torch.cat(columns).T, weight.float())
+
+
+@pytest.mark.parametrize("backend", NATIVE)
+def test_a_pruned_matrix_stays_in_sixteen_bits(backend):
+    weight = torch.randn(64, 64).bfloat16() * (torch.rand(64, 64) > 0.5)
+    assert make(backend).pack(weight).format == Format.BFLOAT16
+
+
+@pytest.mark.parametrize("backend", NATIVE)
+@pytest.mark.parametrize("rows", [1, 12, 200])
+def test_eight_bit_weights_keep_four_bits_of_mantissa(backend, rows):
+    kernels = make(backend)
+    weight = (torch.randn(150, 200) * torch.logspace(-3, 1, 150)[:, None]).bfloat16()
+    packed = kernels.pack(weight, quantize=True)
+    read = torch.cat([kernels.linear(part, packed) for part in torch.eye(200).split(rows)]).T
+    weight = weight.float()
+    bound = torch.maximum(weight.abs() / 32, weight.abs().amax(1, keepdim=True) / 247)
+    assert packed.format == Format.FLOAT8 and ((read - weight).abs() <= bound).all()
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_a_table_gives_its_own_rows_and_zeros_for_the_rest(backend, dtype):
+    kernels = make(backend, dtype)
+    weight = torch.randn(70, 36).to(dtype)
+    table = kernels.pack_table(weight, kernels.pack(weight))
+    found = kernels.embed(torch.tensor([9, 10, 79, 80], dtype=torch.int32), table, 10, 2.0)
+    assert torch.equal(found, F.pad(2 * weight[[0, 69]].float(), (0, 0, 1, 1)))
+
+
+@pytest.mark.parametrize("backend", BACKENDS[:3])
+def test_rowwise_kernels_are_right_and_the_same_among_any_rows(backend):
+    kernels, weight = make(backend), torch.rand(202)
+    x = torch.randn(90, 202) * torch.logspace(-2, 2, 90)[:, None]
+    wide = x.double()
+    gate, up = wide.chunk(2, -1)
+    cases = [
+        (
+            lambda x: kernels.rms_norm(x, weight, 1e-3),
+            F.rms_norm(wide, [202], weight.double(), 1e-3),
+        ),
+        (lambda x: kernels.add(x, x, 0.7), wide * 1.4),
+        (lambda x: kernels.gated(x, "silu"), F.silu(gate) * up),
+        (lambda x: kernels.gated(x, "gelu_tanh"), F.gelu(gate, approximate="tanh") * up),
+        (lambda x: kernels.soft_cap(x, 30.0), 30 * torch.tanh(wide / 30)),
+        (lambda x: kernels.concat([x, -x]), torch.cat([wide, -wide], 1)),
+    ]
+    for run, exact in cases:
+        torch.testing.assert_close(run(x).double(), exact, atol=5e-6, rtol=5e-6)
+        assert torch.equal(torch.cat([run(part) for part in x.split(1)]), run(x))
+
+
+@pytest.mark.parametrize("backend", BACKENDS[:3])
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize(("dim", "window"), [(16, None), (80, 7), (64, 300), (512, None)])
+def test_attention_is_right_and_the_same_however_rows_are_split(backend, dtype, dim, window):
+    """Query heads 2 to 6 of 9, so both ends of this rank's share cut through a group of three."""
+    kernels, length = make(backend, dtype), 540
+    shape = AttentionShape(9, 3, dim, Rope(()), dim**-0.5, window)
+    heads = Heads(shape, range(2, 7), range(3), None, None, 1e-6)
+    qkv = torch.randn(length, 11 * dim).to(dtype).float()
+    still = torch.cat([torch.ones(length, dim // 2), torch.zeros(length, dim // 2)], 1)
+
+    def run(sizes):
+        pool = torch.full((40, 3, 2, PAGE * dim), torch.nan, dtype=dtype)  # stale rows are poison
+        kv, outputs = PagedKv(pool, torch.randperm(40).int()[None]), []
+        for rows in torch.arange(length).split(sizes):
+            batch = Batch(torch.stack([rows, rows, 0 * rows]).int())
+            queries = kernels.store_kv(qkv[rows], still[rows], heads, kv, batch)
+            outputs.append(kernels.attend(queries, heads, kv, batch))
+        return torch.cat(outputs)
+
+    q, k, v = qkv.double().view(length, 11, dim).transpose(0, 1).split([5, 3, 3])
+    age = torch.arange(length)[:, None] - torch.arange(length)
+    visible, read = (age >= 0) & (age < (window or length)), [0, 1, 1, 1, 2]
+    exact = F.scaled_dot_product_attention(q, k[read], v[read], visible).transpose(0, 1).flatten(1)
+    whole = run([length])
+    torch.testing.assert_close(whole.double(), exact, atol=2e-5, rtol=0)
+    assert torch.equal(run([1, 1, 250, 3, 2, 1, 5, 245, 1, 4, 27]), whole)
+
+
+@pytest.mark.parametrize("backend", BACKENDS[:3])
+def test_the_best_token_is_the_lowest_of_equals(backend):
+    scores = torch.full((4, 101), -2.0)
+    scores[0, [70, 21, 37]] = -1
+    scores[1, [100, 99]] = 3
+    scores[2, [5, 6]] = torch.tensor([-0.0, 0.0])
+    scores[3] = -torch.inf
+    keys = make(backend).best(scores, torch.arange(1000, 1101))
+    assert key_ids(keys).tolist() == [1021, 1099, 1005, 1000]
+    assert keys.argsort().tolist() == [3, 0, 2, 1]
+
+
+@pytest.mark.parametrize("backend", NATIVE)
+def test_noise_is_gumbel_and_the_same_on_every_backend(backend):
+    ids, stream = torch.arange(200_000), 2**64 - 12345
+    noise = make(backend).gumbel(stream, ids)
+    torch.testing.assert_close(noise, make("torch").gumbel(stream, ids), atol=1e-9, rtol=2e-7)
+    assert torch.equal(make(backend).gumbel(stream, ids[777:790]), noise[777:790])
+    assert stats.kstest(noise, "gumbel_r").pvalue > 0.01
+
+
+def test_a_replayed_pass_equals_the_eager_one_and_keeps_earlier_results():
+    kernels = make("native")
+    packed, traced = kernels.pack(torch.randn(128, 64).bfloat16()), []
+
+    def run(x, data):
+        traced.append(len(x))
+        return (kernels.add(x, kernels.gated(kernels.linear(x, packed), "silu")),)
+
+    replay = kernels.replayable(run, Group())
+    inputs = [(torch.randn(rows, 64), torch.zeros(3, rows)) for rows in (3, 2, 3, 3, 2)]
+    replayed = [replay(*each)[0] for each in inputs]
+    assert traced == [3, 2]
+    assert all(torch.equal(y, run(*each)[0]) for y, each in zip(replayed, inputs, strict=True))
