@@ -29,7 +29,10 @@ class RankLost(EngineError):
 
 
 class Ranks(Protocol):
-    """What a runtime provides. Any call but `stop` may raise `RankLost`."""
+    """What a runtime provides. Any call but `stop` may raise `RankLost`.
+
+    `progress` raises once the driver is closing, so every long wait calls it, a step's included.
+    """
 
     replaceable: bool  # `start` works again after `stop`
 
@@ -121,10 +124,11 @@ class Driver:
             raise self._failure or EngineError(self._reason())
         return started
 
-    def close(self) -> None:
+    def close(self, timeout: float | None = None) -> None:
+        """By default, waits out a step that runs in this process."""
         self._closing = True
         self._inbox.put(lambda: None)
-        self._thread.join(self._options.step_timeout + 30)
+        self._thread.join(timeout or self._options.step_timeout + 30)
 
     def _run(self) -> None:
         try:
@@ -165,6 +169,8 @@ class Driver:
         raise _Closing
 
     def _prepare_restart(self, lost: RankLost) -> None:
+        if self._closing:
+            raise _Closing
         if not self._ranks.replaceable:
             raise lost
         if self._restarts >= self._options.max_restarts:
@@ -194,6 +200,8 @@ class Driver:
         if self._closing:
             raise _Closing
         self._loaded = share
+        if self._state != "ready":  # no step is in flight, so a cancellation need not wait
+            self._drain_inbox()
 
     def _reason(self) -> str:
         return str(self._failure or "the engine is closed")

@@ -21,6 +21,7 @@ from dist_specdec.spec.request import Request
 log = logging.getLogger(__name__)
 
 _HEARTBEAT_S = 2
+_CLOSE_S = 2  # the driver's process ends next, so nothing is worth a longer wait
 SILENCE_S = 60  # after which either end gives the other up
 
 # A client sends (number, method, arguments). The server sends (number, value), where the value is
@@ -60,11 +61,11 @@ class DriverServer:
             outbox.put(notice)
 
     def close(self) -> None:
-        self._driver.close()
+        self._driver.close(_CLOSE_S)
         self._listener.close()
         for outbox, writer in list(self._writers.items()):
             outbox.put(_END)
-            writer.join(_HEARTBEAT_S)
+            writer.join(_CLOSE_S)
 
     def _accept(self) -> None:
         with contextlib.suppress(OSError):
@@ -89,7 +90,7 @@ class DriverServer:
             cancels[number] = None
             try:
                 cancel = self._driver.submit(arguments[0], partial(deliver, number))
-            except Error:
+            except Exception:
                 del cancels[number]
                 raise
             with lock:
@@ -107,6 +108,9 @@ class DriverServer:
                     outbox.put((number, call(number, method, arguments)))
                 except Error as error:
                     outbox.put((number, error))
+                except Exception as error:
+                    log.debug("A call to %s failed", method, exc_info=True)
+                    outbox.put((number, EngineError(f"{method} failed in the driver: {error!r}")))
         except ConnectionError:
             pass
         finally:
@@ -137,9 +141,8 @@ class RemoteDriver:
     def submit(self, request: Request, deliver: Deliver) -> Cancel:
         number = next(self._numbers)
         cancel = partial(self._outbox.put, (number, "cancel", ()))
-        self._receivers[number] = deliver
         try:
-            self._call(number, "submit", request)
+            self._call(number, "submit", request, deliver=deliver)
         except BaseException:
             self._receivers.pop(number, None)
             cancel()  # after Ctrl-C, the driver may have taken it
@@ -158,12 +161,16 @@ class RemoteDriver:
         self._link.close()
         self._reader.join(SILENCE_S)
 
-    def _call(self, number: int, method: str, *arguments: Any) -> Any:
+    def _call(
+        self, number: int, method: str, *arguments: Any, deliver: Deliver | None = None
+    ) -> Any:
         reply: Future[Any] = Future()
         with self._lock:
             if self._ended:
                 raise EngineError(self._ended)
             self._replies[number] = reply
+            if deliver:
+                self._receivers[number] = deliver
         self._outbox.put((number, method, arguments))
         return reply.result()  # the reader ends this wait if the driver falls silent
 
@@ -175,11 +182,12 @@ class RemoteDriver:
                     log.warning("%s", message.message)
                 elif message:
                     self._dispatch(*message)
-        except ConnectionError as error:
+        except Exception as error:  # whatever ends this thread must end every wait
             with self._lock:
                 self._ended = self._ended or f"the driver was stopped or died: {error}"
         self._outbox.put(_END)
-        for reply in self._replies.values():
+        for number, reply in self._replies.items():
+            self._receivers.pop(number, None)  # a request is refused or ended, never both
             reply.set_exception(EngineError(self._ended))
         for deliver in list(self._receivers.values()):
             deliver(Delta("", [], None, "error", Result("error", error=self._ended)))
