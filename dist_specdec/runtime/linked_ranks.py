@@ -15,8 +15,9 @@ from dist_specdec.runtime.link import Endpoint, Link, dial
 
 log = logging.getLogger(__name__)
 
-_GRACE_S = 1.0  # for the peers of a lost rank to report, which tells them apart from it
-_MIN_LOADING_SILENCE_S = 15
+POLL_S = 0.2
+_GRACE_S = 1.5  # for the peers of a lost rank to show life, which tells them apart from it
+_MIN_PATIENCE_S = 20
 _LOADING_STALL_S = 1800  # alive but reading nothing, which a download on a new host can be
 
 
@@ -27,6 +28,8 @@ class LinkedRanks:
 
     def __init__(self, timeout: float) -> None:
         self._timeout = timeout
+        self._patience = max(timeout, _MIN_PATIENCE_S)  # for a sign of life from a starting rank
+        self._progress: Callable[[float], None] = lambda share: None
         self._links: list[Link] = []
         self._infos: list[RankInfo] = []
         self._selector = selectors.PollSelector()
@@ -36,32 +39,34 @@ class LinkedRanks:
         raise NotImplementedError
 
     def start(self, progress: Callable[[float], None]) -> list[RankInfo]:
-        self._infos = []
+        self._infos, self._progress = [], progress
         for rank, endpoint in enumerate(self.spawn(progress)):
             try:
                 self._links.append(dial(endpoint, self._timeout))
             except ConnectionError as error:
                 raise self._lost([rank], f"could not be reached: {error}") from None
             self._selector.register(self._links[-1], selectors.EVENT_READ, rank)
-        self._infos, self._healthy = self._await_loading(progress), True
+        self._infos, self._healthy = self._await_loading(), True
         return self._infos
 
     def step(self, step: Step) -> StepResult:
-        began = time.monotonic()
+        deadline = time.monotonic() + self._timeout
         for rank, link in enumerate(self._links):
             try:
                 link.send(step)
             except ConnectionError:
-                raise self._lost([rank], "died") from None
+                raise self._lost([rank], "died or was cut off") from None
         results: dict[int, StepResult] = {}
-        while len(results) < len(self._links):
-            messages = self._receive(began + self._timeout - time.monotonic())
+        while True:
+            messages = self._receive(POLL_S)
             failures = {rank: m for rank, m in messages if isinstance(m, Failure)}
-            results |= {rank: m for rank, m in messages if rank not in failures}
-            overdue = time.monotonic() > began + self._timeout
-            if failures or (overdue and len(results) < len(self._links)):
+            results |= {rank: m for rank, m in messages if isinstance(m, StepResult)}
+            if len(results) == len(self._links):
+                return results[0]
+            if (overdue := time.monotonic() > deadline) or failures:
                 raise self._blame(set(results), failures, overdue)
-        return results[0]
+            if not any(isinstance(m, StepResult) for _, m in messages):
+                self._progress(1.0)
 
     def check(self) -> None:
         self._receive(0)
@@ -75,14 +80,13 @@ class LinkedRanks:
             link.close()
         self._links, self._healthy = [], False
 
-    def _await_loading(self, progress: Callable[[float], None]) -> list[RankInfo]:
-        silence = max(self._timeout, _MIN_LOADING_SILENCE_S)
+    def _await_loading(self) -> list[RankInfo]:
         infos: dict[int, RankInfo] = {}
         moved = time.monotonic()
         heard = dict.fromkeys(range(len(self._links)), moved)  # those still loading
         shares = [0.0] * len(self._links)
         while heard:
-            for rank, message in self._receive(_GRACE_S):
+            for rank, message in self._receive(POLL_S):
                 heard[rank] = time.monotonic()
                 if isinstance(message, Failure):
                     raise self._blame(set(infos), {rank: message}, overdue=False)
@@ -91,9 +95,10 @@ class LinkedRanks:
                     del heard[rank]
                 elif message.share > shares[rank]:
                     shares[rank], moved = message.share, time.monotonic()
-            progress(sum(shares) / len(shares))
-            if silent := [rank for rank, at in heard.items() if time.monotonic() > at + silence]:
-                raise self._lost(silent, f"fell silent for {silence:g} s while loading")
+            self._progress(sum(shares) / len(shares))
+            since = time.monotonic() - self._patience
+            if silent := [rank for rank, at in heard.items() if at < since]:
+                raise self._lost(silent, f"fell silent for {self._patience:g} s while loading")
             if time.monotonic() > moved + _LOADING_STALL_S:
                 raise self._lost(heard, f"loaded nothing for {_LOADING_STALL_S} s")
         return [infos[rank] for rank in sorted(infos)]
@@ -104,7 +109,7 @@ class LinkedRanks:
             try:
                 message = self._links[key.data].receive()
             except ConnectionError:
-                raise self._lost([key.data], "died") from None
+                raise self._lost([key.data], "died or was cut off") from None
             if isinstance(message, Error):  # the user's to mend; a restart would not help
                 raise message
             if not isinstance(message, Notice):
@@ -115,15 +120,21 @@ class LinkedRanks:
 
     def _blame(self, done: set[int], failures: dict[int, Failure], overdue: bool) -> RankLost:
         """A lost rank makes its peers fail too, so look for a death or a silence first."""
-        silent = set(range(len(self._links))) - done - set(failures)
+        late = set(range(len(self._links))) - done
+        silent, busy = late - set(failures), late - set(failures)
         until = time.monotonic() + _GRACE_S
-        while silent and time.monotonic() < until:
-            silent -= {rank for rank, _ in self._receive(until - time.monotonic())}
-        if failures and not (overdue and silent):
-            rank, failure = next(iter(failures.items()))
-            return self._lost([rank], f"failed: {failure.message}")
-        late = silent or set(range(len(self._links))) - done
-        return self._lost(late, f"did not answer within step_timeout ({self._timeout:g} s)")
+        while busy and time.monotonic() < until:
+            for rank, message in self._receive(POLL_S):
+                silent.discard(rank)
+                if not isinstance(message, Loading):
+                    busy.discard(rank)
+        if overdue and (busy or not failures):
+            what = f"did not answer within step_timeout ({self._timeout:g} s)"
+            return self._lost(silent or busy or late, what)
+        rank, failure = next(iter(failures.items()))
+        if silent:
+            return self._lost(silent, f"fell silent, and a peer failed: {failure.message}")
+        return self._lost([rank], f"failed: {failure.message}")
 
     def _lost(self, ranks: Iterable[int], what: str) -> RankLost:
         def name(rank: int) -> str:

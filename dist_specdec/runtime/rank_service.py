@@ -35,12 +35,16 @@ def serve_rank(
     open_store: Callable[[], dist.Store],
 ) -> bool:
     """Load, then run steps until the driver leaves. True if it said goodbye."""
+    heart = _Heart(link)
     try:
-        torch.set_num_threads(threads)
-        rank = _load(link, plans, index, local_index, open_store)
+        with heart:
+            torch.set_num_threads(threads)
+            device = choose_device(plans[0].options.device, local_index)
+            rank = Rank(plans, index, device, open_store(), heart.advance)
         link.send(rank.info)
         while (step := link.receive()) is not None:
-            result = rank.step(step)
+            with heart:
+                result = rank.step(step)
             if index:  # the driver takes rank 0's word; the others only report that they are done
                 result.outcomes = []
             link.send(result)
@@ -52,32 +56,36 @@ def serve_rank(
             link.send(error if isinstance(error, Error) else Failure(repr(error)))
             link.receive(_DRIVER_WAIT_S)  # stay, so that the driver can tell this from a death
         return False
+    finally:
+        heart.stop()
     leave_groups()
     return True
 
 
-def _load(
-    link: Link,
-    plans: Sequence[Plan],
-    index: int,
-    local_index: int,
-    open_store: Callable[[], dist.Store],
-) -> Rank:
-    progress, done = Loading(0.0), threading.Event()
+class _Heart:
+    """Beats inside its `with`, so that a rank which waits for a frozen peer is not blamed."""
 
-    def beat() -> None:
+    def __init__(self, link: Link) -> None:
+        self._link, self._share, self._busy = link, 0.0, False
+        self._lock, self._stopped = threading.Lock(), threading.Event()
+        threading.Thread(target=self._beat, daemon=True).start()
+
+    def __enter__(self) -> None:
+        self._busy = True
+
+    def __exit__(self, *_: object) -> None:
+        with self._lock:  # no beat may follow the answer
+            self._busy = False
+
+    def advance(self, share: float) -> None:
+        self._share = share
+
+    def stop(self) -> None:
+        self._stopped.set()
+
+    def _beat(self) -> None:
         with contextlib.suppress(ConnectionError):
-            while not done.wait(_HEARTBEAT_S):
-                link.send(progress)
-
-    def advance(share: float) -> None:
-        progress.share = share
-
-    heart = threading.Thread(target=beat, daemon=True)
-    heart.start()
-    try:
-        device = choose_device(plans[0].options.device, local_index)
-        return Rank(plans, index, device, open_store(), advance)
-    finally:
-        done.set()
-        heart.join()
+            while not self._stopped.wait(_HEARTBEAT_S):
+                with self._lock:
+                    if self._busy:
+                        self._link.send(Loading(self._share))

@@ -15,13 +15,11 @@ from dist_specdec.driver.loop import RankLost
 from dist_specdec.errors import ConfigError
 from dist_specdec.runtime.host import default_threads
 from dist_specdec.runtime.link import Endpoint
-from dist_specdec.runtime.linked_ranks import LinkedRanks
+from dist_specdec.runtime.linked_ranks import POLL_S, LinkedRanks
 from dist_specdec.runtime.ray.rank_actor import RankActor
 from dist_specdec.spec.plan import Plan
 
 _PLACEMENT_S = 15
-_MIN_START_S = 60
-_POLL_S = 0.2
 
 
 class RayRanks(LinkedRanks):
@@ -62,14 +60,13 @@ class RayRanks(LinkedRanks):
             actor.listen.remote(rank, bool(self._scratch), self._timeout): rank
             for rank, actor in enumerate(self._actors)
         }
-        answers, limit = {}, max(self._timeout, _MIN_START_S)
-        deadline = time.monotonic() + limit
+        answers, heard = {}, time.monotonic()  # ranks share cores, so each answer buys time
         while calls:
             progress(0)
-            if time.monotonic() > deadline:
-                raise self._lost(calls.values(), f"did not start within {limit:g} s")
-            for call in ray.wait(list(calls), timeout=_POLL_S)[0]:
-                rank = calls.pop(call)
+            if time.monotonic() > heard + self._patience:
+                raise self._lost(calls.values(), f"did not start within {self._patience:g} s")
+            for call in ray.wait(list(calls), timeout=POLL_S)[0]:
+                rank, heard = calls.pop(call), time.monotonic()
                 try:
                     answers[rank] = ray.get(call)
                 except ray.exceptions.RayError as error:
@@ -93,7 +90,7 @@ class RayRanks(LinkedRanks):
     def _place(self, progress: Callable[[float], None]) -> PlacementGroup:
         self._group = self._group or placement_group([self._bundle] * len(self._world), "PACK")
         deadline = time.monotonic() + _PLACEMENT_S
-        while not self._group.wait(_POLL_S):
+        while not self._group.wait(POLL_S):
             progress(0)
             if time.monotonic() > deadline:
                 self.release()
