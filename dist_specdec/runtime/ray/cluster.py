@@ -4,7 +4,8 @@ import logging
 import os
 import tempfile
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future
 from contextlib import contextmanager
 from typing import Any
 from unittest import mock
@@ -16,6 +17,8 @@ from dist_specdec.errors import ConfigError
 _QUIET: dict[str, Any] = {"logging_level": logging.ERROR, "log_to_driver": False}
 # Ray's switch for single-host use, which binds every service to loopback; and no usage report.
 _PRIVATE = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0", "RAY_USAGE_STATS_ENABLED": "0"}
+# A frozen rank's replacement waits until Ray resorts to SIGKILL, and a rank has nothing to save.
+_IMPATIENT = {"RAY_kill_worker_timeout_milliseconds": "1000"}
 
 
 class _Connection:
@@ -33,7 +36,9 @@ class _Connection:
         with self._lock:
             if not ray.is_initialized():
                 self._address, self._ours = address or os.environ.get("RAY_ADDRESS"), True
-                _join(self._address) if self._address else _embed()
+                # Ray would print each worker's death among the results on stdout.
+                with mock.patch("ray._private.worker.listen_error_messages"):
+                    _join(self._address) if self._address else _on_lasting_thread(_embed)
             elif self._ours and address not in (None, self._address):
                 raise ConfigError(f"this process already uses another Ray cluster than {address}")
             self._users += 1
@@ -56,9 +61,33 @@ def scratch_folder() -> tempfile.TemporaryDirectory[str]:
     return tempfile.TemporaryDirectory(dir=node.get_session_dir_path())
 
 
+def die_with_parent() -> None:
+    """Ray's workers watch for their parent's end themselves, which a frozen one cannot."""
+    if ray._private.utils.detect_fate_sharing_support_linux():
+        ray._private.utils.set_kill_on_parent_death_linux()
+
+
+def _on_lasting_thread(action: Callable[[], None]) -> None:
+    """Linux kills Ray's processes when the thread that started them ends."""
+    if threading.current_thread() is threading.main_thread():
+        return action()
+    done: Future[None] = Future()
+
+    def run() -> None:
+        try:
+            done.set_result(action())
+        except BaseException as error:
+            done.set_exception(error)
+        else:
+            threading.Event().wait()
+
+    threading.Thread(target=run, name="dist-specdec-ray", daemon=True).start()
+    done.result()
+
+
 def _embed() -> None:
     with (
-        mock.patch.dict(os.environ, _PRIVATE),
+        mock.patch.dict(os.environ, _PRIVATE | _IMPATIENT),
         mock.patch("ray._private.ray_constants.ENABLE_RAY_CLUSTER", False),
         # The API server asks cloud metadata hosts where it runs, and has no switch to stop that.
         mock.patch("ray._private.node.Node.start_api_server"),

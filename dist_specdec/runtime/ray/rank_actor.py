@@ -8,6 +8,7 @@ import ray
 
 from dist_specdec.runtime.host import use_interface_of
 from dist_specdec.runtime.link import LOOPBACK, Endpoint, Listener, forward_warnings
+from dist_specdec.runtime.ray.cluster import die_with_parent
 from dist_specdec.spec.plan import Plan
 
 if TYPE_CHECKING:
@@ -23,6 +24,9 @@ class RankActor:
         self, rank: int, embedded: bool, timeout: float
     ) -> "tuple[Endpoint, StoreAddress | None]":
         """Also returns the address of the ranks' store, if this rank hosts one."""
+        if embedded:
+            die_with_parent()
+        import dist_specdec.runtime.rank_service  # noqa: F401  (too slow for the handshake's wait)
         from dist_specdec.parallel.rendezvous import host_store
 
         host, address = own_address(embedded), None
