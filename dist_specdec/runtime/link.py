@@ -42,6 +42,8 @@ class Link:
         for option in ("TCP_KEEPIDLE", "TCP_KEEPINTVL", "TCP_KEEPCNT"):
             if hasattr(socket, option):
                 sock.setsockopt(socket.IPPROTO_TCP, getattr(socket, option), 6)
+        if hasattr(socket, "TCP_USER_TIMEOUT"):  # keep-alive rests while data awaits its receipt
+            sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, int(1000 * timeout) + 5000)
         self._connection = Connection(os.dup(sock.fileno()))
         self._limit_transfers(_HANDSHAKE_S)
         challenges = [answer_challenge, deliver_challenge]
