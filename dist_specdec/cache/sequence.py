@@ -17,7 +17,7 @@ class SequenceState:
         self._tallied = prompt_len
 
     def tally(self, drafts: Sequence[int], vocab: int, device: torch.device) -> Tensor:
-        """`[2, vocab]`: each token's count in the prompt, and in the output followed by `drafts`."""
+        """`[2, vocab]`: each token's count in the prompt, and in the output plus `drafts`."""
 
         def count(into: Tensor, tokens: Sequence[int]) -> None:
             ids = torch.tensor(tokens, dtype=torch.int64, device=device)

@@ -11,7 +11,7 @@ from dist_specdec.spec.validation import Settings, validate
 
 
 class DraftSettings(Settings):
-    """`auto` keeps the drafter's matrices in 8 bits where the kernels have it, in bf16 runs only."""
+    """`auto` keeps a bf16 drafter's matrices in 8 bits, where the kernels can."""
 
     quantize: Literal["auto", "none"] = "auto"
 

@@ -64,7 +64,7 @@ class BlockTable:
         return [NewPages(self.index, slot, first, fresh)] if fresh else []
 
     def commit(self, length: int) -> None:
-        """Rows below `length` are final. Only they move the window, so a rejection evicts nothing."""
+        """Rows below `length` are final. Only they move the window: a rejection evicts nothing."""
         if self._keys:
             for index in range(self._published, length // PAGE):
                 self.pool.publish(self.pages[index], self._key(index))

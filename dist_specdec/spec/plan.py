@@ -42,7 +42,7 @@ class Draft:
 
     @property
     def reads_target(self) -> bool:
-        """Then only the target's pass can feed it: its lag is bounded, its chain rows are guesses."""
+        """Then only the target's pass can feed it, and its chain's rows are never kept."""
         return bool(self.taps)
 
 

@@ -72,7 +72,7 @@ class Packer:
         return Packed(form, len(weight), weight.shape[1], data)
 
     def lossy(self, weight: Tensor) -> Packed:
-        """A byte a weight, `seeemmmm`, and a scale per output. Two vectors share a vector's lanes."""
+        """A byte a weight, `seeemmmm`, and a scale per output. Two vectors share one's lanes."""
         if weight.dtype != torch.bfloat16 or weight.shape[1] % 4:
             return self.plain(weight)
         data, parts = self._parts(weight, 8)
