@@ -17,7 +17,7 @@ from dist_specdec.spec.plan import Plan
 
 _NAMESPACE = "dist_specdec"
 _START_S = 120
-_STOP_S = 10
+_STOP_S = 4
 
 
 def open_driver(plans: Sequence[Plan], stack: ExitStack) -> DriverApi:
