@@ -1,5 +1,6 @@
 """Building a rank from plans: its groups, its shards and a runner per plan."""
 
+import ctypes
 import math
 import os
 import socket
@@ -79,6 +80,7 @@ class Rank:
                 runner.caches.append(KvCache(runner.plan, True, own.kernels, own.group))
                 build = DRAFTERS[draft.method]
                 runner.drafter = build(own, draft, runner.caches[-1], plan.target.shape.vocab)
+        _return_freed_memory()
         self.info = RankInfo(
             rank=rank,
             role=placement.role(rank),
@@ -95,13 +97,21 @@ class Rank:
         return self._runners[step.plan].step(step)
 
 
+def _return_freed_memory() -> None:
+    """glibc keeps the buffers that packing has freed, which can add half to a rank's size."""
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        trim(0)
+
+
 def _counter(checkpoints: list[Checkpoint], progress: Progress) -> Callable[[StoredTensor], None]:
     total = sum(math.prod(t.shape) for each in checkpoints for t in each.tensors.values())
     done = 0
 
     def on_read(tensor: StoredTensor) -> None:
         nonlocal done
-        done += math.prod(tensor.shape)
+        before, done = done, done + math.prod(tensor.shape)
+        if 16 * before // total != 16 * done // total:
+            _return_freed_memory()
         progress(min(1.0, done / total))
 
     return on_read

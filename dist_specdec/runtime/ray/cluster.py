@@ -19,6 +19,12 @@ _QUIET: dict[str, Any] = {"logging_level": logging.ERROR, "log_to_driver": False
 _PRIVATE = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0", "RAY_USAGE_STATS_ENABLED": "0"}
 # A frozen rank's replacement waits until Ray resorts to SIGKILL, and a rank has nothing to save.
 _IMPATIENT = {"RAY_kill_worker_timeout_milliseconds": "1000"}
+# Ranks wait for one another, so whatever takes a core from one of them stalls them all.
+_IDLE = {
+    "RAY_enable_metrics_collection": "0",
+    "RAY_raylet_report_resources_period_milliseconds": "1000",
+    "REPORTER_UPDATE_INTERVAL_MS": "600000",
+}
 
 
 class _Connection:
@@ -87,10 +93,11 @@ def _on_lasting_thread(action: Callable[[], None]) -> None:
 
 def _embed() -> None:
     with (
-        mock.patch.dict(os.environ, _PRIVATE | _IMPATIENT),
+        mock.patch.dict(os.environ, _PRIVATE | _IMPATIENT | _IDLE),
         mock.patch("ray._private.ray_constants.ENABLE_RAY_CLUSTER", False),
         # The API server asks cloud metadata hosts where it runs, and has no switch to stop that.
         mock.patch("ray._private.node.Node.start_api_server"),
+        mock.patch("ray._private.node.Node.start_log_monitor"),  # it would poll for no reader
     ):
         # Ray starts an idle worker for each CPU it is told of, and these ranks reserve none.
         ray.init(
