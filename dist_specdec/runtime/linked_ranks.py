@@ -65,8 +65,7 @@ class LinkedRanks:
                 return results[0]
             if (overdue := time.monotonic() > deadline) or failures:
                 raise self._blame(set(results), failures, overdue)
-            if not any(isinstance(m, StepResult) for _, m in messages):
-                self._progress(1.0)
+            self._progress(1.0)
 
     def check(self) -> None:
         self._receive(0)

@@ -47,7 +47,8 @@ def serve_rank(
                 result = rank.step(step)
             if index:  # the driver takes rank 0's word; the others only report that they are done
                 result.outcomes = []
-            link.send(result)
+            with contextlib.suppress(ConnectionError):  # its goodbye may be waiting to be read
+                link.send(result)
     except ConnectionError:
         return False
     except Exception as error:

@@ -73,11 +73,12 @@ def die_with_parent() -> None:
         ray._private.utils.set_kill_on_parent_death_linux()
 
 
-def _on_lasting_thread(action: Callable[[], None]) -> None:
+def _on_lasting_thread(action: Callable[[], object]) -> None:
     """Linux kills Ray's processes when the thread that started them ends."""
     if threading.current_thread() is threading.main_thread():
-        return action()
-    done: Future[None] = Future()
+        action()
+        return
+    done: Future[object] = Future()
 
     def run() -> None:
         try:
