@@ -1,6 +1,7 @@
 """Where the ranks of one engine find each other."""
 
 import socket
+import sys
 from datetime import timedelta
 
 import torch.distributed as dist
@@ -11,7 +12,7 @@ _PATIENCE = timedelta(minutes=5)
 StoreAddress = str | tuple[str, int]
 
 
-def host_store(host: str) -> tuple[dist.Store, StoreAddress]:
+def host_store(host: str) -> tuple[dist.Store, tuple[str, int]]:
     """Serve a store on one interface. The port is held from its choice to its use."""
     listener = socket.create_server((host, 0))
     port = listener.getsockname()[1]
@@ -30,3 +31,14 @@ def open_store(address: StoreAddress) -> dist.Store:
     if isinstance(address, str):
         return dist.FileStore(address, -1)
     return dist.TCPStore(*address, is_master=False, timeout=_PATIENCE)
+
+
+def main() -> None:
+    """Serve a store for torchrun's agents to meet at. Prints its port; ends with standard input."""
+    _store, (_, port) = host_store("0.0.0.0")
+    print(port, flush=True)
+    sys.stdin.read()
+
+
+if __name__ == "__main__":
+    main()

@@ -9,7 +9,8 @@ def default_threads(ranks: int) -> int:
     """An even share of the physical cores that this process may use."""
     logical = os.cpu_count() or 1
     allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else logical
-    return max(1, min(allowed, psutil.cpu_count(logical=False) or logical) // ranks)
+    granted = int(os.environ.get("SLURM_CPUS_ON_NODE", allowed))  # Slurm need not set an affinity
+    return max(1, min(allowed, granted, psutil.cpu_count(logical=False) or logical) // ranks)
 
 
 def use_interface_of(address: str) -> None:

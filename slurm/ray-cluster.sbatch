@@ -1,0 +1,66 @@
+#!/usr/bin/env bash
+# Generate on a Ray cluster that spans the job's nodes and ends with it. Failed ranks are replaced.
+#
+# Usage: sbatch [--nodes N] [--gpus-per-node N] slurm/ray-cluster.sbatch CONFIG [GENERATE ARGUMENT...]
+#SBATCH --job-name=dist-specdec
+#SBATCH --nodes=2
+#SBATCH --ntasks-per-node=1
+#SBATCH --cpus-per-task=4
+#SBATCH --requeue
+#SBATCH --open-mode=append
+set -euo pipefail
+(($#)) || { echo "error: give a config file, then generate's arguments" >&2; exit 2; }
+[[ ! -x .venv/bin/python ]] || PATH=$PWD/.venv/bin:$PATH
+
+unset RAY_ADDRESS
+RAY_AUTH_TOKEN=$(python -c 'import secrets; print(secrets.token_hex())')
+export RAY_AUTH_MODE=token RAY_AUTH_TOKEN RAY_USAGE_STATS_ENABLED=0
+
+# Runs one Ray node until SIGTERM, on free ports and with only what Slurm gave the job here.
+# Prints the cluster's address once the node is up. Two servers have no switch and are patched out:
+# the client server needs a fixed port, and the API server contacts Ray's statistics host and cloud
+# metadata hosts even with usage statistics off.
+ray_node() {
+  scratch=$(mktemp -d "${RAY_TMPDIR:-/tmp}/job.XXXXXX") || exit
+  # Ray has nothing to save, and its own shutdown can outlast the time that Slurm allows.
+  trap 'trap "" TERM; kill -KILL -- -$! 2>/dev/null || true; wait 2>/dev/null; rm -rf "$scratch"' EXIT
+  trap 'exit 0' TERM
+  setsid python -c 'from ray._private.node import Node; from ray.scripts.scripts import main
+Node.start_api_server = Node.start_ray_client_server = lambda *_, **__: None
+main()' start --block --temp-dir "$scratch" "$@" \
+    --num-cpus "$SLURM_CPUS_ON_NODE" --num-gpus "${SLURM_GPUS_ON_NODE:-0}" \
+    --object-store-memory $((80 << 20)) --min-worker-port 0 --max-worker-port 0 \
+    --dashboard-agent-listen-port 0 >"$scratch/log" 2>&1 &
+  until [[ -s $scratch/ray_current_cluster ]]; do
+    kill -0 $! 2>/dev/null || { cat "$scratch/log" >&2; exit 1; }
+    sleep 0.2
+  done
+  printf '%s\n' "$(<"$scratch/ray_current_cluster")"
+  wait $! || cat "$scratch/log" >&2
+}
+
+finish() {
+  set +e
+  kill -KILL "${engine-}" # its results are on disk as they finish
+  kill "$head"
+  scancel --signal TERM "$SLURM_JOB_ID" # reaches the workers, and not this script
+  wait
+} 2>/dev/null
+
+trap finish EXIT
+exec 3< <(ray_node --head --port 0 --include-dashboard false --no-monitor)
+head=$!
+read -r -t 300 -u 3 address || { echo "error: the Ray head did not start" >&2; exit 1; }
+
+if ((workers = SLURM_JOB_NUM_NODES - 1)); then
+  exec 4< <(srun --nodes "$workers" --ntasks "$workers" --exclude "$SLURMD_NODENAME" \
+    --cpus-per-task "$SLURM_CPUS_PER_TASK" \
+    bash -c "$(declare -f ray_node); ray_node \"\$@\"" bash --address "$address")
+  for _ in $(seq "$workers"); do
+    read -r -t 300 -u 4 || { echo "error: a Ray worker did not start" >&2; exit 1; }
+  done
+fi
+
+RAY_ADDRESS=$address python -m dist_specdec generate --config "$@" &
+engine=$!
+wait "$engine"
