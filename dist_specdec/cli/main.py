@@ -1,5 +1,6 @@
 """The program: its commands, and how errors become exit codes."""
 
+import io
 import logging
 import signal
 import sys
@@ -28,6 +29,8 @@ for command in (generate, bench, named.start, named.status, named.stop):
 
 def main() -> None:
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))  # clean up first
+    if isinstance(sys.stdout, io.TextIOWrapper):  # its encoding may lack a generated character
+        sys.stdout.reconfigure(errors="backslashreplace")
     if not (rank := torchrun_rank()):
         logger = logging.getLogger("dist_specdec")
         logger.addHandler(logging.StreamHandler())

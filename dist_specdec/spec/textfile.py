@@ -37,6 +37,6 @@ def _encoding(data: bytes) -> str:
         if data.startswith(mark):
             return encoding
     even, odd = data[0::2].count(0), data[1::2].count(0)
-    if even or odd:  # UTF-16 without a mark: the high byte of ASCII characters is zero
+    if max(even, odd) > len(data) / 8:  # UTF-16 without a mark: ASCII has a zero high byte
         return "utf-16-le" if odd > even else "utf-16-be"
     return "utf-8"

@@ -46,6 +46,10 @@ def test_plain_text_is_a_prompt_a_line_whatever_it_looks_like(tmp_path):
     ]
 
 
+def test_a_stray_nul_does_not_make_a_file_utf_16(tmp_path):
+    assert read(tmp_path, "a padded field\0\n", "p.txt")[0].request.prompt == "a padded field\0"
+
+
 def test_every_bad_line_is_reported_by_number(tmp_path):
     lines = ['{"prompt": "a",}', "", LINES[0], '{"promt": "a"}', '{"prompt": "a", "top_p": 2}', "7"]
     with pytest.raises(ConfigError) as caught:
