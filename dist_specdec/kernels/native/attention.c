@@ -1,4 +1,4 @@
-// Paged attention. For each KV head a page holds keys [head_dim, PAGE], then values [PAGE, head_dim].
+// Paged attention. For each KV head a page holds keys [dim, PAGE], then values [PAGE, dim].
 //
 // Keys are taken in spans that start at fixed positions, a key's lane is its position modulo LANES,
 // and a masked key adds exactly zero. So a query's sums do not depend on the queries in its tile.
@@ -103,7 +103,8 @@ INLINE void score(const int bytes, const int rows, Tile *t, int64_t from, int64_
       __builtin_prefetch(next + d * PAGE * bytes, 0, 2);
       UNROLL for (int i = 0; i < 2; i++) {
         Floats k = load_entries(bytes, page + ((d + i) * PAGE + key % PAGE) * bytes);
-        UNROLL for (int r = 0; r < rows; r++) sums[r] = fused(k, splat(t->queries[r][d + i]), sums[r]);
+        UNROLL for (int r = 0; r < rows; r++)
+          sums[r] = fused(k, splat(t->queries[r][d + i]), sums[r]);
       }
     }
     UNROLL for (int r = 0; r < rows; r++) {
@@ -136,7 +137,8 @@ INLINE void mix(const int bytes, const int rows, const int vectors, Tile *t, con
   const int64_t dim = t->cache->dim;
   Floats sums[TILE_ROWS][TILE_VECTORS];
   UNROLL for (int r = 0; r < rows; r++)
-    UNROLL for (int v = 0; v < vectors; v++) sums[r][v] = load(t->outputs[r] + d + v * LANES) * shrink[r];
+    UNROLL for (int v = 0; v < vectors; v++)
+      sums[r][v] = load(t->outputs[r] + d + v * LANES) * shrink[r];
   for (uint64_t key = from; key < to;) {
     const char *values = keys_at(t->cache, t->slot, key, t->head) + (PAGE * dim + d) * bytes;
     for (uint64_t stop = lesser(to, key / PAGE * PAGE + PAGE); key < stop; key++) {
@@ -155,7 +157,8 @@ INLINE void mix(const int bytes, const int rows, const int vectors, Tile *t, con
 
 INLINE void attend_tile(const int bytes, const int rows, Tile *t) {
   const int64_t dim = t->cache->dim;
-  const int64_t first = greater(0, t->positions[0] - t->window + 1), end = t->positions[rows - 1] + 1;
+  const int64_t first = greater(0, t->positions[0] - t->window + 1);
+  const int64_t end = t->positions[rows - 1] + 1;
   float peaks[TILE_ROWS], shrink[TILE_ROWS];
   Floats totals[TILE_ROWS] = {0};
   for (int r = 0; r < rows; r++) peaks[r] = MASKED, memset(t->outputs[r], 0, 4 * dim);
@@ -172,7 +175,8 @@ INLINE void attend_tile(const int bytes, const int rows, Tile *t) {
   }
   for (int r = 0; r < rows; r++) {
     const float scale = 1 / lane_sum(totals[r]);
-    for (int64_t d = 0; d < dim; d += LANES) store(t->outputs[r] + d, load(t->outputs[r] + d) * scale);
+    for (int64_t d = 0; d < dim; d += LANES)
+      store(t->outputs[r] + d, load(t->outputs[r] + d) * scale);
   }
 }
 

@@ -18,10 +18,12 @@ typedef struct {
 void survey(const Squeeze *a, Part *part) {
   const int64_t inputs = a->inputs, chunks = (inputs / 2 + CHUNK - 1) / CHUNK;
   FOR_MY_SHARE(panel, (a->outputs + PANEL - 1) / PANEL, part)
-    for (int64_t output = panel * PANEL; output < lesser(a->outputs, (panel + 1) * PANEL); output++) {
+    for (int64_t output = panel * PANEL, end = lesser(a->outputs, output + PANEL); output < end;
+         output++) {
       const Bf16 *row = a->matrix + output * inputs;
       Bf16 top = 15 * BINADE;
-      for (int64_t i = 0; i < inputs; i++) top = (row[i] & EXPONENT) > top ? row[i] & EXPONENT : top;
+      for (int64_t i = 0; i < inputs; i++)
+        top = (row[i] & EXPONENT) > top ? row[i] & EXPONENT : top;
       const Bf16 floor = a->floors[2 * output] = a->floors[2 * output + 1] = top - 15 * BINADE;
       for (int64_t chunk = 0; chunk < chunks; chunk++) {
         uint16_t misfits = 0;
@@ -44,7 +46,8 @@ static void squeeze_chunk(const Squeeze *a, int64_t panel, int64_t step, uint32_
     for (int i = 0; i < 2 * PANEL; i++) misfits += (Bf16)(own[i] & EXPONENT) < floors[i];
     for (int i = 0; misfits && i < 2 * PANEL; i++)
       if ((own[i] & EXPONENT) < floors[i]) *patch++ = (s * 2 * PANEL + i) << 16 | own[i];
-    for (int i = 0; i < 2 * PANEL; i++) own[i] = ((own[i] - floors[i]) & 0x07FF) | (own[i] & 0x8000);
+    for (int i = 0; i < 2 * PANEL; i++)
+      own[i] = ((own[i] - floors[i]) & 0x07FF) | (own[i] & 0x8000);
   }
   char *to = a->data + (panel * (a->inputs / 2) + step) * step_bytes(BFLOAT12);
   for (int64_t s = 0; s < steps; s += GROUP, to += 12 * LANES) {

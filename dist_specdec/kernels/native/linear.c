@@ -65,7 +65,8 @@ INLINE void multiply_tile(const int format, const int rows, Chunk *c, const floa
       sums[r][v] = fresh ? splat(0) : load(totals + r * PANEL + v * LANES);
   for (int64_t step = 0; step < c->steps; step += group) {
     if (format >= FLOAT8) decode(format, w, c, step, &patch);
-    else UNROLL for (int v = 0; v < TILE_VECTORS; v++) w[v] = load(c->weights + 4 * (step * PANEL + v * LANES));
+    else UNROLL for (int v = 0; v < TILE_VECTORS; v++)
+      w[v] = load(c->weights + 4 * (step * PANEL + v * LANES));
     UNROLL for (int g = 0; g < group; g++) {
       prefetch_step(c->prefetch + (step + g) * c->prefetch_stride, c->prefetch_stride);
       UNROLL for (int r = 0; r < rows; r++) {

@@ -22,8 +22,10 @@ void rms_norm(const Rows *a, Part *part) {
 
 void add(const Rows *a, Part *part) {
   const float scale = a->constant;
-  FOR_EACH_VECTOR(a, part)
-    store_up_to(a->y + i, (load_up_to(a->x + i, left) + load_up_to(a->other + i, left)) * scale, left);
+  FOR_EACH_VECTOR(a, part) {
+    Floats sum = load_up_to(a->x + i, left) + load_up_to(a->other + i, left);
+    store_up_to(a->y + i, sum * scale, left);
+  }
 }
 
 // Both activations are x sigmoid(z): z = x for SiLU, and twice the argument of tanh for GELU.
@@ -120,7 +122,7 @@ void gumbel(const Gumbel *a, Part *part) {
 }
 
 typedef struct {
-  float *sums;  // one a thread, so that the reads cannot be optimised away
+  float *sums;  // one a part, so that the reads cannot be optimised away
   const float *x;
   int64_t count;
 } Read;

@@ -24,7 +24,8 @@ int run(const Call *calls, int count, int threads) {
       if (++spins % 4096) _mm_pause();
       else sched_yield();
     } else if (atomic_compare_exchange_weak(&taken, &next, next + 1)) {
-      calls[call].kernel(calls[call].arguments, &(Part){next - first, calls[call].parts, &timed_out});
+      Part part = {next - first, calls[call].parts, &timed_out};
+      calls[call].kernel(calls[call].arguments, &part);
       done++;
     }
   }

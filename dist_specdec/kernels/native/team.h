@@ -1,6 +1,6 @@
-// Every kernel is `void name(const Arguments *, Part *)` and does one part of its work. Parts may run
-// in any order, on any thread. An Arguments struct has only 8-byte fields, in the order in which
-// backend.py passes them.
+// Every kernel is `void name(const Arguments *, Part *)` and does one part of its work. Parts may
+// run in any order, on any thread. An Arguments struct has only 8-byte fields, in the order in
+// which Python passes them.
 #pragma once
 #include <stdatomic.h>
 
