@@ -1,0 +1,155 @@
+"""A real Ray cluster: the head n1 has one CPU and the worker n2 has two. Clients run on n1."""
+
+import json
+import re
+import sys
+import time
+
+import pytest
+
+from tests.launch.lab import ADDRESSES, records, tokens, wait_for
+from tests.support import ROOT
+
+pytestmark = pytest.mark.cluster
+
+SCRIPT = ROOT / "launch" / "ray-job"
+CLI = [sys.executable, "-m", "dist_specdec"]
+ADDRESS = f"{ADDRESSES['n1']}:6379"
+# Waits until every client has attached, so that all of them are served at once.
+CLIENT = """
+import json, pathlib, sys, time
+import dist_specdec
+
+prompts, folder, me = pathlib.Path(sys.argv[1]), pathlib.Path(sys.argv[2]), sys.argv[3]
+with dist_specdec.connect("chat", address=sys.argv[4] or None) as engine:
+    (folder / me).touch()
+    while len(list(folder.iterdir())) < 3:
+        time.sleep(0.05)
+    results = engine.generate_many(map(json.loads, prompts.read_text().splitlines()))
+print(json.dumps([result.token_ids for result in results]))
+"""
+
+
+@pytest.fixture(scope="module", autouse=True)
+def cluster(lab):
+    # With this file and these variables the head attempts no report and no metadata request.
+    (lab.folder / "ray_bootstrap_config.yaml").write_text("{}")
+    quiet = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_USAGE_STATS_REPORT_URL": "off"}
+    common = ["ray", "start", "--block", "--num-gpus=0", f"--object-store-memory={80 << 20}"]
+    with pytest.MonkeyPatch.context() as patch, lab.tidied():
+        patch.setitem(lab.env, "RAY_AUTH_TOKEN", lab.token)
+        head = lab.n1.start(*common, "--head", "--num-cpus=1", **quiet)
+        head.until(lambda: "Ray runtime started" in head.out)
+        worker = lab.n2.start(*common, "--address", ADDRESS, "--num-cpus=2", **quiet)
+        worker.until(lambda: "Ray runtime started" in worker.out)
+        yield
+
+
+def engine_actors(lab):
+    return [line for line in lab.processes().values() if re.match("ray::(Rank|Driver)Actor", line)]
+
+
+def status(lab):
+    return json.loads(lab.n1.run(*CLI, "status", "chat", "--json").out)
+
+
+def test_a_job_across_two_hosts_gives_the_local_tokens(lab, work, tmp_path):
+    """Its files are where only the submitter sees them, and its arguments look like shell."""
+    hostile = f'it\'s "$(touch {tmp_path}/a)"; `touch {tmp_path}/b` $HOME *'
+    output = tmp_path / "all $results; *.jsonl"
+    config, prompts = (f"/run/tmp/my {each.name}" for each in (work.config, work.prompts))
+    lab.n1.run("cp", work.config, config)
+    lab.n1.run("cp", work.prompts, prompts)
+    hide = ["unshare", "--mount", "sh", "-ec", 'mount --bind /run/tmp /mnt; exec "$@"', "sh"]
+    job = lab.n1.run(
+        *[*hide, SCRIPT, "generate", "--tp", 3, "--output", output, "--stop", hostile],
+        *["--config", "/mnt/my a.yaml", "--prompts=/mnt/my b.jsonl"],
+    )
+    assert tokens(records(output)) == work.expected
+    assert list(tmp_path.iterdir()) == [output]
+    assert f"Results go to {output}" in job.err
+    wait_for(lambda: not engine_actors(lab), "the engine ends with its job", 15)
+
+
+def test_a_job_with_a_missing_file_is_refused_before_it_is_submitted(lab, work):
+    job = lab.n1.run(SCRIPT, "generate", "--config", work.config, "--prompts", "none.txt", code=2)
+    assert job.err == "error: cannot read none.txt: No such file or directory\n"
+
+
+def test_a_job_that_wants_too_much_fails_in_time_stating_wanted_and_available(lab, work):
+    job = lab.n1.start(
+        *[SCRIPT, "generate", "--config", work.config, "--prompt", "Hi"],
+        *["--tp", 2, "--threads", 4, "--device", "cuda"],
+    )
+    job.ends(1, within=60)
+    assert "wanted 8 CPU (4 for each rank), available 3 of 3" in job.out
+    assert "wanted 2 GPU (1 for each rank), available 0 of 0" in job.out
+
+
+class TestNamedEngine:
+    @pytest.fixture(scope="class", autouse=True)
+    @classmethod
+    def started(cls, lab, work):
+        job = lab.n1.run(SCRIPT, "start", "chat", "--config", work.config, "--tp", 2)
+        assert "chat is ready" in job.out
+        yield
+        lab.n1.run(*CLI, "stop", "chat")
+        assert "no engine is named 'chat'" in lab.n1.run(*CLI, "status", "chat", code=2).err
+        wait_for(lambda: not engine_actors(lab), "stop ends the driver and the ranks", 15)
+
+    def test_ranks_pack_onto_the_one_node_that_holds_them_away_from_the_client(self, lab):
+        current = status(lab)
+        assert current["state"] == "ready"
+        assert [rank["host"] for rank in current["ranks"]] == ["n2", "n2"]
+
+    def test_several_processes_attach_at_once_and_closing_only_detaches(self, lab, work, tmp_path):
+        before = status(lab)["ranks"]
+        clients = [
+            host.start(sys.executable, "-c", CLIENT, work.prompts, tmp_path, number, at, **env)
+            for number, (host, at, env) in enumerate(
+                [(lab.n1, "", {}), (lab.n1, "", {"RAY_ADDRESS": ADDRESS}), (lab.n2, ADDRESS, {})]
+            )
+        ]
+        assert [json.loads(client.ends().out) for client in clients] == [work.expected] * 3
+        shown = lab.n2.run(*CLI, "status", "chat", "--address", ADDRESS).out
+        assert shown.startswith("chat: ready\n0 running, 0 waiting")
+        assert all(f"on n2, pid {rank['pid']}," in shown for rank in before)
+
+    def test_a_rank_is_replaced_after_the_job_that_started_the_engine_is_over(self, lab):
+        lab.n2.run("sh", "-c", 'kill -KILL "$0"', status(lab)["ranks"][0]["pid"])
+
+        def recovered():
+            asked = lab.n1.run("sh", "-c", '"$@" || true', "sh", *CLI, "status", "chat")
+            return "chat: ready" in asked.out and "1 restarts" in asked.out
+
+        wait_for(recovered, "the restart")
+
+    def test_a_name_is_taken_once(self, lab, work):
+        again = lab.n1.run(*CLI, "start", "chat", "--config", work.config, code=2)
+        assert "an engine named 'chat' is running" in again.err
+
+    def test_a_client_without_the_token_is_refused(self, lab):
+        asked = lab.n1.run(*CLI, "status", "chat", code=2, RAY_AUTH_TOKEN="mistyped")
+        assert "token" in asked.err
+        assert "Traceback" not in asked.err
+
+
+def test_a_cut_link_is_survived_if_it_heals_and_is_an_error_if_not(lab, work, tmp_path):
+    output, timeout = tmp_path / "results", 4
+    run = lab.n1.start(
+        *[*CLI, "generate", "--address", ADDRESS, "--config", work.config, "--tp", 3],
+        *["--prompts", work.endless, "--output", output, "--max-batch", 3],
+        *["--step-timeout", timeout, "--max-restarts", 1],
+    )
+    run.until(lambda: records(output))
+    with lab.cut():
+        began = time.monotonic()
+        run.until(lambda: "restart 1 of 1" in run.err)
+        assert time.monotonic() - began < timeout + 10
+        done = len(records(output))
+    run.until(lambda: len(records(output)) > done + 6)
+    with lab.cut():
+        assert "max_restarts (1) is used up" in run.ends(1, within=timeout + 20).err
+    assert " on n2) " in run.err
+    assert all(each["token_ids"] == work.expected[each["index"] % 3] for each in records(output))
+    wait_for(lambda: not engine_actors(lab), "ranks that were cut off end", 60)
