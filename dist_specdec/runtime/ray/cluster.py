@@ -17,8 +17,12 @@ from dist_specdec.errors import ConfigError
 _QUIET: dict[str, Any] = {"logging_level": logging.ERROR, "log_to_driver": False}
 # Ray's switch for single-host use, which binds every service to loopback; and no usage report.
 _PRIVATE = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0", "RAY_USAGE_STATS_ENABLED": "0"}
-# A frozen rank's replacement waits until Ray resorts to SIGKILL, and a rank has nothing to save.
-_IMPATIENT = {"RAY_kill_worker_timeout_milliseconds": "1000"}
+_IMPATIENT = {
+    # A frozen rank's replacement waits until Ray resorts to SIGKILL, and ranks save nothing.
+    "RAY_kill_worker_timeout_milliseconds": "1000",
+    # Told of one CPU, Ray would start the ranks one after another.
+    "RAY_worker_maximum_startup_concurrency": str(os.cpu_count() or 1),
+}
 # Ranks wait for one another, so whatever takes a core from one of them stalls them all.
 _IDLE = {
     "RAY_enable_metrics_collection": "0",
