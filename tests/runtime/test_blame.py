@@ -1,0 +1,114 @@
+"""A lost rank stalls or fails its peers too, and the driver must name only the cause.
+
+The ranks are threads that run the real service over real links, around a scripted model.
+"""
+
+import queue
+import threading
+import time
+from contextlib import ExitStack
+from functools import partial
+from types import SimpleNamespace
+
+import pytest
+
+from dist_specdec.driver.loop import RankLost
+from dist_specdec.protocol import Step, StepResult
+from dist_specdec.results import RankInfo
+from dist_specdec.runtime import linked_ranks, rank_service
+from dist_specdec.runtime.link import LOOPBACK, Listener
+
+pytestmark = pytest.mark.cluster
+
+TIMEOUT = 1
+PLANS = [SimpleNamespace(options=SimpleNamespace(device="cpu"))]
+
+
+class ScriptedRanks(linked_ranks.LinkedRanks):
+    """In `phase`, each rank follows its script: answer, wait, raise, freeze or die."""
+
+    def __init__(self, phase, scripts):
+        super().__init__(TIMEOUT)
+        self._phase, self._scripts = phase, scripts
+        self._ends, self.over, self.goodbyes = {}, threading.Event(), queue.SimpleQueue()
+
+    def spawn(self, progress):
+        listeners = [Listener(LOOPBACK, TIMEOUT) for _ in self._scripts]
+        for index, listener in enumerate(listeners):
+            threading.Thread(target=self._serve, args=(listener, index), daemon=True).start()
+        return [listener.endpoint for listener in listeners]
+
+    def load(self, plans, index, *_):
+        self._act("loading", index)
+        info = RankInfo(index, "target", "here", 100 + index, "cpu", "torch", 1, 0)
+        return SimpleNamespace(info=info, step=partial(self._act, "step", index))
+
+    def _serve(self, listener, index):
+        link = self._ends[index] = rank_service.accept_driver(listener)
+        self.goodbyes.put(rank_service.serve_rank(link, PLANS, index, 0, 1, lambda: None))
+
+    def _act(self, phase, index, *_):
+        script = self._scripts[index] if phase == self._phase else "answer"
+        if script == "raise":
+            raise RuntimeError("a collective broke")
+        if script == "die":
+            time.sleep(0.2)  # just after a peer has felt it
+            self._ends[index].close()
+        if script == "freeze":
+            self._ends[index].send = lambda message: None
+        if script != "answer":
+            self.over.wait()
+        return StepResult([])
+
+
+@pytest.fixture
+def script(monkeypatch):
+    monkeypatch.setattr(linked_ranks, "_MIN_PATIENCE_S", 2)
+    monkeypatch.setattr(rank_service.torch, "set_num_threads", lambda count: None)
+
+    def make(phase, scripts):
+        ranks = ScriptedRanks(phase, scripts)
+        monkeypatch.setattr(rank_service, "Rank", ranks.load)
+        stack.callback(ranks.over.set)
+        stack.callback(ranks.stop)
+        return ranks
+
+    with ExitStack() as stack:
+        yield make
+
+
+@pytest.mark.parametrize(
+    ("phase", "scripts", "message"),
+    [
+        ("step", ["wait", "freeze", "wait"], r"^rank 1 \(.*\) did not answer within step_timeout"),
+        ("step", ["answer", "answer", "wait"], r"^rank 2 \(.*\) did not answer"),
+        ("step", ["raise", "wait", "die"], r"^rank 2 \(.*\) died"),
+        ("step", ["wait", "raise", "wait"], r"^rank 1 \(.*\) failed: .*a collective broke"),
+        ("loading", ["raise", "freeze", "wait"], r"^rank 1 fell silent, and a peer failed"),
+        ("loading", ["wait", "answer", "freeze"], r"^rank 2 fell silent for 2 s while loading"),
+    ],
+    ids=lambda value: "-".join(value) if isinstance(value, list) else value.partition("^")[0],
+)
+def test_only_the_rank_at_fault_is_named(script, phase, scripts, message):
+    ranks = script(phase, scripts)
+    with pytest.raises(RankLost, match=message) as caught:
+        ranks.start(lambda share: None)
+        ranks.step(Step())
+    assert str(caught.value).count("rank ") == 1
+
+
+def test_closing_abandons_a_step_and_its_rank_still_hears_the_goodbye(script):
+    ranks, closing = script("step", ["wait"]), threading.Event()
+
+    def progress(share):
+        if closing.is_set():
+            raise InterruptedError
+
+    ranks.start(progress)
+    closing.set()
+    with pytest.raises(InterruptedError):
+        ranks.step(Step())
+    ranks.stop()
+    time.sleep(0.5)  # its heartbeats meet a closed link
+    ranks.over.set()
+    assert ranks.goodbyes.get(timeout=10) is True
