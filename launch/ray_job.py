@@ -7,7 +7,6 @@ http://127.0.0.1:8265. This package, --config and --prompts are uploaded. Checkp
 
 import os
 import shutil
-import subprocess
 import sys
 import tempfile
 from functools import partial
@@ -15,6 +14,7 @@ from pathlib import Path
 from typing import Any
 
 import typer
+from ray.scripts.scripts import cli as ray_cli
 
 import dist_specdec
 from dist_specdec.cli.console import say
@@ -61,9 +61,11 @@ def _submit(command: str, /, **given: Any) -> None:
             say("Results go to the job's log, shown here; --output FILE keeps them and resumes")
         # Of two equal flags the last wins. `ray job submit` quotes every word for its shell.
         flags = [f"--{key.replace('_', '-')}={value}" for key, value in overrides.items()]
-        submit = [sys.executable, "-m", "ray.scripts.scripts", "job", "submit", "--address", server]
-        submit += ["--working-dir", folder, "--", *_ENTRYPOINT, *sys.argv[1:], *flags]
-        sys.exit(subprocess.call(submit))
+        submit = ["job", "submit", "--address", server, "--working-dir", folder]
+        try:
+            ray_cli.main([*submit, "--", *_ENTRYPOINT, *sys.argv[1:], *flags], prog_name="ray")
+        except ConnectionError as error:  # a refused token is one too
+            raise ConfigError(f"cannot use Ray's job server at {server}: {error}") from None
 
 
 def _stage(folder: Path, given: dict[str, Any]) -> dict[str, str]:

@@ -17,7 +17,7 @@ def print_tables(rows: Sequence[Row], ceiling: float | None) -> None:
     speeds = (
         [
             row.category,
-            row.label,
+            _label(row, rows),
             str(row.concurrency),
             f"{row.tokens_per_s:.1f}",
             f"{row.speedup:.2f}x" if row.speedup else "-",
@@ -32,7 +32,7 @@ def print_tables(rows: Sequence[Row], ceiling: float | None) -> None:
     console.print(_table([*heads, "identical"], speeds))
     costs = (
         [
-            row.label,
+            _label(row, rows),
             str(row.concurrency),
             *(f"{row.round_ms[part]:.2f}" for part in PARTS),
             f"{row.weight_gb_per_s:.1f}" + (f" of {ceiling:.1f}" if ceiling else ""),
@@ -41,6 +41,14 @@ def print_tables(rows: Sequence[Row], ceiling: float | None) -> None:
         if row.category == ALL
     )
     console.print(_table(["arm", "streams", *(f"{p} ms" for p in PARTS), "weights GB/s"], costs))
+
+
+def _label(row: Row, rows: Sequence[Row]) -> str:
+    if row.draft is None:
+        return "plain"
+    name = Path(row.draft).name
+    namesakes = {other.draft for other in rows if other.draft and Path(other.draft).name == name}
+    return f"{name if name and len(namesakes) == 1 else row.draft} x {row.chain}"
 
 
 def _table(heads: Sequence[str], lines: Iterable[Sequence[str]]) -> Table:
@@ -59,7 +67,9 @@ def plot(rows: Sequence[Row], path: Path) -> None:
     places = range(len(rows))
     bars = speed.barh(places, [row.tokens_per_s for row in rows], color="slategray")
     speed.bar_label(bars, [f"{row.speedup or 0:.2f}x" for row in rows], padding=3)
-    labels = [row.label + f", {row.concurrency} streams" * (row.concurrency > 1) for row in rows]
+    labels = [
+        _label(row, rows) + f", {row.concurrency} streams" * (row.concurrency > 1) for row in rows
+    ]
     speed.set_yticks(places, labels, parse_math=False)
     speed.set(xlabel="tokens/s", xmargin=0.15)
     for index, part in enumerate(PARTS):

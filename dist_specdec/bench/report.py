@@ -30,10 +30,6 @@ class Row:
     round_ms: dict[str, float]
     weight_gb_per_s: float  # the target's matrices over its pass's time
 
-    @property
-    def label(self) -> str:
-        return "plain" if self.draft is None else f"{self.draft.rpartition('/')[2]} x {self.chain}"
-
 
 def summarise(trials: Sequence[Trial], weight_bytes: int) -> list[Row]:
     """Rates and times are medians. Sets of several prompts mix categories, so have only `ALL`."""

@@ -21,10 +21,10 @@ class SequenceState:
 
         def count(into: Tensor, tokens: Sequence[int]) -> None:
             ids = torch.tensor(tokens, dtype=torch.int64, device=device)
-            into.index_add_(0, ids, torch.ones(len(ids), device=device))
+            into.index_add_(0, ids, into.new_ones(len(ids)))
 
         if self._tally is None:
-            self._tally = torch.zeros(2, vocab, device=device)
+            self._tally = torch.zeros(2, vocab, dtype=torch.float32, device=device)
             count(self._tally[0], self.tokens[: self.prompt_len])
         count(self._tally[1], self.tokens[self._tallied :])
         self._tallied = len(self.tokens)

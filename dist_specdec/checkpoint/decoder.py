@@ -10,6 +10,7 @@ from dist_specdec.checkpoint.config import refuse_features, section
 from dist_specdec.checkpoint.files import Folder, match_tensors
 from dist_specdec.errors import CheckpointError
 from dist_specdec.spec.plan import Checkpoint
+from dist_specdec.spec.shapes import ModelShape
 
 FAMILIES = {"gemma4": gemma4, "gemma4_text": gemma4, "llama": llama}
 
@@ -23,7 +24,8 @@ def naming(folder: Folder) -> Iterator[None]:
         raise folder.error(str(error)) from None
 
 
-def read_decoder(folder: Folder) -> Checkpoint:
+def read_shape(folder: Folder) -> ModelShape:
+    """From config.json alone, which costs no download of weights."""
     raw = folder.json("config.json")
     if "speculators_model_type" in raw:
         raise folder.error("this is a draft head, not a language model; pass it as the draft")
@@ -34,7 +36,15 @@ def read_decoder(folder: Folder) -> Checkpoint:
         )
     with naming(folder):
         refuse_features(raw, "quantization_config")
-        shape, text = family.read_shape(raw), section(raw, "text_config")
+        shape: ModelShape = family.read_shape(raw)
+    return shape
+
+
+def read_decoder(folder: Folder) -> Checkpoint:
+    raw, shape = folder.json("config.json"), read_shape(folder)
+    family = FAMILIES[shape.architecture]
+    with naming(folder):
+        text = section(raw, "text_config")
     stored = folder.tensors()
     if "lm_head.weight" in stored:  # fine-tuning can untie a head and leave the config as it was
         shape = replace(shape, tied_head=False)

@@ -1,7 +1,7 @@
 """From options to a checked plan, before anything is started."""
 
 from dist_specdec.checkpoint import draft_model, eagle3
-from dist_specdec.checkpoint.decoder import read_decoder
+from dist_specdec.checkpoint.decoder import read_decoder, read_shape
 from dist_specdec.checkpoint.files import Folder
 from dist_specdec.checkpoint.tokenizer import check_same_tokens, has_tokenizer, read_tokenizer
 from dist_specdec.errors import ConfigError
@@ -18,13 +18,14 @@ METHODS = {"eagle3": eagle3, "model": draft_model}
 def make_plan(options: Options) -> Plan:
     if options.method not in (known := ["auto", "none", *METHODS]):
         raise ConfigError(unknown("method", options.method, known))
+    # Whatever can be checked comes before the target's weights, which may be a long download.
     folder = Folder(options.target)
-    target = read_decoder(folder)
+    _check_target(options, read_shape(folder))
     tokenizer_folder = Folder(options.tokenizer_path) if options.tokenizer_path else folder
     tokenizer = read_tokenizer(tokenizer_folder)
-    draft = None
-    if options.draft and options.method != "none":
-        draft_folder = Folder(options.draft)
+    draft_folder = Folder(options.draft) if options.draft and options.method != "none" else None
+    target, draft = read_decoder(folder), None
+    if draft_folder:
         draft = _read_draft(draft_folder, target, options)
         if has_tokenizer(draft_folder):
             check_same_tokens(tokenizer, draft_folder)
@@ -47,12 +48,6 @@ def _read_draft(folder: Folder, target: Checkpoint, options: Options) -> Draft:
 
 def lay_out(options: Options, target: Checkpoint, draft: Draft | None, tokenizer: str) -> Plan:
     """Place the models on ranks and size their caches."""
-    _check_degree("tp", options.tp, target.shape)
-    if options.max_seq_len and options.max_seq_len > target.shape.max_positions:
-        raise ConfigError(
-            f"max_seq_len is {options.max_seq_len}, but the target supports "
-            f"{target.shape.max_positions} positions"
-        )
     dtype = options.dtype
     if dtype == "auto":
         dtype = "float32" if target.tensors["embed_tokens.weight"].dtype == "F32" else "bfloat16"
@@ -89,6 +84,15 @@ def lay_out(options: Options, target: Checkpoint, draft: Draft | None, tokenizer
         max_seq_len,
         draft_budget,
     )
+
+
+def _check_target(options: Options, shape: ModelShape) -> None:
+    _check_degree("tp", options.tp, shape)
+    if options.max_seq_len and options.max_seq_len > shape.max_positions:
+        raise ConfigError(
+            f"max_seq_len is {options.max_seq_len}, but the target supports "
+            f"{shape.max_positions} positions"
+        )
 
 
 def _check_degree(option: str, degree: int, shape: ModelShape) -> None:

@@ -14,7 +14,7 @@ import typer
 
 from dist_specdec.bench import display, report
 from dist_specdec.bench.sweep import PLAIN, Arm, spread, sweep
-from dist_specdec.cli.console import progress_bar
+from dist_specdec.cli.console import progress_bar, say
 from dist_specdec.cli.flags import Config, Json, Values, flags_of
 from dist_specdec.client.prompts_file import read_prompts
 from dist_specdec.client.starting import launch, plan_for
@@ -44,7 +44,9 @@ def bench(
     config: Config = None,
 ) -> None:
     """Time drafters and chain lengths against plain decoding, on one load of the target."""
-    options = load_options(config, {**engine, "prefix_cache": False})
+    options = load_options(
+        config, {**engine, "draft": draft[0] if draft else None, "prefix_cache": False}
+    )
     chains = dict.fromkeys(make_params({"chain": c.strip()}).chain for c in chain.split(","))
     sizes = _concurrencies(concurrency, options)
     _check_destinations(output, plot)
@@ -117,6 +119,9 @@ def _ceiling(ranks: list[RankInfo]) -> float | None:
     if any(rank.host != socket.gethostname() for rank in ranks):
         return None
     threads = min(sum(rank.threads for rank in ranks), os.cpu_count() or 1)
-    return measure_ceiling(ranks[0].device, threads) * (
-        1 if ranks[0].device == "cpu" else len(ranks)
-    )
+    try:
+        each = measure_ceiling(ranks[0].device, threads)
+    except (RuntimeError, AssertionError, OSError) as error:  # not worth losing the report for
+        say(f"The bandwidth ceiling could not be measured: {error}")
+        return None
+    return each if ranks[0].device == "cpu" else each * len(ranks)

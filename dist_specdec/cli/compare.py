@@ -20,7 +20,7 @@ class Comparison:
     def __str__(self) -> str:
         verdict = "lossless: identical to plain decoding"
         if not self.lossless:
-            gap = "too large to list" if self.logit_gap is None else f"{self.logit_gap:.3g}"
+            gap = "unknown" if self.logit_gap is None else f"{self.logit_gap:.3g}"
             verdict = (
                 f"differs from plain decoding at token {self.first_difference}, logit gap {gap}"
             )
@@ -41,7 +41,9 @@ def compare(driver: DriverApi, request: Request, result: Result) -> Comparison:
     pairs = enumerate(zip(result.token_ids, plain.token_ids, strict=False))
     position = next((index for index, (ours, theirs) in pairs if ours != theirs), None)
     if position is None:
-        return Comparison(True, speedup)
+        if (result.token_ids, result.text) == (plain.token_ids, plain.text):
+            return Comparison(True, speedup)
+        return Comparison(False, speedup, min(len(result.token_ids), len(plain.token_ids)))
     top = (plainly(max_tokens=position + 1, logprobs=1024).logprobs or [])[-1].top
     ours, theirs = result.token_ids[position], plain.token_ids[position]
     gap = top[theirs] - top[ours] if ours in top and theirs in top else None

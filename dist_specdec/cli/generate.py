@@ -14,7 +14,7 @@ from dist_specdec.cli import summary
 from dist_specdec.cli.compare import compare as compare_with_plain
 from dist_specdec.cli.console import progress_bar, say
 from dist_specdec.cli.flags import Config, Json, Values, flags_of
-from dist_specdec.cli.output_file import OutputFile, fingerprint
+from dist_specdec.cli.output_file import OutputFile, fingerprints
 from dist_specdec.client.batch import as_finished
 from dist_specdec.client.prompts_file import Entry, read_prompts
 from dist_specdec.client.starting import launch, plan_for
@@ -63,7 +63,7 @@ def generate(
             PromptEncoder(plan).encode(entries[0].request)  # refuse it before loading anything
         file, todo = None, dict(enumerate(entries))
         if output:
-            marks = [fingerprint(options.target, entry.request) for entry in entries]
+            marks = fingerprints(plan, (entry.request for entry in entries))
             file = stack.enter_context(closing(OutputFile(output, marks)))
             todo = {index: entry for index, entry in todo.items() if index not in file.finished}
             if file.finished:

@@ -5,22 +5,37 @@ import fcntl
 import hashlib
 import json
 import os
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any, BinaryIO
 
 from dist_specdec.errors import ConfigError
+from dist_specdec.spec.plan import Plan
 from dist_specdec.spec.request import Request
 
 FORMAT = 1
+_SAMPLES = 256
 _OPENING = b'{"format": '
 
 
-def fingerprint(target: str, request: Request) -> str:
-    """Covers what decides a result's tokens. Defaults are left out, so new ones change nothing."""
-    params = request.params.model_dump(exclude_defaults=True, exclude={"chain", "trace"})
-    content = json.dumps([Path(target).name, request.prompt, params], sort_keys=True, default=str)
-    return hashlib.sha256(content.encode()).hexdigest()[:16]
+def fingerprints(plan: Plan, requests: Iterable[Request]) -> list[str]:
+    """Of what decides each result. Defaults are left out, so that new ones change nothing.
+
+    The target is known by samples of its weight files, since a path says nothing of its contents.
+    """
+    model = hashlib.sha256(plan.dtype.encode())
+    for path in sorted({tensor.file for tensor in plan.target.tensors.values()}):
+        size = path.stat().st_size
+        with path.open("rb") as file:
+            for sample in range(_SAMPLES):
+                file.seek(size * sample // _SAMPLES)
+                model.update(file.read(4096))
+    marks = []
+    for request in requests:
+        params = request.params.model_dump(exclude_defaults=True, exclude={"chain", "trace"})
+        content = json.dumps([model.hexdigest(), request.prompt, params], sort_keys=True)
+        marks.append(hashlib.sha256(content.encode()).hexdigest()[:16])
+    return marks
 
 
 class OutputFile:
@@ -66,7 +81,9 @@ class OutputFile:
                     number, f"has format {version}, and this release reads {FORMAT}"
                 )
             if index not in range(len(self._fingerprints)) or request != self._fingerprints[index]:
-                raise self._refusal(number, "is for another prompt, target or set of parameters")
+                raise self._refusal(
+                    number, "is for another prompt, target, dtype or set of parameters"
+                )
             if not record.get("error") and index not in self.finished:
                 self.finished.add(index)
                 kept.append(line + b"\n")

@@ -45,10 +45,10 @@ def _items(text: str, named_json: bool) -> Iterator[tuple[int, Any]]:
     lines = [(number, line) for number, line in enumerate(text.split("\n"), 1) if line.strip()]
     if not lines:
         return
-    whole, first = _parse(text), lines[0][1].strip()
-    if isinstance(whole, list) and not (whole and all(type(each) is int for each in whole)):
+    whole, first = _parse(text), "".join(lines[0][1].split())
+    if isinstance(whole, list) and not _is_one_prompt(whole):
         yield from zip(_element_lines(text, len(whole)), whole, strict=True)
-    elif isinstance(whole, dict):
+    elif isinstance(whole, dict | list):
         yield lines[0][0], whole
     elif isinstance(whole, json.JSONDecodeError) and (first in "[{" or first.startswith("[{")):
         if all(isinstance(_parse(line), list) for _, line in lines):  # a conversation a line
@@ -69,6 +69,13 @@ def _parse(text: str) -> Any:
         return error
     except (RecursionError, ValueError) as error:
         return json.JSONDecodeError(str(error), text, 0)
+
+
+def _is_one_prompt(items: list[Any]) -> bool:
+    """Token ids or messages, rather than an array of prompts."""
+    return bool(items) and all(
+        type(each) is int or (isinstance(each, dict) and "role" in each) for each in items
+    )
 
 
 def _looks_like_a_request(line: str) -> bool:

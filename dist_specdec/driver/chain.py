@@ -51,7 +51,7 @@ class Cost:
         elif seen <= 3:  # a first pass at a size is slow, and noise only ever adds
             self._shape[size] = min(self._shape[size], seconds / self._level)
         else:
-            surprise = min(1.2, max(0.8, seconds / self(size)))
+            surprise = min(1.2, max(0.2, seconds / self(size)))
             if size == self._last:
                 self._level *= surprise**0.3
             else:
@@ -104,7 +104,7 @@ class ChainPolicy:
         self._draft = Cost()  # one draft step, by sequences
         self._acceptance = Acceptance()
         self._credit = 0.0  # seconds that probing may spend
-        self._asked = self._probing = False
+        self._asked = self._probing = self._untimed = False
         self._rounds = 0
 
     def choose(self, sequences: int, other_rows: int) -> list[int]:
@@ -117,11 +117,13 @@ class ChainPolicy:
             seconds = self._verify(other_rows + sequences * (1 + chain))
             seconds += chain * self._draft(sequences)
             speeds.append((other_rows + sequences * tokens) / seconds)
+            if speeds[-1] < 0.85 * max(speeds) and chain >= 3:
+                break
             reach *= rate
             tokens += reach
         best = speeds.index(max(speeds))
         if best == 0:
-            self._probing = self._credit >= 0
+            self._probing = self._credit >= 0 or self._untimed
             return [int(self._probing)] + [0] * (sequences - 1)
         self._rounds += 1
         turn, phase = divmod(self._rounds, _EXPLORE_EVERY)
@@ -144,6 +146,8 @@ class ChainPolicy:
         caught_up = all(each.draft_end - each.draft_start <= 1 + LONGEST for each in work)
         if chains and caught_up:
             self._draft.observe(len(chains), result.draft_s / max(chains))
+        # A probe that first had to catch up says nothing of the cost, so another follows it.
+        self._untimed = self._probing and not caught_up and not self._untimed
         self._credit = min(0.0, self._credit + _PROBE_SHARE * wall)
         # An unexpected hit is followed up at once. Other probes are rationed.
         if self._probing and not (any(accepted) and self._acceptance.rates()[0] < 0.5):

@@ -109,7 +109,8 @@ class TorchKernels(Kernels):
     def attend(self, queries: Tensor, heads: Heads, kv: PagedKv, batch: Batch) -> Tensor:
         outputs, row = [], 0
         for slot, positions in batch.runs:
-            step = max(1, _MAX_SCORES // (len(heads.queries) * positions.stop))
+            keys = min(positions.stop, (heads.shape.window or positions.stop) + len(positions))
+            step = max(1, _MAX_SCORES // (len(heads.queries) * keys))
             for start in range(0, len(positions), step):
                 part = positions[start : start + step]
                 outputs.append(self._attend(queries[row : row + len(part)], heads, kv, slot, part))

@@ -13,7 +13,9 @@ from dist_specdec.spec.sharding import head_share
 class Rotary:
     def __init__(self, shard: Shard, rope: Rope) -> None:
         self._kernels, self._scale = shard.kernels, rope.scale
-        self._frequencies = torch.tensor(rope.frequencies, device=shard.kernels.device)
+        self._frequencies = torch.tensor(
+            rope.frequencies, dtype=torch.float32, device=shard.kernels.device
+        )
 
     def __call__(self, batch: Batch) -> Tensor:
         return self._kernels.rotation(batch.positions, self._frequencies, self._scale)

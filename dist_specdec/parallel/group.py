@@ -76,7 +76,7 @@ def form_groups(
     dist.init_process_group(
         backend, store=store, rank=rank, world_size=len(members[0]), timeout=patience
     )
-    dist.barrier()
+    dist.barrier(device_ids=[device.index] if device.type == "cuda" else None)
     groups = {}
     for ranks in dict.fromkeys(ranks for ranks in members if ranks):
         processes = dist.new_group(list(ranks), timeout=limit)

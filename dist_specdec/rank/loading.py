@@ -4,7 +4,8 @@ import ctypes
 import math
 import os
 import socket
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 
 import torch
 import torch.distributed as dist
@@ -40,10 +41,22 @@ def choose_device(wanted: str, local_rank: int = 0) -> torch.device:
     return device
 
 
+@contextmanager
+def _explaining_lack_of_memory() -> Iterator[None]:
+    """A restart would only run out again."""
+    try:
+        yield
+    except torch.OutOfMemoryError as error:
+        raise ConfigError(
+            f"the weights and KV do not fit; lower kv_cache_memory or raise tp: {error}"
+        ) from None
+
+
 class Rank:
     """The plans share their target and placement, and differ only in their drafts."""
 
     @torch.inference_mode()
+    @_explaining_lack_of_memory()
     def __init__(
         self,
         plans: Sequence[Plan],

@@ -70,7 +70,7 @@ class Runner:
             return
         if taps is None:
             size = sum(each.rows for each in work), len(draft.taps) * self.plan.target.shape.hidden
-            taps = torch.empty(size, device=self.device)
+            taps = torch.empty(size, dtype=torch.float32, device=self.device)
         if placement.world != placement.target:
             taps = self.groups[placement.world].broadcast(taps, 0)
         if self.drafter:

@@ -1,6 +1,7 @@
 """Each torchrun process is a rank. The driver lives beside rank 0.
 
-Run as a module, this is torchrun itself, but with the exit code of the rank that failed.
+Run as a module, this is torchrun itself, but it leaves the program's arguments as they are
+and exits with the code of the rank that failed.
 """
 
 import itertools
@@ -146,8 +147,11 @@ def main() -> None:
 
     os.environ.setdefault("OMP_NUM_THREADS", "1")  # as torchrun would, less its warning
     logging.getLogger("torch.distributed.elastic.multiprocessing.api").disabled = True
+    arguments = run.parse_args(sys.argv[1:])
+    # torchrun expands `$$` and `${local_rank}`, in prompts too.
+    arguments.training_script_args = [a.replace("$", "$$") for a in arguments.training_script_args]
     try:
-        run.main()
+        run.run(arguments)
     except ChildFailedError as error:
         # A rank that torchrun stopped ends by SIGTERM, and is never the cause.
         stopped = (-signal.SIGTERM, 128 + signal.SIGTERM)

@@ -29,6 +29,9 @@ def read_text(path: Path) -> str:
         raise ConfigError(
             f"{path}, line {line}: not valid {encoding.upper()}; save the file as UTF-8"
         ) from None
+    if "\0" in text:
+        line = text.count("\n", 0, text.index("\0")) + 1
+        raise ConfigError(f"{path}, line {line}: a NUL character; save the file as UTF-8 text")
     return text.removeprefix("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
 
 
@@ -36,7 +39,8 @@ def _encoding(data: bytes) -> str:
     for mark, encoding in _MARKS:
         if data.startswith(mark):
             return encoding
+    # Without a mark, only mostly ASCII text shows itself as UTF-16, by its zero high bytes.
     even, odd = data[0::2].count(0), data[1::2].count(0)
-    if max(even, odd) > len(data) / 8:  # UTF-16 without a mark: ASCII has a zero high byte
+    if max(even, odd) > len(data) / 4:
         return "utf-16-le" if odd > even else "utf-16-be"
     return "utf-8"

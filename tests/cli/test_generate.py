@@ -1,11 +1,14 @@
 import fcntl
 import json
 import re
+import shutil
 
 import pytest
+import torch
 from tokenizers import Tokenizer
 
 from dist_specdec.layers.vocabulary import Vocabulary
+from tests.builders import EMBEDDING, variant
 from tests.support import GEMMA, GEMMA_HEAD, ROOT, expected_cases
 
 CASES = expected_cases(GEMMA_HEAD)
@@ -36,8 +39,6 @@ def test_the_answer_goes_to_stdout_and_the_figures_to_stderr(cli):
 
 
 def test_compare_reports_the_first_difference_and_its_logit_gap(cli, monkeypatch, gemma_oracle):
-    import torch
-
     logits = Vocabulary.logits
 
     def drifting(self, hidden):
@@ -93,6 +94,7 @@ def test_an_output_file_in_the_first_format_is_resumed_whole(cli, prompts, tmp_p
     [
         (lambda: b"my notes", [], "line 1 is not a result"),
         (STORED.read_bytes, ["--temperature", 1], "line 1 is for another prompt"),
+        (STORED.read_bytes, ["--dtype", "bfloat16"], "line 1 is for another prompt"),
         (lambda: STORED.read_bytes().replace(b'"format": 1', b'"format": 9'), [], "has format 9"),
     ],
 )
@@ -101,6 +103,13 @@ def test_a_file_from_elsewhere_is_left_as_it_is(cli, prompts, tmp_path, content,
     output.write_bytes(content())
     run = cli("generate", "--prompts", prompts, "--output", output, *flags)
     assert run.code == 2 and message in run.err and output.read_bytes() == content()
+
+
+def test_results_of_other_weights_under_the_same_name_are_not_resumed(cli, prompts, tmp_path):
+    tuned = variant(GEMMA, tmp_path / GEMMA.name, tensors={EMBEDDING: torch.zeros(1024, 96)})
+    output = shutil.copyfile(STORED, tmp_path / "out.jsonl")
+    run = cli("generate", "--prompts", prompts, "--output", output, "--target", tuned)
+    assert run.code == 2 and "is for another prompt, target" in run.err
 
 
 def test_two_runs_cannot_share_an_output_file(cli, prompts, tmp_path):

@@ -46,8 +46,8 @@ def test_plain_text_is_a_prompt_a_line_whatever_it_looks_like(tmp_path):
     ]
 
 
-def test_a_stray_nul_does_not_make_a_file_utf_16(tmp_path):
-    assert read(tmp_path, "a padded field\0\n", "p.txt")[0].request.prompt == "a padded field\0"
+def test_a_file_of_one_conversation_is_one_prompt(tmp_path):
+    assert [entry.request.prompt for entry in read(tmp_path, json.dumps(CHAT))] == [CHAT]
 
 
 def test_every_bad_line_is_reported_by_number(tmp_path):
@@ -68,6 +68,10 @@ def test_every_bad_line_is_reported_by_number(tmp_path):
         ('[\n "a",\n {"prompt": "b", "sed": 1}\n]', "utf-8", "line 3: unknown key 'sed'"),
         ('[\n "a",\n "b"\n "c"\n]', "utf-8", "line 4: not valid JSON"),
         ("one\ncafé", "latin-1", "line 2: not valid UTF-8"),
+        ("one\npadded\0\n", "utf-8", "line 2: a NUL character"),
+        ("Hello\n", "utf-32-le", "a NUL character"),
+        ("Почему небо синее?", "utf-16-le", "a NUL character"),
+        ('[ {"prompt": "a"},\n {"prompt": "b"}\n {"prompt": "c"} ]', "utf-8", "^[^\n]*line 3: not"),
         ("\n \n", "utf-8", "has no prompts"),
         ("[]", "utf-8", "has no prompts"),
     ],

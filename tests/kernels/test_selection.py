@@ -1,4 +1,5 @@
 import pytest
+import torch
 
 import dist_specdec
 from dist_specdec.kernels import selection
@@ -21,6 +22,20 @@ def test_without_a_compiler_the_engine_says_so_and_runs_on_torch(no_compiler, ca
         result = engine.generate(case["prompt_ids"], max_tokens=case["max_tokens"])
     assert result.token_ids == case["token_ids"]
     assert "slower torch kernels" in caplog.text
+
+
+def test_the_callers_default_dtype_changes_nothing():
+    def run():
+        with local(GEMMA, draft=GEMMA_HEAD, chain=2) as engine:
+            params = {"temperature": 1, "seed": 1, "frequency_penalty": 1, "logprobs": 3}
+            return engine.generate("A class " * 60, max_tokens=20, **params).logprobs
+
+    expected = run()
+    torch.set_default_dtype(torch.bfloat16)
+    try:
+        assert run() == expected
+    finally:
+        torch.set_default_dtype(torch.float32)
 
 
 def test_asking_for_native_kernels_without_a_compiler_is_an_error(no_compiler):

@@ -76,6 +76,11 @@ def test_a_job_with_a_missing_file_is_refused_before_it_is_submitted(lab, work):
     assert job.err == "error: cannot read none.txt: No such file or directory\n"
 
 
+def test_a_job_server_that_is_not_there_is_reported_plainly(lab):
+    job = lab.n2.run(SCRIPT, "status", "chat", code=2)
+    assert job.err.startswith("error: cannot use Ray's job server at http://127.0.0.1:8265")
+
+
 def test_a_job_that_wants_too_much_fails_in_time_stating_wanted_and_available(lab, work):
     job = lab.n1.start(
         *[SCRIPT, "generate", "--config", work.config, "--prompt", "Hi"],

@@ -107,7 +107,7 @@ def test_two_jobs_share_their_nodes_and_one_that_is_cut_short_leaves_nothing(
     lab, work, sbatch, tmp_path, nothing_is_left, script, ending
 ):
     """Both start at once. One gives the local tokens and ends, which the other outlives."""
-    short, long = tmp_path / "a $name; *", tmp_path / "long"
+    short, long = tmp_path / "a $$ ${local_rank}; *", tmp_path / "long"
     brief = sbatch(script, "--prompts", work.prompts, "--output", short)
     lasting = sbatch(script, "--prompts", work.endless, "--output", long, "--max-batch", 1)
     brief.ends("COMPLETED")

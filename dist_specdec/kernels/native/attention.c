@@ -97,20 +97,23 @@ INLINE void score(const int bytes, const int rows, Tile *t, int64_t from, int64_
   for (int64_t key = from; key < to; key += LANES) {
     const char *page = keys_at(t->cache, t->slot, key, t->head);
     const char *next = keys_at(t->cache, t->slot, lesser(key + PAGE, end - 1), t->head);
-    Floats sums[TILE_ROWS] = {0};
-    for (int64_t d = 0; d < dim; d += 2) {
-      __builtin_prefetch(page + half + d * PAGE * bytes, 0, 2);
-      __builtin_prefetch(next + d * PAGE * bytes, 0, 2);
-      UNROLL for (int i = 0; i < 2; i++) {
+    Floats sums[TILE_ROWS][TILE_VECTORS] = {0};  // several each, or every add would await the last
+    for (int64_t d = 0; d < dim; d += TILE_VECTORS) {
+      UNROLL for (int line = 0; line < TILE_VECTORS * PAGE * bytes; line += 64) {
+        __builtin_prefetch(page + half + d * PAGE * bytes + line, 0, 3);
+        __builtin_prefetch(next + d * PAGE * bytes + line, 0, 3);
+      }
+      UNROLL for (int i = 0; i < TILE_VECTORS; i++) {
         Floats k = load_entries(bytes, page + ((d + i) * PAGE + key % PAGE) * bytes);
         UNROLL for (int r = 0; r < rows; r++)
-          sums[r] = fused(k, splat(t->queries[r][d + i]), sums[r]);
+          sums[r][i] = fused(k, splat(t->queries[r][d + i]), sums[r][i]);
       }
     }
     UNROLL for (int r = 0; r < rows; r++) {
+      UNROLL for (int i = 1; i < TILE_VECTORS; i++) sums[r][0] += sums[r][i];
       Ints age = t->positions[r] - (int32_t)key - lane_numbers();
       Ints visible = (age >= 0) & (age < (int32_t)t->window);
-      store(&t->weights[r][key % SPAN], choose(visible, sums[r], splat(MASKED)));
+      store(&t->weights[r][key % SPAN], choose(visible, sums[r][0], splat(MASKED)));
     }
   }
 }

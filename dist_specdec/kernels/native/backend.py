@@ -116,7 +116,7 @@ class NativeKernels(Kernels):
         return keys
 
     def gumbel(self, stream: int, ids: Tensor) -> Tensor:
-        noise = torch.empty(len(ids))
+        noise = self._empty(1, len(ids))[0]
         self._call("gumbel", noise, ids, len(ids), stream)
         return noise
 
@@ -128,7 +128,7 @@ class NativeKernels(Kernels):
     def reader(self, size: int) -> Callable[[], None]:
         """A function that reads `size` bytes from memory like the weights', and does no more."""
         data = self._packer.allocate(size).view(torch.float32).fill_(1)
-        return partial(self._call, "read_all", torch.empty(self._call.threads), data, len(data))
+        return partial(self._call, "read_all", self._empty(1, self._call.threads), data, len(data))
 
     def _parts(self, x: Tensor) -> int:
         """A second thread does not pay for light work on a small input."""

@@ -62,10 +62,10 @@ class Caller:
         block is reused as soon as its tensor is dropped, which keeps a pass in the CPU's caches.
         """
         if not self._recording:
-            return torch.empty(rows, width)
+            return torch.empty(rows, width, dtype=torch.float32)
         size = 1 << (rows * width).bit_length()
         free = self._free_blocks[size]
-        block = free.pop() if free else torch.empty(size).numpy()
+        block = free.pop() if free else torch.empty(size, dtype=torch.float32).numpy()
         view = block[: rows * width].reshape(rows, width)
         weakref.finalize(view, free.append, block).atexit = False
         return torch.from_numpy(view)

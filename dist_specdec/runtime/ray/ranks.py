@@ -100,5 +100,6 @@ class RayRanks(LinkedRanks):
                     f"available {free.get(kind, 0):g} of {total.get(kind, 0):g}"
                     for kind, each in self._bundle.items()
                 )
-                raise ConfigError(f"Ray cannot place {len(self._world)} ranks: {counts}")
+                remedy = "; lower tp, or use --device cpu" if "GPU" in self._bundle else ""
+                raise ConfigError(f"Ray cannot place {len(self._world)} ranks: {counts}{remedy}")
         return self._group
