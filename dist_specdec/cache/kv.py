@@ -24,11 +24,12 @@ class KvCache:
             index: torch.zeros(table_size, dtype=torch.int32, device=kernels.device)
             for index in own.values()
         }
+        dtype = torch.float8_e4m3fn if plan.options.kv_cache_dtype == "float8" else kernels.dtype
         self.layers = []
         for layer in shape.layers:
             index, heads = own[layer.window], head_share(layer, group.rank, group.size)[1]
             size = plan.groups[index].pages, len(heads), 2, PAGE * layer.head_dim
-            self.layers.append(PagedKv(_pool(size, kernels), self._tables[index]))
+            self.layers.append(PagedKv(_pool(size, dtype, kernels.device), self._tables[index]))
 
     def assign(self, update: NewPages) -> None:
         if (table := self._tables.get(update.group)) is not None:
@@ -36,10 +37,10 @@ class KvCache:
             table[update.slot, entries] = torch.tensor(update.pages, dtype=torch.int32)
 
 
-def _pool(size: tuple[int, ...], kernels: Kernels) -> torch.Tensor:
-    if kernels.device.type != "cpu":
-        return torch.zeros(size, dtype=kernels.dtype, device=kernels.device)
+def _pool(size: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> torch.Tensor:
+    if device.type != "cpu":
+        return torch.zeros(size, dtype=dtype, device=device)
     # Anonymous memory is zero, and costs nothing until a page is first written.
-    length = math.prod(size) * kernels.dtype.itemsize
+    length = math.prod(size) * dtype.itemsize
     memory = mmap.mmap(-1, length, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
-    return torch.frombuffer(memory, dtype=kernels.dtype).view(size)
+    return torch.frombuffer(memory, dtype=dtype).view(size)

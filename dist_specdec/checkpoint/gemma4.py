@@ -102,6 +102,7 @@ def _attention(config: _Config, index: int) -> AttentionShape:
         scale=1.0,
         window=None if full else config.sliding_window,
         head_norms=True,
+        value_norm=True,
         values_from_keys=full and config.attention_k_eq_v,
     )
 

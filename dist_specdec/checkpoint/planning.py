@@ -51,7 +51,7 @@ def lay_out(options: Options, target: Checkpoint, draft: Draft | None, tokenizer
     dtype = options.dtype
     if dtype == "auto":
         dtype = "float32" if target.tensors["embed_tokens.weight"].dtype == "F32" else "bfloat16"
-    item_bytes = 4 if dtype == "float32" else 2
+    item_bytes = 1 if options.kv_cache_dtype == "float8" else 4 if dtype == "float32" else 2
 
     placement = Placement(range(options.tp), range(0))
     in_flight = max(options.max_batch_tokens, 1 + MAX_CHAIN)

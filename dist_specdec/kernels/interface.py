@@ -1,7 +1,8 @@
 """What layers may ask of a backend.
 
-Activations are contiguous fp32 `[rows, width]`; weights and KV have the engine's dtype. Every
-kernel is row-invariant: a row's result does not depend, by a single bit, on the rows beside it.
+Activations are contiguous fp32 `[rows, width]`. A product rounds both of its inputs to the engine's
+dtype, a quantized weight after expanding it, and sums in fp32. Every kernel is row-invariant: a
+row's result does not depend, by a single bit, on the rows beside it.
 """
 
 from abc import ABC, abstractmethod
@@ -14,6 +15,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
+from dist_specdec.checkpoint.quantized import Quantized
 from dist_specdec.parallel.group import Group
 from dist_specdec.spec.shapes import Activation, AttentionShape
 
@@ -23,10 +25,15 @@ _LOW = 0xFFFFFFFF
 
 
 class Batch:
-    """The packed rows of one pass: int32 `[3, rows]`. A sequence's rows are adjacent, in order."""
+    """The packed rows of one pass: int32 `[3, rows]`. A sequence's rows are adjacent, in order.
+
+    A row's horizon is the last position that it attends to: its own, unless `data` has a fourth row.
+    Horizons never fall within a sequence. A window counts back from the row's position.
+    """
 
     def __init__(self, data: Tensor) -> None:
-        self.tokens, self.positions, self.slots = data
+        self.tokens, self.positions, self.slots, *horizons = data
+        self.horizons = horizons[0] if horizons else self.positions
 
     @cached_property
     def runs(self) -> list[tuple[int, range]]:
@@ -57,6 +64,8 @@ class Heads:
 
 @dataclass(frozen=True)
 class PagedKv:
+    """The pool has the engine's dtype, or float8_e4m3fn: unscaled, and saturating at 448."""
+
     pool: Tensor  # [pages, kv heads, 2, PAGE x head_dim]; the backend arranges the last dimension
     table: Tensor  # int32 [slots, pages per sequence]
 
@@ -78,17 +87,18 @@ def key_scores(keys: Tensor) -> Tensor:
 
 class Kernels(ABC):
     name: str
+    capturable = False  # no kernel reads a value on the host, so a CUDA graph can hold a pass
 
     def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
         self.device, self.dtype = device, dtype
         self.weight_bytes = 0  # of the matrices packed so far: what a pass over them reads
 
     @abstractmethod
-    def pack(self, weight: Tensor, quantize: bool = False) -> Any:
+    def pack(self, weight: Tensor | Quantized, quantize: bool = False) -> Any:
         """Prepare `[outputs, inputs]` for `linear`. `quantize` permits a lossy format."""
 
     @abstractmethod
-    def pack_table(self, weight: Tensor, packed: Any = None) -> Any:
+    def pack_table(self, weight: Tensor | Quantized, packed: Any = None) -> Any:
         """Prepare `[vocab, hidden]` for `embed`, reusing its `packed` form where that can serve."""
 
     @abstractmethod
@@ -125,11 +135,14 @@ class Kernels(ABC):
     def store_kv(
         self, qkv: Tensor, rotation: Tensor, heads: Heads, kv: PagedKv, batch: Batch
     ) -> Tensor:
-        """Norm and rotate `[rows, q | k | v]`, write K and V, and return the scaled queries."""
+        """Norm and rotate `[rows, q | k | v]`, write K and V, and return the scaled queries.
+
+        `heads.kv` may be empty, for a layer that reads another's cache, and so may `heads.queries`.
+        """
 
     @abstractmethod
     def attend(self, queries: Tensor, heads: Heads, kv: PagedKv, batch: Batch) -> Tensor:
-        """Causal attention over the stored rows: `[rows, heads x head_dim]` in and out."""
+        """Attention over the stored rows: `[rows, heads x head_dim]` in and out."""
 
     @abstractmethod
     def all_reduce(self, x: Tensor, group: Group) -> Tensor:
@@ -140,8 +153,11 @@ class Kernels(ABC):
         """Each row's greatest `rank_keys` value. `ids` ascend."""
 
     @abstractmethod
-    def gumbel(self, stream: int, ids: Tensor) -> Tensor:
-        """Gumbel noise for each id: output `id + 1` of SplitMix64 seeded with `stream`."""
+    def gumbel(self, streams: Sequence[int], ids: Tensor) -> Tensor:
+        """Noise `[streams, n]`: from output `id + 1` of SplitMix64 seeded with the row's stream.
+
+        `ids` is int64 `[n]` or `[streams, n]`.
+        """
 
     def replayable(self, run: Pass, group: Group) -> Pass:
         """A faster `run`, which must compute with this backend's kernels and nothing else.

@@ -8,16 +8,20 @@ runs in fp64, whose reordering errors vanish when the result is rounded to fp32.
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from dist_specdec.checkpoint.quantized import Quantized
 from dist_specdec.kernels.interface import Batch, Heads, Kernels, PagedKv, rank_keys
+from dist_specdec.kernels.transfer import upload
 from dist_specdec.parallel.group import Group
 from dist_specdec.spec.caches import PAGE
 from dist_specdec.spec.shapes import Activation
 
 _MAX_SCORES = 1 << 25  # attention scores held at once
+_MAX_EXPANDED = 1 << 22  # quantized weights expanded at once
 
 
 def _signed(value: int) -> int:
@@ -38,14 +42,21 @@ class TorchKernels(Kernels):
             and torch.ops.mkldnn._is_mkldnn_bf16_supported()
         )
 
-    def pack(self, weight: Tensor, quantize: bool = False) -> Tensor:
+    def pack(self, weight: Tensor | Quantized, quantize: bool = False) -> Tensor | Quantized:
         self.weight_bytes += weight.nbytes
+        return weight if isinstance(weight, Quantized) else self._prepare(weight)
+
+    def _prepare(self, weight: Tensor) -> Tensor:
         return torch.ops.mkldnn._reorder_linear_weight(weight, 8) if self._onednn else weight
 
-    def pack_table(self, weight: Tensor, packed: Any = None) -> Tensor:
+    def pack_table(self, weight: Tensor | Quantized, packed: Any = None) -> Tensor | Quantized:
         return weight
 
-    def linear(self, x: Tensor, weight: Tensor) -> Tensor:
+    def linear(self, x: Tensor, weight: Tensor | Quantized) -> Tensor:
+        if isinstance(weight, Quantized):
+            step = max(1, _MAX_EXPANDED // weight.shape[1])
+            parts = (weight[n : n + step].expand() for n in range(0, len(weight), step))
+            return torch.cat([self.linear(x, self._prepare(p.to(self.dtype))) for p in parts], 1)
         rows, x = len(x), x.to(self.dtype)
         if self._onednn:
             x = x.repeat(2, 1) if rows == 1 else x  # one row takes another code path
@@ -57,10 +68,13 @@ class TorchKernels(Kernels):
             y = F.linear(x, weight)
         return y[:rows].float()
 
-    def embed(self, tokens: Tensor, table: Tensor, first: int, scale: float) -> Tensor:
+    def embed(self, tokens: Tensor, table: Tensor | Quantized, first: int, scale: float) -> Tensor:
         local = tokens - first
         held = (local >= 0) & (local < len(table))
-        return table[local * held].float() * scale * held[:, None]
+        rows = table[local * held]
+        if isinstance(rows, Quantized):
+            rows = rows.expand().to(self.dtype)
+        return rows.float() * scale * held[:, None]
 
     def rms_norm(self, x: Tensor, weight: Tensor | None, eps: float) -> Tensor:
         x = x.to(self._wide)
@@ -94,6 +108,7 @@ class TorchKernels(Kernels):
         if heads.shape.head_norms:
             q = self.rms_norm(q, heads.q_norm, heads.eps)
             k = self.rms_norm(k, heads.k_norm, heads.eps)
+        if heads.shape.value_norm:
             v = self.rms_norm(v, None, heads.eps)
         cos, sin = rotation[:, None].chunk(2, -1)
 
@@ -102,8 +117,11 @@ class TorchKernels(Kernels):
             return torch.cat([low * cos - high * sin, high * cos + low * sin], -1)
 
         pages = kv.table[batch.slots, batch.positions // PAGE]
-        entries = torch.stack([rotate(k), v], 2).to(self.dtype)
-        kv.pool.unflatten(-1, (PAGE, dim))[pages, :, :, batch.positions % PAGE] = entries
+        entries = torch.stack([rotate(k), v], 2)
+        if kv.pool.dtype == torch.float8_e4m3fn:
+            entries = entries.clamp(-448, 448)
+        rows = kv.pool.unflatten(-1, (PAGE, dim))
+        rows[pages, :kv_heads, :, batch.positions % PAGE] = entries.to(rows.dtype)
         return (rotate(q) * heads.shape.scale).flatten(1)
 
     def attend(self, queries: Tensor, heads: Heads, kv: PagedKv, batch: Batch) -> Tensor:
@@ -113,13 +131,18 @@ class TorchKernels(Kernels):
             step = max(1, _MAX_SCORES // (len(heads.queries) * keys))
             for start in range(0, len(positions), step):
                 part = positions[start : start + step]
-                outputs.append(self._attend(queries[row : row + len(part)], heads, kv, slot, part))
+                rows = slice(row, row + len(part))
+                horizons = batch.horizons[rows]
+                outputs.append(self._attend(queries[rows], heads, kv, slot, part, horizons))
                 row += len(part)
         return torch.cat(outputs)
 
-    def _attend(self, q: Tensor, heads: Heads, kv: PagedKv, slot: int, positions: range) -> Tensor:
+    def _attend(
+        self, q: Tensor, heads: Heads, kv: PagedKv, slot: int, positions: range, horizons: Tensor
+    ) -> Tensor:
         dim, window = heads.shape.head_dim, heads.shape.window or positions.stop
-        seen = torch.arange(max(0, positions.start - window + 1), positions.stop, device=q.device)
+        first = max(0, positions.start - window + 1)
+        seen = torch.arange(first, int(horizons[-1]) + 1, device=q.device)
         entries = kv.pool.unflatten(-1, (PAGE, dim))[
             kv.table[slot, seen // PAGE], :, :, seen % PAGE
         ]
@@ -129,9 +152,10 @@ class TorchKernels(Kernels):
         after = heads.kv.stop * heads.group - heads.queries.stop
         q = F.pad(q.to(self._wide), (before * dim, after * dim))
         q = q.view(len(positions), len(heads.kv), heads.group, dim)
-        age = seen[-len(positions) :, None, None] - seen
+        age = torch.arange(positions.start, positions.stop, device=q.device)[:, None, None] - seen
+        hidden = (seen > horizons[:, None, None]) | (age >= window)
         scores = torch.einsum("rhgd,hkd->hrgk", q, k)
-        weights = scores.masked_fill((age < 0) | (age >= window), -torch.inf).softmax(-1)
+        weights = scores.masked_fill(hidden, -torch.inf).softmax(-1)
         mixed = torch.einsum("hrgk,hkd->rhgd", weights, v).flatten(1, 2)
         return mixed[:, before : before + len(heads.queries)].flatten(1).float()
 
@@ -142,11 +166,12 @@ class TorchKernels(Kernels):
         values, columns = scores.max(-1)  # the first of equal maxima
         return rank_keys(values, ids[columns])
 
-    def gumbel(self, stream: int, ids: Tensor) -> Tensor:
+    def gumbel(self, streams: Sequence[int], ids: Tensor) -> Tensor:
         def shifted(z: Tensor, bits: int) -> Tensor:  # without the sign's extension
             return (z >> bits) & ((1 << 64 - bits) - 1)
 
-        z = (ids + 1) * _signed(0x9E3779B97F4A7C15) + _signed(stream)
+        seeds = upload([_signed(stream) for stream in streams], self.device, np.int64)
+        z = (ids + 1) * _signed(0x9E3779B97F4A7C15) + seeds[:, None]
         z = (z ^ shifted(z, 30)) * _signed(0xBF58476D1CE4E5B9)
         z = (z ^ shifted(z, 27)) * _signed(0x94D049BB133111EB)
         uniform = (shifted(z ^ shifted(z, 31), 12).double() + 0.5) * 2.0**-52

@@ -73,7 +73,7 @@ class Sampler:
             scores = scores / sampling.temperature
             if sampling.truncates:
                 scores, ids = self._truncate(scores, sampling)
-            scores = scores + self._kernels.gumbel(noise_stream(sampling.seed, position), ids)
+            scores = scores + self._kernels.gumbel([noise_stream(sampling.seed, position)], ids)[0]
         if sampling.truncates:  # the survivors come by score, not by id
             return rank_keys(scores, ids).max()
         return self._kernels.best(scores[None], ids)[0]

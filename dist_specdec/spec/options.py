@@ -52,14 +52,21 @@ class Options(Settings):
         "auto", description="auto, bfloat16 or float32."
     )
     threads: int | None = Field(None, ge=1, description="CPU threads per rank.")
-    kernels: Literal["auto", "native", "torch"] = Field(
-        "auto", description="auto, native (C, for x86-64) or torch."
+    kernels: Literal["auto", "native", "triton", "torch"] = Field(
+        "auto", description="auto, native (C, for x86-64), triton (for GPUs) or torch."
+    )
+    graphs: bool = Field(True, description="Replay recorded passes, as CUDA graphs on a GPU.")
+    load_format: Literal["auto", "random"] = Field(
+        "auto", description="auto, or random to time a model from its config alone."
     )
     exact: bool = Field(True, description="Use only kernels that are row-invariant.")
     max_seq_len: int | None = Field(
         None, ge=2, description="Prompt plus output; by default what model and KV memory allow."
     )
     kv_cache_memory: ByteSize = Field(ByteSize(2 << 30), description="KV per rank, such as 8GiB.")
+    kv_cache_dtype: Literal["auto", "float8"] = Field(
+        "auto", description="auto (the engine's dtype), or float8, which changes the output."
+    )
     prefix_cache: bool = Field(True, description="Reuse the KV of earlier prompts.")
     max_batch: int = Field(32, ge=1, le=4096, description="Sequences that run at once.")
     max_batch_tokens: int = Field(512, ge=1, description="Tokens per pass, not counting drafts.")
@@ -90,7 +97,7 @@ def _spell(values: Mapping[str, Any]) -> dict[str, Any]:
     spelt = {}
     for written, value in values.items():
         key = str(written).lstrip("-").replace("-", "_")
-        if key in ("no_exact", "no_prefix_cache") and isinstance(value, bool):
+        if key in ("no_exact", "no_graphs", "no_prefix_cache") and isinstance(value, bool):
             key, value = key.removeprefix("no_"), not value
         if value is not None or key not in Options.model_fields:
             spelt[key] = value

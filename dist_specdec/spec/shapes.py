@@ -22,7 +22,8 @@ class AttentionShape:
     rope: Rope
     scale: float
     window: int | None = None  # keys seen, the query's own included
-    head_norms: bool = False  # RMS-norm each head of Q, K and (without a weight) V
+    head_norms: bool = False  # RMS-norm each head of Q and K
+    value_norm: bool = False  # and of V, without a weight
     values_from_keys: bool = False  # no v_proj: V starts as the raw k_proj output
 
 

@@ -1,5 +1,7 @@
 """Each backend against fp64 arithmetic written out here, and against itself for row invariance."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -142,6 +144,30 @@ def test_attention_is_right_and_the_same_however_rows_are_split(backend, dtype, 
 
 
 @pytest.mark.parametrize("backend", BACKENDS[:3])
+@pytest.mark.parametrize("window", [None, 20])
+@pytest.mark.parametrize("horizons", [[259] * 10, range(249, 259)], ids=["block", "behind"])
+def test_queries_alone_attend_up_to_their_horizons(backend, window, horizons):
+    kernels, dim = make(backend, torch.float32), 32
+    shape = AttentionShape(4, 2, dim, Rope(()), dim**-0.5, window)
+    heads = Heads(shape, range(4), range(2), None, None, 1e-6)
+    kv = PagedKv(torch.full((20, 2, 2, PAGE * dim), torch.nan), torch.randperm(20).int()[None])
+    rows, entries, q = torch.arange(260), torch.randn(260, 4 * dim), torch.randn(10, 4 * dim)
+    still = torch.cat([torch.ones(260, dim // 2), torch.zeros(260, dim // 2)], 1)
+    stored = Batch(torch.stack([rows, rows, 0 * rows]).int())
+    kernels.store_kv(entries, still, replace(heads, queries=range(0)), kv, stored)
+    last = Batch(torch.tensor([[0] * 10, range(250, 260), [0] * 10, horizons]).int())
+    queries = kernels.store_kv(q, still[:10], replace(heads, kv=range(0)), kv, last)
+
+    k, v = entries.view(260, 4, dim).transpose(0, 1).chunk(2)
+    visible = (rows <= last.horizons[:, None]) & (last.positions[:, None] - rows < (window or 260))
+    exact = F.scaled_dot_product_attention(
+        q.view(10, 4, dim).transpose(0, 1), k, v, visible, enable_gqa=True
+    )
+    found = kernels.attend(queries, heads, kv, last)
+    torch.testing.assert_close(found, exact.transpose(0, 1).flatten(1), atol=2e-5, rtol=0)
+
+
+@pytest.mark.parametrize("backend", BACKENDS[:3])
 def test_the_best_token_is_the_lowest_of_equals(backend):
     scores = torch.full((4, 101), -2.0)
     scores[0, [70, 21, 37]] = -1
@@ -155,11 +181,12 @@ def test_the_best_token_is_the_lowest_of_equals(backend):
 
 @pytest.mark.parametrize("backend", NATIVE)
 def test_noise_is_gumbel_and_the_same_on_every_backend(backend):
-    ids, stream = torch.arange(200_000), 2**64 - 12345
-    noise = make(backend).gumbel(stream, ids)
-    torch.testing.assert_close(noise, make("torch").gumbel(stream, ids), atol=1e-9, rtol=2e-7)
-    assert torch.equal(make(backend).gumbel(stream, ids[777:790]), noise[777:790])
-    assert stats.kstest(noise, "gumbel_r").pvalue > 0.01
+    ids, streams = torch.arange(200_000), [2**64 - 12345, 7]
+    noise = make(backend).gumbel(streams, ids)
+    torch.testing.assert_close(noise, make("torch").gumbel(streams, ids), atol=1e-9, rtol=2e-7)
+    chosen = torch.tensor([[777, 5, 90], [3, 2, 1]])
+    assert torch.equal(make(backend).gumbel(streams, chosen), noise.gather(1, chosen))
+    assert stats.kstest(noise[0], "gumbel_r").pvalue > 0.01
 
 
 def test_a_replayed_pass_equals_the_eager_one_and_keeps_earlier_results():

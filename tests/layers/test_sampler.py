@@ -117,7 +117,7 @@ def test_the_token_is_the_argmax_of_transformers_scores_plus_noise(ranks):
     for own, (sampling, prompt, output, drafts) in zip(logits, cases, strict=True):
         scores = processed(own, sampling, prompt, output + drafts)
         stream = noise_stream(sampling.seed, len(prompt + output + drafts))
-        noise = KERNELS.gumbel(stream, torch.arange(vocab)) if sampling.temperature else 0
+        noise = KERNELS.gumbel([stream], torch.arange(vocab)) if sampling.temperature else 0
         expected.append(int((scores + noise).argmax()))
     assert on_ranks(ranks, logits, lambda s, x: s.sample(x, [row(*c) for c in cases])) == expected
 

@@ -26,7 +26,7 @@ typedef struct {
   Cache cache;
   float *queries;
   const float *qkv, *rotation, *q_norm, *k_norm;
-  int64_t values_from_keys;
+  int64_t values_from_keys, value_norm;
   double eps, scale;
 } Store;
 
@@ -64,7 +64,7 @@ void store_kv(const Store *a, Part *part) {
       if (a->k_norm) normalise(normed, k, a->k_norm, dim, a->eps), k = normed;
       rotate(turned, k, rotation, dim, 1);
       write_entries(keys + offset * bytes, PAGE, turned, dim, bytes);
-      if (a->k_norm) normalise(normed, v, NULL, dim, a->eps), v = normed;
+      if (a->value_norm) normalise(normed, v, NULL, dim, a->eps), v = normed;
       write_entries(keys + (PAGE + offset) * dim * bytes, 1, v, dim, bytes);
     }
   }
@@ -74,6 +74,7 @@ typedef struct {
   Cache cache;
   float *y;
   const float *queries;
+  const int32_t *horizons;
   int64_t window, group, absent;  // absent: queries of the first KV head that other ranks hold
 } Attend;
 
@@ -81,7 +82,7 @@ typedef struct {
 typedef struct {
   const Cache *cache;
   int64_t slot, head, window;
-  int32_t positions[TILE_ROWS];  // ascending
+  int32_t positions[TILE_ROWS], horizons[TILE_ROWS];  // ascending
   const float *queries[TILE_ROWS];
   float *outputs[TILE_ROWS];
   _Alignas(64) float weights[TILE_ROWS][SPAN];
@@ -111,8 +112,8 @@ INLINE void score(const int bytes, const int rows, Tile *t, int64_t from, int64_
     }
     UNROLL for (int r = 0; r < rows; r++) {
       UNROLL for (int i = 1; i < TILE_VECTORS; i++) sums[r][0] += sums[r][i];
-      Ints age = t->positions[r] - (int32_t)key - lane_numbers();
-      Ints visible = (age >= 0) & (age < (int32_t)t->window);
+      Ints keys = (int32_t)key + lane_numbers();
+      Ints visible = (keys <= t->horizons[r]) & (t->positions[r] - keys < (int32_t)t->window);
       store(&t->weights[r][key % SPAN], choose(visible, sums[r][0], splat(MASKED)));
     }
   }
@@ -161,7 +162,7 @@ INLINE void mix(const int bytes, const int rows, const int vectors, Tile *t, con
 INLINE void attend_tile(const int bytes, const int rows, Tile *t) {
   const int64_t dim = t->cache->dim;
   const int64_t first = greater(0, t->positions[0] - t->window + 1);
-  const int64_t end = t->positions[rows - 1] + 1;
+  const int64_t end = t->horizons[rows - 1] + 1;
   float peaks[TILE_ROWS], shrink[TILE_ROWS];
   Floats totals[TILE_ROWS] = {0};
   for (int r = 0; r < rows; r++) peaks[r] = MASKED, memset(t->outputs[r], 0, 4 * dim);
@@ -194,7 +195,7 @@ static void attend_rows(const Attend *a, int64_t kv_head, int64_t row, int64_t r
     for (int64_t i = 0; i < count; i++) {
       const int64_t own_row = row + (done + i) / heads;
       const int64_t offset = (own_row * c->heads + first + (done + i) % heads) * c->dim;
-      t.positions[i] = c->positions[own_row];
+      t.positions[i] = c->positions[own_row], t.horizons[i] = a->horizons[own_row];
       t.queries[i] = a->queries + offset, t.outputs[i] = a->y + offset;
     }
     if (c->item_bytes == 4) WITH_ROWS(count, attend_tile(4, ROWS, &t))

@@ -85,7 +85,7 @@ class NativeKernels(Kernels):
         shape = heads.shape
         q = self._empty(len(qkv), len(heads.queries) * shape.head_dim)
         tensors = q, qkv, rotation, heads.q_norm, heads.k_norm
-        constants = shape.values_from_keys, float(heads.eps), float(shape.scale)
+        constants = shape.values_from_keys, shape.value_norm, float(heads.eps), float(shape.scale)
         self._call("store_kv", *self._cache(heads, kv, batch), *tensors, *constants)
         return q
 
@@ -97,6 +97,7 @@ class NativeKernels(Kernels):
             *self._cache(heads, kv, batch),
             y,
             queries,
+            batch.horizons,
             *reach,
             parts=self._balanced(len(y) * len(heads.kv)),
         )
@@ -115,9 +116,10 @@ class NativeKernels(Kernels):
         self._call("best", keys, scores, ids, *scores.shape, parts=self._parts(scores))
         return keys
 
-    def gumbel(self, stream: int, ids: Tensor) -> Tensor:
-        noise = self._empty(1, len(ids))[0]
-        self._call("gumbel", noise, ids, len(ids), stream)
+    def gumbel(self, streams: Sequence[int], ids: Tensor) -> Tensor:
+        noise = self._empty(len(streams), ids.shape[-1])
+        for row, own, stream in zip(noise, ids.expand_as(noise), streams, strict=True):
+            self._call("gumbel", row, own, len(own), stream)
         return noise
 
     def replayable(self, run: Pass, group: Group) -> Pass:

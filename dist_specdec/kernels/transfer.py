@@ -1,0 +1,15 @@
+"""Sending values to the device without waiting for it."""
+
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+
+def upload(values: Any, device: torch.device, dtype: type[np.generic] = np.int32) -> Tensor:
+    """A blocking copy would wait for all of the GPU's queued work."""
+    host = torch.from_numpy(np.array(values, dtype))
+    if device.type == "cuda":
+        host = host.pin_memory()
+    return host.to(device, non_blocking=True)
