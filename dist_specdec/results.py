@@ -71,6 +71,7 @@ class RankInfo:
     kernels: str
     threads: int
     weight_bytes: int
+    kv_cache_memory: int | None = None  # as given, or as a GPU's free memory settled it
 
 
 @dataclass(frozen=True, slots=True)

@@ -161,11 +161,11 @@ class ThreadRanks:
         }
 
     def start(self, progress):
+        def load(rank):
+            return loading.Rank([self.plan], rank, torch.device("cpu"), None, progress)
+
         with _one_native_thread(), mock.patch.object(loading, "form_groups", self._groups):
-            self._ranks = [
-                loading.Rank([self.plan], rank, torch.device("cpu"), None, progress)
-                for rank in self.plan.placement.world
-            ]
+            self._ranks = list(self._pool.map(load, self.plan.placement.world))
         return [rank.info for rank in self._ranks]
 
     def step(self, step):

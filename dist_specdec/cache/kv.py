@@ -6,35 +6,42 @@ import mmap
 import torch
 
 from dist_specdec.kernels.interface import Kernels, PagedKv
+from dist_specdec.kernels.transfer import upload
 from dist_specdec.parallel.group import Group
 from dist_specdec.protocol import NewPages
-from dist_specdec.spec.caches import PAGE, pages_for
+from dist_specdec.spec.caches import BUCKETS, PAGE, pages_for
 from dist_specdec.spec.plan import Plan
 from dist_specdec.spec.sharding import head_share
 
 
 class KvCache:
-    """A pool per layer, and a block table per cache group. The driver decides what they hold."""
+    """A pool per layer, and a block table per cache group. The driver decides what they hold.
+
+    Past the driver's slots lie two spares, for warming up and for padding. All of their entries
+    name one page, past the driver's pages.
+    """
 
     def __init__(self, plan: Plan, draft: bool, kernels: Kernels, group: Group) -> None:
         shape = (plan.draft.checkpoint if draft and plan.draft else plan.target).shape
-        table_size = plan.options.max_batch, pages_for(plan.max_seq_len)
+        table_size = plan.options.max_batch + 2, pages_for(max(plan.max_seq_len, BUCKETS[-1]))
         own = {g.window: index for index, g in enumerate(plan.groups) if g.draft == draft}
         self._tables = {
             index: torch.zeros(table_size, dtype=torch.int32, device=kernels.device)
             for index in own.values()
         }
+        for index, table in self._tables.items():
+            table[-2:] = plan.groups[index].pages
         dtype = torch.float8_e4m3fn if plan.options.kv_cache_dtype == "float8" else kernels.dtype
         self.layers = []
         for layer in shape.layers:
             index, heads = own[layer.window], head_share(layer, group.rank, group.size)[1]
-            size = plan.groups[index].pages, len(heads), 2, PAGE * layer.head_dim
+            size = plan.groups[index].pages + 1, len(heads), 2, PAGE * layer.head_dim
             self.layers.append(PagedKv(_pool(size, dtype, kernels.device), self._tables[index]))
 
     def assign(self, update: NewPages) -> None:
         if (table := self._tables.get(update.group)) is not None:
             entries = slice(update.first, update.first + len(update.pages))
-            table[update.slot, entries] = torch.tensor(update.pages, dtype=torch.int32)
+            table[update.slot, entries] = upload(update.pages, table.device)
 
 
 def _pool(size: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> torch.Tensor:

@@ -1,11 +1,11 @@
 """What a rank knows about a sequence."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 
-import numpy as np
 import torch
 from torch import Tensor
 
+from dist_specdec.kernels.transfer import upload
 from dist_specdec.protocol import Sampling
 
 
@@ -16,18 +16,20 @@ class SequenceState:
         self._tally: Tensor | None = None
         self._tallied = prompt_len
 
-    def tally(self, drafts: Sequence[int], vocab: int, device: torch.device) -> Tensor:
+    def tally(self, drafts: Tensor | None, vocab: int, device: torch.device) -> Tensor:
         """`[2, vocab]`: each token's count in the prompt, and in the output plus `drafts`."""
 
-        def count(into: Tensor, tokens: Sequence[int]) -> None:
-            ids = torch.tensor(tokens, dtype=torch.int64, device=device)
+        def count(into: Tensor, ids: Tensor) -> None:
             into.index_add_(0, ids, into.new_ones(len(ids)))
 
         if self._tally is None:
             self._tally = torch.zeros(2, vocab, dtype=torch.float32, device=device)
-            count(self._tally[0], self.tokens[: self.prompt_len])
-        count(self._tally[1], self.tokens[self._tallied :])
-        self._tallied = len(self.tokens)
+            count(self._tally[0], upload(self.tokens[: self.prompt_len], device))
+        if self._tallied < len(self.tokens):
+            count(self._tally[1], upload(self.tokens[self._tallied :], device))
+            self._tallied = len(self.tokens)
+        if drafts is None:
+            return self._tally
         tally = self._tally.clone()
         count(tally[1], drafts)
         return tally
@@ -42,10 +44,10 @@ def pack_rows(runs: Iterable[tuple[int, int, list[int]]], device: torch.device) 
         tokens += own
         positions += range(start, start + len(own))
         slots += [slot] * len(own)
-    return torch.from_numpy(np.array([tokens, positions, slots], np.int32)).to(device)
+    return upload([tokens, positions, slots], device)
 
 
 def take_rows(x: Tensor, rows: list[int]) -> Tensor:
-    """`x[rows]` for ascending rows, without a copy where they are adjacent."""
-    adjacent = rows[-1] - rows[0] + 1 == len(rows)
-    return x[rows[0] : rows[-1] + 1] if adjacent else x[rows]
+    """`x[rows]`, without a copy where they are adjacent."""
+    adjacent = rows == list(range(rows[0], rows[0] + len(rows)))
+    return x[rows[0] : rows[-1] + 1] if adjacent else x[upload(rows, x.device)]

@@ -15,21 +15,21 @@ from dist_specdec.spec.validation import unknown
 METHODS = {"eagle3": eagle3, "model": draft_model}
 
 
-def make_plan(options: Options) -> Plan:
+def make_plan(options: Options, needs_tokenizer: bool = True) -> Plan:
     if options.method not in (known := ["auto", "none", *METHODS]):
         raise ConfigError(unknown("method", options.method, known))
     # Whatever can be checked comes before the target's weights, which may be a long download.
     folder = Folder(options.target)
     _check_target(options, read_shape(folder))
     tokenizer_folder = Folder(options.tokenizer_path) if options.tokenizer_path else folder
-    tokenizer = read_tokenizer(tokenizer_folder)
+    tokenizer = read_tokenizer(tokenizer_folder) if needs_tokenizer else None
     draft_folder = Folder(options.draft) if options.draft and options.method != "none" else None
     target, draft = read_decoder(folder), None
     if draft_folder:
         draft = _read_draft(draft_folder, target, options)
-        if has_tokenizer(draft_folder):
+        if tokenizer and has_tokenizer(draft_folder):
             check_same_tokens(tokenizer, draft_folder)
-        elif draft.checkpoint.shape.vocab != target.shape.vocab:
+        elif tokenizer and draft.checkpoint.shape.vocab != target.shape.vocab:
             raise draft_folder.error(
                 "its vocabulary size is not the target's, and it has no tokenizer.json to compare"
             )

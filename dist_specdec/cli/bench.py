@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Annotated
 
 import typer
+from pydantic import ByteSize
 
 from dist_specdec.bench import display, report
 from dist_specdec.bench.sweep import PLAIN, Arm, spread, sweep
@@ -52,7 +53,8 @@ def bench(
     _check_destinations(output, plot)
     entries = spread(read_prompts(prompts, params), num_prompts)
     drafts: list[str | None] = list(dict.fromkeys(draft)) if draft else [options.draft]
-    share = {"kv_cache_memory": options.kv_cache_memory // len(drafts)}
+    memory = options.kv_cache_memory
+    share = {"kv_cache_memory": memory and ByteSize(memory // len(drafts))}
     plans = [plan_for(options.model_copy(update={"draft": each, **share})) for each in drafts]
     encoder = PromptEncoder(min(plans, key=lambda plan: plan.max_seq_len))
     for entry in entries:

@@ -9,7 +9,7 @@ from typing import Annotated, Any
 
 import typer
 import yaml
-from pydantic import BaseModel, ByteSize
+from pydantic import BaseModel
 from pydantic.fields import FieldInfo
 
 from dist_specdec.errors import ConfigError
@@ -64,11 +64,10 @@ def _parameter(name: str, field: FieldInfo, panel: str) -> inspect.Parameter:
     elif typing.get_origin(field.annotation) in (list, dict):
         kind = list[str]
     default = field.default
-    shown = default.human_readable() if isinstance(default, ByteSize) else str(default)
     plain = field.is_required() or not default or kind is bool
     option = typer.Option(
         *_SPELLINGS.get(name, spellings),
-        help=f"{field.description}{'' if plain else f' Default: {shown}.'}",
+        help=f"{field.description}{'' if plain else f' Default: {default}.'}",
         metavar="" if kind is bool else "VALUE",
         rich_help_panel=panel,
         show_default=False,

@@ -35,8 +35,8 @@ def connect(name: str, address: str | None = None) -> Engine:
         return Engine(attach(name, address, stack), stack.pop_all())
 
 
-def plan_for(options: Options) -> Plan:
-    return make_plan(settle_runtime(options))
+def plan_for(options: Options, needs_tokenizer: bool = True) -> Plan:
+    return make_plan(settle_runtime(options), needs_tokenizer)
 
 
 def launch(plans: Sequence[Plan], stack: ExitStack, progress: Progress | None = None) -> DriverApi:

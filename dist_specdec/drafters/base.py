@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from itertools import accumulate
 from typing import Protocol
 
+import torch
 from torch import Tensor
 
 from dist_specdec.cache.sequence import SequenceState, pack_rows, take_rows
@@ -18,8 +19,8 @@ Sequences = Mapping[int, SequenceState]  # by slot
 
 
 class Drafter(Protocol):
-    def propose(self, work: Sequence[Work], sequences: Sequences) -> list[list[int]]:
-        """Catch up on each `[draft_start, draft_end)`, then give each its `chain` target ids."""
+    def propose(self, work: Sequence[Work], sequences: Sequences) -> Tensor:
+        """Catch up on each `[draft_start, draft_end)`; give each `chain` ids, end to end, int32."""
 
     def observe(self, work: Sequence[Work], taps: Tensor) -> None:
         """Take the target's taps, `[rows, taps x hidden]`, for every row of the pass just run."""
@@ -33,7 +34,7 @@ class ChainDrafter:
     ) -> None:
         self._device, self._lookahead = shard.kernels.device, draft.lookahead
         self._vocabulary, self._sampler = vocabulary, Sampler(shard, vocabulary, target_vocab)
-        self._run = shard.kernels.replayable(run, shard.group)
+        self._run = shard.replayable(run)
 
     def observe(self, work: Sequence[Work], taps: Tensor) -> None:
         pass
@@ -42,11 +43,13 @@ class ChainDrafter:
         """Run committed rows. The result is read only if some `work` has a chain."""
         return self._run(data)
 
-    def propose(self, work: Sequence[Work], sequences: Sequences) -> list[list[int]]:
-        drafts: dict[int, list[int]] = {each.slot: [] for each in work}
-        active = [each for each in work if each.draft_end > each.draft_start]
+    def propose(self, work: Sequence[Work], sequences: Sequences) -> Tensor:
+        # Longest chain first, so that those still drafting are always the first rows.
+        active = sorted((w for w in work if w.draft_end > w.draft_start), key=lambda w: -w.chain)
+        longest = active[0].chain if active else 0
+        table = torch.empty(len(active), longest, dtype=torch.int32, device=self._device)
         if not active:
-            return list(drafts.values())
+            return table.flatten()
         shift = self._lookahead
         runs = [
             (
@@ -58,20 +61,20 @@ class ChainDrafter:
         ]
         states = self.catch_up(active, pack_rows(runs, self._device))
         last_rows = [end - 1 for end in accumulate(len(tokens) for _, _, tokens in runs)]
-        depth = 0
-        while rows := [row for row, w in zip(last_rows, active, strict=True) if w.chain > depth]:
+        chains = dict(zip((w.slot for w in active), table, strict=True))
+        for depth in range(longest):
             active = [w for w in active if w.chain > depth]
             if depth:
-                runs = [(w.slot, w.draft_end + depth - 1, drafts[w.slot][-1:]) for w in active]
-                carried = (take_rows(state, rows) for state in states[1:])
-                states = self._run(*carried, pack_rows(runs, self._device))
+                runs = [(w.slot, w.draft_end + depth - 1, [0]) for w in active]
+                data = pack_rows(runs, self._device)
+                data[0] = table[: len(active), depth - 1]
+                states = self._run(*(state[: len(active)] for state in states[1:]), data)
             else:
-                states = tuple(take_rows(state, rows) for state in states)
-            tokens = self._sampler.sample(
+                states = tuple(take_rows(state, last_rows[: len(active)]) for state in states)
+            table[: len(active), depth] = self._sampler.sample(
                 self._vocabulary.logits(states[0]),
-                [Row(sequences[w.slot], drafts[w.slot]) for w in active],
+                [Row(sequences[w.slot], depth, chains[w.slot]) for w in active],
             )
-            for w, token in zip(active, tokens, strict=True):
-                drafts[w.slot].append(token)
-            last_rows, depth = list(range(len(active))), depth + 1
-        return list(drafts.values())
+        if len(table) == 1 or not longest:
+            return table.flatten()
+        return torch.cat([chains[w.slot][: w.chain] for w in work if w.chain])

@@ -15,6 +15,7 @@ from dist_specdec.driver.text import TextStream, special_ids
 from dist_specdec.errors import EngineError, Error, QueueFullError
 from dist_specdec.protocol import Step, StepResult
 from dist_specdec.results import Delta, RankInfo, State, Status
+from dist_specdec.spec.memory import as_settled
 from dist_specdec.spec.plan import Plan
 from dist_specdec.spec.request import Request
 
@@ -135,6 +136,7 @@ class Driver:
             while True:
                 try:
                     self._infos = self._ranks.start(self._on_progress)
+                    self._adopt(as_settled(self._plans, self._infos[0].kv_cache_memory))
                     self._state = "ready"
                     self._started.set()
                     self._serve()
@@ -149,6 +151,13 @@ class Driver:
             self._failure = EngineError(f"the driver failed: {error!r}")
         finally:
             self._shut_down()
+
+    def _adopt(self, plans: Sequence[Plan]) -> None:
+        """GPU ranks size their pools from free memory, never below the first plan's."""
+        if plans is not self._plans:
+            self._plans, self._encoders = plans, [PromptEncoder(plan) for plan in plans]
+            for scheduler, plan in zip(self._schedulers, plans, strict=True):
+                scheduler.forget_ranks(plan)
 
     def _serve(self) -> None:
         mark = time.perf_counter()

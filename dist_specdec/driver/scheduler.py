@@ -86,10 +86,14 @@ class Scheduler:
         self._crowded = False
         generation.finish(reason, error)
 
-    def forget_ranks(self) -> None:
-        """The ranks' caches are gone: every request resumes by prefilling what it has emitted."""
+    def forget_ranks(self, plan: Plan | None = None) -> None:
+        """The ranks' caches are gone: every request resumes by prefilling what it has emitted.
+
+        `plan` may give the new ranks larger pools.
+        """
         while self.running:
             self._preempt()
+        self._plan = plan or self._plan
         self.pools = [PagePool(group.pages) for group in self._plan.groups]
         self._crowded = False
 

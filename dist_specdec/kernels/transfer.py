@@ -1,4 +1,4 @@
-"""Sending values to the device without waiting for it."""
+"""Values on their way to and from the device."""
 
 from typing import Any
 
@@ -13,3 +13,8 @@ def upload(values: Any, device: torch.device, dtype: type[np.generic] = np.int32
     if device.type == "cuda":
         host = host.pin_memory()
     return host.to(device, non_blocking=True)
+
+
+def download(values: Tensor) -> list[int]:
+    """Waits for the device."""
+    return values.tolist()

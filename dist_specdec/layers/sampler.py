@@ -5,15 +5,18 @@ the token id. So a draft is checked by equality, and a drafter that samples alik
 """
 
 import hashlib
+from collections import defaultdict
 from collections.abc import Sequence
 from typing import NamedTuple
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from dist_specdec.cache.sequence import SequenceState
+from dist_specdec.cache.sequence import SequenceState, take_rows
 from dist_specdec.kernels.interface import key_ids, key_scores, rank_keys
+from dist_specdec.kernels.transfer import upload
 from dist_specdec.layers.shard import Shard
 from dist_specdec.layers.vocabulary import Vocabulary
 from dist_specdec.protocol import Sampling
@@ -21,13 +24,19 @@ from dist_specdec.results import Logprob
 from dist_specdec.spec.sharding import share
 
 _LEAST_KEY = -(2**63)
+_ROWS_AT_ONCE = 32  # bounds the memory that sorting whole rows takes
 
 
 class Row(NamedTuple):
-    """Sample the token that follows a sequence's committed tokens and then `drafts`."""
+    """Sample the token that follows a sequence's committed tokens and `depth` drafts."""
 
     sequence: SequenceState
-    drafts: Sequence[int]
+    depth: int = 0
+    drafts: Tensor | None = None  # for the penalties, where they are known; more may follow
+
+    @property
+    def position(self) -> int:
+        return len(self.sequence.tokens) + self.depth
 
 
 def noise_stream(seed: int, position: int) -> int:
@@ -43,15 +52,32 @@ class Sampler:
         size = shard.group.size
         self._widths = [len(share(len(self._all_ids), rank, size)) for rank in range(size)]
 
-    def sample(self, logits: Tensor, rows: Sequence[Row]) -> list[int]:
-        """`logits` is `[rows, this rank's tokens]`, and is left as it is."""
-        keys = self._kernels.best(logits, self._ids)
+    def sample(self, logits: Tensor, rows: Sequence[Row]) -> Tensor:
+        """int32 `[rows]` from `[rows, this rank's tokens]`, with no wait for the device."""
+        scores = logits
+        alike: defaultdict[tuple[float, ...], list[int]] = defaultdict(list)
         for index, row in enumerate(rows):
-            sampling, position = row.sequence.sampling, len(row.sequence.tokens) + len(row.drafts)
-            if sampling.temperature or sampling.penalises or position < sampling.banned_until:
-                keys[index] = self._pick(logits[index], row, position)
-        candidates = self._group.all_gather(keys).tolist()
-        return [key_ids(max(column)) for column in zip(*candidates, strict=True)]
+            sampling = row.sequence.sampling
+            if sampling.penalises or row.position < sampling.banned_until:
+                scores = logits.clone() if scores is logits else scores
+                scores[index] = self._adjust(logits[index], row)
+            shaping = sampling.temperature, sampling.top_k, sampling.top_p, sampling.min_p
+            alike[shaping if sampling.temperature else ()].append(index)
+        parts = [
+            members[first : first + _ROWS_AT_ONCE]
+            for members in alike.values()
+            for first in range(0, len(members), _ROWS_AT_ONCE)
+        ]
+        if len(parts) == 1:
+            keys = self._pick(scores, rows)
+        else:
+            keys = scores.new_empty(len(rows), dtype=torch.int64)
+            for part in parts:
+                own = self._pick(take_rows(scores, part), [rows[index] for index in part])
+                keys[upload(part, keys.device)] = own
+        if self._group.size > 1:
+            keys = self._group.all_gather(keys).amax(0)
+        return (~keys).int()  # as `key_ids`
 
     def logprobs(self, logits: Tensor, token: int, count: int) -> Logprob:
         """For one row of the target's logits."""
@@ -60,56 +86,66 @@ class Sampler:
         pairs = zip(key_ids(top).tolist(), key_scores(top).tolist(), strict=True)
         return Logprob(token, values[token].item(), dict(pairs))
 
-    def _pick(self, scores: Tensor, row: Row, position: int) -> Tensor:
-        """The key of this rank's candidate."""
-        sampling, ids = row.sequence.sampling, self._ids
+    def _adjust(self, scores: Tensor, row: Row) -> Tensor:
+        """One row's penalties and masks."""
+        sampling, device = row.sequence.sampling, scores.device
         if sampling.penalises:
-            scores = self._penalise(scores, row)
-        if position < sampling.banned_until:
-            scores = scores.masked_fill(
-                torch.isin(ids, ids.new_tensor(sampling.banned)), -torch.inf
-            )
-        if sampling.temperature:
-            scores = scores / sampling.temperature
-            if sampling.truncates:
-                scores, ids = self._truncate(scores, sampling)
-            scores = scores + self._kernels.gumbel([noise_stream(sampling.seed, position)], ids)[0]
-        if sampling.truncates:  # the survivors come by score, not by id
-            return rank_keys(scores, ids).max()
-        return self._kernels.best(scores[None], ids)[0]
+            drafts = None if row.drafts is None else row.drafts[: row.depth]
+            prompt, output = row.sequence.tally(drafts, self._vocab, device)[:, self._ids]
+            if (factor := sampling.repetition_penalty) != 1:
+                damped = torch.where(scores > 0, scores / factor, scores * factor)
+                scores = torch.where(prompt + output > 0, damped, scores)
+            scores = scores - output * sampling.frequency_penalty
+            scores = scores - output.sign() * sampling.presence_penalty
+        if row.position < sampling.banned_until:
+            ids = upload([id_ for id_ in sampling.banned if id_ < self._vocab], device, np.int64)
+            banned = scores.new_zeros(self._vocab, dtype=torch.bool).index_fill_(0, ids, True)
+            scores = scores.masked_fill(banned[self._ids], -torch.inf)
+        return scores
 
-    def _penalise(self, scores: Tensor, row: Row) -> Tensor:
-        sampling = row.sequence.sampling
-        prompt, output = row.sequence.tally(row.drafts, self._vocab, scores.device)[:, self._ids]
-        if (factor := sampling.repetition_penalty) != 1:
-            damped = torch.where(scores > 0, scores / factor, scores * factor)
-            scores = torch.where(prompt + output > 0, damped, scores)
-        scores = scores - output * sampling.frequency_penalty
-        return scores - output.sign() * sampling.presence_penalty
+    def _pick(self, scores: Tensor, rows: Sequence[Row]) -> Tensor:
+        """The keys of this rank's candidates, for rows that shape their distributions alike."""
+        sampling, ids = rows[0].sequence.sampling, self._ids
+        if not sampling.temperature:
+            return self._kernels.best(scores, ids)
+        scores = scores / sampling.temperature
+        if sampling.truncates:
+            scores, ids = self._truncate(scores, sampling)
+        streams = [noise_stream(row.sequence.sampling.seed, row.position) for row in rows]
+        scores = scores + self._kernels.gumbel(streams, ids)
+        if ids.ndim == 1:
+            return self._kernels.best(scores, ids)
+        return rank_keys(scores, ids).amax(-1)
 
     def _truncate(self, scores: Tensor, sampling: Sampling) -> tuple[Tensor, Tensor]:
-        """The scores and ids, from all shards, that survive top-k, top-p and min-p."""
-        if 0 < sampling.top_k < len(self._all_ids):
+        """Candidates from all shards, with -inf for those that top-k, top-p or min-p drop."""
+        if cut := 0 < sampling.top_k < len(self._all_ids):
             count = min(sampling.top_k, max(self._widths))
             keys = F.pad(rank_keys(scores, self._ids), (0, 1), value=_LEAST_KEY).topk(count).values
-            keys = self._group.all_gather(keys).flatten().topk(sampling.top_k).values
+            keys = self._group.all_gather(keys).transpose(0, 1).flatten(1)
+            keys = keys.topk(sampling.top_k).values
             scores, ids = key_scores(keys), key_ids(keys)
         else:
             scores, ids = self._gather(scores), self._all_ids
         if sampling.top_p == 1 and not sampling.min_p:
             return scores, ids
-        chances = scores.softmax(-1).nan_to_num(1.0)  # NaN if every token is banned
-        # Tokens below the second bound hold less than 1 - top_p together, so need no sorting.
-        floor = max(sampling.min_p * chances.max().item(), (1 - sampling.top_p) / 2 / len(ids))
-        kept = (chances >= floor).nonzero()[:, 0]
+        # In fp64, so that the order of a sum does not show. NaN if every token is banned.
+        chances = scores.softmax(-1, dtype=torch.float64).nan_to_num(1.0)
+        if sampling.top_p < 1 and not cut:
+            count = len(ids)
+            if scores.device.type == "cpu":  # where looking costs no wait, and sorting is slow
+                # Tokens below this bound hold less than 1 - top_p together.
+                count = int((chances >= (1 - sampling.top_p) / 2 / count).sum(-1).max())
+            order = rank_keys(scores, ids).topk(count).indices
+            scores, chances, ids = scores.gather(1, order), chances.gather(1, order), ids[order]
+        dropped = chances < sampling.min_p * chances.amax(-1, keepdim=True)
         if sampling.top_p < 1:
-            kept = kept[rank_keys(scores[kept], ids[kept]).argsort(descending=True)]
-            ordered = chances[kept].double()
-            kept = kept[ordered.cumsum(0) - ordered < sampling.top_p]
-        return scores[kept], ids[kept]
+            dropped |= chances.cumsum(-1) - chances >= sampling.top_p
+        return scores.masked_fill(dropped, -torch.inf), ids
 
     def _gather(self, scores: Tensor) -> Tensor:
         if self._group.size == 1:
             return scores
-        parts = self._group.all_gather(F.pad(scores, (0, self._widths[0] - len(scores))))
-        return torch.cat([part[:width] for part, width in zip(parts, self._widths, strict=True)])
+        parts = self._group.all_gather(F.pad(scores, (0, self._widths[0] - scores.shape[-1])))
+        pairs = zip(parts, self._widths, strict=True)
+        return torch.cat([part[..., :width] for part, width in pairs], -1)

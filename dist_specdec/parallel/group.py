@@ -2,6 +2,7 @@
 
 import os
 import time
+from collections.abc import Callable
 from datetime import timedelta
 from typing import Any
 
@@ -11,6 +12,14 @@ import torch.distributed as dist
 
 from dist_specdec.parallel import shared_memory
 from dist_specdec.parallel.shared_memory import SharedMemory
+
+_all_gather = getattr(dist, "all_gather_single", dist.all_gather_into_tensor)  # the older name
+_SCATTERED_BYTES = 1 << 20  # beyond this, a sum's traffic matters more than its latency
+
+
+def add_in_order(parts: torch.Tensor) -> torch.Tensor:
+    first, *others = parts
+    return sum(others, first)
 
 
 class Group:
@@ -39,17 +48,28 @@ class Group:
             gathered = torch.from_numpy(raw.view(mine.dtype).reshape(self.size, *mine.shape))
         else:
             gathered = x.new_empty(self.size, *x.shape)
-            dist.all_gather(list(gathered), x.contiguous(), group=self._processes)
+            _all_gather(gathered.view(-1), x.reshape(-1), group=self._processes)
         self.seconds[0] += time.perf_counter() - began
         return gathered
 
-    def all_reduce(self, x: torch.Tensor, exact: bool) -> torch.Tensor:
+    def all_reduce(
+        self,
+        x: torch.Tensor,
+        exact: bool,
+        add: Callable[[torch.Tensor], torch.Tensor] = add_in_order,
+    ) -> torch.Tensor:
         """Sum over ranks. A ring's order depends on where an element lies, so `exact` avoids it."""
         if self.size == 1:
             return x
+        large = self.size > 2 and x.nbytes >= _SCATTERED_BYTES and x.numel() % self.size == 0
+        if exact and large and self._processes and not self.shared:
+            # Each rank adds up one slice, in the same order.
+            began, slices = time.perf_counter(), x.new_empty(self.size, x.numel() // self.size)
+            dist.all_to_all_single(slices, x.view_as(slices), group=self._processes)
+            self.seconds[0] += time.perf_counter() - began
+            return self.all_gather(add(slices)).view_as(x)
         if exact or self.shared:
-            first, *others = self.all_gather(x)
-            return sum(others, first)
+            return add(self.all_gather(x))
         began = time.perf_counter()
         dist.all_reduce(x, group=self._processes)
         self.seconds[0] += time.perf_counter() - began

@@ -6,6 +6,7 @@ import os
 import socket
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 
 import torch
 import torch.distributed as dist
@@ -14,14 +15,19 @@ from dist_specdec.cache.kv import KvCache
 from dist_specdec.checkpoint.weights import Weights
 from dist_specdec.drafters import DRAFTERS
 from dist_specdec.errors import ConfigError
+from dist_specdec.kernels.interface import Kernels, Pass
 from dist_specdec.kernels.selection import choose_kernels
 from dist_specdec.layers.shard import Shard
 from dist_specdec.models import ARCHITECTURES
 from dist_specdec.parallel.group import Group, form_groups
 from dist_specdec.protocol import Step, StepResult
+from dist_specdec.rank.fitting import fit
+from dist_specdec.rank.graphs import Graphs
 from dist_specdec.rank.runner import Runner
 from dist_specdec.rank.verifier import Verifier
+from dist_specdec.rank.warmup import warm_up_steps
 from dist_specdec.results import RankInfo
+from dist_specdec.spec.options import Options
 from dist_specdec.spec.plan import Checkpoint, Plan, StoredTensor
 
 Progress = Callable[[float], None]
@@ -68,6 +74,7 @@ class Rank:
         plan, placement = plans[0], plans[0].placement
         members = [placement.world, placement.target, placement.draft]
         groups = form_groups(store, rank, members, device, plan.options.step_timeout)
+        plans = fit(plans, groups[placement.world], device)
         checkpoints = [plan.target] * (rank in placement.target)
         checkpoints += [p.draft.checkpoint for p in plans if p.draft and rank in placement.draft]
         on_read = _counter(checkpoints, progress)
@@ -76,7 +83,9 @@ class Rank:
         def shard(checkpoint: Checkpoint, group: Group, quantize: bool = False) -> Shard:
             dtype = getattr(torch, plan.dtype)
             kernels = choose_kernels(plan.options, checkpoint.shape, device, dtype)
-            shards.append(Shard(kernels, group, Weights(checkpoint, device, on_read), quantize))
+            weights = Weights(checkpoint, device, on_read)
+            replayable = partial(_replayable, plan.options, kernels, group)
+            shards.append(Shard(kernels, group, weights, replayable, quantize))
             return shards[-1]
 
         self._runners = [Runner(each, device, groups) for each in plans]
@@ -94,6 +103,8 @@ class Rank:
                 build = DRAFTERS[draft.method]
                 runner.drafter = build(own, draft, runner.caches[-1], plan.target.shape.vocab)
         _return_freed_memory()
+        if device.type == "cuda":
+            self.warm_up()
         self.info = RankInfo(
             rank=rank,
             role=placement.role(rank),
@@ -103,11 +114,26 @@ class Rank:
             kernels=shards[0].kernels.name,
             threads=torch.get_num_threads(),
             weight_bytes=shards[0].kernels.weight_bytes,
+            kv_cache_memory=plans[0].options.kv_cache_memory,
         )
+
+    @torch.inference_mode()
+    def warm_up(self) -> None:
+        for runner in self._runners:
+            for step in warm_up_steps(runner.plan):
+                runner.step(step)
 
     @torch.inference_mode()
     def step(self, step: Step) -> StepResult:
         return self._runners[step.plan].step(step)
+
+
+def _replayable(options: Options, kernels: Kernels, group: Group, run: Pass) -> Pass:
+    if not options.graphs:
+        return run
+    if kernels.capturable:
+        return Graphs(run, spare_slot=options.max_batch + 1)
+    return kernels.replayable(run, group)
 
 
 def _return_freed_memory() -> None:

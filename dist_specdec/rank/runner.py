@@ -1,6 +1,5 @@
 """Running a step on one rank: trim, propose, verify."""
 
-import time
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
@@ -11,7 +10,8 @@ from dist_specdec.cache.kv import KvCache
 from dist_specdec.cache.sequence import SequenceState
 from dist_specdec.drafters.base import Drafter
 from dist_specdec.parallel.group import Group
-from dist_specdec.protocol import Outcome, Step, StepResult, Work
+from dist_specdec.protocol import Step, StepResult, Work
+from dist_specdec.rank.clock import Clock
 from dist_specdec.rank.verifier import Verifier
 from dist_specdec.spec.plan import Plan
 
@@ -29,19 +29,21 @@ class Runner:
     sequences: dict[int, SequenceState] = field(default_factory=dict)
 
     def step(self, step: Step) -> StepResult:
-        began = time.perf_counter()
+        clock = Clock(self.device)
         self._update(step)
         drafts = self._propose(step.work)
-        proposed, draft_collectives = time.perf_counter(), self._take_collective_time()
+        clock.mark()
+        draft_collectives = self._take_collective_time()
 
-        outcomes: list[Outcome] = []
-        taps = None
-        if self.verifier:
-            outcomes, taps = self.verifier.verify(step.work, self.sequences, drafts)
-        self._observe(step.work, taps)
-        verify_s = time.perf_counter() - proposed
+        verdict = self.verifier and self.verifier.verify(step.work, self.sequences, drafts)
+        self._observe(step.work, verdict.taps if verdict else None)
+        clock.mark()
+        outcomes = []
+        if self.verifier and verdict:
+            outcomes = self.verifier.read(step.work, self.sequences, verdict)
+        draft_s, verify_s = clock.laps()
         return StepResult(
-            outcomes, proposed - began, verify_s, draft_collectives, self._take_collective_time()
+            outcomes, draft_s, verify_s, draft_collectives, self._take_collective_time()
         )
 
     def _update(self, step: Step) -> None:
@@ -53,16 +55,15 @@ class Runner:
         for work in step.work:
             self.sequences[work.slot].tokens += work.new_tokens
 
-    def _propose(self, work: Sequence[Work]) -> list[list[int]]:
-        drafts = [[0] * each.chain for each in work]
+    def _propose(self, work: Sequence[Work]) -> Tensor:
+        count, placement = sum(each.chain for each in work), self.plan.placement
         if self.drafter:
             drafts = self.drafter.propose(work, self.sequences)
-        placement = self.plan.placement
-        if placement.draft == placement.target or not any(each.chain for each in work):
+        else:
+            drafts = torch.empty(count, dtype=torch.int32, device=self.device)
+        if placement.draft == placement.target or not count:
             return drafts
-        flat = torch.tensor([token for own in drafts for token in own], device=self.device)
-        flat = self.groups[placement.world].broadcast(flat, placement.draft[0])
-        return [own.tolist() for own in flat.split([each.chain for each in work])]
+        return self.groups[placement.world].broadcast(drafts, placement.draft[0])
 
     def _observe(self, work: Sequence[Work], taps: Tensor | None) -> None:
         draft, placement = self.plan.draft, self.plan.placement

@@ -1,17 +1,30 @@
 """The target's half of a step."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 from functools import partial
 
+import torch
 from torch import Tensor
 
 from dist_specdec.cache.kv import KvCache
 from dist_specdec.cache.sequence import pack_rows, take_rows
 from dist_specdec.drafters.base import Sequences
+from dist_specdec.kernels.transfer import download, upload
 from dist_specdec.layers.sampler import Row, Sampler
 from dist_specdec.models.decoder import Decoder
 from dist_specdec.protocol import Outcome, Work
 from dist_specdec.spec.plan import Plan
+
+
+@dataclass(frozen=True)
+class Verdict:
+    """What a pass left on the device. `tokens` and `logits` have the rows that sample."""
+
+    drafts: Tensor
+    tokens: Tensor | None
+    logits: Tensor | None
+    taps: Tensor | None
 
 
 class Verifier:
@@ -19,36 +32,45 @@ class Verifier:
         shard = model.shard
         self._vocabulary, self._device = model.vocabulary, shard.kernels.device
         self._sampler = Sampler(shard, model.vocabulary, plan.target.shape.vocab)
-        forward = partial(model.forward, cache, plan.draft.taps if plan.draft else ())
-        self._forward = shard.kernels.replayable(forward, shard.group)
+        taps = plan.draft.taps if plan.draft else ()
+        self._forward = shard.replayable(partial(model.forward, cache, taps))
 
-    def verify(
-        self, work: Sequence[Work], sequences: Sequences, drafts: Sequence[list[int]]
-    ) -> tuple[list[Outcome], Tensor | None]:
-        """One pass over prefill chunks, newest tokens and drafts alike. Also returns the taps."""
+    def verify(self, work: Sequence[Work], sequences: Sequences, drafts: Tensor) -> Verdict:
+        """One pass over prefill chunks, newest tokens and `drafts`, which are laid end to end."""
         runs, rows, end = [], [], 0
         sampled: list[int] = []
-        for each, own in zip(work, drafts, strict=True):
+        drafted: list[int] = []
+        for each, own in zip(work, drafts.split([each.chain for each in work]), strict=True):
             sequence = sequences[each.slot]
-            runs.append((each.slot, each.start, sequence.tokens[each.start : each.end] + own))
+            tokens = sequence.tokens[each.start : each.end] + [0] * each.chain
+            runs.append((each.slot, each.start, tokens))
             end += each.rows
+            drafted += range(end - each.chain, end)
             if each.samples:
-                rows += [Row(sequence, own[:depth]) for depth in range(len(own) + 1)]
-                sampled += range(end - len(own) - 1, end)
-        hidden, *taps = self._forward(pack_rows(runs, self._device))
+                rows += [Row(sequence, depth, own) for depth in range(each.chain + 1)]
+                sampled += range(end - each.chain - 1, end)
+        data = pack_rows(runs, self._device)
+        if drafted:
+            data[0, upload(drafted, self._device)] = drafts
+        hidden, *taps = self._forward(data)
+        logits = self._vocabulary.logits(take_rows(hidden, sampled)) if rows else None
+        chosen = None if logits is None else self._sampler.sample(logits, rows)
+        return Verdict(drafts, chosen, logits, taps[0] if taps else None)
 
-        outcomes = [Outcome(own, []) for own in drafts]
-        if rows:
-            logits = self._vocabulary.logits(take_rows(hidden, sampled))
-            tokens, first = self._sampler.sample(logits, rows), 0
-            for each, outcome in zip(work, outcomes, strict=True):
-                if not each.samples:
-                    continue
-                outcome.tokens = tokens[first : first + each.chain + 1]
-                if (count := sequences[each.slot].sampling.logprobs) is not None:
-                    outcome.logprobs = [
-                        self._sampler.logprobs(logits[row], token, count)
-                        for row, token in enumerate(outcome.tokens, first)
-                    ]
-                first += each.chain + 1
-        return outcomes, taps[0] if taps else None
+    def read(self, work: Sequence[Work], sequences: Sequences, verdict: Verdict) -> list[Outcome]:
+        """The round's one wait for the device, unless log-probabilities are wanted."""
+        if verdict.tokens is None or verdict.logits is None:
+            return [Outcome([], []) for _ in work]
+        values = download(torch.cat([verdict.tokens, verdict.drafts]))
+        outcomes, row, draft = [], 0, len(verdict.tokens)
+        for each in work:
+            count = (each.chain + 1) * each.samples
+            outcome = Outcome(values[draft : draft + each.chain], values[row : row + count])
+            if count and (top := sequences[each.slot].sampling.logprobs) is not None:
+                outcome.logprobs = [
+                    self._sampler.logprobs(verdict.logits[index], token, top)
+                    for index, token in enumerate(outcome.tokens, row)
+                ]
+            outcomes.append(outcome)
+            row, draft = row + count, draft + each.chain
+        return outcomes

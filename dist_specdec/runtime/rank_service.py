@@ -11,6 +11,7 @@ import torch.distributed as dist
 from dist_specdec.errors import Error
 from dist_specdec.parallel.group import leave_groups
 from dist_specdec.protocol import Failure, Loading
+from dist_specdec.rank.graphs import release_graphs
 from dist_specdec.rank.loading import Rank, choose_device
 from dist_specdec.runtime.link import Link, Listener
 from dist_specdec.spec.plan import Plan
@@ -59,6 +60,7 @@ def serve_rank(
         return False
     finally:
         heart.stop()
+    release_graphs()
     leave_groups()
     return True
 

@@ -9,6 +9,9 @@ from dist_specdec.spec.shapes import ModelShape
 from dist_specdec.spec.sharding import head_share
 
 PAGE = 16  # rows in a page
+# The rows that a pass is padded to, for a CUDA graph. A larger pass hides its launches by itself.
+BUCKETS = (1, 2, 4, 8, *range(16, 257, 16))
+_DEFAULT_MEMORY = 2 << 30
 
 
 def pages_for(rows: int) -> int:
@@ -55,7 +58,11 @@ def declare_groups(
 
 
 def size_pools(
-    groups: Sequence[CacheGroup], memory: int, model_limit: int, wanted: int | None, batch: int
+    groups: Sequence[CacheGroup],
+    memory: int | None,
+    model_limit: int,
+    wanted: int | None,
+    batch: int,
 ) -> tuple[list[CacheGroup], int]:
     """Return the groups with their page counts, and the longest sequence that is sure to fit.
 
@@ -76,7 +83,10 @@ def size_pools(
         return bisect_right(range(1, limit + 1), budget, key=lambda n: cost(counts(n)))
 
     reserved = wanted or 2
-    if (needed := cost(alone(reserved))) > memory:
+    needed = cost(alone(reserved))
+    if memory is None:
+        memory = max(needed, _DEFAULT_MEMORY)
+    if needed > memory:
         raise ConfigError(
             f"a sequence of {reserved} tokens needs {needed:,} bytes of KV per rank, but "
             f"kv_cache_memory is {memory:,}; raise it" + " or lower max_seq_len" * bool(wanted)

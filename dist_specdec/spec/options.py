@@ -63,7 +63,9 @@ class Options(Settings):
     max_seq_len: int | None = Field(
         None, ge=2, description="Prompt plus output; by default what model and KV memory allow."
     )
-    kv_cache_memory: ByteSize = Field(ByteSize(2 << 30), description="KV per rank, such as 8GiB.")
+    kv_cache_memory: ByteSize | None = Field(
+        None, description="KV per rank, such as 8GiB; by default what a GPU has free, else 2GiB."
+    )
     kv_cache_dtype: Literal["auto", "float8"] = Field(
         "auto", description="auto (the engine's dtype), or float8, which changes the output."
     )

@@ -49,7 +49,8 @@ def on_ranks(size, logits, call):
             return gathered
 
         group = SimpleNamespace(rank=rank, size=size, all_gather=all_gather)
-        return call(sampler_for(vocab, group), logits[..., share(vocab, rank, size)])
+        answer = call(sampler_for(vocab, group), logits[..., share(vocab, rank, size)])
+        return answer.tolist() if torch.is_tensor(answer) else answer
 
     with ThreadPoolExecutor(size) as pool:
         answers = list(pool.map(run, range(size)))
@@ -60,7 +61,7 @@ def on_ranks(size, logits, call):
 def row(sampling, prompt=(0,), output=(), drafts=()):
     sequence = SequenceState(len(prompt), sampling)
     sequence.tokens += [*prompt, *output]
-    return Row(sequence, drafts)
+    return Row(sequence, len(drafts), torch.tensor(drafts, dtype=torch.int32))
 
 
 def processed(logits, sampling, prompt=(0,), output=()):
@@ -135,7 +136,7 @@ def test_draws_over_consecutive_seeds_follow_transformers_distribution(options):
     rows = [row(Sampling(seed=seed, **options), *history) for seed in range(draws)]
     tokens = sampler_for(12).sample(logits.expand(draws, -1), rows)
     chances = processed(logits, Sampling(**options), *history).softmax(-1)
-    assert chi2.sf(*chi_square(torch.tensor(tokens).bincount(minlength=12), chances)) > 1e-3
+    assert chi2.sf(*chi_square(tokens.bincount(minlength=12), chances)) > 1e-3
 
 
 def test_speculating_with_an_unlike_drafter_keeps_the_targets_distribution():
@@ -146,10 +147,9 @@ def test_speculating_with_an_unlike_drafter_keeps_the_targets_distribution():
     sequence, accepted = row(sampling).sequence, []
     tokens = sequence.tokens
     while len(tokens) <= 20_000:
-        drafts = sampler.sample(drafter[tokens[-1:]], [Row(sequence, [])])
-        own = sampler.sample(
-            target[tokens[-1:] + drafts], [Row(sequence, []), Row(sequence, drafts)]
-        )
+        drafts = sampler.sample(drafter[tokens[-1:]], [Row(sequence)]).tolist()
+        rows = [Row(sequence), Row(sequence, 1)]
+        own = sampler.sample(target[tokens[-1:] + drafts], rows).tolist()
         accepted.append(count_accepted(Outcome(drafts, own)))
         tokens += own[: accepted[-1] + 1]
     assert 0.1 < sum(accepted) / len(accepted) < 0.7

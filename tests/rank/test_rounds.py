@@ -3,6 +3,7 @@
 import itertools
 
 import pytest
+import torch
 
 from dist_specdec.drafters import DRAFTERS
 from dist_specdec.driver.chain import ChainPolicy
@@ -28,10 +29,11 @@ class Script:
 
     def propose(self, work, sequences):
         ahead = [self._known.get(sequences[w.slot].prompt_len, [])[w.end :] for w in work]
-        return [
+        chains = [
             (tokens[: self.right] + [self.wrong] * w.chain)[: w.chain]
             for w, tokens in zip(work, ahead, strict=True)
         ]
+        return torch.tensor([token for own in chains for token in own], dtype=torch.int32)
 
 
 @pytest.fixture

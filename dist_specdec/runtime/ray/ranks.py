@@ -13,10 +13,12 @@ from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from dist_specdec.driver.loop import RankLost
 from dist_specdec.errors import ConfigError
+from dist_specdec.results import RankInfo
 from dist_specdec.runtime.host import default_threads
 from dist_specdec.runtime.link import Endpoint
 from dist_specdec.runtime.linked_ranks import POLL_S, LinkedRanks
 from dist_specdec.runtime.ray.rank_actor import RankActor
+from dist_specdec.spec.memory import as_settled
 from dist_specdec.spec.plan import Plan
 
 _PLACEMENT_S = 15
@@ -34,7 +36,7 @@ class RayRanks(LinkedRanks):
         if device == "auto":
             device = "cuda" if ray.cluster_resources().get("GPU") else "cpu"
         placed = options.model_copy(update={"device": device})
-        self._plans = [replace(plan, options=placed) for plan in plans]
+        self._plans: Sequence[Plan] = [replace(plan, options=placed) for plan in plans]
         self._world, self._scratch = plans[0].placement.world, scratch
         # On a shared cluster a rank uses what it reserves. Embedded, the ranks share the machine.
         self._threads = options.threads or (default_threads(options.tp) if scratch else 1)
@@ -43,6 +45,11 @@ class RayRanks(LinkedRanks):
             self._bundle["GPU"] = 1
         self._group: PlacementGroup | None = None
         self._actors: list[Any] = []
+
+    def start(self, progress: Callable[[float], None]) -> list[RankInfo]:
+        infos = super().start(progress)
+        self._plans = as_settled(self._plans, infos[0].kv_cache_memory)  # a restart keeps its pools
+        return infos
 
     def spawn(self, progress: Callable[[float], None]) -> list[Endpoint]:
         group = self._place(progress)

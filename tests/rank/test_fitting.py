@@ -1,0 +1,71 @@
+"""Memory: the estimate against real shards, and plans against what a device has free."""
+
+import pytest
+import torch
+
+from dist_specdec import ConfigError
+from dist_specdec.checkpoint.weights import Weights
+from dist_specdec.parallel.group import Group
+from dist_specdec.rank import fitting, loading
+from dist_specdec.spec import caches
+from dist_specdec.spec.memory import kv_bytes, weight_bytes, working_bytes
+from tests.builders import local, plan, random_ids, random_llama
+from tests.support import GEMMA, GEMMA_HEAD
+
+MIB = 2**20
+
+
+@pytest.mark.parametrize(("model", "tp"), [("gemma", 1), ("gemma", 8), ("odd", 2), ("odd", 5)])
+def test_the_estimate_is_what_each_rank_reads(model, tp, tmp_path, monkeypatch):
+    if model == "gemma":
+        laid = plan(GEMMA, draft=GEMMA_HEAD, tp=tp, dtype="bfloat16")
+    else:
+        folder = random_llama(
+            tmp_path, num_attention_heads=9, num_key_value_heads=3, hidden_size=63
+        )
+        laid = plan(folder, tp=tp)
+    parts, read = [], Weights.read
+    monkeypatch.setattr(Weights, "read", lambda *args: parts.append(read(*args)) or parts[-1])
+    monkeypatch.setattr(loading, "form_groups", lambda _, rank, *__: {range(tp): Group(rank, tp)})
+    for rank in range(tp):
+        parts.clear()
+        loading.Rank([laid], rank, torch.device("meta"), None, lambda _: None)
+        estimate = weight_bytes(laid, rank, False) + weight_bytes(laid, rank, True)
+        assert estimate == pytest.approx(sum(part.nbytes for part in parts), rel=0.01)
+
+
+def test_gpu_pools_fill_what_the_fullest_rank_has_left(monkeypatch):
+    monkeypatch.setattr(caches, "_DEFAULT_MEMORY", MIB)
+    laid = plan(GEMMA, draft=GEMMA_HEAD, tp=2)
+    fixed = working_bytes(laid) + weight_bytes(laid, 1, False) + weight_bytes(laid, 1, True)
+    (grown,) = fitting.fit_gpus([laid], [fixed + 90 * MIB, fixed + 40 * MIB])
+    assert 36 * MIB < kv_bytes(grown, 1) <= 40 * MIB
+    assert grown.max_seq_len > laid.max_seq_len
+    given = plan(GEMMA, tp=2, kv_cache_memory="3MiB")
+    assert fitting.fit_gpus([given], [fixed, fixed]) == [given]
+
+
+def test_the_driver_uses_the_pools_that_the_ranks_settled_on(monkeypatch, gemma):
+    monkeypatch.setattr(caches, "_DEFAULT_MEMORY", MIB)
+    monkeypatch.setattr(
+        loading, "fit", lambda plans, *_: fitting.fit_gpus(plans, [working_bytes(plans[0]) + 2**25])
+    )
+    prompt = random_ids(600)
+    assert plan(GEMMA).max_seq_len < len(prompt)
+    with local(GEMMA) as engine:
+        assert engine.status().max_seq_len == 4096
+        found = engine.generate(prompt, max_tokens=4)
+    assert found.token_ids == gemma.generate(prompt, max_tokens=4).token_ids
+
+
+@pytest.mark.parametrize("memory", [None, "64MiB"])
+def test_a_gpu_that_is_too_small_is_named_with_the_sizes(memory):
+    with pytest.raises(ConfigError, match=r"rank 1 needs .* weights.* has 32\.0 MiB free"):
+        fitting.fit_gpus([plan(GEMMA, tp=2, kv_cache_memory=memory)], [2**40, 32 * MIB])
+
+
+def test_weights_that_cannot_fit_the_host_are_refused_before_any_is_read(monkeypatch):
+    monkeypatch.setattr(fitting, "free_memory", lambda _: MIB)
+    monkeypatch.setattr(Weights, "read", lambda *_: pytest.fail("a weight was read"))
+    with pytest.raises(ConfigError, match=r"weights need at least .* has 1\.0 MiB free"):
+        local(GEMMA)
