@@ -12,6 +12,7 @@ from dist_specdec.cli import named
 from dist_specdec.cli.bench import bench
 from dist_specdec.cli.console import say
 from dist_specdec.cli.generate import generate
+from dist_specdec.cli.gpu_check import gpu_check
 from dist_specdec.cli.plan import plan
 from dist_specdec.errors import EngineError, Error
 from dist_specdec.runtime.selection import torchrun_rank
@@ -24,7 +25,7 @@ app = typer.Typer(
     no_args_is_help=True,
     pretty_exceptions_enable=False,
 )
-for command in (generate, bench, plan, named.start, named.status, named.stop):
+for command in (generate, bench, plan, gpu_check, named.start, named.status, named.stop):
     app.command()(command)
 
 

@@ -12,6 +12,7 @@ PAGE = 16  # rows in a page
 # The rows that a pass is padded to, for a CUDA graph. A larger pass hides its launches by itself.
 BUCKETS = (1, 2, 4, 8, *range(16, 257, 16))
 _DEFAULT_MEMORY = 2 << 30
+_WINDOWS = 4  # in the length of sequence that the pools are balanced for
 
 
 def pages_for(rows: int) -> int:
@@ -67,14 +68,16 @@ def size_pools(
     """Return the groups with their page counts, and the longest sequence that is sure to fit.
 
     One sequence of that length always fits alone, so preempting the others always frees enough.
-    The rest of the memory gives every group the same number of rows, up to what a full batch holds.
+    The rest of the memory is shared as sequences a few windows long would use it, up to what a full
+    batch holds.
     """
     ranks = {rank for group in groups for rank in group.page_bytes}
     longest = wanted or model_limit
 
     def cost(counts: list[int]) -> int:
         pairs = list(zip(groups, counts, strict=True))
-        return max(sum(g.page_bytes.get(rank, 0) * n for g, n in pairs) for rank in ranks)
+        # Each pool has one more page, for padding rows.
+        return max(sum(g.page_bytes.get(rank, 0) * (n + 1) for g, n in pairs) for rank in ranks)
 
     def alone(length: int) -> list[int]:
         return [group.held(length) for group in groups]
@@ -94,9 +97,13 @@ def size_pools(
     reserved = max(reserved, largest(longest, alone, memory // 2))
 
     def pools(pages: int) -> list[int]:
-        return [max(g.held(reserved), min(pages, batch * g.held(longest))) for g in groups]
+        return [
+            max(g.held(reserved), min(int(pages * part), batch * g.held(longest)))
+            for g, part in zip(groups, parts, strict=True)
+        ]
 
-    counts = pools(largest(batch * pages_for(longest), pools, memory))
+    parts = [min(1, max(1 / _WINDOWS, (g.window or longest) / longest)) for g in groups]
+    counts = pools(largest(_WINDOWS * batch * pages_for(longest), pools, memory))
     sized = [replace(group, pages=count) for group, count in zip(groups, counts, strict=True)]
     too_small = [group.pages * PAGE for group in sized if group.held(longest) > group.pages]
     return sized, min([longest, *too_small])

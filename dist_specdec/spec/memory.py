@@ -37,7 +37,7 @@ def shard_bytes(
             part = len(kv) / layer.kv_heads if keyed else len(queries) / layer.heads
         item = 4 if dtype == "float32" else 2
         total += part * (
-            tensor.nbytes if getattr(tensor, "quantized", 0) else item * math.prod(tensor.shape)
+            tensor.nbytes if tensor.quantization else item * math.prod(tensor.shape)
         )
     return round(total)
 
@@ -51,7 +51,7 @@ def weight_bytes(plan: Plan, rank: int, draft: bool) -> int:
 
 
 def kv_bytes(plan: Plan, rank: int) -> int:
-    return sum(group.pages * group.page_bytes.get(rank, 0) for group in plan.groups)
+    return sum((group.pages + 1) * group.page_bytes.get(rank, 0) for group in plan.groups)
 
 
 def working_bytes(plan: Plan) -> int:

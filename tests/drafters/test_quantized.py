@@ -10,6 +10,7 @@ from tests.support import GEMMA, GEMMA_HEAD, expected_cases
 @pytest.mark.parametrize("draft", [GEMMA, GEMMA_HEAD], ids=["model", "eagle3"])
 def test_an_8_bit_draft_proposes_nearly_what_the_unquantized_one_does(draft):
     prompts, runs = [case["prompt_ids"] for case in expected_cases(GEMMA_HEAD)], []
+    prompts += [prompt[:-2] for prompt in prompts]  # only rounds that stay in step can be compared
     for quantize in ("none", "auto"):
         options = {"dtype": "bfloat16", "draft_option": {"quantize": quantize}}
         with local(GEMMA, draft=draft, chain=2, **options) as engine:

@@ -40,7 +40,8 @@ def simulated_plan(
     if drafter:
         reading = {"taps": (0,), "lookahead": 1} if drafter == "eagle3" else {}
         draft = Draft(drafter, checkpoint(draft_windows, draft_limit), None, **reading)
-    memory = pages * _PAGE_BYTES
+    spares = len(windows) + len(draft_windows) * bool(drafter)
+    memory = (pages + spares) * _PAGE_BYTES
     settings = Options(target="simulated", dtype="float32", kv_cache_memory=memory, **options)
     return lay_out(settings, checkpoint(windows, 1 << 20), draft, "")
 
@@ -218,6 +219,11 @@ class Simulation:
     def audit(self):
         """The pools' books agree with the tables of the running sequences."""
         tables = [table for sequence in self.scheduler.running for table in sequence.tables]
+        for sequence in self.scheduler.running:
+            for table in sequence.tables:
+                length = sequence.draft_length if table.group.draft else sequence.length
+                oldest = max(0, length + 1 - (table.group.window or length + 1))
+                assert table.first * PAGE <= oldest, "a wrong KV row: a needed page was let go"
         for pool in self.scheduler.pools:
             held = Counter(p for t in tables if t.pool is pool for p in t.pages[t.first :])
             assert pool.holders == [held[page] for page in range(pool.size)], "a leaked page"

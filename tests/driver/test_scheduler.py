@@ -39,6 +39,7 @@ def random_simulation(rng, drafter):
 def random_prompt(rng, jobs, longest):
     """Often an earlier conversation, continued, cut near a page's edge or with one edit."""
     stem = rng.choice(jobs).generation.tokens if jobs and rng.random() < 0.8 else []
+    stem = stem[PAGE * (rng.random() < 0.1) :]  # the same pages, after other tokens
     cut = rng.choice([len(stem), PAGE * rng.randint(1, 6) + rng.randint(-1, 1)])
     fresh = tokens(rng.choice([0, 1, 5, 40]), rng.random())
     prompt = (stem[:cut] + fresh)[:longest] or [1]

@@ -23,7 +23,7 @@ def test_a_sliding_group_allows_for_every_page_that_a_pass_touches(window, in_fl
     assert group.held(10**6) <= most + 1
 
 
-@pytest.mark.parametrize("memory", [150_000, 1 << 20, 10 << 20])
+@pytest.mark.parametrize("memory", [250_000, 1 << 20, 10 << 20])
 @pytest.mark.parametrize(
     "mapping", [{}, {"tp": 3}, {"tp": 8, "draft_tp": 1}, {"tp": 4, "draft_placement": "dedicated"}]
 )
