@@ -1,27 +1,15 @@
 """Reading a stand-alone language model of any supported family."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
 
 from dist_specdec.checkpoint import gemma4, llama
-from dist_specdec.checkpoint.config import refuse_features, section
-from dist_specdec.checkpoint.files import Folder, match_tensors
-from dist_specdec.errors import CheckpointError
+from dist_specdec.checkpoint.config import section
+from dist_specdec.checkpoint.files import Folder, match_tensors, naming
 from dist_specdec.spec.plan import Checkpoint
 from dist_specdec.spec.shapes import ModelShape
 
 FAMILIES = {"gemma4": gemma4, "gemma4_text": gemma4, "llama": llama}
-
-
-@contextmanager
-def naming(folder: Folder) -> Iterator[None]:
-    """Say which checkpoint a config error is about."""
-    try:
-        yield
-    except CheckpointError as error:
-        raise folder.error(str(error)) from None
 
 
 def read_shape(folder: Folder) -> ModelShape:
@@ -34,8 +22,8 @@ def read_shape(folder: Folder) -> ModelShape:
             f"model_type {raw.get('model_type')!r} is not supported; "
             f"supported: {', '.join(FAMILIES)}"
         )
+    folder.quantization()
     with naming(folder):
-        refuse_features(raw, "quantization_config")
         shape: ModelShape = family.read_shape(raw)
     return shape
 
@@ -49,13 +37,19 @@ def read_decoder(folder: Folder) -> Checkpoint:
     if "lm_head.weight" in stored:  # fine-tuning can untie a head and leave the config as it was
         shape = replace(shape, tied_head=False)
 
-    configs = [folder.json("generation_config.json", required=False), raw, text]
+    configs = [
+        folder.json("generation_config.json", required=False) or family.GENERATION,
+        raw,
+        text,
+    ]
+    stop_ids = frozenset(token for each in configs for token in _ids(each.get("eos_token_id")))
     bos = [token for config in configs for token in _ids(config.get("bos_token_id"))]
     return Checkpoint(
         shape=shape,
         tensors=match_tensors(folder, stored, family.tensors(shape), family.rename),
-        stop_ids=frozenset(token for each in configs for token in _ids(each.get("eos_token_id"))),
+        stop_ids=stop_ids,
         required_bos=bos[0] if bos and family.NEEDS_BOS else None,
+        chat_template=family.chat_template(stop_ids),
     )
 
 

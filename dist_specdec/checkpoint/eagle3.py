@@ -11,9 +11,9 @@ from safetensors import safe_open
 
 from dist_specdec.checkpoint import llama
 from dist_specdec.checkpoint.config import layer_tensors, refuse_features, section
-from dist_specdec.checkpoint.decoder import FAMILIES, naming
+from dist_specdec.checkpoint.decoder import FAMILIES
 from dist_specdec.checkpoint.draft_model import DraftSettings
-from dist_specdec.checkpoint.files import Folder, Shapes, match_tensors
+from dist_specdec.checkpoint.files import Folder, Shapes, match_tensors, naming
 from dist_specdec.errors import CheckpointError, ConfigError
 from dist_specdec.spec.options import MAX_CHAIN
 from dist_specdec.spec.plan import Checkpoint, Draft, StoredTensor
@@ -28,7 +28,6 @@ _UNIMPLEMENTED = (
     "norm_output",
     "return_hidden_post_norm",
     "eh_proj_before_attn",
-    "quantization_config",
 )
 
 
@@ -75,7 +74,7 @@ def read(folder: Folder, target: Checkpoint, options: Mapping[str, Any]) -> Draf
     log.info("EAGLE-3 reads the inputs of target layers %s", list(taps))
     rows = config.draft_vocab_size or shape.vocab
     stored = folder.tensors()
-    if rows != shape.vocab and "d2t" not in stored:
+    if rows != shape.vocab and "d2t" not in stored and not folder.random:
         raise folder.error(f"its vocabulary has {rows} of {shape.vocab} tokens, but no d2t map")
 
     borrowable = {"embed_tokens.weight": target.tensors["embed_tokens.weight"]}
@@ -153,6 +152,7 @@ def tensors(shape: ModelShape, taps: int, head_rows: int) -> Shapes:
 
 
 def _target_ids(folder: Folder, d2t: StoredTensor | None, rows: int, vocab: int) -> tuple[int, ...]:
+    """Without a map, as with random weights, the head has the target's first tokens."""
     ids = np.arange(rows)
     if d2t is not None:
         with safe_open(d2t.file, framework="numpy") as opened:

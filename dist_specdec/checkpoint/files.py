@@ -2,12 +2,15 @@
 
 import json
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 from safetensors import SafetensorError, safe_open
 
+from dist_specdec.checkpoint import compressed_tensors, executorch
+from dist_specdec.checkpoint.parts import FLOATS, refuse_foreign
 from dist_specdec.errors import CheckpointError
 from dist_specdec.spec.plan import StoredTensor
 
@@ -17,13 +20,17 @@ _HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 _SMALL_FILES = ["config.json", "generation_config.json", "tokenizer*.json", "chat_template.jinja"]
 _INDEX = "model.safetensors.index.json"
 _WEIGHT_FILES = ["model*.safetensors", _INDEX]
-_FLOATS = ("BF16", "F16", "F32")
+_DTYPES = {"float32": "F32", "float16": "F16"}
 
 
 class Folder:
-    """A local folder, or a hub repository whose weights are fetched only when asked for."""
+    """A local folder, or a hub repository whose weights are fetched only when asked for.
 
-    def __init__(self, source: str) -> None:
+    A `random` one has no weights: `match_tensors` makes up whatever its config implies.
+    """
+
+    def __init__(self, source: str, random: bool = False) -> None:
+        self.random = random
         local = Path(source).expanduser()
         self._on_hub = not local.is_dir()
         if self._on_hub and (local.exists() or not _HUB_ID.fullmatch(source)):
@@ -48,7 +55,13 @@ class Folder:
         return value
 
     def tensors(self) -> dict[str, StoredTensor]:
-        """Every tensor by its stored name, from the files' headers."""
+        """Every tensor by its stored name, from the files' headers.
+
+        The parts of a quantized matrix come as one tensor, under the name it had when plain.
+        """
+        config = self.quantization()
+        if self.random:
+            return {}
         if self._on_hub:
             self.path = self._download(_SMALL_FILES + _WEIGHT_FILES)
         files = self.json(_INDEX, required=False).get("weight_map", {})
@@ -56,13 +69,27 @@ class Folder:
             raise self.error(f"{_INDEX} must have a weight_map from tensor names to file names")
         names = sorted(set(files.values())) or ["model.safetensors"]
         found: dict[str, StoredTensor] = {}
-        for name in names:
-            for tensor in self._header(name):
+        headers = [self._header(name) for name in names]
+        for tensors, _ in headers:
+            for tensor in tensors:
                 if found.setdefault(tensor.name, tensor) is not tensor:
                     raise self.error(f"tensor {tensor.name} is stored twice")
+        with naming(self):
+            refuse_foreign(found)
+            if config:
+                compressed_tensors.join(found, config)
+            for _, metadata in headers:
+                if "tensor_names" in metadata:
+                    executorch.join(found, metadata)
         return found
 
-    def _header(self, name: str) -> list[StoredTensor]:
+    def quantization(self) -> compressed_tensors.Config | None:
+        """What config.json says of it. A scheme that is not implemented is refused."""
+        raw = self.json("config.json")
+        with naming(self):
+            return compressed_tensors.read_config(raw)
+
+    def _header(self, name: str) -> tuple[list[StoredTensor], dict[str, str]]:
         file = self.path / name
         if file.parent != self.path or not file.is_file():
             raise self.error(f"{name} is missing; only safetensors weights are read, never pickles")
@@ -72,7 +99,7 @@ class Folder:
                 return [
                     StoredTensor(self.source, file, key, tuple(part.get_shape()), part.get_dtype())
                     for key, part in parts.items()
-                ]
+                ], opened.metadata() or {}
         except (SafetensorError, OSError) as error:
             raise self.error(f"{name} is truncated or damaged; fetch it again ({error})") from None
 
@@ -96,6 +123,15 @@ class Folder:
             ) from None
 
 
+@contextmanager
+def naming(folder: Folder) -> Iterator[None]:
+    """Say which checkpoint a config error is about."""
+    try:
+        yield
+    except CheckpointError as error:
+        raise folder.error(str(error)) from None
+
+
 def match_tensors(
     folder: Folder,
     stored: Mapping[str, StoredTensor],
@@ -105,6 +141,8 @@ def match_tensors(
 ) -> dict[str, StoredTensor]:
     """Require exactly the `expected` tensors. `rename` gives the project's name, None to skip."""
     found = {name: tensor for key, tensor in stored.items() if (name := rename(key)) is not None}
+    if folder.random:
+        found = _stand_ins(folder, expected, rename, integers) | found
     if missing := [name for name in expected if name not in found]:
         raise folder.error(f"missing tensor {_some(missing)}")
     if extra := [tensor.name for name, tensor in found.items() if name not in expected]:
@@ -115,10 +153,28 @@ def match_tensors(
                 f"tensor {tensor.name} has shape {list(tensor.shape)}, "
                 f"but config.json implies {list(expected[name])}"
             )
-        allowed = ("I32", "I64") if name in integers else _FLOATS
-        if tensor.dtype not in allowed:
+        allowed = ("I32", "I64") if name in integers else FLOATS
+        if tensor.dtype not in allowed and not tensor.quantization:
             raise folder.error(f"tensor {tensor.name} is {tensor.dtype}, not {'/'.join(allowed)}")
     return found
+
+
+def _stand_ins(
+    folder: Folder, expected: Shapes, rename: Callable[[str], str | None], integers: tuple[str, ...]
+) -> dict[str, StoredTensor]:
+    """Named as transformers would store them, since that is what a quantization config matches."""
+    raw, config = folder.json("config.json"), folder.quantization()
+    dtype = _DTYPES.get(str(raw.get("dtype") or raw.get("torch_dtype")), "BF16")
+    prefix = "model.language_model." if "text_config" in raw else "model."
+    made = {}
+    for name, shape in expected.items():
+        nested = name != "lm_head.weight" and rename(prefix + name) == name
+        kind = "I64" if name in integers else dtype
+        made[name] = StoredTensor(folder.source, None, prefix * nested + name, shape, kind)
+        if config:
+            with naming(folder):
+                made[name] = compressed_tensors.as_configured(made[name], config)
+    return made
 
 
 def _some(names: list[str]) -> str:

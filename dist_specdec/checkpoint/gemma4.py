@@ -20,6 +20,26 @@ from dist_specdec.spec.shapes import AttentionShape, ModelShape
 from dist_specdec.spec.validation import validate
 
 NEEDS_BOS = True
+_END_OF_TURN = 106
+# ExecuTorch's export leaves out generation_config.json and the chat template. These stand in.
+GENERATION = {"eos_token_id": [1, _END_OF_TURN, 50]}
+_CHAT = """
+{%- set names = {'system': 'system', 'user': 'user', 'assistant': 'model', 'model': 'model'} %}
+{%- set thought = '<|think|>\\n' if enable_thinking else '' %}
+{%- if thought and messages[0].role != 'system' %}
+    {{- '<|turn>system\\n' ~ thought ~ '<turn|>\\n' }}
+{%- endif %}
+{%- for turn in messages %}
+    {%- if tools or turn.tool_calls or turn.role not in names or turn.content is not string %}
+        {{- raise_exception('the built-in Gemma 4 format takes only text from system, user and '
+            'assistant; for more, add chat_template.jinja to the checkpoint') }}
+    {%- endif %}
+    {%- set opening = thought if loop.first and turn.role == 'system' else '' %}
+    {{- '<|turn>' ~ names[turn.role] ~ '\\n' ~ opening ~ turn.content.strip() ~ '<turn|>\\n' }}
+{%- endfor %}
+{%- if add_generation_prompt %}
+    {{- '<|turn>model\\n' ~ ('' if thought else '<|channel>thought\\n<channel|>') }}
+{%- endif %}"""
 _NORMS = tuple(
     f"{place}_layernorm"
     for place in ("input", "post_attention", "pre_feedforward", "post_feedforward")
@@ -110,6 +130,11 @@ def _attention(config: _Config, index: int) -> AttentionShape:
 def tensors(shape: ModelShape) -> Shapes:
     scalars: Shapes = {f"layers.{index}.layer_scalar": (1,) for index in range(len(shape.layers))}
     return decoder_tensors(shape, _NORMS) | scalars
+
+
+def chat_template(stop_ids: frozenset[int]) -> str | None:
+    """A base model, which does not stop at the end of a turn, has none."""
+    return _CHAT if _END_OF_TURN in stop_ids else None
 
 
 def rename(stored: str) -> str | None:

@@ -17,6 +17,7 @@ from dist_specdec.spec.shapes import AttentionShape, ModelShape
 from dist_specdec.spec.validation import validate
 
 NEEDS_BOS = False
+GENERATION: dict[str, Any] = {}
 NORMS = ("input_layernorm", "post_attention_layernorm")
 
 
@@ -65,6 +66,11 @@ def read_shape(raw: Mapping[str, Any], default_theta: float | None = 10_000.0) -
 
 def tensors(shape: ModelShape) -> Shapes:
     return decoder_tensors(shape, NORMS)
+
+
+def chat_template(stop_ids: frozenset[int]) -> str | None:
+    """Llama models have no format in common."""
+    return None
 
 
 def rename(stored: str) -> str | None:

@@ -1,6 +1,7 @@
 """From options to a checked plan, before anything is started."""
 
 from dist_specdec.checkpoint import draft_model, eagle3
+from dist_specdec.checkpoint.cuts import check_cuts
 from dist_specdec.checkpoint.decoder import read_decoder, read_shape
 from dist_specdec.checkpoint.files import Folder
 from dist_specdec.checkpoint.tokenizer import check_same_tokens, has_tokenizer, read_tokenizer
@@ -19,11 +20,12 @@ def make_plan(options: Options, needs_tokenizer: bool = True) -> Plan:
     if options.method not in (known := ["auto", "none", *METHODS]):
         raise ConfigError(unknown("method", options.method, known))
     # Whatever can be checked comes before the target's weights, which may be a long download.
-    folder = Folder(options.target)
+    folder = Folder(options.target, random := options.load_format == "random")
     _check_target(options, read_shape(folder))
     tokenizer_folder = Folder(options.tokenizer_path) if options.tokenizer_path else folder
     tokenizer = read_tokenizer(tokenizer_folder) if needs_tokenizer else None
-    draft_folder = Folder(options.draft) if options.draft and options.method != "none" else None
+    drafted = options.method != "none"
+    draft_folder = Folder(options.draft, random) if options.draft and drafted else None
     target, draft = read_decoder(folder), None
     if draft_folder:
         draft = _read_draft(draft_folder, target, options)
@@ -53,6 +55,7 @@ def lay_out(options: Options, target: Checkpoint, draft: Draft | None, tokenizer
         dtype = "float32" if target.tensors["embed_tokens.weight"].dtype == "F32" else "bfloat16"
     item_bytes = 1 if options.kv_cache_dtype == "float8" else 4 if dtype == "float32" else 2
 
+    check_cuts("tp", options.tp, target)
     placement = Placement(range(options.tp), range(0))
     in_flight = max(options.max_batch_tokens, 1 + MAX_CHAIN)
     groups = declare_groups(target.shape, placement.target, item_bytes, in_flight, False, 0)
@@ -61,6 +64,7 @@ def lay_out(options: Options, target: Checkpoint, draft: Draft | None, tokenizer
     if draft:
         shape, degree = draft.checkpoint.shape, options.draft_tp or options.tp
         _check_degree("draft_tp", degree, shape)
+        check_cuts("draft_tp", degree, draft.checkpoint)
         first = options.tp if options.draft_placement == "dedicated" else 0
         placement = Placement(placement.target, range(first, first + degree))
         groups += declare_groups(

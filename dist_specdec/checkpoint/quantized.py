@@ -11,8 +11,8 @@ class Quantized:
     """weight[n, k] = (code[n, k] - zeros[n, k // group]) x scales[n, k // group], in fp32.
 
     `codes` is uint8 `[outputs, inputs / 2]` for INT4, with the even input in the low nibble; else
-    int8 or float8_e4m3fn `[outputs, inputs]`. `group` is a multiple of 16, or all of the inputs; the
-    last group may be short. Without `zeros`, the zero is 8 for INT4 and 0 otherwise.
+    int8 or float8_e4m3fn `[outputs, inputs]`. `group` is a multiple of 16, or all of the inputs;
+    the last group may be short. Without `zeros`, the zero is 8 for INT4 and 0 otherwise.
     """
 
     codes: Tensor

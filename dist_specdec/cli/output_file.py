@@ -24,7 +24,12 @@ def fingerprints(plan: Plan, requests: Iterable[Request]) -> list[str]:
     The target is known by samples of its weight files, since a path says nothing of its contents.
     """
     model = hashlib.sha256(plan.dtype.encode())
-    for path in sorted({tensor.file for tensor in plan.target.tensors.values()}):
+    if plan.options.kv_cache_dtype != "auto":
+        model.update(plan.options.kv_cache_dtype.encode())
+    tensors = plan.target.tensors.values()
+    if plan.options.load_format == "random":
+        model.update(repr([plan.target.shape, [(t.dtype, t.nbytes) for t in tensors]]).encode())
+    for path in sorted({tensor.file for tensor in tensors if tensor.file}):
         size = path.stat().st_size
         with path.open("rb") as file:
             for sample in range(_SAMPLES):

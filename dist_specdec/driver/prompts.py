@@ -15,10 +15,12 @@ from dist_specdec.errors import RequestError
 from dist_specdec.spec.plan import Plan
 from dist_specdec.spec.request import Request
 
+_BARE_TEXT = "{{ messages | map(attribute='content') | join('\\n') }}"
+
 
 class PromptEncoder:
     def __init__(self, plan: Plan) -> None:
-        folder = Folder(plan.tokenizer_source)
+        folder = Folder(plan.tokenizer_source, random=plan.options.load_format == "random")
         self.tokenizer = read_tokenizer(folder)
         self._vocab, self._limit = plan.target.shape.vocab, plan.max_seq_len
         config = folder.json("tokenizer_config.json", required=False)
@@ -30,7 +32,9 @@ class PromptEncoder:
         file, template = folder.path / "chat_template.jinja", config.get("chat_template")
         if isinstance(template, list):
             template = {each["name"]: each["template"] for each in template}.get("default")
-        self._source: str | None = file.read_text("utf-8-sig") if file.is_file() else template
+        template = file.read_text("utf-8-sig") if file.is_file() else template
+        fallback = plan.target.chat_template or (_BARE_TEXT if folder.random else None)
+        self._source: str | None = fallback if template is None else template
         added = self.tokenizer.encode("").ids
         bos = self.tokenizer.token_to_id(self._named_tokens.get("bos_token") or "")
         self._bos = bos if added[:1] == [bos] else plan.target.required_bos

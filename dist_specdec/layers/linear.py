@@ -1,22 +1,44 @@
 """Column- and row-parallel linears, and the MLP that pairs them."""
 
+from itertools import groupby
+from typing import Any
+
 import torch
 from torch import Tensor
 
+from dist_specdec.checkpoint.quantized import Quantized
 from dist_specdec.layers.shard import Shard
 from dist_specdec.spec.shapes import ModelShape
 
 
 class ColumnParallel:
-    """This rank's outputs of one or more matrices, fused into one product."""
+    """This rank's outputs of one or more matrices, fused where they are stored alike."""
 
     def __init__(self, shard: Shard, outputs: dict[str, range]) -> None:
         self._kernels = shard.kernels
-        fused = torch.cat([shard.matrix(module, span) for module, span in outputs.items()])
-        self._weight = shard.kernels.pack(fused, shard.quantize)
+        matrices = (shard.matrix(module, span) for module, span in outputs.items())
+        self._weights = [
+            shard.kernels.pack(_fuse(list(alike)), shard.quantize)
+            for _, alike in groupby(matrices, _storage)
+        ]
 
     def __call__(self, x: Tensor) -> Tensor:
-        return self._kernels.linear(x, self._weight)
+        parts = [self._kernels.linear(x, weight) for weight in self._weights]
+        return parts[0] if len(parts) == 1 else self._kernels.concat(parts)
+
+
+def _storage(matrix: Tensor | Quantized) -> object:
+    if isinstance(matrix, Tensor):
+        return matrix.dtype
+    return matrix.codes.dtype, matrix.scales.dtype, matrix.zeros is None, matrix.group
+
+
+def _fuse(alike: list[Any]) -> Tensor | Quantized:
+    if isinstance(alike[0], Tensor):
+        return torch.cat(alike)
+    codes, scales = torch.cat([m.codes for m in alike]), torch.cat([m.scales for m in alike])
+    zeros = None if alike[0].zeros is None else torch.cat([m.zeros for m in alike])
+    return Quantized(codes, scales, zeros, alike[0].group)
 
 
 class RowParallel:

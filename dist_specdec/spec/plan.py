@@ -1,22 +1,48 @@
 """Everything that is settled before a rank starts."""
 
+import math
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from dist_specdec.spec.caches import CacheGroup
 from dist_specdec.spec.options import Options
 from dist_specdec.spec.shapes import ModelShape
 from dist_specdec.spec.sharding import Placement
 
+_BITS = {"I4": 4, "I8": 8, "F8_E4M3": 8, "BF16": 16, "F16": 16, "F32": 32, "I32": 32, "I64": 64}
+
+
+@dataclass(frozen=True)
+class Quantization:
+    """How a quantized matrix's codes are scaled, and where its scales and zeros are."""
+
+    dialect: Literal["executorch", "compressed-tensors"]
+    group: int  # inputs that share a scale; at most all of them
+    tile: int  # outputs that share a scale
+    scales: "StoredTensor"
+    zeros: "StoredTensor | None"
+
 
 @dataclass(frozen=True)
 class StoredTensor:
+    """A quantized matrix has its codes' file and name, its logical shape, and I4, I8 or F8_E4M3."""
+
     source: str  # an absolute folder or a hub id
-    file: Path
+    file: Path | None  # None for random values
     name: str
     shape: tuple[int, ...]
     dtype: str
+    quantization: Quantization | None = None
+
+    @property
+    def nbytes(self) -> int:
+        """As stored; if quantized, as held in memory, where every output has its own scales."""
+        size = math.prod(self.shape) * _BITS[self.dtype] // 8
+        if how := self.quantization:
+            groups = self.shape[0] * -(-self.shape[1] // how.group)
+            size += groups * _BITS[how.scales.dtype] // 8 * (2 if how.zeros else 1)
+        return size
 
 
 @dataclass(frozen=True)
@@ -27,6 +53,7 @@ class Checkpoint:
     tensors: dict[str, StoredTensor]
     stop_ids: frozenset[int] = frozenset()
     required_bos: int | None = None  # set if the model needs one whatever its tokenizer does
+    chat_template: str | None = None  # for when the tokenizer's folder has none
 
 
 @dataclass(frozen=True)
