@@ -1,15 +1,16 @@
 """Everything that is settled before a rank starts."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
 
 from dist_specdec.spec.caches import CacheGroup
-from dist_specdec.spec.options import Options
+from dist_specdec.spec.options import MAX_CHAIN, Options
 from dist_specdec.spec.shapes import ModelShape
 from dist_specdec.spec.sharding import Placement
 
+FINAL = -1  # the tap for the target's last state, after its final norm
 _BITS = {"I4": 4, "I8": 8, "F8_E4M3": 8, "BF16": 16, "F16": 16, "F32": 32, "I32": 32, "I64": 64}
 
 
@@ -64,13 +65,27 @@ class Draft:
     checkpoint: Checkpoint
     settings: Any  # the method's own; only its drafter reads them
     suggested_chain: int = 3
-    taps: tuple[int, ...] = ()  # target layers whose inputs it reads
+    taps: tuple[int, ...] = ()  # target layers whose inputs it reads, in this order
     lookahead: int = 0  # its row t reads token t + lookahead
+    longest_chain: int = MAX_CHAIN
+    parallel: bool = False  # one pass proposes the whole chain
+    block: int = 0  # if set, that pass writes this many rows whatever the chain
+    needs_every_tap: bool = False  # it has no pages, so a cached prefix would leave it a gap
+    wiring: dict[str, str] = field(default_factory=dict)  # how it was read, for people
 
     @property
     def reads_target(self) -> bool:
-        """Then only the target's pass can feed it, and its chain's rows are never kept."""
+        """Then only the target's pass can feed it."""
         return bool(self.taps)
+
+    @property
+    def keeps_guesses(self) -> bool:
+        """Whether the rows of accepted drafts are what catching up would have written."""
+        return not (self.taps or self.parallel)
+
+    def scratch(self, chain: int) -> int:
+        """The rows that proposing writes past the committed ones. The last draft is never fed."""
+        return (self.block or chain - 1) if chain else 0
 
 
 @dataclass(frozen=True)
@@ -84,3 +99,8 @@ class Plan:
     groups: tuple[CacheGroup, ...]
     max_seq_len: int
     draft_budget: int  # rows that the drafter may catch up on in one step
+    min_match: int = 0  # the shortest suffix match that may be proposed; 0 turns that off
+
+    @property
+    def speculates(self) -> bool:
+        return bool(self.draft or self.min_match)

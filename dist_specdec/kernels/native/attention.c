@@ -41,7 +41,8 @@ INLINE void rotate(float *y, const float *x, const float *rotation, int64_t dim,
 
 INLINE void write_entries(char *to, int64_t stride, const float *x, int64_t dim, int64_t bytes) {
   if (bytes == 4) for (int64_t i = 0; i < dim; i++) ((float *)to)[i * stride] = x[i];
-  else for (int64_t i = 0; i < dim; i++) ((Bf16 *)to)[i * stride] = to_bf16(x[i]);
+  else if (bytes == 2) for (int64_t i = 0; i < dim; i++) ((Bf16 *)to)[i * stride] = to_bf16(x[i]);
+  else for (int64_t i = 0; i < dim; i++) to[i * stride] = to_float8(x[i]);
 }
 
 void store_kv(const Store *a, Part *part) {
@@ -89,6 +90,7 @@ typedef struct {
 } Tile;
 
 INLINE Floats load_entries(const int bytes, const char *p) {
+  if (bytes == 1) return load_small_float8(p) * FLOAT8_SHRINK;
   return bytes == 4 ? load(p) : load_bf16(p);
 }
 
@@ -199,7 +201,8 @@ static void attend_rows(const Attend *a, int64_t kv_head, int64_t row, int64_t r
       t.queries[i] = a->queries + offset, t.outputs[i] = a->y + offset;
     }
     if (c->item_bytes == 4) WITH_ROWS(count, attend_tile(4, ROWS, &t))
-    else WITH_ROWS(count, attend_tile(2, ROWS, &t))
+    else if (c->item_bytes == 2) WITH_ROWS(count, attend_tile(2, ROWS, &t))
+    else WITH_ROWS(count, attend_tile(1, ROWS, &t))
   }
 }
 

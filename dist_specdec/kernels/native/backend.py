@@ -8,9 +8,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from dist_specdec.checkpoint.quantized import Quantized
 from dist_specdec.kernels.interface import Batch, Heads, Kernels, PagedKv, Pass
 from dist_specdec.kernels.native.calls import Caller
 from dist_specdec.kernels.native.packing import Format, Packed, Packer
+from dist_specdec.kernels.native.quantized import PackedCodes, pack_codes
 from dist_specdec.parallel.group import Group
 from dist_specdec.parallel.shared_memory import LINE_WORDS, SLOT_BYTES
 from dist_specdec.spec.shapes import Activation
@@ -27,31 +29,43 @@ class NativeKernels(Kernels):
         self._call = Caller(library)
         self._empty, self._packer = self._call.empty, Packer(self._call)
 
-    def pack(self, weight: Tensor, quantize: bool = False) -> Packed:
-        packed = self._packer.lossy(weight) if quantize else self._packer.lossless(weight)
+    def pack(self, weight: Tensor | Quantized, quantize: bool = False) -> Packed | PackedCodes:
+        packed: Packed | PackedCodes
+        if isinstance(weight, Quantized):
+            packed = self._pack_codes(weight)
+        else:
+            packed = self._packer.lossy(weight) if quantize else self._packer.lossless(weight)
         self.weight_bytes += packed.nbytes
         return packed
 
-    def pack_table(self, weight: Tensor, packed: Any = None) -> Packed:
-        if packed is not None and packed.format in (Format.FLOAT32, Format.BFLOAT16):
-            return packed
-        return self._packer.plain(weight)
+    def pack_table(self, weight: Tensor | Quantized, packed: Any = None) -> Packed | PackedCodes:
+        if isinstance(weight, Quantized):
+            return packed or self._pack_codes(weight)
+        return packed if packed and packed.format != Format.FLOAT8 else self._packer.plain(weight)
 
-    def linear(self, x: Tensor, weight: Packed) -> Tensor:
+    def linear(self, x: Tensor, weight: Packed | PackedCodes) -> Tensor:
         rows, w = x.shape[0], weight
-        y, staged = self._empty(rows, w.outputs), self._empty(rows, w.steps + self._packer.chunk)
-        matrix = w.data, w.per_output, w.patches, w.patch_starts
-        arguments = y, staged, x, *matrix, rows, w.inputs, w.outputs, w.steps, w.format
-        self._call("stage", *arguments, parts=self._parts(x))
-        self._call(
-            "multiply", *arguments, parts=self._balanced(w.data.nbytes * (1 + rows // 16) >> 20)
-        )
+        y = self._empty(rows, w.outputs)
+        if isinstance(w, PackedCodes):
+            stage, multiply, size = "stage_for_codes", "multiply_codes", w.codes.nbytes
+            arguments = *w.fields, y, self._empty(rows, w.staged_width), x, rows, w.staged_width
+        else:
+            stage, multiply, size = "stage", "multiply", w.data.nbytes
+            staged = self._empty(rows, w.steps + self._packer.chunk)
+            arguments = y, staged, x, *w.tensors, rows, w.inputs, w.outputs, w.steps, w.format
+        self._call(stage, *arguments, parts=self._parts(x))
+        self._call(multiply, *arguments, parts=self._balanced(size * (1 + rows // 16) >> 20))
         return y
 
-    def embed(self, tokens: Tensor, table: Packed, first: int, scale: float) -> Tensor:
+    def embed(
+        self, tokens: Tensor, table: Packed | PackedCodes, first: int, scale: float
+    ) -> Tensor:
         y = self._empty(len(tokens), table.inputs)
-        layout = table.outputs, first, table.steps, table.format
-        self._call("embed", y, tokens, table.data, *y.shape, *layout, float(scale))
+        if isinstance(table, PackedCodes):
+            self._call("embed_codes", *table.fields, y, tokens, len(y), first, float(scale))
+        else:
+            layout = table.outputs, first, table.steps, table.format
+            self._call("embed", y, tokens, *table.tensors, *y.shape, *layout, float(scale))
         return y
 
     def rms_norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
@@ -132,6 +146,10 @@ class NativeKernels(Kernels):
         data = self._packer.allocate(size).view(torch.float32).fill_(1)
         return partial(self._call, "read_all", self._empty(1, self._call.threads), data, len(data))
 
+    def _pack_codes(self, weight: Quantized) -> PackedCodes:
+        panel = self._call.constant("codes_panel_width")
+        return pack_codes(weight, self.dtype, panel, self._packer.allocate)
+
     def _parts(self, x: Tensor) -> int:
         """A second thread does not pay for light work on a small input."""
         return 1 if len(x) == 1 or x.numel() < _SMALL else self._call.threads
@@ -144,7 +162,7 @@ class NativeKernels(Kernels):
     def _cache(self, heads: Heads, kv: PagedKv, batch: Batch) -> tuple[Tensor | int, ...]:
         tensors = kv.pool, kv.table, batch.positions, batch.slots
         sizes = len(batch.slots), len(heads.queries), len(heads.kv), heads.shape.head_dim
-        return *tensors, kv.table.shape[1], *sizes, self.dtype.itemsize
+        return *tensors, kv.table.shape[1], *sizes, kv.pool.element_size()
 
     def _rowwise(
         self, kernel: str, x: Tensor, other: Tensor | None, width: int, c: float

@@ -30,7 +30,7 @@ class Unavailable(Exception):
 def load_library(machine: str = "native") -> ctypes.CDLL:
     """`machine` is the compiler's -march."""
     features = _cpu_features()
-    if not {"avx2", "fma"} <= set(features):
+    if not {"avx2", "fma", "f16c"} <= set(features):
         raise Unavailable("they need Linux on x86-64 with AVX2")
     sources = sorted(_HERE.glob("*.[ch]"))
     flags = [*_FLAGS, f"-march={machine}"]

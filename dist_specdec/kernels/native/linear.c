@@ -178,9 +178,32 @@ typedef struct {
   float *y;
   const int32_t *tokens;
   const char *weights;
+  const float *floors;
+  const uint32_t *patches;
+  const int64_t *patch_starts;
   int64_t rows, width, vocab, first, steps, format;
   double scale;
 } Embed;
+
+// So that a tied head need not be held a second time.
+static void embed_bfloat12(const Embed *a, float *y, int64_t id) {
+  const int64_t panel = id / PANEL, chunks = (a->steps + CHUNK - 1) / CHUNK;
+  for (int64_t chunk = 0; chunk < chunks; chunk++) {
+    const int64_t *starts = a->patch_starts + panel * chunks + chunk, first = chunk * CHUNK;
+    const uint32_t *patch = a->patches + starts[0];
+    const Chunk c = {.weights = a->weights + (panel * a->steps + first) * step_bytes(BFLOAT12),
+                     .floors = a->floors + panel * PANEL,
+                     .patches_end = a->patches + starts[1]};
+    for (int64_t step = 0; step < lesser(CHUNK, a->steps - first); step += GROUP) {
+      Floats w[4];
+      Bf16 values[GROUP][PANEL][2];
+      decode(BFLOAT12, w, &c, step, &patch);
+      memcpy(values, w, sizeof w);
+      for (int i = 0; i < 2 * GROUP; i++)
+        y[2 * (first + step) + i] = (float)a->scale * from_bf16(values[i / 2][id % PANEL][i % 2]);
+    }
+  }
+}
 
 void embed(const Embed *a, Part *part) {
   const float scale = a->scale;
@@ -189,6 +212,10 @@ void embed(const Embed *a, Part *part) {
     int64_t id = a->tokens[row] - a->first;
     if (id < 0 || id >= a->vocab) {
       memset(y, 0, 4 * a->width);
+      continue;
+    }
+    if (a->format == BFLOAT12) {
+      embed_bfloat12(a, y, id);
       continue;
     }
     const void *entry = a->weights + 4 * (id / PANEL * a->steps * PANEL + id % PANEL);

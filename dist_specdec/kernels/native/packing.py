@@ -51,9 +51,12 @@ class Packed:
         return self.inputs if self.format == Format.FLOAT32 else -(-self.inputs // 2)
 
     @property
+    def tensors(self) -> tuple[Tensor | None, ...]:
+        return self.data, self.per_output, self.patches, self.patch_starts
+
+    @property
     def nbytes(self) -> int:
-        parts = self.data, self.per_output, self.patches, self.patch_starts
-        return sum(part.nbytes for part in parts if part is not None)
+        return sum(part.nbytes for part in self.tensors if part is not None)
 
 
 class Packer:

@@ -14,17 +14,20 @@
 #define TILE_VECTORS 4
 #define SIMD(name) _mm512_##name
 typedef __m512i Raw;
+typedef __m256i HalfRaw;
 #else
 #define LANES 8
 #define TILE_VECTORS 2
 #define SIMD(name) _mm256_##name
 typedef __m256i Raw;
+typedef __m128i HalfRaw;
 #endif
 
 typedef float Floats __attribute__((vector_size(4 * LANES), aligned(4), may_alias));
 typedef int32_t Ints __attribute__((vector_size(4 * LANES), aligned(4), may_alias));
 typedef uint32_t Words __attribute__((vector_size(4 * LANES), aligned(4), may_alias));
 typedef int16_t Halves __attribute__((vector_size(4 * LANES), aligned(4), may_alias));
+typedef uint16_t Shorts __attribute__((vector_size(2 * LANES), aligned(2), may_alias));
 typedef uint16_t Bf16;
 
 // Runs `call` with `n`, from 1 to TILE_ROWS, as the constant ROWS, so that its loops unroll.
@@ -62,12 +65,22 @@ INLINE void store_up_to(float *p, Floats v, int64_t n) {
 INLINE Floats load_bf16(const void *p) {
   return (Floats)((Words)_mm512_cvtepu16_epi32(_mm256_loadu_si256(p)) << 16);
 }
+INLINE Floats load_int8(const void *p) {
+  return _mm512_cvtepi32_ps(_mm512_cvtepi8_epi32(_mm_loadu_si128(p)));
+}
+INLINE Shorts widen_bytes(const void *p) {
+  return (Shorts)_mm256_cvtepi8_epi16(_mm_loadu_si128(p));
+}
 INLINE float lane_sum(Floats v) { return _mm512_reduce_add_ps(v); }
 INLINE float lane_max(Floats v) { return _mm512_reduce_max_ps(v); }
 #else
 INLINE Floats load_bf16(const void *p) {
   return (Floats)((Words)_mm256_cvtepu16_epi32(_mm_loadu_si128(p)) << 16);
 }
+INLINE Floats load_int8(const void *p) {
+  return _mm256_cvtepi32_ps(_mm256_cvtepi8_epi32(_mm_loadl_epi64(p)));
+}
+INLINE Shorts widen_bytes(const void *p) { return (Shorts)_mm_cvtepi8_epi16(_mm_loadl_epi64(p)); }
 INLINE float lane_sum(Floats v) {
   return ((v[0] + v[4]) + (v[2] + v[6])) + ((v[1] + v[5]) + (v[3] + v[7]));
 }
@@ -78,6 +91,14 @@ INLINE float lane_max(Floats v) {
 }
 #endif
 
+INLINE Floats load_float16(const void *p) { return SIMD(cvtph_ps)((HalfRaw)*(const Shorts *)p); }
+
+// An e4m3 byte's fields, moved into an fp16's, give its value over this factor, subnormal or not.
+#define FLOAT8_SHRINK 256
+INLINE Floats load_small_float8(const void *p) {
+  return SIMD(cvtph_ps)((HalfRaw)(widen_bytes(p) << 7 & 0xBF80));
+}
+
 INLINE Ints lane_numbers(void) {
   static const int32_t numbers[] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
   return *(const Ints *)numbers;
@@ -87,6 +108,14 @@ INLINE Bf16 to_bf16(float x) {  // to nearest, ties to even
   uint32_t bits;
   memcpy(&bits, &x, 4);
   return (bits + 0x7FFF + (bits >> 16 & 1)) >> 16;
+}
+INLINE uint8_t to_float8(float x) {  // e4m3: to nearest, ties to even, saturating at 448
+  float size = __builtin_fabsf(x) > 448 ? 448 : __builtin_fabsf(x);
+  uint32_t bits, sign = __builtin_signbit(x) ? 0x80 : 0;
+  if (size != size) return sign | 0x7F;
+  if (size < 0x1p-6f) return sign | (int)__builtin_rintf(size * 0x1p9f);
+  memcpy(&bits, &size, 4);
+  return sign | (((bits + 0x7FFFF + (bits >> 20 & 1)) >> 20) - ((127 - 7) << 3));
 }
 INLINE float from_bf16(Bf16 x) {
   uint32_t bits = (uint32_t)x << 16;

@@ -1,0 +1,230 @@
+// Products and lookups on a checkpoint's own INT4, INT8 and FP8 codes, which quantized.py lays out.
+//
+// No weight is ever formed. Over a run of inputs that share a scale, an output gains
+// scale x (sum of code x input - zero x sum of inputs). Runs are taken in order and so are their
+// inputs, so an output's value cannot depend on the rows, tiles or threads around it.
+#include "team.h"
+
+#define VECTORS 4
+#define PANEL (VECTORS * LANES)  // outputs
+#define BLOCK 8                  // inputs
+#define AHEAD 4096               // bytes by which prefetching leads
+#define ROLLED _Pragma("GCC unroll 1")
+
+// With a bf16 dot product, a lane takes inputs i and i + 4 of a block at once. Every code is exact
+// in bf16.
+#ifdef __AVX512BF16__
+#define PAIRS 1
+#else
+#define PAIRS 0
+#endif
+
+const int64_t codes_panel_width = PANEL;
+
+enum { INT4, INT8, FLOAT8 };
+enum { FLOAT32, BFLOAT16, FLOAT16 };
+
+typedef struct {
+  const char *codes;           // [panels, blocks, block_bytes]
+  const char *scales, *zeros;  // [panels, groups, PANEL]
+  int64_t inputs, outputs, group, run, kind, scale_type, rounds;  // rounds: the engine is bf16
+} Matrix;
+
+INLINE int64_t count_of(int64_t total, int64_t size) { return (total + size - 1) / size; }
+INLINE int64_t block_bytes(int kind) { return PANEL * BLOCK / (kind == INT4 ? 2 : 1); }
+
+INLINE void load_scales(const int vectors, Floats *to, const Matrix *m, const char *table,
+                        int64_t index) {
+  if (m->scale_type == BFLOAT16)
+    UNROLL for (int v = 0; v < vectors; v++) to[v] = load_bf16(table + 2 * (index + v * LANES));
+  else if (m->scale_type == FLOAT16)
+    UNROLL for (int v = 0; v < vectors; v++) to[v] = load_float16(table + 2 * (index + v * LANES));
+  else UNROLL for (int v = 0; v < vectors; v++) to[v] = load(table + 4 * (index + v * LANES));
+}
+
+INLINE void load_zeros(const int kind, const int vectors, Floats *to, const Matrix *m,
+                       int64_t index) {
+  if (m->zeros) load_scales(vectors, to, m, m->zeros, index);
+  else UNROLL for (int v = 0; v < vectors; v++) to[v] = splat(kind == INT4 ? 8 : 0);
+}
+
+// Input `i` of a block, for vector `v` of the outputs: the codes, times `excess(kind, i)`.
+INLINE Floats single(const int kind, const char *block, const int i, const int v) {
+  if (kind == INT8) return load_int8(block + i * PANEL + v * LANES);
+  if (kind == FLOAT8) return load_small_float8(block + i * PANEL + v * LANES);
+  const Words word = (Words)load(block + 4 * LANES * v);
+  return SIMD(cvtepi32_ps)(i == 7 ? (Raw)(word >> 28) : (Raw)(word & 15u << 4 * i));
+}
+
+// What `single` leaves in to save an operation. These are powers of two, which round nothing.
+INLINE float excess(int kind, int i) {
+  return kind == FLOAT8 ? 1.f / FLOAT8_SHRINK : kind == INT4 && i < 7 ? 1 << 4 * i : 1;
+}
+
+// Inputs `i` and `i + 4` as bf16. A nibble becomes the top of the mantissa of 16 + code.
+INLINE Floats pair(const int kind, const char *block, const int i, const int v) {
+  if (kind != INT4)
+    return (Floats)((Words)single(kind, block, i, v) >> 16 | (Words)single(kind, block, i + 4, v));
+  Words word = (Words)load(block + 4 * LANES * v);
+  if (i) word >>= 4 * i - 3;
+  else word <<= 3;
+  return (Floats)((word & 0x00780078) | 0x41804180);
+}
+
+typedef struct {
+  Matrix matrix;
+  float *y, *staged;  // staged: each row's blocks as the tiles read them, then its runs' sums
+  const float *x;
+  int64_t rows, stride;
+} Product;
+
+INLINE void stage_row(const int kind, const Product *a, int64_t row) {
+  const Matrix *m = &a->matrix;
+  const int paired = PAIRS && m->rounds;
+  float *to = a->staged + row * a->stride, *sums = to + count_of(m->inputs, BLOCK) * BLOCK;
+  for (int64_t start = 0; start < m->inputs; start += m->run) {
+    float totals[BLOCK] = {0}, total = 0;
+    for (int64_t at = start; at < lesser(m->inputs, start + m->run); at += BLOCK) {
+      const float *from = a->x + row * m->inputs + at;
+      float x[BLOCK] = {0};
+      if (at + BLOCK <= m->inputs) memcpy(x, from, sizeof x);
+      else memcpy(x, from, 4 * (m->inputs - at));
+      if (m->rounds) for (int i = 0; i < BLOCK; i++) x[i] = from_bf16(to_bf16(x[i]));
+      for (int i = 0; i < BLOCK; i++) totals[i] += x[i];
+      for (int i = 0; i < BLOCK; i++) x[i] /= paired && kind == INT4 ? 1 : excess(kind, i);
+      if (paired) {
+        uint32_t bits[BLOCK];
+        memcpy(bits, x, sizeof x);
+        for (int i = 0; i < BLOCK / 2; i++) bits[i] = bits[i] >> 16 | bits[i + 4];
+        memcpy(to + at / 2, bits, sizeof x / 2);
+      } else memcpy(to + at, x, sizeof x);
+    }
+    for (int i = 0; i < BLOCK; i++) total += totals[i];
+    *sums++ = total;
+  }
+}
+
+INLINE void accumulate(const int kind, const int paired, const int rows, const int vectors,
+                       Floats sums[][VECTORS], const char *block, int i, const float *x,
+                       int64_t stride) {
+  Floats w[VECTORS];
+  if (rows > 2) __asm__ volatile("" ::: "memory");  // words held for later steps would spill sums
+  UNROLL for (int v = 0; v < vectors; v++)
+    w[v] = paired ? pair(kind, block, i, v) : single(kind, block, i, v);
+  UNROLL for (int r = 0; r < rows; r++) {
+    const Floats own = splat(x[r * stride + i]);
+    UNROLL for (int v = 0; v < vectors; v++)
+      sums[r][v] = paired ? dot_pairs(sums[r][v], w[v], own) : fused(w[v], own, sums[r][v]);
+  }
+}
+
+// `rows` rows from `row` on, and `vectors` of the panel's vectors from `first` on.
+INLINE void multiply_tile(const int kind, const int paired, const int rows, const int vectors,
+                          const Product *a, int64_t panel, int64_t row, int first,
+                          Floats totals[][VECTORS]) {
+  const Matrix *m = &a->matrix;
+  const int64_t blocks = count_of(m->inputs, BLOCK), steps = paired ? BLOCK / 2 : BLOCK;
+  const int64_t stride = a->stride, run = m->run / BLOCK, runs_a_group = count_of(m->group, m->run);
+  const char *block = m->codes + panel * blocks * block_bytes(kind);
+  const float *x = a->staged + row * stride, *x_sums = x + blocks * BLOCK;
+  int64_t scale = panel * count_of(m->inputs, m->group) * PANEL + first * LANES, within = 0;
+  Floats sums[TILE_ROWS][VECTORS];
+  block += first * LANES * (kind == INT4 ? 4 : 1);
+  for (int64_t left = blocks; left > 0; left -= run, x_sums++) {
+    UNROLL for (int r = 0; r < rows; r++)
+      UNROLL for (int v = 0; v < vectors; v++) sums[r][v] = splat(0);
+    for (int64_t n = lesser(run, left); n; n--, block += block_bytes(kind), x += steps) {
+      UNROLL for (int line = 0; line < block_bytes(kind); line += 64)
+        __builtin_prefetch(block + AHEAD + line, 0, 3);
+      if (rows <= 2 || (paired && kind == INT4))
+        UNROLL for (int i = 0; i < steps; i++)
+          accumulate(kind, paired, rows, vectors, sums, block, i, x, stride);
+      else  // a step is long enough to hide the loop, and this compiles several times faster
+        ROLLED for (int i = 0; i < steps; i++)
+          accumulate(kind, paired, rows, vectors, sums, block, i, x, stride);
+    }
+    Floats factors[VECTORS];
+    load_zeros(kind, vectors, factors, m, scale);
+    UNROLL for (int v = 0; v < vectors; v++) {
+      if (paired && kind == INT4) factors[v] += 16;
+      UNROLL for (int r = 0; r < rows; r++)
+        sums[r][v] = fused(-factors[v], splat(x_sums[r * stride]), sums[r][v]);
+    }
+    load_scales(vectors, factors, m, m->scales, scale);
+    UNROLL for (int v = 0; v < vectors; v++)
+      UNROLL for (int r = 0; r < rows; r++)
+        totals[r][first + v] = fused(sums[r][v], factors[v], totals[r][first + v]);
+    if (++within == runs_a_group) within = 0, scale += PANEL;
+  }
+}
+
+// One or two rows take the whole panel even in AVX2, or they would wait on their own sums.
+INLINE void multiply_rows(const int kind, const int paired, const int rows, const Product *a,
+                          int64_t panel, int64_t row, Floats totals[][VECTORS]) {
+  const int vectors = rows <= 2 ? VECTORS : TILE_VECTORS;
+  ROLLED for (int first = 0; first < VECTORS; first += vectors)
+    multiply_tile(kind, paired, rows, vectors, a, panel, row, first, totals);
+}
+
+INLINE void multiply_panel(const int kind, const Product *a, int64_t panel) {
+  const Matrix *m = &a->matrix;
+  const int64_t column = panel * PANEL, width = lesser(PANEL, m->outputs - column);
+  for (int64_t row = 0, count; row < a->rows; row += count) {
+    count = a->rows - row == 7 || a->rows - row == 8 ? 4 : lesser(TILE_ROWS, a->rows - row);
+    Floats totals[TILE_ROWS][VECTORS];
+    memset(totals, 0, count * sizeof totals[0]);
+    if (PAIRS && m->rounds) WITH_ROWS(count, multiply_rows(kind, 1, ROWS, a, panel, row, totals))
+    else WITH_ROWS(count, multiply_rows(kind, 0, ROWS, a, panel, row, totals))
+    for (int64_t r = 0; r < count; r++)
+      memcpy(a->y + (row + r) * m->outputs + column, totals[r], 4 * width);
+  }
+}
+
+#define WITH_KIND(m, function, ...)                          \
+  ((m)->kind == INT4   ? function(INT4, __VA_ARGS__)         \
+   : (m)->kind == INT8 ? function(INT8, __VA_ARGS__)         \
+                       : function(FLOAT8, __VA_ARGS__))
+
+void stage_for_codes(const Product *a, Part *part) {
+  FOR_MY_SHARE(row, a->rows, part) WITH_KIND(&a->matrix, stage_row, a, row);
+}
+
+void multiply_codes(const Product *a, Part *part) {
+  FOR_MY_SHARE(panel, count_of(a->matrix.outputs, PANEL), part)
+    WITH_KIND(&a->matrix, multiply_panel, a, panel);
+}
+
+typedef struct {
+  Matrix matrix;
+  float *y;
+  const int32_t *tokens;
+  int64_t rows, first;
+  double scale;
+} Lookup;
+
+INLINE void look_up(const int kind, const Lookup *a, float *y, int64_t id) {
+  const Matrix *m = &a->matrix;
+  const int64_t panel = id / PANEL, v = id % PANEL / LANES, lane = id % LANES;
+  const char *codes = m->codes + panel * count_of(m->inputs, BLOCK) * block_bytes(kind);
+  int64_t index = panel * count_of(m->inputs, m->group) * PANEL + v * LANES;
+  for (int64_t start = 0; start < m->inputs; start += m->group, index += PANEL) {
+    Floats scales, zeros;
+    load_scales(1, &scales, m, m->scales, index), load_zeros(kind, 1, &zeros, m, index);
+    for (int64_t i = start; i < lesser(m->inputs, start + m->group); i++) {
+      const char *block = codes + i / BLOCK * block_bytes(kind);
+      const float code = single(kind, block, i % BLOCK, v)[lane] / excess(kind, i % BLOCK);
+      const float weight = (code - zeros[lane]) * scales[lane];
+      y[i] = (m->rounds ? from_bf16(to_bf16(weight)) : weight) * (float)a->scale;
+    }
+  }
+}
+
+void embed_codes(const Lookup *a, Part *part) {
+  const Matrix *m = &a->matrix;
+  FOR_MY_SHARE(row, a->rows, part) {
+    float *y = a->y + row * m->inputs;
+    const int64_t id = a->tokens[row] - a->first;
+    if (id < 0 || id >= m->outputs) memset(y, 0, 4 * m->inputs);
+    else WITH_KIND(m, look_up, a, y, id);
+  }
+}

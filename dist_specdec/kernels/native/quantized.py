@@ -1,0 +1,82 @@
+"""A checkpoint's quantized matrices in the layout that quantized.c reads. No value changes.
+
+A matrix is cut into panels of outputs, and a panel into blocks of 8 inputs. An INT4 block is a
+4-byte word for each output; an 8-bit one is a byte for each output, input after input.
+"""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from dist_specdec.checkpoint.quantized import Quantized
+
+BLOCK = 8
+_KINDS = (torch.uint8, torch.int8, torch.float8_e4m3fn)
+_SCALE_TYPES = (torch.float32, torch.bfloat16, torch.float16)
+_LONGEST_RUN = 128  # the zero is taken off this often, before the sum can drown its own low bits
+_BYTES_AT_ONCE = 1 << 18
+
+
+@dataclass(frozen=True)
+class PackedCodes:
+    codes: Tensor
+    scales: Tensor
+    zeros: Tensor | None
+    inputs: int
+    outputs: int
+    group: int
+    run: int  # inputs that are summed before a scale is applied
+    kind: int
+    scale_type: int
+    rounds: bool
+
+    @property
+    def fields(self) -> tuple[Tensor | int | None, ...]:
+        """quantized.c's `Matrix`."""
+        return tuple(vars(self).values())
+
+    @property
+    def nbytes(self) -> int:
+        return sum(t.nbytes for t in (self.codes, self.scales, self.zeros) if t is not None)
+
+    @property
+    def staged_width(self) -> int:
+        return -(-self.inputs // BLOCK) * BLOCK + -(-self.inputs // self.run)
+
+
+def pack_codes(
+    weight: Quantized, dtype: torch.dtype, panel: int, allocate: Callable[[int], Tensor]
+) -> PackedCodes:
+    outputs, inputs = weight.shape
+
+    def by_panel(table: Tensor, unit: torch.dtype, multiple: int = 1) -> Tensor:
+        """`[outputs, n]` to `[panels, n, panel]`, moving a `unit` at a time."""
+        table = table.contiguous().view(torch.uint8)
+        spare = -table.shape[1] % multiple
+        width = table.shape[1] + spare
+        rows = max(1, _BYTES_AT_ONCE // (panel * width)) * panel
+        data = allocate(-(-outputs // panel) * panel * width)
+        for part, target in zip(table.split(rows), data.split(rows * width), strict=True):
+            units = F.pad(part, (0, spare, 0, -len(part) % panel)).view(unit)
+            units = units.unflatten(0, (-1, panel)).transpose(1, 2)
+            target.view(unit).view(units.shape).copy_(units)
+        return data
+
+    unit, block_bytes = (torch.int32, BLOCK // 2) if weight.nibbles else (torch.uint8, BLOCK)
+    scale_type = weight.scales.dtype
+    return PackedCodes(
+        codes=by_panel(weight.codes, unit, block_bytes),
+        scales=by_panel(weight.scales, scale_type),
+        zeros=None if weight.zeros is None else by_panel(weight.zeros.to(scale_type), scale_type),
+        inputs=inputs,
+        outputs=outputs,
+        group=weight.group,
+        run=_LONGEST_RUN if weight.group >= inputs else math.gcd(weight.group, _LONGEST_RUN),
+        kind=_KINDS.index(weight.codes.dtype),
+        scale_type=_SCALE_TYPES.index(scale_type),
+        rounds=dtype == torch.bfloat16,
+    )
