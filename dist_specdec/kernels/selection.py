@@ -1,6 +1,10 @@
 """Choosing a backend for a model."""
 
 import logging
+import os
+import shutil
+import sysconfig
+from pathlib import Path
 
 import torch
 
@@ -29,4 +33,36 @@ def choose_kernels(
             if options.kernels == "native":
                 raise ConfigError(f"the native kernels cannot be used: {reason}") from None
             log.warning("Using the slower torch kernels, not the native ones: %s", reason)
+    if options.kernels == "triton" or (options.kernels == "auto" and device.type == "cuda"):
+        try:
+            return _triton_kernels(shape, device, dtype, options.exact)
+        except Unavailable as reason:
+            if options.kernels == "triton":
+                raise ConfigError(f"the Triton kernels cannot be used: {reason}") from None
+            log.warning("Using the slower torch kernels, not the Triton ones: %s", reason)
     return TorchKernels(device, dtype, options.exact)
+
+
+def _triton_kernels(
+    shape: ModelShape, device: torch.device, dtype: torch.dtype, exact: bool
+) -> Kernels:
+    if any(layer.head_dim > 512 for layer in shape.layers):
+        raise Unavailable("they need head sizes up to 512")
+    try:
+        from dist_specdec.kernels.triton.backend import INTERPRETED, TritonKernels
+    except ImportError as error:
+        raise Unavailable(f"Triton cannot be imported ({error}); install triton") from None
+    if device.type == "cpu" and not INTERPRETED:
+        raise Unavailable("they need a GPU, or TRITON_INTERPRET=1 to run very slowly on a CPU")
+    if device.type == "cuda":
+        major, minor = torch.cuda.get_device_capability(device)
+        if major < 8:
+            raise Unavailable(f"they need a GPU of sm_80 or newer, and this is sm_{major}{minor}")
+        # Triton builds a small Python extension in order to launch kernels.
+        compilers = [os.environ["CC"]] if "CC" in os.environ else ["gcc", "clang"]
+        if not any(map(shutil.which, compilers)):
+            raise Unavailable(f"Triton needs a C compiler; install {compilers[0]} or set CC")
+        headers = sysconfig.get_path("include", "posix_prefix")
+        if not Path(headers, "Python.h").exists():
+            raise Unavailable("Triton needs Python's C headers; install python3-dev")
+    return TritonKernels(device, dtype, exact)

@@ -1,0 +1,226 @@
+"""Paged attention for ragged rows.
+
+Keys are cut into spans at fixed positions, and the spans dealt in turn to a fixed number of lanes.
+One kernel runs a softmax along each lane, and a second merges a row's lanes. Tiles have one shape
+for any number of rows, and a block of keys that a row cannot see leaves its sums as they were, so a
+row gets the same bits whichever rows share its tile.
+"""
+
+from typing import NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from dist_specdec.kernels.interface import Batch, Heads, PagedKv
+from dist_specdec.kernels.triton import float8
+from dist_specdec.kernels.triton.launching import BUSY, TYPES, Launch, blocks, power_of_two
+from dist_specdec.spec.caches import PAGE
+
+SCRATCH_BYTES = 256 << 20  # for the lanes' sums; more rows than fit are taken in turns
+_SPAN = 128
+_SPREAD = 2048  # programs, beyond which those that find no work cost more than the rest gain
+_MERGED = 8192  # sums that one program merges
+_NO_WINDOW = 1 << 30
+
+
+class Tile(NamedTuple):
+    queries: int
+    keys: int
+    warps: int
+    stages: int
+
+
+def _tile(dim: int, dtype: torch.dtype) -> Tile:
+    if dtype == torch.float32:
+        return Tile(16, 32 if dim <= 128 else 16, 4 if dim <= 128 else 8, 1)
+    return Tile(32, 32, 4, 5) if dim <= 256 else Tile(32, 32, 8, 3)
+
+
+def attend(
+    launch: Launch, queries: Tensor, heads: Heads, kv: PagedKv, batch: Batch, dtype: torch.dtype
+) -> Tensor:
+    y, count, dim = queries.new_empty(queries.shape), len(heads.queries), heads.shape.head_dim
+    if not count:
+        return y
+    window, padded = heads.shape.window or _NO_WINDOW, max(16, power_of_two(dim))
+    lanes, tile = min(blocks(BUSY, len(heads.kv)), blocks(window, _SPAN) + 1), _tile(padded, dtype)
+    used = min(lanes, blocks(kv.table.shape[1] * PAGE, _SPAN))  # the others are past every key
+    step = max(1, min(len(y), SCRATCH_BYTES // (4 * used * count * dim)))
+    sums, totals = y.new_empty(step * count, used, dim), y.new_empty(step * count, used, 2)
+    shared = {"HEADS": count, "DIM": dim, "WINDOW": window, "SPAN": _SPAN, "LANES": lanes}
+    all_lanes = power_of_two(lanes)
+    columns = min(padded, _MERGED // all_lanes)
+    merged = min(_MERGED // (all_lanes * columns), 32)
+    for start in range(0, len(y), step):
+        rows = min(step, len(y) - start)
+        reach = batch.positions[start:], batch.horizons[start:]
+        tiles = blocks(rows * min(heads.group, count), tile.queries)
+        most_runs = min(rows, blocks(tile.queries, min(heads.group, count)))
+        sharers = max(1, min(most_runs, _SPREAD // (tiles * len(heads.kv) * used)))
+        launch(
+            _attend_lane,
+            (tiles, len(heads.kv) * used, sharers),
+            *(sums, totals, queries[start:], float8.as_bytes(kv.pool), kv.table, *reach),
+            *(batch.slots[start:], rows, used, kv.pool.stride(0), kv.table.stride(0)),
+            heads.queries.start - heads.kv.start * heads.group,
+            **shared,
+            GROUP=heads.group,
+            PAGE=PAGE,
+            DTYPE=TYPES[dtype],
+            M=tile.queries,
+            N=tile.keys,
+            D=padded,
+            num_warps=tile.warps,
+            num_stages=tile.stages,
+            enable_fp_fusion=False,  # so that each of a thread's rows is rounded alike
+        )
+        launch(
+            _merge_lanes,
+            (blocks(rows * count, merged), blocks(dim, columns)),
+            *(y[start:], sums, totals, *reach, rows, used),
+            **shared,
+            M=merged,
+            L=all_lanes,
+            D=columns,
+            enable_fp_fusion=False,
+        )
+    return y
+
+
+@triton.jit
+def _blocks_before(
+    block: tl.tensor, lane: tl.tensor, RUN: tl.constexpr, LANES: tl.constexpr
+) -> tl.tensor:
+    """How many of a lane's blocks come before `block`, when they are dealt `RUN` at a time."""
+    last_deal = block % (RUN * LANES) - lane * RUN
+    return block // (RUN * LANES) * RUN + tl.minimum(tl.maximum(last_deal, 0), RUN)
+
+
+@triton.jit
+def _read(pointers: tl.tensor, wanted: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
+    entries = tl.load(pointers, wanted, 0.0)
+    if entries.dtype == tl.uint8:
+        entries = float8.decode(entries.to(tl.int32) << 24)
+    return entries.to(DTYPE)
+
+
+@triton.jit(
+    do_not_specialize=["positions", "horizons", "slots", "rows", "used", "table_stride", "skip"]
+)
+def _attend_lane(
+    sums: tl.tensor,
+    totals: tl.tensor,
+    queries: tl.tensor,
+    pool: tl.tensor,
+    table: tl.tensor,
+    positions: tl.tensor,
+    horizons: tl.tensor,
+    slots: tl.tensor,
+    rows: tl.tensor,
+    used: tl.tensor,
+    page_stride: tl.tensor,
+    table_stride: tl.tensor,
+    skip: tl.tensor,
+    HEADS: tl.constexpr,
+    DIM: tl.constexpr,
+    WINDOW: tl.constexpr,
+    SPAN: tl.constexpr,
+    LANES: tl.constexpr,
+    GROUP: tl.constexpr,
+    PAGE: tl.constexpr,
+    DTYPE: tl.constexpr,
+    M: tl.constexpr,
+    N: tl.constexpr,
+    D: tl.constexpr,
+) -> None:
+    """A tile is M of the (row, query head) pairs that read one KV head.
+
+    The sequences in it are dealt to the programs along the last axis. Other ranks have the first
+    `skip` query heads of the first KV head.
+    """
+    kv_head, lane = tl.program_id(1) // used, tl.program_id(1) % used
+    first_head = tl.maximum(kv_head * GROUP - skip, 0)
+    readers = tl.minimum((kv_head + 1) * GROUP - skip, HEADS) - first_head
+    pair = tl.program_id(0) * M + tl.arange(0, M)
+    row, live = pair // readers, pair < rows * readers
+    entry = row * HEADS + first_head + pair % readers
+    slot = tl.load(slots + row, live, 0)
+    oldest = tl.maximum(tl.load(positions + row, live, 0) - WINDOW + 1, 0)
+    newest = tl.load(horizons + row, live, -1)
+    follows = live & (tl.arange(0, M) > 0)
+    begins = follows & (tl.load(slots + (pair - 1) // readers, follows, 0) != slot)
+    sequence = tl.where(live, tl.cumsum(begins.to(tl.int32), 0), -1)
+    d = tl.arange(0, D)
+    pool += kv_head * (2 * PAGE * DIM)
+
+    for index in range(tl.program_id(2), tl.max(sequence, 0) + 1, tl.num_programs(2)):
+        mine = sequence == index
+        low = tl.min(tl.where(mine, oldest, 1 << 30), 0)
+        high = tl.max(tl.where(mine, newest, -1), 0)
+        pages = table + tl.max(tl.where(mine, slot, 0), 0) * table_stride
+        first = _blocks_before(low // N, lane, SPAN // N, LANES)
+        stop = _blocks_before((high + N) // N, lane, SPAN // N, LANES)
+        if first < stop:
+            cells = mine[:, None] & (d < DIM)[None, :]
+            q = tl.load(queries + entry[:, None] * DIM + d[None, :], cells, 0.0).to(DTYPE)
+            peak = tl.full((M,), -1e30, tl.float32)  # finite, so that nothing seen is not a NaN
+            total = tl.full((M,), 0, tl.float32)
+            mixed = tl.full((M, D), 0, tl.float32)
+            for step in range(first, stop):
+                span = step // (SPAN // N) * LANES + lane
+                key = span * SPAN + step % (SPAN // N) * N + tl.arange(0, N)
+                stored = (key >= low) & (key <= high)  # the rest may be stale, and is never read
+                page = tl.load(pages + key // PAGE, stored, 0)
+                at = page.to(tl.int64) * page_stride + tl.arange(0, N) % PAGE * DIM
+                wanted = stored[:, None] & (d < DIM)[None, :]
+                keys = _read(pool + at[:, None] + d[None, :], wanted, DTYPE)
+                scores = tl.dot(q, tl.trans(keys), input_precision="ieee")
+                seen = (key[None, :] >= oldest[:, None]) & (key[None, :] <= newest[:, None])
+                scores = tl.where(seen, scores, -float("inf"))
+                higher = tl.maximum(peak, tl.max(scores, 1))
+                weights, decay = tl.exp(scores - higher[:, None]), tl.exp(peak - higher)
+                peak, total = higher, total * decay + tl.sum(weights, 1)
+                values = _read(pool + at[:, None] + d[None, :] + PAGE * DIM, wanted, DTYPE)
+                mixed *= decay[:, None]
+                mixed = tl.dot(weights.to(DTYPE), values, mixed, input_precision="ieee")
+            part = entry * used + lane
+            tl.store(sums + part[:, None] * DIM + d[None, :], mixed, cells)
+            tl.store(totals + 2 * part, peak, mine)
+            tl.store(totals + 2 * part + 1, total, mine)
+
+
+@triton.jit(do_not_specialize=["positions", "horizons", "rows", "used"])
+def _merge_lanes(
+    y: tl.tensor,
+    sums: tl.tensor,
+    totals: tl.tensor,
+    positions: tl.tensor,
+    horizons: tl.tensor,
+    rows: tl.tensor,
+    used: tl.tensor,
+    HEADS: tl.constexpr,
+    DIM: tl.constexpr,
+    WINDOW: tl.constexpr,
+    SPAN: tl.constexpr,
+    LANES: tl.constexpr,
+    M: tl.constexpr,
+    L: tl.constexpr,
+    D: tl.constexpr,
+) -> None:
+    """Reads only the lanes that hold some of a row's own keys. The others may be unwritten."""
+    entry, d = tl.program_id(0) * M + tl.arange(0, M), tl.program_id(1) * D + tl.arange(0, D)
+    live, lane = entry < rows * HEADS, tl.arange(0, L)[None, :]
+    oldest = tl.maximum(tl.load(positions + entry // HEADS, live, 0) - WINDOW + 1, 0)[:, None]
+    newest = tl.load(horizons + entry // HEADS, live, -1)[:, None]
+    first_span = oldest // SPAN + (lane + LANES - oldest // SPAN % LANES) % LANES
+    held = (lane < used) & (tl.maximum(first_span * SPAN, oldest) <= newest)
+    part = entry[:, None] * used + lane
+    peaks = tl.load(totals + 2 * part, held, -1e30)
+    weights = tl.exp(peaks - tl.max(peaks, 1)[:, None])
+    total = tl.sum(weights * tl.load(totals + 2 * part + 1, held, 0.0), 1)
+    wanted = held[:, :, None] & (d < DIM)[None, None, :]
+    mixed = tl.load(sums + part[:, :, None] * DIM + d[None, None, :], wanted, 0.0)
+    mixed = tl.sum(mixed * weights[:, :, None], 1) / tl.maximum(total, 1e-30)[:, None]
+    tl.store(y + entry[:, None] * DIM + d[None, :], mixed, live[:, None] & (d < DIM)[None, :])

@@ -1,0 +1,90 @@
+"""The kernel interface over the Triton kernels."""
+
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+import torch
+import triton
+from torch import Tensor
+
+from dist_specdec.checkpoint.quantized import Quantized
+from dist_specdec.kernels.interface import Batch, Heads, Kernels, PagedKv
+from dist_specdec.kernels.triton import attention, matmul, rotary, rowwise, sampling
+from dist_specdec.kernels.triton.matrices import Matrix, lay_out, to_int8
+from dist_specdec.parallel.group import Group
+from dist_specdec.spec.shapes import Activation
+
+INTERPRETED = triton.knobs.runtime.interpret  # as it was when the kernels were decorated
+
+
+class TritonKernels(Kernels):
+    """Launches on the current CUDA device and stream."""
+
+    name = "triton"
+    capturable = True
+
+    def __init__(self, device: torch.device, dtype: torch.dtype, exact: bool = True) -> None:
+        super().__init__(device, dtype)
+        self._exact = exact
+        if INTERPRETED:
+            from dist_specdec.kernels.triton.interpreter import mend
+
+            mend()
+
+    def _launch(self, kernel: Any, grid: Sequence[int], *arguments: Any, **constants: Any) -> None:
+        kernel[tuple(grid)](*arguments, **constants)
+
+    def pack(self, weight: Tensor | Quantized, quantize: bool = False) -> Matrix:
+        if quantize and not isinstance(weight, Quantized):
+            weight = to_int8(weight)
+        self.weight_bytes += weight.nbytes
+        return lay_out(weight)
+
+    def pack_table(self, weight: Tensor | Quantized, packed: Any = None) -> Matrix:
+        return lay_out(weight) if packed is None else packed
+
+    def linear(self, x: Tensor, weight: Matrix) -> Tensor:
+        if self._exact or weight.bits or len(x) <= 16 or self.device.type == "cpu":
+            return matmul.linear(self._launch, x, weight, self.dtype)
+        if self.dtype == torch.float32:
+            return x @ weight.data.T
+        return torch.mm(x.to(self.dtype), weight.data.T, out_dtype=torch.float32)
+
+    def embed(self, tokens: Tensor, table: Matrix, first: int, scale: float) -> Tensor:
+        return matmul.embed(self._launch, tokens, table, first, scale, self.dtype)
+
+    def rms_norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
+        return rowwise.rms_norm(self._launch, x, weight, eps)
+
+    def add(self, x: Tensor, y: Tensor, scale: float = 1.0) -> Tensor:
+        return rowwise.add(self._launch, x, y, scale)
+
+    def gated(self, x: Tensor, activation: Activation) -> Tensor:
+        return rowwise.gated(self._launch, x, activation)
+
+    def soft_cap(self, x: Tensor, cap: float) -> Tensor:
+        return rowwise.soft_cap(self._launch, x, cap)
+
+    def concat(self, parts: Sequence[Tensor]) -> Tensor:
+        return torch.cat(list(parts), -1)
+
+    def rotation(self, positions: Tensor, frequencies: Tensor, scale: float) -> Tensor:
+        return rotary.rotation(self._launch, positions, frequencies, scale)
+
+    def store_kv(
+        self, qkv: Tensor, rotation: Tensor, heads: Heads, kv: PagedKv, batch: Batch
+    ) -> Tensor:
+        return rotary.store_kv(self._launch, qkv, rotation, heads, kv, batch)
+
+    def attend(self, queries: Tensor, heads: Heads, kv: PagedKv, batch: Batch) -> Tensor:
+        return attention.attend(self._launch, queries, heads, kv, batch, self.dtype)
+
+    def all_reduce(self, x: Tensor, group: Group) -> Tensor:
+        return group.all_reduce(x, self._exact, partial(matmul.sum_parts, self._launch))
+
+    def best(self, scores: Tensor, ids: Tensor) -> Tensor:
+        return sampling.best(self._launch, scores, ids)
+
+    def gumbel(self, streams: Sequence[int], ids: Tensor) -> Tensor:
+        return sampling.gumbel(self._launch, streams, ids)

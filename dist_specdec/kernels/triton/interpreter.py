@@ -1,0 +1,45 @@
+"""Mends Triton's interpreter, so that it can run the very source that a GPU compiles.
+
+It holds bf16 as integers, truncates when converting to it, and multiplies those integers in a dot.
+Its fp32 dot also rounds differently with the tile's shape, which a tensor core does not.
+"""
+
+from dataclasses import replace
+from functools import cache
+from typing import Any
+
+import numpy as np
+import torch
+import triton.language as tl
+from triton.runtime.interpreter import TensorHandle, interpreter_builder
+
+
+def _values(x: Any) -> np.ndarray:
+    is_bf16 = x.dtype.scalar == tl.bfloat16
+    return (x.data.astype(np.uint32) << 16).view(np.float32) if is_bf16 else x.data
+
+
+def _dot(a: Any, b: Any, total: Any, *precision: Any) -> Any:
+    """Like a tensor core, round once for every 16 inputs."""
+    left, right, sums = _values(a).astype(np.float64), _values(b).astype(np.float64), total.data
+    for k in range(0, len(right), 16):
+        sums = (sums + left[:, k : k + 16] @ right[k : k + 16]).astype(np.float32)
+    return TensorHandle(sums, tl.float32)
+
+
+@cache
+def mend() -> None:
+    builder: Any = interpreter_builder
+    plain_cast = builder.cast_impl
+
+    def cast(x: Any, to: Any) -> Any:
+        if to.scalar == tl.bfloat16:
+            rounded = torch.tensor(_values(x)).bfloat16()
+            return TensorHandle(rounded.view(torch.uint16).numpy(), tl.bfloat16)
+        if x.dtype.scalar == tl.bfloat16:
+            x = TensorHandle(_values(x), tl.float32)
+        return plain_cast(x, to)
+
+    builder.cast_impl, builder.create_dot = cast, _dot
+    # It would compute an overflow check for each integer operation, and then drop it.
+    builder.options = replace(builder.options, sanitize_overflow=False)

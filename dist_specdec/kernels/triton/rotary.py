@@ -1,0 +1,131 @@
+"""RoPE's angles, and the one kernel that norms and rotates heads and writes K and V."""
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from dist_specdec.kernels.interface import Batch, Heads, PagedKv
+from dist_specdec.kernels.triton import float8
+from dist_specdec.kernels.triton.launching import Launch, blocks, power_of_two
+from dist_specdec.spec.caches import PAGE
+
+
+def rotation(launch: Launch, positions: Tensor, frequencies: Tensor, scale: float) -> Tensor:
+    rows, pairs = len(positions), len(frequencies)
+    y, block = frequencies.new_empty(rows, 2 * pairs), power_of_two(pairs)
+    launch(_rotation, (rows,), y, positions, frequencies, pairs, float(scale), BLOCK=block)
+    return y
+
+
+def store_kv(
+    launch: Launch, qkv: Tensor, rotation: Tensor, heads: Heads, kv: PagedKv, batch: Batch
+) -> Tensor:
+    shape, rows = heads.shape, len(qkv)
+    queries = qkv.new_empty(rows, len(heads.queries) * shape.head_dim)
+    half = power_of_two(shape.head_dim // 2)
+    together = max(1, 512 // half)
+    launch(
+        _store_kv,
+        (blocks(rows * (len(heads.queries) + 2 * len(heads.kv)), together),),
+        *(queries, qkv, rotation, heads.q_norm, heads.k_norm, float8.as_bytes(kv.pool), kv.table),
+        *(batch.positions, batch.slots, rows, qkv.shape[1], kv.pool.stride(0), kv.table.stride(0)),
+        *(float(heads.eps), float(shape.scale)),
+        QUERIES=len(heads.queries),
+        KV=len(heads.kv),
+        DIM=shape.head_dim,
+        PAGE=PAGE,
+        HEAD_NORMS=shape.head_norms,
+        VALUE_NORM=shape.value_norm,
+        VALUES_FROM_KEYS=shape.values_from_keys,
+        HEADS=together,
+        HALF=half,
+        enable_fp_fusion=False,  # so that each of a thread's heads is rounded alike
+    )
+    return queries
+
+
+@triton.jit(do_not_specialize=["positions"])
+def _rotation(
+    y: tl.tensor,
+    positions: tl.tensor,
+    frequencies: tl.tensor,
+    pairs: tl.tensor,
+    scale: tl.tensor,
+    BLOCK: tl.constexpr,
+) -> None:
+    row, pair = tl.program_id(0), tl.arange(0, BLOCK)
+    angle = tl.load(positions + row).to(tl.float32) * tl.load(frequencies + pair, pair < pairs)
+    angle = angle.to(tl.float64)  # which has no fast approximation that fails on large angles
+    y += row * 2 * pairs + pair
+    tl.store(y, (tl.cos(angle) * scale).to(tl.float32), pair < pairs)
+    tl.store(y + pairs, (tl.sin(angle) * scale).to(tl.float32), pair < pairs)
+
+
+@triton.jit(do_not_specialize=["positions", "slots", "rows", "table_stride"])
+def _store_kv(
+    queries: tl.tensor,
+    qkv: tl.tensor,
+    rotation: tl.tensor,
+    q_norm: tl.tensor,
+    k_norm: tl.tensor,
+    pool: tl.tensor,
+    table: tl.tensor,
+    positions: tl.tensor,
+    slots: tl.tensor,
+    rows: tl.tensor,
+    width: tl.tensor,
+    page_stride: tl.tensor,
+    table_stride: tl.tensor,
+    eps: tl.tensor,
+    scale: tl.tensor,
+    QUERIES: tl.constexpr,
+    KV: tl.constexpr,
+    DIM: tl.constexpr,
+    PAGE: tl.constexpr,
+    HEAD_NORMS: tl.constexpr,
+    VALUE_NORM: tl.constexpr,
+    VALUES_FROM_KEYS: tl.constexpr,
+    HEADS: tl.constexpr,
+    HALF: tl.constexpr,
+) -> None:
+    """A program takes `HEADS` of the batch's heads, which run q, k, v within each row."""
+    entry = (tl.program_id(0) * HEADS + tl.arange(0, HEADS))[:, None]
+    row, head = (entry // (QUERIES + 2 * KV)).to(tl.int64), entry % (QUERIES + 2 * KV)
+    is_query, is_value = head < QUERIES, head >= QUERIES + KV
+    pair = tl.arange(0, HALF)[None, :]
+    inside = (row < rows) & (pair < DIM // 2)
+
+    as_key = tl.where(is_value, head - KV, head)
+    qkv += row * width + (as_key if VALUES_FROM_KEYS else head) * DIM + pair
+    low, high = tl.load(qkv, inside, 0.0), tl.load(qkv + DIM // 2, inside, 0.0)
+    if HEAD_NORMS or VALUE_NORM:
+        shrink = tl.rsqrt(tl.sum(low * low + high * high, 1)[:, None] / DIM + eps)
+        if not HEAD_NORMS:
+            shrink = tl.where(is_value, shrink, 1.0)
+        if not VALUE_NORM:
+            shrink = tl.where(is_value, 1.0, shrink)
+        low, high = low * shrink, high * shrink
+    if HEAD_NORMS and q_norm is not None:
+        low *= tl.load(q_norm + pair + 0 * head, inside & is_query, 1.0)
+        high *= tl.load(q_norm + DIM // 2 + pair + 0 * head, inside & is_query, 1.0)
+    if HEAD_NORMS and k_norm is not None:
+        is_key = ~(is_query | is_value)
+        low *= tl.load(k_norm + pair + 0 * head, inside & is_key, 1.0)
+        high *= tl.load(k_norm + DIM // 2 + pair + 0 * head, inside & is_key, 1.0)
+    cos = tl.load(rotation + row * DIM + pair, inside & ~is_value, 1.0)
+    sin = tl.load(rotation + row * DIM + DIM // 2 + pair, inside & ~is_value, 0.0)
+    low, high = low * cos - high * sin, high * cos + low * sin
+
+    if QUERIES > 0:
+        queries += (row * QUERIES + head) * DIM + pair
+        tl.store(queries, low * scale, inside & is_query)
+        tl.store(queries + DIM // 2, high * scale, inside & is_query)
+    if KV > 0:
+        position, slot = tl.load(positions + row, row < rows), tl.load(slots + row, row < rows)
+        page = tl.load(table + slot * table_stride + position // PAGE, row < rows)
+        plane = 2 * (as_key - QUERIES) + is_value.to(tl.int32)
+        pool += page.to(tl.int64) * page_stride + (plane * PAGE + position % PAGE) * DIM + pair
+        if pool.dtype.element_ty == tl.uint8:
+            low, high = float8.encode(low), float8.encode(high)
+        tl.store(pool, low, inside & ~is_query)
+        tl.store(pool + DIM // 2, high, inside & ~is_query)
