@@ -1,11 +1,16 @@
+import sys
+from importlib.util import find_spec
+from types import SimpleNamespace
+
 import pytest
 import torch
 
 import dist_specdec
 from dist_specdec.kernels import selection
 from dist_specdec.kernels.native.build import load_library
+from dist_specdec.spec.options import Options
 from tests.builders import local
-from tests.support import GEMMA, GEMMA_HEAD, expected_cases
+from tests.support import GEMMA, GEMMA_HEAD, expected_cases, skip_unless
 
 
 @pytest.fixture
@@ -41,3 +46,41 @@ def test_the_callers_default_dtype_changes_nothing():
 def test_asking_for_native_kernels_without_a_compiler_is_an_error(no_compiler):
     with pytest.raises(dist_specdec.ConfigError, match="native kernels cannot be used"):
         local(GEMMA, kernels="native")
+
+
+@pytest.fixture
+def choose_for_gpu(monkeypatch):
+    """Choosing touches no GPU, beyond asking for its generation."""
+    skip_unless(find_spec("triton"), "Triton is not installed")
+
+    def choose(kernels="auto", capability=(9, 0), head_dim=512):
+        monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: capability)
+        shape = SimpleNamespace(layers=[SimpleNamespace(head_dim=head_dim)])
+        options = Options(target="any", kernels=kernels)
+        return selection.choose_kernels(options, shape, torch.device("cuda"), torch.bfloat16).name
+
+    return choose
+
+
+def test_a_gpu_gets_the_triton_kernels_unless_told_otherwise(choose_for_gpu):
+    assert [choose_for_gpu(name) for name in ("auto", "torch")] == ["triton", "torch"]
+
+
+@pytest.mark.parametrize("cause", ["sm_75", "head sizes", "C compiler", "C headers", "imported"])
+def test_a_gpu_that_triton_cannot_serve_says_why(choose_for_gpu, monkeypatch, caplog, cause):
+    machine = {"sm_75": {"capability": (7, 5)}, "head sizes": {"head_dim": 1024}}.get(cause, {})
+    if cause == "C compiler":
+        monkeypatch.setenv("CC", "/absent/cc")
+    elif cause == "C headers":
+        monkeypatch.setattr(selection.sysconfig, "get_path", lambda *names: "/absent")
+    elif cause == "imported":
+        monkeypatch.setitem(sys.modules, "dist_specdec.kernels.triton.backend", None)
+    assert choose_for_gpu(**machine) == "torch" and cause in caplog.text
+    with pytest.raises(dist_specdec.ConfigError, match=cause):
+        choose_for_gpu("triton", **machine)
+
+
+def test_triton_on_a_cpu_needs_its_interpreter():
+    skip_unless(find_spec("triton"), "Triton is not installed")
+    with pytest.raises(dist_specdec.ConfigError, match="TRITON_INTERPRET=1"):
+        local(GEMMA, kernels="triton", device="cpu")

@@ -1,0 +1,1 @@
+"""Checks of the GPU path against the reference, for any machine that has a GPU."""

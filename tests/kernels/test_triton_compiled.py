@@ -1,0 +1,160 @@
+"""What Triton's compiler makes of the launches that the backend issues at gemma4-31B's shapes.
+
+Tensors are on the meta device, so a kernel that read a value on the host would fail here too.
+"""
+
+import re
+from dataclasses import replace
+from importlib.util import find_spec
+
+import pytest
+import torch
+
+from dist_specdec.gpu_check.kernels import (
+    FORMATS,
+    GLOBAL,
+    HIDDEN,
+    MATRICES,
+    SLIDING,
+    VOCAB,
+    random_matrix,
+)
+from dist_specdec.kernels.interface import Batch, Heads, PagedKv
+from dist_specdec.spec.caches import PAGE
+from dist_specdec.spec.sharding import head_share
+from tests.support import skip_unless
+
+# The most that a program may have. sm_86 and sm_89 take sm_80's path, and allow 99 KiB, not 163.
+SHARED_BYTES = {80: 99 << 10, 90: 227 << 10}
+BF16_MMA = r"(\w*mma)\.\S*m\d+n\d+k16\S*\.f32\.bf16\.bf16"
+
+
+@pytest.fixture(scope="module", params=SHARED_BYTES, ids="sm_{}".format)
+def chip(request):
+    """Makes backends that compile each launch, specialised as a real launch would be."""
+    skip_unless(find_spec("triton"), "Triton is not installed")
+    import triton
+    from triton.backends.compiler import GPUTarget
+    from triton.compiler import ASTSource, make_backend
+    from triton.runtime.jit import create_function_from_signature
+
+    from dist_specdec.kernels.triton.backend import TritonKernels
+
+    target = GPUTarget("cuda", request.param, 32)
+    compiler = make_backend(target)
+
+    class Compiling(TritonKernels):
+        arch = request.param
+
+        def __init__(self, dtype=torch.bfloat16, exact=True):
+            super().__init__(torch.device("meta"), dtype, exact)
+            self._built = {}
+
+        def _launch(self, kernel, grid, *arguments, **constants):
+            assert min(grid) > 0 and max(grid[1:], default=1) < 2**16
+            bind = create_function_from_signature(kernel.signature, kernel.params, compiler)
+            bound = bind(*arguments, **constants)
+            if (key := (kernel.__name__, repr(bound[1:]))) not in self._built:
+                options, *source = kernel._pack_args(compiler, constants, *bound)
+                built = triton.compile(ASTSource(kernel, *source), target, vars(options))
+                assert built.metadata.shared <= SHARED_BYTES[self.arch]
+                # Weights are expanded by way of subnormals.
+                if kernel.__name__ in ("_multiply", "_embed"):
+                    assert ".ftz" not in built.asm["ptx"]
+                self._built[key] = built
+
+        def built(self, name):
+            return [built.asm for (kernel, _), built in self._built.items() if kernel == name]
+
+    with torch.device("meta"):
+        yield Compiling
+
+
+def streams_from_memory(asm):
+    """Loads are asynchronous, and 16 bytes wide."""
+    return re.search(r"cp\.async\.cg\.shared\.global.*0x10", asm["ptx"])
+
+
+@pytest.mark.parametrize("kind", ["plain", *FORMATS])
+def test_products_use_one_tensor_core_instruction_and_order_for_any_rows(chip, kind):
+    kernels = chip()
+    rows = (1, 16, 32, 64, 512) if kind in ("plain", "int4 g32") else (1, 16, 512)
+    for size in *MATRICES[1], *MATRICES[8], (VOCAB, HIDDEN), (VOCAB // 8, HIDDEN):
+        packed = kernels.pack(random_matrix(kind, size, torch.bfloat16))
+        for count in rows:
+            assert kernels.linear(torch.empty(count, size[1]), packed).shape == (count, size[0])
+    variants = kernels.built("_multiply")
+    assert len(variants) < len(rows)  # one for each tile, whatever the matrix's shape
+    for asm in variants:
+        assert set(re.findall(BF16_MMA, asm["ptx"])) == {"wgmma" if kernels.arch == 90 else "mma"}
+        assert streams_from_memory(asm)
+    # kWidth says which inputs share an instruction, and so changes the rounding.
+    assert len({frozenset(re.findall(r"kWidth = \d+", asm["ttgir"])) for asm in variants}) == 1
+
+
+@pytest.mark.parametrize("kind", ["plain", "int4 g32", "fp8 row"])
+def test_a_tied_table_is_read_from_the_heads_memory(chip, kind):
+    kernels, weight = chip(), random_matrix(kind, (VOCAB, HIDDEN), torch.bfloat16)
+    head = kernels.pack(weight)
+    table = kernels.pack_table(weight, head)
+    for rows in 1, 512:
+        kernels.embed(torch.empty(rows, dtype=torch.int32), table, 0, 73.5)
+    held = sum(part.nbytes for part in (head.data, head.scales) if part is not None)
+    assert table is head and held == kernels.weight_bytes == weight.nbytes
+    assert len(kernels.built("_embed")) == 1
+
+
+def run_attention(kernels, shape, tp, pool):
+    dim, (queries, kv) = shape.head_dim, head_share(shape, tp - 1, tp)
+    heads = Heads(shape, queries, kv, torch.empty(dim), torch.empty(dim), 1e-6)
+    table = torch.empty(33, 262144 // PAGE, dtype=torch.int32)
+    cache = PagedKv(torch.empty(40000, len(kv), 2, PAGE * dim, dtype=pool), table)
+    for rows in 1, 5, 16, 512:
+        batch = Batch(torch.empty(3, rows, dtype=torch.int32))
+        qkv = torch.empty(rows, (len(queries) + len(kv) * (2 - shape.values_from_keys)) * dim)
+        rotation = kernels.rotation(batch.positions, torch.empty(dim // 2), 1.0)
+        kernels.attend(kernels.store_kv(qkv, rotation, heads, cache, batch), heads, cache, batch)
+    # The same machine code serves any number of rows, which is what keeps a row's bits.
+    for name in "_rotation", "_store_kv", "_merge_lanes":
+        assert len(kernels.built(name)) == 1
+    (asm,) = kernels.built("_attend_lane")
+    return asm
+
+
+@pytest.mark.parametrize("pool", [torch.bfloat16, torch.float8_e4m3fn], ids=["bf16", "fp8"])
+@pytest.mark.parametrize("tp", [1, 8])
+@pytest.mark.parametrize("shape", [SLIDING, GLOBAL], ids=["sliding", "global"])
+def test_attention_uses_tensor_cores_and_one_kernel_for_any_rows(chip, shape, tp, pool):
+    asm = run_attention(chip(), shape, tp, pool)
+    assert re.search(BF16_MMA, asm["ptx"]) and streams_from_memory(asm)
+
+
+def test_float32_is_never_rounded_for_a_tensor_core(chip):
+    kernels = chip(torch.float32)
+    attention = run_attention(kernels, GLOBAL, 1, torch.float32)
+    weight = random_matrix("plain", MATRICES[1][0], torch.float32)
+    kernels.linear(torch.empty(512, HIDDEN), kernels.pack(weight))
+    for asm in attention, *kernels.built("_multiply"):
+        assert not re.search(r"\bmma\.|wgmma", asm["ptx"])
+
+
+def test_a_head_size_that_is_no_power_of_two_compiles(chip):
+    run_attention(chip(), replace(SLIDING, head_dim=80, value_norm=False), 1, torch.bfloat16)
+
+
+def test_without_exact_many_rows_go_to_cublas(chip):
+    kernels = chip(exact=False)
+    packed = kernels.pack(random_matrix("plain", MATRICES[1][0], torch.bfloat16))
+    assert kernels.linear(torch.empty(512, HIDDEN), packed).dtype == torch.float32
+    assert not kernels.built("_multiply")
+
+
+def test_light_kernels_compile_once_for_any_rows(chip):
+    kernels, ids = chip(), torch.arange(VOCAB)
+    for rows in 1, 16, 512:
+        x, logits = torch.empty(rows, HIDDEN), torch.empty(rows, VOCAB)
+        kernels.add(x, kernels.rms_norm(x, torch.empty(HIDDEN), 1e-6), 0.5)
+        kernels.gated(torch.empty(rows, 43008), "gelu_tanh")
+        kernels.best(kernels.soft_cap(logits, 30.0) + kernels.gumbel(range(rows), ids), ids)
+    for name in "_add", "_rms_norm", "_gated", "_soft_cap", "_best", "_gumbel":
+        assert len(kernels.built(name)) == 1
