@@ -10,12 +10,13 @@ from dist_specdec.errors import (
     QueueFullError,
     RequestError,
 )
-from dist_specdec.results import Delta, Result
+from dist_specdec.results import Delta, DraftRequest, Result
 
 __all__ = [
     "CheckpointError",
     "ConfigError",
     "Delta",
+    "DraftRequest",
     "Engine",
     "EngineError",
     "Error",

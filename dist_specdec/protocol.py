@@ -1,8 +1,11 @@
 """The messages between the driver and the ranks: token ids and lengths, never tensors."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from dist_specdec.results import Logprob
+
+NO_DRAFT = -1  # fills the end of a chain that a drafter cut short
 
 
 @dataclass(frozen=True, slots=True)
@@ -64,11 +67,17 @@ class Work:
     drafting: bool = False  # the drafter follows this sequence, perhaps at a lag
     draft_start: int = 0  # it first catches up on its rows [draft_start, draft_end)
     draft_end: int = 0
-    chain: int = 0
+    chain: int = 0  # drafts that it is to propose
+    scratch: int = 0  # rows past `draft_end` that it may write while it does
+    given: Sequence[int] = ()  # the driver's own drafts, in place of a chain
+
+    @property
+    def drafts(self) -> int:
+        return self.chain + len(self.given)
 
     @property
     def rows(self) -> int:
-        return self.end - self.start + self.chain
+        return self.end - self.start + self.drafts
 
 
 @dataclass(slots=True)

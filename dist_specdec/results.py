@@ -1,7 +1,7 @@
 """What the engine hands back to callers."""
 
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Any, Literal
 
 FinishReason = Literal["stop", "length", "cancelled", "error"]
 State = Literal["loading", "ready", "recovering", "failed", "closed"]
@@ -59,6 +59,18 @@ class Delta:
     logprobs: list[Logprob] | None = None
     finish_reason: FinishReason | None = None
     result: Result | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class DraftRequest:
+    """Experimental: what a drafter of your own is asked about one sequence."""
+
+    tokens: list[int]  # the prompt and the output so far
+    count: int  # the most drafts to propose; 0 if it is only being fed features
+    # With taps: a tensor `[rows, taps x hidden]` of the target's states that it has not yet seen.
+    # The last row is that of `tokens[-2]`.
+    features: Any
+    state: dict[str, Any]  # its own, for as long as the sequence runs without a break
 
 
 @dataclass(frozen=True, slots=True)

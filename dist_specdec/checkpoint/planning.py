@@ -1,6 +1,11 @@
 """From options to a checked plan, before anything is started."""
 
-from dist_specdec.checkpoint import draft_model, eagle3
+from dataclasses import replace
+from typing import Any
+
+from pydantic import PositiveInt
+
+from dist_specdec.checkpoint import draft_model, eagle3, external
 from dist_specdec.checkpoint.cuts import check_cuts
 from dist_specdec.checkpoint.decoder import read_decoder, read_shape
 from dist_specdec.checkpoint.files import Folder
@@ -11,41 +16,63 @@ from dist_specdec.spec.options import MAX_CHAIN, Options
 from dist_specdec.spec.plan import Checkpoint, Draft, Plan
 from dist_specdec.spec.shapes import ModelShape
 from dist_specdec.spec.sharding import Placement
-from dist_specdec.spec.validation import unknown
+from dist_specdec.spec.validation import Settings, unknown, validate
 
 METHODS = {"eagle3": eagle3, "model": draft_model}
 
 
 def make_plan(options: Options, needs_tokenizer: bool = True) -> Plan:
-    if options.method not in (known := ["auto", "none", *METHODS]):
+    if (
+        options.method not in (known := ["auto", "none", "suffix", *METHODS])
+        and not options.external
+    ):
         raise ConfigError(unknown("method", options.method, known))
     # Whatever can be checked comes before the target's weights, which may be a long download.
     folder = Folder(options.target, random := options.load_format == "random")
     _check_target(options, read_shape(folder))
     tokenizer_folder = Folder(options.tokenizer_path) if options.tokenizer_path else folder
     tokenizer = read_tokenizer(tokenizer_folder) if needs_tokenizer else None
-    drafted = options.method != "none"
+    drafted = options.method != "none" and not options.external
     draft_folder = Folder(options.draft, random) if options.draft and drafted else None
     target, draft = read_decoder(folder), None
-    if draft_folder:
-        draft = _read_draft(draft_folder, target, options)
+    own = dict(options.draft_option)
+    min_match = _min_match(options, own)
+    if options.external:
+        draft = external.read(options, target, own)
+    elif draft_folder:
+        draft = _read_draft(draft_folder, target, options.method, own)
         if tokenizer and has_tokenizer(draft_folder):
             check_same_tokens(tokenizer, draft_folder)
         elif tokenizer and draft.checkpoint.shape.vocab != target.shape.vocab:
             raise draft_folder.error(
                 "its vocabulary size is not the target's, and it has no tokenizer.json to compare"
             )
-    return lay_out(options, target, draft, str(tokenizer_folder.path))
+    plan = lay_out(options, target, draft, str(tokenizer_folder.path))
+    return replace(plan, min_match=min_match)
 
 
-def _read_draft(folder: Folder, target: Checkpoint, options: Options) -> Draft:
+class _SuffixSettings(Settings):
+    min_match: PositiveInt | None = None
+
+
+def _min_match(options: Options, own: dict[str, Any]) -> int:
+    """Takes the suffix drafter's settings out of `own`, which keeps the other drafter's."""
+    if options.method == "none" or not (options.boost or options.method == "suffix"):
+        return 0
+    given = {"min_match": own.pop("min_match", None)} if options.draft_ranks else own
+    settings = validate(_SuffixSettings, given, ConfigError, "draft option")
+    # A fixed chain has no measured odds to go by, so a match must be long to displace it.
+    return settings.min_match or (4 if options.draft_ranks and options.chain != "auto" else 1)
+
+
+def _read_draft(folder: Folder, target: Checkpoint, wanted: str, own: dict[str, Any]) -> Draft:
     config = folder.json("config.json")
     method = next((name for name, reader in METHODS.items() if reader.recognises(config)), None)
     if method is None:
         raise folder.error(f"{config['speculators_model_type']!r} drafters are not implemented")
-    if options.method not in ("auto", method):
-        raise folder.error(f"this checkpoint suits method {method!r}, not {options.method!r}")
-    return METHODS[method].read(folder, target, options.draft_option)
+    if wanted not in ("auto", method):
+        raise folder.error(f"this checkpoint suits method {method!r}, not {wanted!r}")
+    return METHODS[method].read(folder, target, own)
 
 
 def lay_out(options: Options, target: Checkpoint, draft: Draft | None, tokenizer: str) -> Plan:
@@ -62,13 +89,14 @@ def lay_out(options: Options, target: Checkpoint, draft: Draft | None, tokenizer
     # Enough for the last step's prefill chunks, and two rows for each decoding sequence.
     draft_budget = options.max_batch_tokens + 2 * options.max_batch
     if draft:
-        shape, degree = draft.checkpoint.shape, options.draft_tp or options.tp
+        shape, degree = draft.checkpoint.shape, options.draft_ranks or options.tp
         _check_degree("draft_tp", degree, shape)
         check_cuts("draft_tp", degree, draft.checkpoint)
         first = options.tp if options.draft_placement == "dedicated" else 0
         placement = Placement(placement.target, range(first, first + degree))
+        in_flight = draft_budget + MAX_CHAIN + draft.block
         groups += declare_groups(
-            shape, placement.draft, item_bytes, draft_budget + MAX_CHAIN, True, draft.lookahead
+            shape, placement.draft, item_bytes, in_flight, True, draft.lookahead
         )
     groups, max_seq_len = size_pools(
         groups,
@@ -100,7 +128,7 @@ def _check_target(options: Options, shape: ModelShape) -> None:
 
 
 def _check_degree(option: str, degree: int, shape: ModelShape) -> None:
-    heads = min(layer.heads for layer in shape.layers)
+    heads = min((layer.heads for layer in shape.layers), default=degree)
     if degree > heads:
         raise ConfigError(
             f"{option} is {degree}, but that model has {heads} attention heads "

@@ -24,8 +24,8 @@ class Weights:
         self._tensors, self._device, self._on_read = checkpoint.tensors, device, on_read
         self._folders: dict[str, Path] = {}
 
-    def shape(self, name: str) -> tuple[int, ...]:
-        return self._tensors[name].shape
+    def stored(self, name: str) -> StoredTensor:
+        return self._tensors[name]
 
     def read(self, name: str, dtype: torch.dtype, *spans: range) -> Tensor:
         """The given spans of the leading dimensions. Only those parts of the file are touched."""

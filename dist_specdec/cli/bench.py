@@ -52,10 +52,10 @@ def bench(
     sizes = _concurrencies(concurrency, options)
     _check_destinations(output, plot)
     entries = spread(read_prompts(prompts, params), num_prompts)
-    drafts: list[str | None] = list(dict.fromkeys(draft)) if draft else [options.draft]
+    drafters = _drafters(options, draft)
     memory = options.kv_cache_memory
-    share = {"kv_cache_memory": memory and ByteSize(memory // len(drafts))}
-    plans = [plan_for(options.model_copy(update={"draft": each, **share})) for each in drafts]
+    share = {"kv_cache_memory": memory and ByteSize(memory // len(drafters))}
+    plans = [plan_for(options.model_copy(update=each | share)) for each in drafters.values()]
     encoder = PromptEncoder(min(plans, key=lambda plan: plan.max_seq_len))
     for entry in entries:
         try:
@@ -63,8 +63,8 @@ def bench(
         except RequestError as error:
             raise ConfigError(f"{prompts}, line {entry.line}: {error}") from None
     arms = [PLAIN]
-    for index, plan in enumerate(plans):
-        arms += [Arm(drafts[index], length, index) for length in chains if length and plan.draft]
+    for index, (name, plan) in enumerate(zip(drafters, plans, strict=True)):
+        arms += [Arm(name, length, index) for length in chains if length and plan.speculates]
 
     with ExitStack() as stack:
         with progress_bar("Loading") as progress:
@@ -92,6 +92,20 @@ def bench(
         output.write_text(text + "\n")
     if plot:
         display.plot(rows, plot)
+
+
+def _drafters(options: Options, drafts: list[str] | None) -> dict[str, Values]:
+    """Each one's options, by name. With `boost`, every drafter runs both with it and without."""
+    plain = {key: value for key, value in options.draft_option.items() if key != "min_match"}
+    found: dict[str, Values] = {}
+    sources: list[str | None] = [*drafts] if drafts else [options.draft]
+    for draft in sources:
+        name = draft or (options.method if options.external else "suffix")
+        found[name] = {"draft": draft}
+        if options.boost and options.draft_ranks:
+            found[name] |= {"boost": False, "draft_option": plain}
+            found[f"{name}+boost"] = {"draft": draft}
+    return found
 
 
 def _concurrencies(text: str, options: Options) -> list[int]:

@@ -39,7 +39,7 @@ def plan(
 
 
 def _describe(found: Estimate, memory: int, bandwidth: float) -> str:
-    rows = [("rank", "role", "target", "draft", "KV", "working")]
+    rows: list[tuple[str, ...]] = [("rank", "role", "target", "draft", "KV", "working")]
     rows += [
         (str(r.rank), r.role, *map(gib, (r.target_bytes, r.draft_bytes, r.kv_bytes, r.work_bytes)))
         for r in found.ranks

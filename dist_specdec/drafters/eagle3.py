@@ -7,6 +7,7 @@ from torch import Tensor
 
 from dist_specdec.cache.kv import KvCache
 from dist_specdec.drafters.base import ChainDrafter
+from dist_specdec.drafters.taps import TapBuffer
 from dist_specdec.kernels.interface import Batch
 from dist_specdec.layers.attention import Rotary
 from dist_specdec.layers.linear import RowParallel
@@ -29,27 +30,16 @@ class Eagle3(ChainDrafter):
         self._layer = LlamaLayer(shard, shape, 0)
         self._rotary = Rotary(shard, shape.layers[0].rope)
         self._norm = RmsNorm(shard, "norm", shape.eps)
-        # By slot, the features from the first row that the head has not yet read. Rows of
-        # rejected drafts may trail; the driver's lengths never reach them.
-        self._waiting: dict[int, Tensor] = {}
+        self._taps = TapBuffer()
         vocabulary = Vocabulary(shard, shape, torch.tensor(draft.settings.target_ids))
         super().__init__(shard, draft, vocabulary, target_vocab, self._forward)
 
     def observe(self, work: Sequence[Work], taps: Tensor) -> None:
         features = self._fc(taps[:, self._tap_share.start : self._tap_share.stop].contiguous())
-        for each, own in zip(work, features.split([each.rows for each in work]), strict=True):
-            if each.drafting:
-                lag = each.start - each.draft_end
-                earlier = [self._waiting[each.slot][:lag]] if lag else []
-                self._waiting[each.slot] = torch.cat([*earlier, own])
+        self._taps.put(work, features)
 
     def catch_up(self, work: Sequence[Work], data: Tensor) -> tuple[Tensor, ...]:
-        parts = []
-        for each in work:
-            waiting, count = self._waiting[each.slot], each.draft_end - each.draft_start
-            parts.append(waiting[:count])
-            self._waiting[each.slot] = waiting[count:]
-        features = torch.cat(parts)
+        features = self._taps.take(work)
         if any(each.chain for each in work):
             return self._run(features, data)
         # With one layer, keys and values are all that later rows need from these.

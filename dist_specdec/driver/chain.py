@@ -2,11 +2,14 @@
 
 import math
 from bisect import bisect_left
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from itertools import accumulate
+from operator import mul
 
 from dist_specdec.protocol import StepResult, Work
+from dist_specdec.spec.options import MAX_CHAIN
+from dist_specdec.spec.plan import Draft
 
-LONGEST = 12
 _PROBE_SHARE = 0.005  # of the time, spent on checking whether drafting pays again
 _EXPLORE_EVERY = 12  # rounds between tries of a neighbouring length
 _MEMORY = 100  # drafts at a depth that its acceptance rate remembers
@@ -64,8 +67,8 @@ class Acceptance:
     """The chance that a draft is accepted once it is reached, by depth."""
 
     def __init__(self) -> None:
-        self._reached = [0.0] * LONGEST
-        self._accepted = [0.0] * LONGEST
+        self._reached = [0.0] * MAX_CHAIN
+        self._accepted = [0.0] * MAX_CHAIN
         self._streak = 0  # of first drafts: positive for acceptances, negative for rejections
         self._odds = 1.0
 
@@ -81,7 +84,7 @@ class Acceptance:
 
     def observe(self, chain: int, accepted: int) -> None:
         self._notice_change(accepted > 0)
-        for depth in range(min(chain, accepted + 1, LONGEST)):
+        for depth in range(min(chain, accepted + 1, MAX_CHAIN)):
             self._reached[depth] += 1 - self._reached[depth] / _MEMORY
             self._accepted[depth] += (depth < accepted) - self._accepted[depth] / _MEMORY
 
@@ -92,30 +95,34 @@ class Acceptance:
         self._streak += 1 if hit else -1
         self._odds *= rate if hit else 1 - rate
         if self._odds < _STREAK_ODDS:  # start again from the streak alone
-            self._reached = [abs(self._streak)] + [0.0] * (LONGEST - 1)
-            self._accepted = [max(0, self._streak)] + [0.0] * (LONGEST - 1)
+            self._reached = [abs(self._streak)] + [0.0] * (MAX_CHAIN - 1)
+            self._accepted = [max(0, self._streak)] + [0.0] * (MAX_CHAIN - 1)
             self._odds = 1.0
 
 
 class ChainPolicy:
-    def __init__(self, suggested: int) -> None:
-        self._suggested = min(suggested, LONGEST)
+    def __init__(self, draft: Draft | None) -> None:
+        self._longest = draft.longest_chain if draft else 0
+        self._suggested = min(draft.suggested_chain, self._longest) if draft else 0
+        self._parallel = bool(draft and draft.parallel)
         self._verify = Cost()  # a pass and the driver's share, by rows
-        self._draft = Cost()  # one draft step, by sequences
+        self._draft = Cost()  # one of the drafter's passes, by sequences
         self._acceptance = Acceptance()
         self._credit = 0.0  # seconds that probing may spend
         self._asked = self._probing = self._untimed = False
         self._rounds = 0
+        self._tokens = self._seconds = 0.0  # of recent rounds
+        self._sizes = (1, 0)  # the sequences and other rows that were last chosen for
 
     def choose(self, sequences: int, other_rows: int) -> list[int]:
         """A chain for each of `sequences`, whose pass also has `other_rows`."""
-        self._asked, self._probing = True, False
+        self._asked, self._probing, self._sizes = True, False, (sequences, other_rows)
         if not self._draft:  # nothing is known yet; one sequence finds out cheaply
             return [self._suggested] + [0] * (sequences - 1)
         speeds, tokens, reach = [], 1.0, 1.0
-        for chain, rate in enumerate([*self._acceptance.rates(), 0]):
+        for chain, rate in enumerate([*self._acceptance.rates()[: self._longest], 0]):
             seconds = self._verify(other_rows + sequences * (1 + chain))
-            seconds += chain * self._draft(sequences)
+            seconds += self._passes(chain) * self._draft(sequences)
             speeds.append((other_rows + sequences * tokens) / seconds)
             if speeds[-1] < 0.85 * max(speeds) and chain >= 3:
                 break
@@ -128,8 +135,30 @@ class ChainPolicy:
         self._rounds += 1
         turn, phase = divmod(self._rounds, _EXPLORE_EVERY)
         if phase == 0:
-            best = min(LONGEST, best + (1 if turn % 2 else -1))
+            best = min(self._longest, best + (1 if turn % 2 else -1))
         return [best] * sequences
+
+    def terms(self, running: int, chain: int) -> tuple[Callable[[int], float], float]:
+        """For drafts that cost nothing to make: the price of verifying so many, and the net gain of
+        the drafter's `chain` that they would displace. Time is priced in the tokens that it yields.
+        """
+        self._asked = True
+        if not self._seconds:
+            return lambda count: 0.2 * count, 0.0
+        rate, (sequences, other_rows) = self._tokens / self._seconds, self._sizes
+        rows = max(running, other_rows + sequences * (1 + chain)) - chain
+
+        def price(count: int) -> float:
+            return rate * max(0.0, self._verify(rows + count) - self._verify(rows))
+
+        if not (chain and self._draft):
+            return price, 0.0
+        expected = sum(accumulate(self._acceptance.rates()[:chain], mul))
+        drafting = rate * self._passes(chain) * self._draft(sequences) / sequences
+        return price, max(0.0, expected - price(chain) - drafting)
+
+    def _passes(self, chain: int) -> int:
+        return min(chain, 1) if self._parallel else chain
 
     def observe(
         self, work: Sequence[Work], accepted: Sequence[int], result: StepResult, wall: float
@@ -143,9 +172,12 @@ class ChainPolicy:
                 self._acceptance.observe(each.chain, count)
         rows = sum(each.rows for each in work)
         self._verify.observe(_bucket(rows), (wall - result.draft_s) * _bucket(rows) / rows)
-        caught_up = all(each.draft_end - each.draft_start <= 1 + LONGEST for each in work)
+        if all(each.end - each.start == 1 for each in work):
+            self._tokens += len(work) + sum(accepted) - self._tokens / _MEMORY
+            self._seconds += wall - self._seconds / _MEMORY
+        caught_up = all(each.draft_end - each.draft_start <= 1 + MAX_CHAIN for each in work)
         if chains and caught_up:
-            self._draft.observe(len(chains), result.draft_s / max(chains))
+            self._draft.observe(len(chains), result.draft_s / self._passes(max(chains)))
         # A probe that first had to catch up says nothing of the cost, so another follows it.
         self._untimed = self._probing and not caught_up and not self._untimed
         self._credit = min(0.0, self._credit + _PROBE_SHARE * wall)

@@ -3,9 +3,11 @@
 from collections import deque
 
 from dist_specdec.driver.chain import ChainPolicy
+from dist_specdec.driver.collapse import CollapseWatch
 from dist_specdec.driver.generation import Generation, count_accepted
 from dist_specdec.driver.pages import PagePool
 from dist_specdec.driver.sequence import Sequence
+from dist_specdec.driver.suffix import MatchOdds
 from dist_specdec.protocol import Admission, Step, StepResult, Work
 from dist_specdec.results import FinishReason
 from dist_specdec.spec.options import MAX_CHAIN
@@ -19,7 +21,8 @@ class Scheduler:
 
     def __init__(self, plan: Plan, index: int = 0) -> None:
         self._plan, self._index = plan, index
-        self._policy = ChainPolicy(plan.draft.suggested_chain if plan.draft else 0)
+        self._policy = ChainPolicy(plan.draft)
+        self._odds, self._watch = MatchOdds(), CollapseWatch()
         self.pools = [PagePool(group.pages) for group in plan.groups]
         self.waiting: deque[Generation] = deque()
         self.running: list[Sequence] = []
@@ -40,7 +43,10 @@ class Scheduler:
             if len(step.work) == len(self.running) and not self._admit(step):
                 break
             sequence = self.running[len(step.work)]
-            work = self._work(sequence, budget, draft_budget, chains.get(sequence.slot, 0))
+            given = self._matched(sequence, chains)
+            chain = 0 if given else chains.get(sequence.slot, 0)
+            work = self._work(sequence, budget, draft_budget, chain)
+            work.given = given
             rows = [(table, sequence.rows_after(work, table)) for table in sequence.tables]
             if any(table.lacks(count) > table.pool.free for table, count in rows):
                 self._preempt()
@@ -64,6 +70,9 @@ class Scheduler:
             generation, reason = sequence.generation, None
             if sequence.decoding:
                 generation.count_round(outcome, count, result, wall)
+                self._odds.observe(*sequence.match, outcome.tokens[: count + 1])
+            if work.chain and outcome.drafts:
+                self._watch.observe(work.end, count > 0)
             if work.samples:
                 reason = generation.emit(outcome, count, sequence.decoding)
             if reason or not sequence.decoding:  # a prefill publishes pages and moves its window
@@ -114,6 +123,17 @@ class Scheduler:
             chains.update(zip((sequence.slot for sequence in automatic), chosen, strict=True))
         return chains
 
+    def _matched(self, sequence: Sequence, chains: dict[int, int]) -> list[int]:
+        """Drafts from the sequence's own text, if they are to stand in for the drafter's."""
+        (match, following), generation = sequence.match, sequence.generation
+        if not (sequence.decoding and following and match >= self._plan.min_match):
+            return []
+        following = following[: generation.limit - len(sequence.tokens) - 1]
+        if generation.chain != "auto":
+            return following[: generation.chain]
+        price, rival = self._policy.terms(len(self.running), chains.get(sequence.slot, 0))
+        return following[: self._odds.best_count(match, len(following), price, rival)]
+
     def _work(self, sequence: Sequence, budget: int, draft_budget: int, chain: int) -> Work:
         known, start, drafted = len(sequence.tokens), sequence.length, sequence.draft_length
         end = min(known, start + budget)
@@ -131,6 +151,7 @@ class Scheduler:
         if goal - drafted > draft_budget:
             goal, chain = drafted + draft_budget, 0  # plain rounds until it has caught up
         work.drafting, work.draft_start, work.draft_end, work.chain = True, drafted, goal, chain
+        work.scratch = min(draft.scratch(chain), self._plan.max_seq_len - goal)
         return work
 
     def _admit(self, step: Step) -> bool:

@@ -4,9 +4,11 @@ from collections.abc import Sequence as Many
 
 from dist_specdec.driver.generation import Generation
 from dist_specdec.driver.pages import PagePool
+from dist_specdec.driver.suffix import SuffixAutomaton
 from dist_specdec.driver.tables import BlockTable, PageKeys, longest_hit
 from dist_specdec.protocol import Work
 from dist_specdec.spec.caches import PAGE, pages_for
+from dist_specdec.spec.options import MAX_CHAIN
 from dist_specdec.spec.plan import Plan
 
 
@@ -24,7 +26,12 @@ class Sequence:
         self.drafting = bool(plan.draft and generation.chain and has_rounds) and self.draft_room > 0
         self.announced = 0  # tokens that the ranks have
 
-        keys = PageKeys(self.tokens) if plan.options.prefix_cache else None
+        searches = plan.min_match and generation.chain and has_rounds
+        self.automaton = SuffixAutomaton(self.tokens) if searches else None
+        self.match: tuple[int, list[int]] = (0, [])  # its length, and what followed it
+
+        gapless = self.drafting and plan.draft and plan.draft.needs_every_tap
+        keys = PageKeys(self.tokens) if plan.options.prefix_cache and not gapless else None
         self.tables = [
             BlockTable(index, group, pools[index], keys)
             for index, group in enumerate(plan.groups)
@@ -48,9 +55,10 @@ class Sequence:
 
     @property
     def draft_room(self) -> int:
-        """The longest chain that the drafter's own position limit allows."""
+        """The longest chain that the drafter and its position limit allow."""
         assert self._draft
-        return self._draft.checkpoint.shape.max_positions - self.draft_goal + 1
+        room = self._draft.checkpoint.shape.max_positions - self.draft_goal + 1
+        return min(room, self._draft.longest_chain)
 
     def prefill_fits(self) -> bool:
         """Whether the rest of the prompt has room, without which admitting it would be wasted."""
@@ -62,18 +70,19 @@ class Sequence:
         )
 
     def rows_after(self, work: Work, table: BlockTable) -> int:
-        if table.group.draft:  # the last draft is never fed back
-            return work.draft_end + max(0, work.chain - 1)
-        return work.end + work.chain
+        return work.draft_end + work.scratch if table.group.draft else work.end + work.drafts
 
     def commit(self, work: Work, accepted: int) -> None:
         """Keep the accepted rows. Call this after the step's tokens have been emitted."""
         known = len(self.tokens) - 1 if work.samples else work.end  # a stop may cut a chain short
         self.length = min(work.end + accepted, known)
         self.decoding = work.samples
+        if self.automaton:  # it keeps pace with a prefill, so that no step reads a whole prompt
+            self.automaton.read_to(self.length + 1)
+            self.match = self.automaton.match(MAX_CHAIN)
         if self.drafting:
             assert self._draft
-            kept = 0 if self._draft.reads_target else max(0, min(accepted, work.chain - 1))
+            kept = min(accepted, work.scratch) if self._draft.keeps_guesses else 0
             self.draft_length = min(work.draft_end + kept, known)
         for table in self.tables:
             table.commit(self.draft_length if table.group.draft else self.length)

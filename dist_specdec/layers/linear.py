@@ -16,11 +16,13 @@ class ColumnParallel:
 
     def __init__(self, shard: Shard, outputs: dict[str, range]) -> None:
         self._kernels = shard.kernels
-        matrices = (shard.matrix(module, span) for module, span in outputs.items())
-        self._weights = [
-            shard.kernels.pack(_fuse(list(alike)), shard.quantize)
-            for _, alike in groupby(matrices, _storage)
-        ]
+
+        def pack() -> list[Any]:
+            matrices = (shard.matrix(module, span) for module, span in outputs.items())
+            fused = (_fuse(list(alike)) for _, alike in groupby(matrices, _storage))
+            return [shard.kernels.pack(each, shard.quantize) for each in fused]
+
+        self._weights = shard.once(outputs, ("columns", *outputs.values(), shard.quantize), pack)
 
     def __call__(self, x: Tensor) -> Tensor:
         parts = [self._kernels.linear(x, weight) for weight in self._weights]
@@ -46,8 +48,12 @@ class RowParallel:
 
     def __init__(self, shard: Shard, module: str, inputs: range) -> None:
         self._kernels, self._group = shard.kernels, shard.group
-        outputs = range(shard.weights.shape(f"{module}.weight")[0])
-        self._weight = shard.kernels.pack(shard.matrix(module, outputs, inputs), shard.quantize)
+        outputs = range(shard.weights.stored(f"{module}.weight").shape[0])
+        self._weight = shard.once(
+            [module],
+            ("rows", inputs, shard.quantize),
+            lambda: shard.kernels.pack(shard.matrix(module, outputs, inputs), shard.quantize),
+        )
 
     def __call__(self, x: Tensor) -> Tensor:
         return self._kernels.all_reduce(self._kernels.linear(x, self._weight), self._group)

@@ -1,7 +1,8 @@
 """What a layer needs in order to load and run its part."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Hashable, Iterable
+from dataclasses import dataclass, field
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -20,6 +21,15 @@ class Shard:
     weights: Weights
     replayable: Callable[[Pass], Pass]  # a faster form of a pass: see `Kernels.replayable`
     quantize: bool = False
+    packed: dict[Hashable, Any] = field(default_factory=dict)  # shared by a rank's shards
+
+    def once(self, modules: Iterable[str], how: Hashable, pack: Callable[[], Any]) -> Any:
+        """Models that take the same slices of the same tensors share one copy."""
+        stored = tuple(self.weights.stored(f"{module}.weight") for module in modules)
+        key = self.kernels.name, stored, how
+        if key not in self.packed:
+            self.packed[key] = pack()
+        return self.packed[key]
 
     def share(self, total: int) -> range:
         return share(total, self.group.rank, self.group.size)

@@ -1,5 +1,7 @@
 """The embedding and the output head, split by token."""
 
+from functools import cache
+
 import torch
 from torch import Tensor
 
@@ -19,12 +21,18 @@ class Vocabulary:
         self.mine = shard.share(len(self.ids))
         held = shard.share(shape.vocab)
         self._first = held.start
-        table = shard.matrix("embed_tokens", held)
-        tied = shape.tied_head and held == self.mine
-        head_name = "embed_tokens" if shape.tied_head else "lm_head"
-        head = table if tied else shard.matrix(head_name, self.mine)
-        self._head = kernels.pack(head, shard.quantize)
-        self._table = kernels.pack_table(table, self._head if tied else None)
+        read, head = cache(shard.matrix), "embed_tokens" if shape.tied_head else "lm_head"
+        self._head = shard.once(
+            [head],
+            ("head", self.mine, shard.quantize),
+            lambda: kernels.pack(read(head, self.mine), shard.quantize),
+        )
+        twin = self._head if shape.tied_head and held == self.mine else None
+        self._table = shard.once(
+            ["embed_tokens"],
+            ("table", held),
+            lambda: kernels.pack_table(read("embed_tokens", held), twin),
+        )
 
     def embed(self, tokens: Tensor) -> Tensor:
         """`[rows]` to `[rows, hidden]`."""

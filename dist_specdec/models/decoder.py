@@ -10,6 +10,7 @@ from dist_specdec.layers.attention import Rotary
 from dist_specdec.layers.norm import RmsNorm
 from dist_specdec.layers.shard import Shard
 from dist_specdec.layers.vocabulary import Vocabulary
+from dist_specdec.spec.plan import FINAL
 from dist_specdec.spec.shapes import ModelShape
 
 
@@ -37,14 +38,17 @@ class Decoder:
     def forward(self, cache: KvCache, taps: tuple[int, ...], data: Tensor) -> tuple[Tensor, ...]:
         """The normed states `[rows, hidden]` and, if any, the taps `[rows, taps x hidden]`.
 
-        Tap k is the input of layer k.
+        Tap k is the input of layer k, and `FINAL` is the normed state.
         """
         batch = Batch(data)
         rotations = {rope: rotary(batch) for rope, rotary in self._rotaries.items()}
         x = self.vocabulary.embed(batch.tokens)
-        tapped = [x] * taps.count(0)
+        tapped = {0: x} if 0 in taps else {}
         for index, layer in enumerate(self._layers):
             x = layer(x, rotations[self._ropes[index]], cache.layers[index], batch)
-            tapped += [x] * taps.count(index + 1)
-        hidden = self._norm(x)
-        return (hidden, self.shard.kernels.concat(tapped)) if taps else (hidden,)
+            if index + 1 in taps:
+                tapped[index + 1] = x
+        hidden = tapped[FINAL] = self._norm(x)
+        if not taps:
+            return (hidden,)
+        return hidden, self.shard.kernels.concat([tapped[tap] for tap in taps])

@@ -4,9 +4,10 @@ import ctypes
 import math
 import os
 import socket
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -79,13 +80,14 @@ class Rank:
         checkpoints += [p.draft.checkpoint for p in plans if p.draft and rank in placement.draft]
         on_read = _counter(checkpoints, progress)
         shards = []
+        packed: dict[Hashable, Any] = {}
 
         def shard(checkpoint: Checkpoint, group: Group, quantize: bool = False) -> Shard:
             dtype = getattr(torch, plan.dtype)
             kernels = choose_kernels(plan.options, checkpoint.shape, device, dtype)
             weights = Weights(checkpoint, device, on_read)
             replayable = partial(_replayable, plan.options, kernels, group)
-            shards.append(Shard(kernels, group, weights, replayable, quantize))
+            shards.append(Shard(kernels, group, weights, replayable, quantize, packed))
             return shards[-1]
 
         self._runners = [Runner(each, device, groups) for each in plans]

@@ -13,7 +13,7 @@ from dist_specdec.drafters.base import Sequences
 from dist_specdec.kernels.transfer import download, upload
 from dist_specdec.layers.sampler import Row, Sampler
 from dist_specdec.models.decoder import Decoder
-from dist_specdec.protocol import Outcome, Work
+from dist_specdec.protocol import NO_DRAFT, Outcome, Work
 from dist_specdec.spec.plan import Plan
 
 
@@ -40,18 +40,22 @@ class Verifier:
         runs, rows, end = [], [], 0
         sampled: list[int] = []
         drafted: list[int] = []
-        for each, own in zip(work, drafts.split([each.chain for each in work]), strict=True):
+        fed = drafts.clamp(min=0)  # any token will do for NO_DRAFT, which is never accepted
+        for each, own in zip(work, fed.split([each.chain for each in work]), strict=True):
             sequence = sequences[each.slot]
-            tokens = sequence.tokens[each.start : each.end] + [0] * each.chain
+            tokens = sequence.tokens[each.start : each.end]
+            tokens += each.given or [0] * each.chain
             runs.append((each.slot, each.start, tokens))
             end += each.rows
             drafted += range(end - each.chain, end)
             if each.samples:
-                rows += [Row(sequence, depth, own) for depth in range(each.chain + 1)]
-                sampled += range(end - each.chain - 1, end)
+                if each.given and sequence.sampling.penalises:
+                    own = upload(each.given, self._device)
+                rows += [Row(sequence, depth, own) for depth in range(each.drafts + 1)]
+                sampled += range(end - each.drafts - 1, end)
         data = pack_rows(runs, self._device)
         if drafted:
-            data[0, upload(drafted, self._device)] = drafts
+            data[0, upload(drafted, self._device)] = fed
         hidden, *taps = self._forward(data)
         logits = self._vocabulary.logits(take_rows(hidden, sampled)) if rows else None
         chosen = None if logits is None else self._sampler.sample(logits, rows)
@@ -64,8 +68,9 @@ class Verifier:
         values = download(torch.cat([verdict.tokens, verdict.drafts]))
         outcomes, row, draft = [], 0, len(verdict.tokens)
         for each in work:
-            count = (each.chain + 1) * each.samples
-            outcome = Outcome(values[draft : draft + each.chain], values[row : row + count])
+            count = (each.drafts + 1) * each.samples
+            own = [token for token in values[draft : draft + each.chain] if token != NO_DRAFT]
+            outcome = Outcome([*each.given, *own], values[row : row + count])
             if count and (top := sequences[each.slot].sampling.logprobs) is not None:
                 outcome.logprobs = [
                     self._sampler.logprobs(verdict.logits[index], token, top)

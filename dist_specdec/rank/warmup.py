@@ -12,8 +12,9 @@ def warm_up_steps(plan: Plan) -> Iterator[Step]:
     """They run in a spare slot, so no real page is written."""
     options, draft = plan.options, plan.draft
     slot = options.max_batch
-    most = options.max_batch_tokens + options.max_batch * MAX_CHAIN * bool(draft)
-    room = plan.max_seq_len - 4
+    most = options.max_batch_tokens + options.max_batch * MAX_CHAIN * plan.speculates
+    scratch = draft.scratch(2) if draft else 0
+    room = plan.max_seq_len - 4 - scratch
     sizes = {min(size, most, room) for size in (*BUCKETS, options.max_batch_tokens)}
     for index, rows in enumerate(sorted(sizes, reverse=True)):  # smaller graphs reuse the memory
         if rows < 1:
@@ -22,4 +23,4 @@ def warm_up_steps(plan: Plan) -> Iterator[Step]:
         yield Step(0, [admission], [], [Work(slot, [0] * rows, 0, rows, True, bool(draft))])
         if draft:
             caught_up = rows + 1 - draft.lookahead
-            yield Step(work=[Work(slot, [0], rows, rows + 1, True, True, 0, caught_up, chain=2)])
+            yield Step(work=[Work(slot, [0], rows, rows + 1, True, True, 0, caught_up, 2, scratch)])

@@ -21,10 +21,8 @@ def settle_runtime(options: Options) -> Options:
     """Fill in the runtime and, under torchrun, a `tp` that uses every process."""
     launched = torchrun_rank() is not None
     runtime = options.runtime or ("torchrun" if launched and not options.address else "ray")
-    dedicated = (
-        options.draft and options.method != "none" and options.draft_placement == "dedicated"
-    )
-    tp = options.tp
+    dedicated = options.draft_ranks and options.draft_placement == "dedicated"
+    tp, draft_tp = options.tp, 1 if options.external else options.draft_tp
     if runtime == "local" and (tp > 1 or dedicated):
         raise ConfigError("the local runtime is one rank: use tp 1 and a colocated draft, or Ray")
     if runtime == "torchrun":
@@ -32,8 +30,8 @@ def settle_runtime(options: Options) -> Options:
             raise ConfigError("runtime is torchrun, but torchrun did not start this process")
         world = int(os.environ["WORLD_SIZE"])
         if "tp" not in options.model_fields_set:
-            tp = max(1, world - (options.draft_tp or world // 2) if dedicated else world)
-        if (needed := tp + (options.draft_tp or tp if dedicated else 0)) != world:
+            tp = max(1, world - (draft_tp or world // 2) if dedicated else world)
+        if (needed := tp + (draft_tp or tp if dedicated else 0)) != world:
             raise ConfigError(f"these options need {needed} ranks, but torchrun started {world}")
     if options.draft_tp and options.draft_tp > tp:
         raise ConfigError(f"draft_tp ({options.draft_tp}) cannot exceed tp ({tp})")

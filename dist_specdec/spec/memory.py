@@ -36,9 +36,7 @@ def shard_bytes(
             keyed = name.endswith(("k_proj.weight", "v_proj.weight"))
             part = len(kv) / layer.kv_heads if keyed else len(queries) / layer.heads
         item = 4 if dtype == "float32" else 2
-        total += part * (
-            tensor.nbytes if tensor.quantization else item * math.prod(tensor.shape)
-        )
+        total += part * (tensor.nbytes if tensor.quantization else item * math.prod(tensor.shape))
     return round(total)
 
 
@@ -57,7 +55,7 @@ def kv_bytes(plan: Plan, rank: int) -> int:
 def working_bytes(plan: Plan) -> int:
     """A generous bound on the largest pass's activations and logits."""
     options, shape = plan.options, plan.target.shape
-    sampled = options.max_batch * (1 + MAX_CHAIN * bool(plan.draft))
+    sampled = options.max_batch * (1 + MAX_CHAIN * plan.speculates)
     width = (3 * shape.intermediate + 16 * shape.hidden) * (options.max_batch_tokens + sampled)
     return _LIBRARIES + 4 * (width + 3 * sampled * shape.vocab // options.tp)
 

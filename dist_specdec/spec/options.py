@@ -35,7 +35,12 @@ Source = Annotated[str, Field(min_length=1), BeforeValidator(_path)]
 class Options(Settings):
     target: Source = Field(description="The target model: a folder or hub id.")
     draft: Source | None = Field(None, description="The drafter: a folder or hub id.")
-    method: str = Field("auto", description="auto (from the checkpoint), none, eagle3 or model.")
+    method: str = Field(
+        "auto",
+        description="auto (from the checkpoint), none, eagle3, model, assistant, dflash, pard, "
+        "suffix, or module:Class.",
+    )
+    boost: bool = Field(False, description="Let suffix matches stand in for the drafter's chains.")
     draft_option: dict[str, Any] = Field({}, description="A drafter's own setting, as KEY=VALUE.")
     chain: Chain = Field("auto", description="Drafts per round: a number, or auto.")
     tp: int = Field(1, ge=1, description="The target's tensor-parallel degree.")
@@ -79,10 +84,28 @@ class Options(Settings):
     max_restarts: int = Field(3, ge=0, description="Rebuilds allowed after a rank fails.")
     tokenizer_path: Source | None = Field(None, description="For a target with no tokenizer.")
 
+    @property
+    def external(self) -> bool:
+        return ":" in self.method
+
+    @property
+    def draft_ranks(self) -> int:
+        if self.external:
+            return 1
+        return (self.draft_tp or self.tp) if self.draft and self.method != "none" else 0
+
     @model_validator(mode="after")
     def _check_together(self) -> Self:
-        if self.draft is None and self.method not in ("auto", "none"):
+        if (
+            self.draft is None
+            and self.method not in ("auto", "none", "suffix")
+            and not self.external
+        ):
             raise ValueError(f"method {self.method!r} needs a draft checkpoint; set draft")
+        if self.draft and self.method == "suffix":
+            raise ValueError("method 'suffix' takes no draft; set boost to use both")
+        if self.external and (self.draft_tp or 1) > 1:
+            raise ValueError("a drafter of your own runs on one rank; leave draft_tp unset")
         if self.address and self.runtime not in (None, "ray"):
             raise ValueError(f"address names a Ray cluster, but runtime is {self.runtime!r}")
         return self

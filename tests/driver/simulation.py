@@ -5,7 +5,7 @@ so a page that is stale, wrongly shared or evicted too early trips an assertion 
 """
 
 from collections import Counter, defaultdict
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from tokenizers import Tokenizer, models
 
@@ -22,6 +22,14 @@ from dist_specdec.spec.shapes import AttentionShape, ModelShape, Rope
 
 VOCAB = 200
 EOS = 0
+_TAPPED = {"taps": (0,), "lookahead": 1}
+KINDS = {
+    "model": {},
+    "eagle3": _TAPPED,
+    "assistant": _TAPPED,  # with no cache of its own
+    "pard": {"parallel": True},
+    "dflash": _TAPPED | {"parallel": True, "block": 8, "longest_chain": 7},
+}
 _PAGE_BYTES = 2 * PAGE * 4  # of one layer with one head of size 1, in fp32
 _TOKENIZER = Tokenizer(models.WordLevel({str(token): token for token in range(VOCAB)}, "0"))
 
@@ -29,7 +37,7 @@ _TOKENIZER = Tokenizer(models.WordLevel({str(token): token for token in range(VO
 def simulated_plan(
     drafter=None, windows=(None,), draft_windows=(None,), draft_limit=4096, pages=4096, **options
 ):
-    """`drafter` is None, "eagle3" or "model". All cache groups share `pages` pages of memory."""
+    """`drafter` is a key of `KINDS`, or None. All cache groups share `pages` pages of memory."""
 
     def checkpoint(spans, positions):
         layers = tuple(AttentionShape(1, 1, 1, Rope(()), 1.0, window) for window in spans)
@@ -38,12 +46,13 @@ def simulated_plan(
 
     draft = None
     if drafter:
-        reading = {"taps": (0,), "lookahead": 1} if drafter == "eagle3" else {}
-        draft = Draft(drafter, checkpoint(draft_windows, draft_limit), None, **reading)
+        draft_windows = draft_windows * (drafter != "assistant")
+        draft = Draft(drafter, checkpoint(draft_windows, draft_limit), None, **KINDS[drafter])
     spares = len(windows) + len(draft_windows) * bool(drafter)
     memory = (pages + spares) * _PAGE_BYTES
+    min_match = options.pop("min_match", 0)
     settings = Options(target="simulated", dtype="float32", kv_cache_memory=memory, **options)
-    return lay_out(settings, checkpoint(windows, 1 << 20), draft, "")
+    return replace(lay_out(settings, checkpoint(windows, 1 << 20), draft, ""), min_match=min_match)
 
 
 def _extend(hashes, tokens):
@@ -114,7 +123,7 @@ class SimulatedRanks:
     def _run(self, work, slot):
         known = len(_extend(slot.hashes, work.new_tokens)) - 1
         assert work.start < work.end <= known and work.samples == (work.end == known)
-        assert work.end + work.chain < self.plan.max_seq_len
+        assert not (work.chain and work.given) and work.end + work.drafts < self.plan.max_seq_len
         hashes, drafts = slot.hashes[: work.end + 1], []
         for _ in range(work.chain):
             wrong = hash((hashes[-1],)) % 1000 >= 1000 * self.accuracy
@@ -122,6 +131,8 @@ class SimulatedRanks:
             _extend(hashes, drafts[-1:])
         if work.draft_end > work.draft_start or work.chain:
             self._draft(work, slot, hashes)
+        drafts += work.given
+        _extend(hashes, work.given)
         self._pass(slot, False, work.start, hashes[1:])
         if work.drafting and self.plan.draft.reads_target:
             slot.taps.update(enumerate(hashes[work.start + 1 :], work.start))
@@ -135,10 +146,12 @@ class SimulatedRanks:
         assert work.draft_end + guesses <= draft.checkpoint.shape.max_positions
         assert not work.chain or work.draft_end + draft.lookahead == work.end
         rows = hashes[1 + draft.lookahead :][: work.draft_end + guesses]
+        assert work.chain <= draft.longest_chain and guesses <= work.scratch
         if draft.reads_target:
             for position in range(work.draft_start, work.draft_end):
                 assert slot.taps.pop(position, None) == hashes[position + 1], "no such tap"
-            rows[work.draft_end :] = ["made without the target's taps"] * guesses
+        if draft.reads_target or draft.parallel:
+            rows[work.draft_end :] = ["not what catching up would write"] * work.scratch
         self._pass(slot, True, work.draft_start, rows)
 
     def _pass(self, slot, draft, start, rows):
@@ -161,6 +174,8 @@ class SimulatedRanks:
         costs, chains = self.costs, [each.chain for each in work]
         caught_up = sum(each.draft_end - each.draft_start for each in work)
         passes = max(*chains, bool(caught_up))
+        if self.plan.draft and self.plan.draft.parallel:
+            passes = min(passes, 1)
         rows = caught_up + sum(max(0, chain - 1) for chain in chains)
         return (
             passes * costs.draft + rows * costs.draft_row,

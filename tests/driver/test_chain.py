@@ -7,7 +7,7 @@ from tests.driver.simulation import Costs, Simulation, plain_output, simulated_p
 from tests.models.oracles import proposals
 from tests.support import GEMMA, GEMMA_HEAD
 
-DRAFTERS = ["eagle3", "model"]
+DRAFTERS = ["eagle3", "model", "dflash"]
 CHEAP_ROWS = Costs()
 DEAR_ROWS = Costs(verify=4e-3, verify_row=1e-3, draft=0.5e-3, draft_row=0.1e-3)
 
@@ -60,7 +60,7 @@ def test_auto_backs_off_when_acceptance_collapses_and_returns_when_it_recovers(d
     assert simulation.ranks.most_taps <= 64 + 17
 
 
-@pytest.mark.parametrize("drafter", DRAFTERS)
+@pytest.mark.parametrize("drafter", ["eagle3", "model"])
 def test_auto_returns_when_a_drafter_that_was_slow_speeds_up(drafter):
     simulation = Simulation(simulated_plan(drafter, chain="auto"), 0.7, Costs(draft=12e-3))
     simulation.generate([5, 6, 7], max_tokens=20, ignore_eos=True)

@@ -11,7 +11,7 @@ from dist_specdec.driver.scheduler import MAX_LAG
 from dist_specdec.driver.sequence import Sequence
 from dist_specdec.driver.tables import BlockTable, PageKeys
 from dist_specdec.spec.caches import PAGE, CacheGroup
-from tests.driver.simulation import VOCAB, Costs, Simulation, plain_output, simulated_plan
+from tests.driver.simulation import KINDS, VOCAB, Costs, Simulation, plain_output, simulated_plan
 
 DRAFTERS = [None, "eagle3", "model"]
 
@@ -30,6 +30,7 @@ def random_simulation(rng, drafter):
         chain=rng.choice(["auto", "auto", 1, 4, 16]),
         max_batch=rng.choice([1, 3, 8]),
         max_batch_tokens=rng.choice([2, 7, 16, 64]),
+        min_match=rng.choice([0, 0, 1, 3]),
         prefix_cache=rng.random() < 0.85,
     )
     costs = Costs(draft=rng.choice([1e-3, 20e-3]))
@@ -82,7 +83,7 @@ def random_traffic(drafter, seed):
     return [job.result for job in jobs]
 
 
-@pytest.mark.parametrize("drafter", DRAFTERS)
+@pytest.mark.parametrize("drafter", [None, *KINDS])
 def test_random_traffic_ends_with_plain_output_and_no_page_leaked_or_misused(drafter):
     results = [result for seed in range(100) for result in random_traffic(drafter, seed)]
     assert {result.finish_reason for result in results} == {"stop", "length", "cancelled"}
@@ -108,7 +109,7 @@ FAULTS = {
         BlockTable, "release", lambda _: lambda self: None
     ),
     "the last draft counts as read by the drafter": (
-        Sequence, "commit", lambda real: lambda self, w, n: real(self, replace(w, chain=99), n)
+        Sequence, "commit", lambda real: lambda self, w, n: real(self, replace(w, scratch=99), n)
     ),
     "a head's guessed rows are kept": (
         Sequence, "commit",

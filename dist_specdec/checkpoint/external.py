@@ -1,0 +1,49 @@
+"""A drafter from outside the package, named as `module:Class`."""
+
+import importlib.util
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+from pydantic import BaseModel, Field, StrictInt
+
+from dist_specdec.errors import ConfigError
+from dist_specdec.spec.options import Options
+from dist_specdec.spec.plan import FINAL, Checkpoint, Draft
+from dist_specdec.spec.validation import validate
+
+
+@dataclass(frozen=True)
+class ExternalSettings:
+    module: str
+    name: str
+    arguments: dict[str, Any]
+    quantize: str = "none"
+
+
+class _Taps(BaseModel):
+    taps: list[StrictInt] = Field([], max_length=1024)
+
+
+def read(options: Options, target: Checkpoint, own: Mapping[str, Any]) -> Draft:
+    """The class is imported on its rank only, since it may need torch."""
+    module, _, name = options.method.partition(":")
+    if not all(part.isidentifier() for part in (*module.split("."), name)):
+        raise ConfigError(f"method {options.method!r} is not of the form module:Class")
+    if not options.address and not importlib.util.find_spec(module.partition(".")[0]):
+        raise ConfigError(f"method {options.method!r}: no such module is on the Python path")
+    taps, depth = validate(_Taps, own, ConfigError, "draft option").taps, len(target.shape.layers)
+    if not all(FINAL <= tap <= depth for tap in taps):
+        raise ConfigError(f"taps run from 0 to {depth}, or are -1 for the final state, not {taps}")
+    arguments = {key: value for key, value in own.items() if key != "taps"}
+    if options.draft:
+        arguments["draft"] = options.draft
+    return Draft(
+        method="external",
+        checkpoint=Checkpoint(replace(target.shape, layers=()), {}),
+        settings=ExternalSettings(module, name, arguments),
+        taps=tuple(taps),
+        lookahead=1,
+        needs_every_tap=bool(taps),
+        wiring={"class": options.method},
+    )
