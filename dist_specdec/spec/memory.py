@@ -11,7 +11,7 @@ from dist_specdec.spec.options import MAX_CHAIN
 from dist_specdec.spec.plan import Checkpoint, Plan
 from dist_specdec.spec.sharding import head_share, share
 
-_LIBRARIES = 1 << 30  # NCCL's buffers, graphs and the kernels' scratch
+_LIBRARIES = 2 << 30  # NCCL's buffers, graphs and the kernels' scratch
 _KV_SHARE = 0.95  # of what is left; the rest is for fragmentation
 
 
