@@ -3,13 +3,13 @@
 from dataclasses import replace
 from typing import Any
 
-from dist_specdec.checkpoint import gemma4, llama
+from dist_specdec.checkpoint import gemma4, llama, qwen3
 from dist_specdec.checkpoint.config import section
 from dist_specdec.checkpoint.files import Folder, match_tensors, naming
 from dist_specdec.spec.plan import Checkpoint
 from dist_specdec.spec.shapes import ModelShape
 
-FAMILIES = {"gemma4": gemma4, "gemma4_text": gemma4, "llama": llama}
+FAMILIES = {"gemma4": gemma4, "gemma4_text": gemma4, "llama": llama, "qwen3": qwen3}
 
 
 def read_shape(folder: Folder) -> ModelShape:

@@ -22,4 +22,15 @@ def recognises(config: Mapping[str, Any]) -> bool:
 
 def read(folder: Folder, target: Checkpoint, options: Mapping[str, Any]) -> Draft:
     settings = validate(DraftSettings, options, ConfigError, "draft option")
-    return Draft("model", read_decoder(folder), settings)
+    model = read_decoder(folder)
+    return Draft("model", model, settings, wiring=wiring(model, target))
+
+
+def wiring(model: Checkpoint, target: Checkpoint) -> dict[str, str]:
+    shape, vocab = model.shape, target.shape.vocab
+    return {
+        "dialect": f"transformers ({shape.architecture})",
+        "vocabulary": f"{min(shape.vocab, vocab)} of {vocab} tokens, with the same ids",
+        "embedding": "its own",
+        "head": "its embedding" if shape.tied_head else "its own",
+    }

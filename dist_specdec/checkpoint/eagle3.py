@@ -113,7 +113,7 @@ def read_config(
         raise CheckpointError("config key use_aux_hidden_state = False is not implemented")
     if (kind := config.transformer_layer_config.get("model_type", "llama")) != "llama":
         raise CheckpointError(f"a head with {kind!r} layers is not implemented")
-    shape = llama.read_shape(config.transformer_layer_config, default_theta=None)
+    shape = llama.read_layers(config.transformer_layer_config)
     shape = replace(shape, tied_head=False)  # a flag copied from the target; `lm_head` decides
     if len(shape.layers) != 1:
         raise CheckpointError(f"a head with {len(shape.layers)} layers is not implemented")

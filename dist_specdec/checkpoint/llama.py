@@ -1,7 +1,10 @@
 """Llama checkpoints."""
 
 from collections.abc import Mapping
-from typing import Any
+from dataclasses import replace
+from typing import Any, Literal
+
+from pydantic import PositiveInt
 
 from dist_specdec.checkpoint.config import (
     ActivationName,
@@ -26,15 +29,29 @@ class _Config(DecoderConfig):
     tie_word_embeddings: bool = False
     rope_parameters: dict[str, Any] | None = None
     rope_scaling: dict[str, Any] | None = None
-    layer_types: list[str] | None = None
+    layer_types: list[Literal["full_attention", "sliding_attention"]] | None = None
+    sliding_window: PositiveInt | None = None
+
+    def windows(self) -> list[int | None]:
+        kinds = self.layer_types or ["full_attention"] * self.num_hidden_layers
+        if len(kinds) != self.num_hidden_layers:
+            raise CheckpointError(
+                f"layer_types lists {len(kinds)} layers, not {self.num_hidden_layers}"
+            )
+        if "sliding_attention" in kinds and not self.sliding_window:
+            raise CheckpointError("layer_types has sliding layers, but sliding_window is not set")
+        return [self.sliding_window if kind == "sliding_attention" else None for kind in kinds]
 
 
-def read_shape(raw: Mapping[str, Any], default_theta: float | None = 10_000.0) -> ModelShape:
-    """`default_theta` is what Llama configs from before the `rope_theta` key meant."""
-    refuse_features(raw, "attention_bias", "mlp_bias", "rope_interleaved", "sliding_window")
+def read_shape(raw: Mapping[str, Any]) -> ModelShape:
+    refuse_features(raw, "sliding_window")  # transformers' Llama ignores it, and others do not
+    return read_layers(raw, default_theta=10_000.0)  # what configs without the key meant
+
+
+def read_layers(raw: Mapping[str, Any], default_theta: float | None = None) -> ModelShape:
+    """Llama's layers, as other families and draft heads use them: some may have a window."""
+    refuse_features(raw, "attention_bias", "mlp_bias", "rope_interleaved")
     config = validate(_Config, raw, CheckpointError, "config key")
-    if set(config.layer_types or ()) - {"full_attention"}:
-        refuse_features(raw, "layer_types")
     heads = config.num_attention_heads
     head_dim = config.head_dim or config.hidden_size // heads
     rope = {
@@ -56,7 +73,7 @@ def read_shape(raw: Mapping[str, Any], default_theta: float | None = 10_000.0) -
         vocab=config.vocab_size,
         hidden=config.hidden_size,
         intermediate=config.intermediate_size,
-        layers=(layer,) * config.num_hidden_layers,
+        layers=tuple(replace(layer, window=window) for window in config.windows()),
         eps=config.rms_norm_eps,
         activation=activation(config.hidden_act),
         max_positions=config.max_position_embeddings,

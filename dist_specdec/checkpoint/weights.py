@@ -24,6 +24,9 @@ class Weights:
         self._tensors, self._device, self._on_read = checkpoint.tensors, device, on_read
         self._folders: dict[str, Path] = {}
 
+    def __contains__(self, name: str) -> bool:
+        return name in self._tensors
+
     def stored(self, name: str) -> StoredTensor:
         return self._tensors[name]
 

@@ -1,4 +1,4 @@
-"""Llama."""
+"""Llama, and Qwen3, whose head norms and windows are in its shape."""
 
 from torch import Tensor
 

@@ -72,6 +72,8 @@ class Draft:
     block: int = 0  # if set, that pass writes this many rows whatever the chain
     needs_every_tap: bool = False  # it has no pages, so a cached prefix would leave it a gap
     wiring: dict[str, str] = field(default_factory=dict)  # how it was read, for people
+    # Other plausible readings, for `check`: by description, the draft options that select each.
+    rewirings: dict[str, dict[str, Any]] = field(default_factory=dict)
 
     @property
     def reads_target(self) -> bool:
