@@ -2,6 +2,7 @@
 
 import math
 import mmap
+from collections.abc import Sequence
 
 import torch
 
@@ -21,7 +22,10 @@ class KvCache:
     name one page, past the driver's pages.
     """
 
-    def __init__(self, plan: Plan, draft: bool, kernels: Kernels, group: Group) -> None:
+    def __init__(
+        self, plan: Plan, draft: bool, kernels: Kernels, group: Group, lent: Sequence[PagedKv] = ()
+    ) -> None:
+        """`lent` has the target's layers on this rank, for a drafter that borrows some."""
         shape = (plan.draft.checkpoint if draft and plan.draft else plan.target).shape
         table_size = plan.options.max_batch + 2, pages_for(max(plan.max_seq_len, BUCKETS[-1]))
         own = {g.window: index for index, g in enumerate(plan.groups) if g.draft == draft}
@@ -32,8 +36,11 @@ class KvCache:
         for index, table in self._tables.items():
             table[-2:] = plan.groups[index].pages
         dtype = torch.float8_e4m3fn if plan.options.kv_cache_dtype == "float8" else kernels.dtype
-        self.layers = []
+        self.layers: list[PagedKv] = []
         for layer in shape.layers:
+            if layer.borrows is not None:
+                self.layers.append(lent[layer.borrows])
+                continue
             index, heads = own[layer.window], head_share(layer, group.rank, group.size)[1]
             size = plan.groups[index].pages + 1, len(heads), 2, PAGE * layer.head_dim
             self.layers.append(PagedKv(_pool(size, dtype, kernels.device), self._tables[index]))

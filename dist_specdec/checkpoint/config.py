@@ -69,6 +69,9 @@ def layer_tensors(shape: ModelShape, index: int, norms: tuple[str, ...], inputs:
         tensors["self_attn.v_proj"] = tensors["self_attn.k_proj"]
     if layer.head_norms:
         tensors["self_attn.q_norm"] = tensors["self_attn.k_norm"] = (layer.head_dim,)
+    if layer.borrows is not None:
+        for name in ("k_proj", "v_proj", "k_norm"):
+            tensors.pop(f"self_attn.{name}", None)
     tensors |= dict.fromkeys(norms, (shape.hidden,))
     return {f"layers.{index}.{name}.weight": size for name, size in tensors.items()}
 

@@ -5,7 +5,7 @@ from typing import Any
 
 from pydantic import PositiveInt
 
-from dist_specdec.checkpoint import draft_model, eagle3, external
+from dist_specdec.checkpoint import assistant, dflash, draft_model, eagle3, external, pard
 from dist_specdec.checkpoint.cuts import check_cuts
 from dist_specdec.checkpoint.decoder import read_decoder, read_shape
 from dist_specdec.checkpoint.files import Folder
@@ -18,7 +18,14 @@ from dist_specdec.spec.shapes import ModelShape
 from dist_specdec.spec.sharding import Placement
 from dist_specdec.spec.validation import Settings, unknown, validate
 
-METHODS = {"eagle3": eagle3, "model": draft_model}
+METHODS = {
+    "assistant": assistant,
+    "dflash": dflash,
+    "eagle3": eagle3,
+    "pard": pard,
+    "model": draft_model,
+}
+_STAND_ALONE = {"pard", "model"}  # either can be forced on the other's checkpoint
 
 
 def make_plan(options: Options, needs_tokenizer: bool = True) -> Plan:
@@ -33,7 +40,9 @@ def make_plan(options: Options, needs_tokenizer: bool = True) -> Plan:
     tokenizer_folder = Folder(options.tokenizer_path) if options.tokenizer_path else folder
     tokenizer = read_tokenizer(tokenizer_folder) if needs_tokenizer else None
     drafted = options.method != "none" and not options.external
-    draft_folder = Folder(options.draft, random) if options.draft and drafted else None
+    draft_folder = (
+        Folder(options.draft, random, pickles=True) if options.draft and drafted else None
+    )
     target, draft = read_decoder(folder), None
     own = dict(options.draft_option)
     min_match = _min_match(options, own)
@@ -66,10 +75,12 @@ def _min_match(options: Options, own: dict[str, Any]) -> int:
 
 
 def _read_draft(folder: Folder, target: Checkpoint, wanted: str, own: dict[str, Any]) -> Draft:
-    config = folder.json("config.json")
+    config = folder.signs()
     method = next((name for name, reader in METHODS.items() if reader.recognises(config)), None)
     if method is None:
         raise folder.error(f"{config['speculators_model_type']!r} drafters are not implemented")
+    if {wanted, method} <= _STAND_ALONE:
+        method = wanted
     if wanted not in ("auto", method):
         raise folder.error(f"this checkpoint suits method {method!r}, not {wanted!r}")
     return METHODS[method].read(folder, target, own)
@@ -94,6 +105,11 @@ def lay_out(options: Options, target: Checkpoint, draft: Draft | None, tokenizer
         check_cuts("draft_tp", degree, draft.checkpoint)
         first = options.tp if options.draft_placement == "dedicated" else 0
         placement = Placement(placement.target, range(first, first + degree))
+        if shape.borrows_kv and placement.draft != placement.target:
+            raise ConfigError(
+                f"method {draft.method!r} reads the target's KV cache, so it runs on the target's "
+                f"ranks only; use draft_placement colocated, and draft_tp {options.tp} or unset"
+            )
         in_flight = draft_budget + MAX_CHAIN + draft.block
         groups += declare_groups(
             shape, placement.draft, item_bytes, in_flight, True, draft.lookahead

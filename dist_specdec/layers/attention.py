@@ -1,5 +1,7 @@
 """Grouped-query attention, split by query head, over paged KV."""
 
+from dataclasses import replace
+
 import torch
 from torch import Tensor
 
@@ -21,28 +23,48 @@ class Rotary:
         return self._kernels.rotation(batch.positions, self._frequencies, self._scale)
 
 
+class Projection:
+    """Queries, keys and values. Either the queries or the other two may be left out."""
+
+    def __init__(
+        self,
+        shard: Shard,
+        module: str,
+        shape: AttentionShape,
+        eps: float,
+        queries: bool = True,
+        keys: bool = True,
+    ) -> None:
+        def norm(name: str, wanted: bool) -> Tensor | None:
+            return shard.vector(f"{module}.{name}") if wanted and shape.head_norms else None
+
+        own, kv = head_share(shape, shard.group.rank, shard.group.size)
+        own, kv = own if queries else range(0), kv if keys else range(0)
+        parts = {"q_proj": own, "k_proj": kv, "v_proj": range(0) if shape.values_from_keys else kv}
+        outputs = {f"{module}.{name}": _features(shape, h) for name, h in parts.items() if h}
+        self._kernels, self._linear = shard.kernels, ColumnParallel(shard, outputs)
+        self.heads = Heads(shape, own, kv, norm("q_norm", queries), norm("k_norm", keys), eps)
+
+    def __call__(self, x: Tensor, rotation: Tensor, kv: PagedKv, batch: Batch) -> Tensor:
+        """Write the rows' keys and values; return their queries."""
+        return self._kernels.store_kv(self._linear(x), rotation, self.heads, kv, batch)
+
+
 class Attention:
-    def __init__(self, shard: Shard, module: str, shape: AttentionShape, eps: float) -> None:
+    def __init__(
+        self, shard: Shard, module: str, shape: AttentionShape, eps: float, writes: bool = True
+    ) -> None:
+        """Unless it `writes`, or if it borrows, something else fills the cache that it reads."""
         self._kernels = shard.kernels
         queries, kv = head_share(shape, shard.group.rank, shard.group.size)
-
-        def features(heads: range) -> range:
-            return range(heads.start * shape.head_dim, heads.stop * shape.head_dim)
-
-        def norm(name: str) -> Tensor | None:
-            return shard.vector(f"{module}.{name}") if shape.head_norms else None
-
-        outputs = {f"{module}.q_proj": features(queries), f"{module}.k_proj": features(kv)}
-        if not shape.values_from_keys:
-            outputs[f"{module}.v_proj"] = features(kv)
-        self._qkv = ColumnParallel(shard, outputs)
-        self._out = RowParallel(shard, f"{module}.o_proj", features(queries))
-        self._heads = Heads(shape, queries, kv, norm("q_norm"), norm("k_norm"), eps)
-
-    def store(self, x: Tensor, rotation: Tensor, kv: PagedKv, batch: Batch) -> Tensor:
-        """Write the rows' keys and values; return their queries."""
-        return self._kernels.store_kv(self._qkv(x), rotation, self._heads, kv, batch)
+        self.store = Projection(shard, module, shape, eps, keys=writes and shape.borrows is None)
+        self._out = RowParallel(shard, f"{module}.o_proj", _features(shape, queries))
+        self._heads = replace(self.store.heads, kv=kv)
 
     def __call__(self, x: Tensor, rotation: Tensor, kv: PagedKv, batch: Batch) -> Tensor:
         queries = self.store(x, rotation, kv, batch)
         return self._out(self._kernels.attend(queries, self._heads, kv, batch))
+
+
+def _features(shape: AttentionShape, heads: range) -> range:
+    return range(heads.start * shape.head_dim, heads.stop * shape.head_dim)

@@ -33,5 +33,9 @@ class Gemma4(Decoder):
     layer = Gemma4Layer
 
     def embedding_scale(self, shape: ModelShape) -> float:
-        """Rounded to the model's dtype, as in training: 73.5 for the 31B in bf16."""
-        return torch.tensor(shape.hidden**0.5, dtype=self.shard.kernels.dtype).item()
+        return embedding_scale(shape.hidden, self.shard.kernels.dtype)
+
+
+def embedding_scale(hidden: int, dtype: torch.dtype) -> float:
+    """Rounded to the model's dtype, as in training: 73.5 for the 31B in bf16."""
+    return torch.tensor(hidden**0.5, dtype=dtype).item()

@@ -101,7 +101,8 @@ class Rank:
             if (draft := runner.plan.draft) and rank in placement.draft:
                 quantize = draft.settings.quantize == "auto"
                 own = shard(draft.checkpoint, groups[placement.draft], quantize)
-                runner.caches.append(KvCache(runner.plan, True, own.kernels, own.group))
+                lent = runner.caches[0].layers if runner.caches else []
+                runner.caches.append(KvCache(runner.plan, True, own.kernels, own.group, lent))
                 build = DRAFTERS[draft.method]
                 runner.drafter = build(own, draft, runner.caches[-1], plan.target.shape.vocab)
         _return_freed_memory()

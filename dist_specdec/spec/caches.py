@@ -44,9 +44,9 @@ class CacheGroup:
 def declare_groups(
     shape: ModelShape, ranks: range, item_bytes: int, in_flight: int, draft: bool, lookahead: int
 ) -> list[CacheGroup]:
-    groups = []
-    for window in dict.fromkeys(layer.window for layer in shape.layers):
-        layers = [layer for layer in shape.layers if layer.window == window]
+    groups, cached = [], [layer for layer in shape.layers if layer.borrows is None]
+    for window in dict.fromkeys(layer.window for layer in cached):
+        layers = [layer for layer in cached if layer.window == window]
         page_bytes = {
             rank: 2
             * PAGE

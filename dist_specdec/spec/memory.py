@@ -13,6 +13,8 @@ from dist_specdec.spec.sharding import head_share, share
 
 _LIBRARIES = 2 << 30  # NCCL's buffers, graphs and the kernels' scratch
 _KV_SHARE = 0.95  # of what is left; the rest is for fragmentation
+_EMBEDDING = "embed_tokens.weight"
+_REPLICATED = ("pre_projection.weight", "post_projection.weight")
 
 
 def shard_bytes(
@@ -24,13 +26,15 @@ def shard_bytes(
     """
     shape, total = checkpoint.shape, 0.0
     for name, tensor in checkpoint.tensors.items():
-        if read_in_a_pass and name == "embed_tokens.weight" and not shape.tied_head:
+        if read_in_a_pass and name == _EMBEDDING and not shape.tied_head:
             continue
         if len(tensor.shape) < 2:
             total += 4 * math.prod(tensor.shape)
             continue
         part = len(share(tensor.shape[0], rank, size)) / tensor.shape[0]
-        if ".self_attn." in name:
+        if name in _REPLICATED:
+            part = 1
+        elif ".self_attn." in name:
             layer = shape.layers[int(name.split(".")[1])]
             queries, kv = head_share(layer, rank, size)
             keyed = name.endswith(("k_proj.weight", "v_proj.weight"))
@@ -45,6 +49,11 @@ def weight_bytes(plan: Plan, rank: int, draft: bool) -> int:
     if rank not in ranks:
         return 0
     checkpoint = plan.draft.checkpoint if draft and plan.draft else plan.target
+    table = plan.target.tensors[_EMBEDDING]
+    if draft and ranks == plan.placement.target and not checkpoint.shape.tied_head:
+        # A borrowed embedding that is sliced like the target's is held once.
+        own = {n: t for n, t in checkpoint.tensors.items() if (n, t) != (_EMBEDDING, table)}
+        checkpoint = replace(checkpoint, tensors=own)
     return shard_bytes(checkpoint, plan.dtype, ranks.index(rank), len(ranks))
 
 

@@ -25,6 +25,7 @@ class AttentionShape:
     head_norms: bool = False  # RMS-norm each head of Q and K
     value_norm: bool = False  # and of V, without a weight
     values_from_keys: bool = False  # no v_proj: V starts as the raw k_proj output
+    borrows: int | None = None  # no K or V of its own: it reads this target layer's cache
 
 
 @dataclass(frozen=True)
@@ -39,3 +40,7 @@ class ModelShape:
     max_positions: int
     tied_head: bool
     soft_cap: float | None = None
+
+    @property
+    def borrows_kv(self) -> bool:
+        return any(layer.borrows is not None for layer in self.layers)
