@@ -23,6 +23,8 @@ class Sampling:
     banned: tuple[int, ...] = ()  # may not be sampled at positions below `banned_until`
     banned_until: int = 0
     logprobs: int | None = None
+    # For `check`: the output is dictated, and a drafter is scored on what it would have said.
+    script: tuple[int, ...] = ()
 
     @property
     def penalises(self) -> bool:
@@ -70,6 +72,7 @@ class Work:
     chain: int = 0  # drafts that it is to propose
     scratch: int = 0  # rows past `draft_end` that it may write while it does
     given: Sequence[int] = ()  # the driver's own drafts, in place of a chain
+    masks: Sequence[bytes] = ()  # by depth, a bit for each token that may be sampled
 
     @property
     def drafts(self) -> int:
@@ -86,6 +89,7 @@ class Step:
     admissions: list[Admission] = field(default_factory=list)
     pages: list[NewPages] = field(default_factory=list)
     work: list[Work] = field(default_factory=list)
+    verifies: bool = True  # false for the first half of a round, which only proposes
 
 
 @dataclass(slots=True)
@@ -95,6 +99,7 @@ class Outcome:
     drafts: list[int]
     tokens: list[int]
     logprobs: list[Logprob] | None = None
+    scores: list[list[float]] | None = None  # under a script, each draft's `SequenceState.scores`
 
 
 @dataclass(slots=True)

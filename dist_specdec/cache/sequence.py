@@ -1,6 +1,6 @@
 """What a rank knows about a sequence."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 import torch
 from torch import Tensor
@@ -13,6 +13,10 @@ class SequenceState:
     def __init__(self, prompt_len: int, sampling: Sampling) -> None:
         self.prompt_len, self.sampling = prompt_len, sampling
         self.tokens: list[int] = []  # committed ones only, so nothing here is ever rolled back
+        self.masks: Sequence[bytes] = ()  # for this step
+        # Under a script, by depth: the last sampler's log-probability of the dictated token, and 1
+        # if that was its own choice too.
+        self.scores: dict[int, Tensor] = {}
         self._tally: Tensor | None = None
         self._tallied = prompt_len
 

@@ -3,7 +3,9 @@
 import secrets
 import time
 from collections.abc import Callable
+from typing import Any
 
+from dist_specdec.driver.grammar import Grammar
 from dist_specdec.driver.text import TextStream
 from dist_specdec.protocol import Outcome, Sampling, StepResult
 from dist_specdec.results import Delta, FinishReason, Logprob, Result, Stats
@@ -22,8 +24,16 @@ def count_accepted(outcome: Outcome) -> int:
 
 class Generation:
     def __init__(
-        self, request: Request, prompt: list[int], plan: Plan, text: TextStream, deliver: Deliver
+        self,
+        request: Request,
+        prompt: list[int],
+        plan: Plan,
+        text: TextStream,
+        deliver: Deliver,
+        grammar: Grammar | None = None,
     ) -> None:
+        self.grammar = grammar
+        self._error: str | None = None
         params = self._params = request.params
         self._streams, self._text, self._deliver = request.streams, text, deliver
         self.plan_index = request.plan
@@ -46,12 +56,13 @@ class Generation:
             banned=tuple(self._stop_ids),
             banned_until=len(prompt) + params.min_tokens,
             logprobs=params.logprobs,
+            script=request.script,
         )
         self.stats = Stats()
         self.finished = False
         self._logprobs: list[Logprob] = []
         self._pieces: list[str] = []
-        self._trace: list[dict[str, list[int] | int]] = []
+        self._trace: list[dict[str, Any]] = []
         self._delivered = 0
         self._round_tokens = 0
         self._arrived = self._first_token = self._last_token = time.perf_counter()
@@ -70,6 +81,8 @@ class Generation:
         stats.driver_s += wall - result.draft_s - result.verify_s
         if self._params.trace:
             self._trace.append({"proposed": outcome.drafts, "accepted": accepted})
+            if outcome.scores:
+                self._trace[-1]["scores"] = outcome.scores
 
     def emit(self, outcome: Outcome, accepted: int, in_round: bool) -> FinishReason | None:
         """Take the target's tokens one at a time, up to the first that ends the request."""
@@ -84,9 +97,12 @@ class Generation:
             may_stop = len(self.tokens) >= self.sampling.banned_until
             if token in self._stop_ids or self._text.push(token, may_stop):
                 return "stop"
+            if self.grammar and self.grammar.push(token):
+                return "stop"
             if len(self.tokens) == self.limit:
                 return "length"
-        return None
+        self._error = self.grammar.prepare() if self.grammar else None
+        return "error" if self._error else None
 
     def report(self) -> None:
         if self._streams:
@@ -110,7 +126,7 @@ class Generation:
             prompt_token_ids=self.tokens[: self.prompt_len],
             seed=self.sampling.seed,
             logprobs=None if self.sampling.logprobs is None else self._logprobs,
-            error=error,
+            error=error or self._error,
             stats=stats,
             trace=self._trace if self._params.trace else None,
         )

@@ -9,7 +9,9 @@ from functools import partial
 from typing import Protocol
 
 from dist_specdec.driver.generation import Deliver, Generation
+from dist_specdec.driver.grammar import Grammar, Grammars
 from dist_specdec.driver.prompts import PromptEncoder
+from dist_specdec.driver.rounds import run_round
 from dist_specdec.driver.scheduler import Scheduler
 from dist_specdec.driver.text import TextStream, special_ids
 from dist_specdec.errors import EngineError, Error, QueueFullError
@@ -66,6 +68,7 @@ class Driver:
         self._plans, self._options, self._ranks = plans, plans[0].options, ranks
         self._encoders = [PromptEncoder(plan) for plan in plans]
         self._special = special_ids(self._encoders[0].tokenizer)
+        self._grammars = Grammars(self._encoders[0].tokenizer, plans[0].target)
         self._schedulers = [Scheduler(plan, index) for index, plan in enumerate(plans)]
         # Other threads reach the schedulers only through this. Its `put` is safe in a finaliser.
         self._inbox: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
@@ -90,7 +93,9 @@ class Driver:
         encoder, scheduler = self._encoders[request.plan], self._schedulers[request.plan]
         text = TextStream(encoder.tokenizer, self._special, request.params.stop)
         plan = self._plans[request.plan]
-        generation = Generation(request, encoder.encode(request), plan, text, counted)
+        prompt, schema = encoder.encode(request), request.params.json_schema
+        grammar = None if schema is None else Grammar(self._grammars, schema, prompt)
+        generation = Generation(request, prompt, plan, text, counted, grammar)
         with self._lock:
             if self._state in ("failed", "closed"):
                 raise EngineError(self._reason())
@@ -166,7 +171,8 @@ class Driver:
             busy = [scheduler for scheduler in self._schedulers if scheduler.busy]
             for scheduler in busy:
                 step = scheduler.schedule()
-                result = self._ranks.step(step)
+                grammars = [sequence.generation.grammar for sequence in scheduler.running]
+                result = run_round(step, grammars, self._ranks.step)
                 began, mark = mark, time.perf_counter()
                 scheduler.complete(step, result, mark - began)
             if not busy:

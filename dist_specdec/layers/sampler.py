@@ -54,11 +54,14 @@ class Sampler:
 
     def sample(self, logits: Tensor, rows: Sequence[Row]) -> Tensor:
         """int32 `[rows]` from `[rows, this rank's tokens]`, with no wait for the device."""
-        scores = logits
+        scores, scripted = logits, []
         alike: defaultdict[tuple[float, ...], list[int]] = defaultdict(list)
         for index, row in enumerate(rows):
             sampling = row.sequence.sampling
-            if sampling.penalises or row.position < sampling.banned_until:
+            if sampling.script:
+                scripted.append(index)
+            masked = row.position < sampling.banned_until or row.depth < len(row.sequence.masks)
+            if sampling.penalises or masked:
                 scores = logits.clone() if scores is logits else scores
                 scores[index] = self._adjust(logits[index], row)
             shaping = sampling.temperature, sampling.top_k, sampling.top_p, sampling.min_p
@@ -77,7 +80,11 @@ class Sampler:
                 keys[upload(part, keys.device)] = own
         if self._group.size > 1:
             keys = self._group.all_gather(keys).amax(0)
-        return (~keys).int()  # as `key_ids`
+        tokens = (~keys).int()  # as `key_ids`
+        if scripted:
+            at, own = upload(scripted, tokens.device), [rows[index] for index in scripted]
+            tokens[at] = self._follow_script(logits[at], own, tokens[at])
+        return tokens
 
     def logprobs(self, logits: Tensor, token: int, count: int) -> Logprob:
         """For one row of the target's logits."""
@@ -85,6 +92,19 @@ class Sampler:
         top = rank_keys(values, self._all_ids).topk(min(count, len(values))).values
         pairs = zip(key_ids(top).tolist(), key_scores(top).tolist(), strict=True)
         return Logprob(token, values[token].item(), dict(pairs))
+
+    def _follow_script(self, logits: Tensor, rows: Sequence[Row], chosen: Tensor) -> Tensor:
+        """The dictated tokens. One that this vocabulary lacks has a log-probability of -inf."""
+        ids = [row.sequence.sampling.script[row.position - row.sequence.prompt_len] for row in rows]
+        dictated = upload(ids, logits.device)
+        own = logits.masked_fill(self._ids != dictated[:, None], -torch.inf)
+        parts = torch.stack([own.amax(-1), logits.logsumexp(-1)])
+        if self._group.size > 1:
+            parts = self._group.all_gather(parts).logsumexp(0)
+        scores = torch.stack([parts[0] - parts[1], (chosen == dictated).float()], 1)
+        for row, score in zip(rows, scores, strict=True):
+            row.sequence.scores[row.depth] = score
+        return dictated
 
     def _adjust(self, scores: Tensor, row: Row) -> Tensor:
         """One row's penalties and masks."""
@@ -101,6 +121,11 @@ class Sampler:
             ids = upload([id_ for id_ in sampling.banned if id_ < self._vocab], device, np.int64)
             banned = scores.new_zeros(self._vocab, dtype=torch.bool).index_fill_(0, ids, True)
             scores = scores.masked_fill(banned[self._ids], -torch.inf)
+        if row.depth < len(row.sequence.masks):
+            bits = upload(np.frombuffer(row.sequence.masks[row.depth], np.uint8), device, np.uint8)
+            scores = scores.masked_fill(
+                bits[self._ids >> 3] >> (self._ids & 7) & 1 == 0, -torch.inf
+            )
         return scores
 
     def _pick(self, scores: Tensor, rows: Sequence[Row]) -> Tensor:

@@ -9,10 +9,11 @@ from torch import Tensor
 from dist_specdec.cache.kv import KvCache
 from dist_specdec.cache.sequence import SequenceState
 from dist_specdec.drafters.base import Drafter
+from dist_specdec.kernels.transfer import download
 from dist_specdec.parallel.group import Group
 from dist_specdec.protocol import Step, StepResult, Work
 from dist_specdec.rank.clock import Clock
-from dist_specdec.rank.verifier import Verifier
+from dist_specdec.rank.verifier import Verifier, read_outcomes
 from dist_specdec.spec.plan import Plan
 
 
@@ -32,8 +33,13 @@ class Runner:
         clock = Clock(self.device)
         self._update(step)
         drafts = self._propose(step.work)
+        scores = self._scores(step.work)
         clock.mark()
         draft_collectives = self._take_collective_time()
+
+        if not step.verifies:
+            outcomes = read_outcomes(step.work, download(drafts), [])
+            return StepResult(outcomes, clock.laps()[0], 0.0, draft_collectives)
 
         verdict = self.verifier and self.verifier.verify(step.work, self.sequences, drafts)
         self._observe(step.work, verdict.taps if verdict else None)
@@ -41,6 +47,8 @@ class Runner:
         outcomes = []
         if self.verifier and verdict:
             outcomes = self.verifier.read(step.work, self.sequences, verdict)
+            for index, own in scores.items():
+                outcomes[index].scores = own.tolist()
         draft_s, verify_s = clock.laps()
         return StepResult(
             outcomes, draft_s, verify_s, draft_collectives, self._take_collective_time()
@@ -53,7 +61,9 @@ class Runner:
             for cache in self.caches:
                 cache.assign(update)
         for work in step.work:
-            self.sequences[work.slot].tokens += work.new_tokens
+            sequence = self.sequences[work.slot]
+            sequence.tokens += work.new_tokens
+            sequence.masks = work.masks
 
     def _propose(self, work: Sequence[Work]) -> Tensor:
         count, placement = sum(each.chain for each in work), self.plan.placement
@@ -64,6 +74,19 @@ class Runner:
         if placement.draft == placement.target or not count:
             return drafts
         return self.groups[placement.world].broadcast(drafts, placement.draft[0])
+
+    def _scores(self, work: Sequence[Work]) -> dict[int, Tensor]:
+        """What the drafter's sampler noted, `[chain, 2]`, for each `work` that has a script."""
+        found, placement = {}, self.plan.placement
+        for index, each in enumerate(work):
+            if each.chain and (sequence := self.sequences[each.slot]).sampling.script:
+                own = torch.empty(each.chain, 2, dtype=torch.float32, device=self.device)
+                if self.drafter:
+                    own = torch.stack([sequence.scores[depth] for depth in range(each.chain)])
+                if placement.draft != placement.target:
+                    own = self.groups[placement.world].broadcast(own, placement.draft[0])
+                found[index] = own
+        return found
 
     def _observe(self, work: Sequence[Work], taps: Tensor | None) -> None:
         draft, placement = self.plan.draft, self.plan.placement

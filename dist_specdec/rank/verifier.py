@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
+from itertools import islice
 
 import torch
 from torch import Tensor
@@ -66,16 +67,25 @@ class Verifier:
         if verdict.tokens is None or verdict.logits is None:
             return [Outcome([], []) for _ in work]
         values = download(torch.cat([verdict.tokens, verdict.drafts]))
-        outcomes, row, draft = [], 0, len(verdict.tokens)
-        for each in work:
-            count = (each.drafts + 1) * each.samples
-            own = [token for token in values[draft : draft + each.chain] if token != NO_DRAFT]
-            outcome = Outcome([*each.given, *own], values[row : row + count])
-            if count and (top := sequences[each.slot].sampling.logprobs) is not None:
+        count, row = len(verdict.tokens), 0
+        outcomes = read_outcomes(work, values[count:], values[:count])
+        for each, outcome in zip(work, outcomes, strict=True):
+            if outcome.tokens and (top := sequences[each.slot].sampling.logprobs) is not None:
                 outcome.logprobs = [
                     self._sampler.logprobs(verdict.logits[index], token, top)
                     for index, token in enumerate(outcome.tokens, row)
                 ]
-            outcomes.append(outcome)
-            row, draft = row + count, draft + each.chain
+            row += len(outcome.tokens)
         return outcomes
+
+
+def read_outcomes(work: Sequence[Work], drafts: list[int], tokens: list[int]) -> list[Outcome]:
+    """Deal out the drafter's drafts and the target's tokens, each laid end to end."""
+    proposed, chosen = iter(drafts), iter(tokens)
+    return [
+        Outcome(
+            [*each.given, *(token for token in islice(proposed, each.chain) if token != NO_DRAFT)],
+            list(islice(chosen, (each.drafts + 1) * each.samples)),
+        )
+        for each in work
+    ]

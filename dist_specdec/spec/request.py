@@ -18,6 +18,7 @@ PROMPT_KEYS = ("prompt", "prompt_token_ids", "messages", "turns")
 LABEL_KEYS = ("question_id", "category", "reference", "id")
 
 _DEEPEST = 64
+_LARGEST_SCHEMA = 1 << 17
 _Listed = BeforeValidator(lambda value: [value] if isinstance(value, str | int) else value)
 
 
@@ -32,6 +33,19 @@ def _plain(value: Any, depth: int = 0) -> Any:
     if value is None or isinstance(value, str | int | float):
         return json.loads(json.dumps(value))  # sheds any subclass
     raise ValueError(f"it holds a {type(value).__name__}, which is not JSON data")
+
+
+def _schema(value: Any) -> Any:
+    """A mapping, or one in JSON text."""
+    if isinstance(value, str):
+        try:
+            value = json.loads(value)
+        except (ValueError, RecursionError) as error:
+            raise ValueError(f"it is not JSON: {error}") from None
+    value = _plain(value)
+    if len(json.dumps(value)) > _LARGEST_SCHEMA:
+        raise ValueError(f"it is longer than {_LARGEST_SCHEMA:,} characters")
+    return value
 
 
 class Params(Settings):
@@ -51,6 +65,9 @@ class Params(Settings):
     presence_penalty: float = Field(0, ge=-2, le=2, description="Once per distinct output token.")
     frequency_penalty: float = Field(0, ge=-2, le=2, description="Per occurrence in the output.")
     logprobs: int | None = Field(None, ge=0, le=1024, description="Report this many top tokens.")
+    json_schema: Annotated[dict[str, Any] | None, BeforeValidator(_schema)] = Field(
+        None, description="The output is JSON that fits this schema."
+    )
     chat_template_kwargs: Annotated[dict[str, Any], AfterValidator(_plain)] = Field(
         {}, description="For the template, as KEY=VALUE."
     )
@@ -64,6 +81,10 @@ class Params(Settings):
             raise ValueError(
                 f"min_tokens ({self.min_tokens}) exceeds max_tokens ({self.max_tokens})"
             )
+        if self.json_schema is not None and (self.min_tokens or self.ignore_eos):
+            raise ValueError(
+                "json_schema ends the output, so min_tokens and ignore_eos cannot apply"
+            )
         return self
 
 
@@ -73,15 +94,12 @@ class Request:
     params: Params
     streams: bool = False  # deliver every round's delta, not only the last
     plan: int = 0
+    script: tuple[int, ...] = ()  # see `Sampling`
 
 
 def make_params(values: Mapping[str, Any]) -> Params:
     """None stands for a parameter's default."""
-    if values.get("json_schema") is not None:
-        raise RequestError(
-            "parameter 'json_schema' is not supported: there is no structured output"
-        )
-    known = {*Params.model_fields, "json_schema"}
+    known = Params.model_fields
     given = {key: value for key, value in values.items() if value is not None or key not in known}
     return validate(Params, given, RequestError, "parameter")
 
@@ -90,7 +108,7 @@ def make_request(item: Prompt | Mapping[str, Any], defaults: Mapping[str, Any]) 
     """From a prompt, or from a mapping that holds a prompt and parameters of its own."""
     if not isinstance(item, Mapping):
         return Request(_checked(item), make_params(defaults))
-    known = {*PROMPT_KEYS, *LABEL_KEYS, *Params.model_fields, "json_schema"}
+    known = {*PROMPT_KEYS, *LABEL_KEYS, *Params.model_fields}
     for key in item:
         if key not in known:
             raise RequestError(unknown("key", key, known))

@@ -27,7 +27,7 @@ NONSENSE = {
     "logprobs": [-1, 1025, True],
     "chain": [-1, 17, 1.5, "long"],
     "chat_template_kwargs": ["a=b", {"a": object()}],
-    "json_schema": [{"type": "object"}],
+    "json_schema": [[1], "{", {"type": "banana"}, {"const": {1, 2}}],
     "best_of": [2],
 }
 
