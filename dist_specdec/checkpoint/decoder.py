@@ -10,13 +10,14 @@ from dist_specdec.spec.plan import Checkpoint
 from dist_specdec.spec.shapes import ModelShape
 
 FAMILIES = {"gemma4": gemma4, "gemma4_text": gemma4, "llama": llama, "qwen3": qwen3}
+_HEAD = "this is a draft head, not a language model; pass it as the draft"
 
 
 def read_shape(folder: Folder) -> ModelShape:
     """From config.json alone, which costs no download of weights."""
     raw = folder.json("config.json")
-    if "speculators_model_type" in raw:
-        raise folder.error("this is a draft head, not a language model; pass it as the draft")
+    if any(raw.get(key) for key in ("speculators_model_type", "eagle_config", "draft_vocab_size")):
+        raise folder.error(_HEAD)
     if (family := FAMILIES.get(str(raw.get("model_type")))) is None:
         raise folder.error(
             f"model_type {raw.get('model_type')!r} is not supported; "
@@ -34,6 +35,8 @@ def read_decoder(folder: Folder) -> Checkpoint:
     with naming(folder):
         text = section(raw, "text_config")
     stored = folder.tensors()
+    if any(name.startswith("midlayer.") for name in stored):
+        raise folder.error(_HEAD)
     if "lm_head.weight" in stored:  # fine-tuning can untie a head and leave the config as it was
         shape = replace(shape, tied_head=False)
 

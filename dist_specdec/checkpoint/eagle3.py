@@ -1,162 +1,167 @@
-"""EAGLE-3 heads in the speculators dialect."""
+"""EAGLE-3 heads: their tensors, under one set of names, and the options that override a config."""
 
 import logging
-from collections.abc import Mapping
-from dataclasses import dataclass, replace
+import re
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
-import numpy as np
-from pydantic import BaseModel, PositiveInt
-from safetensors import safe_open
-
-from dist_specdec.checkpoint import llama
-from dist_specdec.checkpoint.config import layer_tensors, refuse_features, section
-from dist_specdec.checkpoint.decoder import FAMILIES
-from dist_specdec.checkpoint.draft_model import DraftSettings
-from dist_specdec.checkpoint.files import Folder, Shapes, match_tensors, naming
-from dist_specdec.errors import CheckpointError, ConfigError
-from dist_specdec.spec.options import MAX_CHAIN
-from dist_specdec.spec.plan import Checkpoint, Draft, StoredTensor
+from dist_specdec.checkpoint import heads, llama
+from dist_specdec.checkpoint.config import layer_tensors
+from dist_specdec.checkpoint.eagle3_config import HeadConfig, flat_dialect
+from dist_specdec.checkpoint.files import TENSOR_NAMES, Folder, Shapes, naming
+from dist_specdec.errors import ConfigError
+from dist_specdec.spec.plan import Checkpoint, Draft
 from dist_specdec.spec.shapes import ModelShape
 from dist_specdec.spec.validation import validate
 
 log = logging.getLogger(__name__)
 
-_UNIMPLEMENTED = (
-    "norm_before_fc",
-    "fc_norm",
-    "norm_output",
-    "return_hidden_post_norm",
-    "eh_proj_before_attn",
-)
+_MIDLAYER = re.compile(r"^midlayer\.(?:(\d+)\.)?")
+
+
+class _Options(heads.HeadSettings):
+    norm_before_residual: bool
+    norm_output: bool
 
 
 @dataclass(frozen=True)
 class Eagle3Settings:
+    """The optional norms and projections are used if the checkpoint has their tensors."""
+
     quantize: str
-    norm_before_residual: bool
     target_ids: tuple[int, ...]  # of the head's output rows
-
-
-class _Proposal(BaseModel):
-    speculative_tokens: PositiveInt = 3
-
-
-class _Verifier(BaseModel):
-    name_or_path: str | None = None
-    architectures: list[str] | None = None
-
-
-class _Speculators(BaseModel):
-    proposal_methods: list[_Proposal] = []
-    verifier: _Verifier = _Verifier()
-
-
-class _Config(BaseModel):
-    transformer_layer_config: dict[str, Any]
-    speculators_config: _Speculators = _Speculators()
-    draft_vocab_size: PositiveInt | None = None
-    target_hidden_size: PositiveInt | None = None
-    norm_before_residual: bool = False
-    eagle_aux_hidden_state_layer_ids: list[int] | None = None
-    use_aux_hidden_state: bool = True
+    fused_layers: int
+    norm_before_residual: bool
+    norm_output: bool  # the state that a row hands to the next is normed
+    embedding_scale: float
 
 
 def recognises(config: Mapping[str, Any]) -> bool:
-    return config.get("speculators_model_type") == "eagle3"
+    if "speculators_model_type" in config or "dflash_config" in config:
+        return config.get("speculators_model_type") == "eagle3"
+    names = map(_numbered, config.get(TENSOR_NAMES, ()))
+    return bool(flat_dialect(config)) or "layers.0.hidden_norm.weight" in names
 
 
 def read(folder: Folder, target: Checkpoint, options: Mapping[str, Any]) -> Draft:
-    settings = validate(DraftSettings, options, ConfigError, "draft option")
     raw = folder.json("config.json")
+    stored = {_numbered(name): tensor for name, tensor in folder.tensors().items()}
     with naming(folder):
-        config, shape, taps = read_config(raw, target.shape)
-    log.info("EAGLE-3 reads the inputs of target layers %s", list(taps))
-    rows = config.draft_vocab_size or shape.vocab
-    stored = folder.tensors()
-    if rows != shape.vocab and "d2t" not in stored and not folder.random:
-        raise folder.error(f"its vocabulary has {rows} of {shape.vocab} tokens, but no d2t map")
+        config = HeadConfig(raw, stored)
+        shape, flags = config.shape, config.flags
+        configured = {
+            "norm_before_residual": flags.norm_before_residual,
+            "norm_output": flags.norm_output or flags.return_hidden_post_norm,
+        }
+        own = validate(_Options, {**configured, **options}, ConfigError, "draft option")
+        listed, origin = config.taps(len(target.shape.layers))
+        taps = heads.choose_taps(own, listed, target.shape)
+        reads = flags.target_hidden_size or shape.hidden
+        flags.speculators_config.check_target(target.shape, reads, shape.vocab, taps)
+    wiring = {
+        "dialect": config.dialect,
+        "taps": f"{heads.describe_taps(taps)} ({'a draft option' if own.taps else origin})",
+    }
+    log.info("EAGLE-3 reads %s", wiring["taps"])
 
-    borrowable = {"embed_tokens.weight": target.tensors["embed_tokens.weight"]}
-    if rows == shape.vocab:
-        tied = borrowable["embed_tokens.weight"]
-        borrowable["lm_head.weight"] = target.tensors.get("lm_head.weight", tied)
-    expected = tensors(shape, len(taps), rows) | ({"d2t": (rows,)} if "d2t" in stored else {})
-    found = match_tensors(
-        folder,
-        borrowable | stored,
-        expected,
-        rename=lambda name: None if name == "t2d" else name,
-        integers=("d2t",),
+    # NVIDIA's heads have no `fc` over a single tap, and speculators' do.
+    fc = stored.get("fc.weight")
+    projects = flags.use_aux_hidden_state and bool(fc or len(taps) > 1 or not config.flat)
+    takes = fc.shape[-1] if fc and projects else len(taps) * reads if projects else shape.hidden
+    if takes != len(taps) * reads:
+        raise folder.error(
+            f"{'fc.weight' if projects else 'with no fc, its first layer'} takes {takes} inputs, "
+            f"but taps {list(taps)} give {len(taps) * reads}"
+        )
+    body = _layers(config) | (_projection(config, len(taps), reads) if projects else {})
+    rename = partial(_rename, config.fused_layers, stored)
+    head = heads.match_head(folder, target, body, shape.hidden, flags.draft_vocab_size, rename)
+    settings = Eagle3Settings(
+        own.quantize,
+        head.target_ids,
+        config.fused_layers,
+        own.norm_before_residual,
+        own.norm_output,
+        own.embedding_scale or 1.0,
     )
-    target_ids = _target_ids(folder, found.pop("d2t", None), rows, shape.vocab)
-    proposal = next(iter(config.speculators_config.proposal_methods), _Proposal())
+    if config.assumes_theta:
+        log.info("The head's config has no rope_theta, so it is taken to be 10000")
     return Draft(
         method="eagle3",
-        checkpoint=Checkpoint(shape, found),
-        settings=Eagle3Settings(settings.quantize, config.norm_before_residual, target_ids),
-        suggested_chain=min(proposal.speculative_tokens, MAX_CHAIN),
+        checkpoint=Checkpoint(shape, head.tensors),
+        settings=settings,
+        suggested_chain=flags.speculators_config.suggested_chain,
         taps=taps,
         lookahead=1,
+        wiring=wiring | head.wiring | _describe(config, settings),
+        rewirings=heads.tap_rewirings(taps, target.shape) | _rewirings(settings, target.shape),
     )
 
 
-def read_config(
-    raw: Mapping[str, Any], target: ModelShape
-) -> tuple[_Config, ModelShape, tuple[int, ...]]:
-    """Return the config, the head's shape and its taps, having checked that they fit `target`."""
-    nested = section(raw, "eagle_config")
-    merged = {**nested, **{key: value for key, value in raw.items() if value is not None}}
-    refuse_features(merged, *_UNIMPLEMENTED)
-    config = validate(_Config, merged, CheckpointError, "config key")
-    if not config.use_aux_hidden_state:
-        raise CheckpointError("config key use_aux_hidden_state = False is not implemented")
-    if (kind := config.transformer_layer_config.get("model_type", "llama")) != "llama":
-        raise CheckpointError(f"a head with {kind!r} layers is not implemented")
-    shape = llama.read_layers(config.transformer_layer_config)
-    shape = replace(shape, tied_head=False)  # a flag copied from the target; `lm_head` decides
-    if len(shape.layers) != 1:
-        raise CheckpointError(f"a head with {len(shape.layers)} layers is not implemented")
-
-    depth = len(target.layers)
-    taps = tuple(sorted(config.eagle_aux_hidden_state_layer_ids or (2, depth // 2, depth - 3)))
-    verifier = config.speculators_config.verifier
-    another = f"this head was made for another target ({verifier.name_or_path or 'unnamed'})"
-    reads = config.target_hidden_size or shape.hidden
-    if (reads, shape.vocab) != (target.hidden, target.vocab):
-        raise CheckpointError(
-            f"{another}: it expects hidden size {reads} and vocabulary {shape.vocab}, "
-            f"and this target has {target.hidden} and {target.vocab}"
-        )
-    for name in verifier.architectures or ():
-        if not any(
-            name.lower().startswith(key)
-            for key, family in FAMILIES.items()
-            if family is FAMILIES[target.architecture]
-        ):
-            raise CheckpointError(f"{another}: a {name}, and this target is {target.architecture}")
-    if taps[0] < 0 or taps[-1] > depth:
-        raise CheckpointError(f"{another}: it taps {list(taps)}, and this one has {depth} layers")
-    if reads != shape.hidden:
-        raise CheckpointError("a head of another width than its target is not implemented")
-    return config, shape, taps
+def _numbered(stored: str) -> str:
+    return _MIDLAYER.sub(lambda found: f"layers.{found[1] or 0}.", stored)
 
 
-def tensors(shape: ModelShape, taps: int, head_rows: int) -> Shapes:
-    return layer_tensors(shape, 0, (*llama.NORMS, "hidden_norm"), inputs=2) | {
-        "embed_tokens.weight": (shape.vocab, shape.hidden),
-        "fc.weight": (shape.hidden, taps * shape.hidden),
-        "norm.weight": (shape.hidden,),
-        "lm_head.weight": (head_rows, shape.hidden),
+def _rename(fused_layers: int, names: Collection[str], stored: str) -> str:
+    """A layer that is not fused is a stock one, whatever its dialect calls its first norm."""
+    name = _numbered(stored)
+    found = re.fullmatch(r"layers\.(\d+)\.hidden_norm\.weight", name)
+    stock = name.replace("hidden_norm", "input_layernorm")
+    return stock if found and int(found[1]) >= fused_layers and stock not in names else name
+
+
+def _layers(config: HeadConfig) -> Shapes:
+    shape, flags = config.shape, config.flags
+    tensors: Shapes = {"norm.weight": (shape.hidden,)}
+    for index in range(len(shape.layers)):
+        fused = index < config.fused_layers
+        norms = (*llama.NORMS, "hidden_norm") if fused else llama.NORMS
+        tensors |= layer_tensors(shape, index, norms, inputs=1 + fused)
+    if flags.eh_proj_before_attn:
+        tensors["enorm.weight"] = (shape.hidden,)
+        tensors["eh_proj.weight"] = (shape.hidden, 2 * shape.hidden)
+    biased = {
+        ".self_attn.": config.attention_bias,
+        ".mlp.": config.mlp_bias,
+        "eh_proj.": flags.eh_proj_bias,
+    }
+    return tensors | {
+        name.removesuffix("weight") + "bias": size[:1]
+        for name, size in tensors.items()
+        if len(size) == 2 and any(wanted and part in name for part, wanted in biased.items())
     }
 
 
-def _target_ids(folder: Folder, d2t: StoredTensor | None, rows: int, vocab: int) -> tuple[int, ...]:
-    """Without a map, as with random weights, the head has the target's first tokens."""
-    ids = np.arange(rows)
-    if d2t is not None:
-        with safe_open(d2t.file, framework="numpy") as opened:
-            ids += opened.get_tensor(d2t.name)  # d2t holds offsets, not ids
-    if ids.min() < 0 or ids.max() >= vocab:
-        raise folder.error(f"d2t maps draft tokens outside the target's {vocab} ids")
-    return tuple(ids.tolist())
+def _projection(config: HeadConfig, taps: int, width: int) -> Shapes:
+    hidden, flags = config.shape.hidden, config.flags
+    tensors: Shapes = {"fc.weight": (hidden, taps * width)}
+    if flags.bias:
+        tensors["fc.bias"] = (hidden,)
+    if flags.norm_before_fc:
+        tensors["input_norm.weight"] = (taps * width,)
+    if flags.fc_norm:
+        tensors |= {f"fc_norm.{index}.weight": (width,) for index in range(taps)}
+    return tensors
+
+
+def _describe(config: HeadConfig, settings: Eagle3Settings) -> dict[str, str]:
+    layers = len(config.shape.layers)
+    found = {
+        "embedding scale": f"{settings.embedding_scale:g}",
+        "layers": f"{layers} {config.shape.architecture}, {settings.fused_layers} of them fused",
+        "residual": "normed" if settings.norm_before_residual else "not normed",
+        "carried state": "normed" if settings.norm_output else "not normed",
+    }
+    return found | ({"rope": "theta 10000, assumed"} if config.assumes_theta else {})
+
+
+def _rewirings(settings: Eagle3Settings, target: ModelShape) -> heads.Rewirings:
+    found: heads.Rewirings = {}
+    if settings.fused_layers:
+        normed = not settings.norm_before_residual
+        found[f"residual {'' if normed else 'not '}normed"] = {"norm_before_residual": normed}
+    normed = not settings.norm_output
+    found[f"carried state {'' if normed else 'not '}normed"] = {"norm_output": normed}
+    return found | heads.scale_rewirings(settings.embedding_scale, target)

@@ -4,17 +4,19 @@ import json
 import re
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 from safetensors import SafetensorError, safe_open
 
-from dist_specdec.checkpoint import compressed_tensors, executorch
+from dist_specdec.checkpoint import compressed_tensors, executorch, pickled
 from dist_specdec.checkpoint.parts import FLOATS, refuse_foreign
 from dist_specdec.errors import CheckpointError
 from dist_specdec.spec.plan import StoredTensor
 
 Shapes = dict[str, tuple[int, ...]]
+TENSOR_NAMES = "stored tensor names"  # a key of `Folder.signs`
 
 _HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 _SMALL_FILES = ["config.json", "generation_config.json", "tokenizer*.json", "chat_template.jinja"]
@@ -27,10 +29,11 @@ class Folder:
     """A local folder, or a hub repository whose weights are fetched only when asked for.
 
     A `random` one has no weights: `match_tensors` makes up whatever its config implies.
+    With `pickles`, one that has no safetensors is read through a converted copy.
     """
 
-    def __init__(self, source: str, random: bool = False) -> None:
-        self.random = random
+    def __init__(self, source: str, random: bool = False, pickles: bool = False) -> None:
+        self.random, self._pickles = random, pickles
         local = Path(source).expanduser()
         self._on_hub = not local.is_dir()
         if self._on_hub and (local.exists() or not _HUB_ID.fullmatch(source)):
@@ -54,6 +57,25 @@ class Folder:
             raise self.error(f"{name} must hold a JSON object")
         return value
 
+    def signs(self) -> dict[str, Any]:
+        """What a drafter is recognised by: config.json, and the tensors' names."""
+        return self.json("config.json") | {TENSOR_NAMES: list(self.tensors())}
+
+    @cached_property
+    def weights_path(self) -> Path:
+        """The folder of the safetensors files."""
+        if self._on_hub:
+            self.path = self._download(_SMALL_FILES + _WEIGHT_FILES)
+        if not self._pickles or any(
+            file for each in _WEIGHT_FILES for file in self.path.glob(each)
+        ):
+            return self.path
+        if self._on_hub:
+            self.path = self._download([*_SMALL_FILES, pickled.NAME])
+        file = self.path / pickled.NAME
+        with naming(self):
+            return pickled.converted(file) if file.is_file() else self.path
+
     def tensors(self) -> dict[str, StoredTensor]:
         """Every tensor by its stored name, from the files' headers.
 
@@ -62,14 +84,13 @@ class Folder:
         config = self.quantization()
         if self.random:
             return {}
-        if self._on_hub:
-            self.path = self._download(_SMALL_FILES + _WEIGHT_FILES)
+        folder = self.weights_path  # which fetches the index too
         files = self.json(_INDEX, required=False).get("weight_map", {})
         if not (isinstance(files, dict) and all(isinstance(each, str) for each in files.values())):
             raise self.error(f"{_INDEX} must have a weight_map from tensor names to file names")
         names = sorted(set(files.values())) or ["model.safetensors"]
         found: dict[str, StoredTensor] = {}
-        headers = [self._header(name) for name in names]
+        headers = [self._header(folder, name) for name in names]
         for tensors, _ in headers:
             for tensor in tensors:
                 if found.setdefault(tensor.name, tensor) is not tensor:
@@ -89,10 +110,10 @@ class Folder:
         with naming(self):
             return compressed_tensors.read_config(raw)
 
-    def _header(self, name: str) -> tuple[list[StoredTensor], dict[str, str]]:
-        file = self.path / name
-        if file.parent != self.path or not file.is_file():
-            raise self.error(f"{name} is missing; only safetensors weights are read, never pickles")
+    def _header(self, folder: Path, name: str) -> tuple[list[StoredTensor], dict[str, str]]:
+        file = folder / name
+        if file.parent != folder or not file.is_file():
+            raise self.error(f"{name} is missing; only safetensors weights are read")
         try:
             with safe_open(file, framework="numpy") as opened:
                 parts = {key: opened.get_slice(key) for key in opened.offset_keys()}

@@ -106,9 +106,7 @@ class Weights:
         if stored.file.exists():
             return stored.file
         if stored.source not in self._folders:  # another host planned this, with its own hub cache
-            folder = Folder(stored.source)
-            folder.tensors()
-            self._folders[stored.source] = folder.path
+            self._folders[stored.source] = Folder(stored.source, pickles=True).weights_path
         return self._folders[stored.source] / stored.file.name
 
 

@@ -8,13 +8,18 @@ from dist_specdec.cache.kv import KvCache
 from dist_specdec.drafters.base import ChainDrafter
 from dist_specdec.layers.shard import Shard
 from dist_specdec.models import ARCHITECTURES
+from dist_specdec.models.decoder import Decoder
 from dist_specdec.spec.plan import Draft
+
+
+def load_model(shard: Shard, draft: Draft, target_vocab: int) -> Decoder:
+    shape = draft.checkpoint.shape
+    ids = torch.arange(min(shape.vocab, target_vocab))  # never propose a row the target lacks
+    return ARCHITECTURES[shape.architecture](shard, shape, ids)
 
 
 class ModelDrafter(ChainDrafter):
     def __init__(self, shard: Shard, draft: Draft, cache: KvCache, target_vocab: int) -> None:
-        shape = draft.checkpoint.shape
-        ids = torch.arange(min(shape.vocab, target_vocab))  # never propose a row the target lacks
-        model = ARCHITECTURES[shape.architecture](shard, shape, ids)
+        model = load_model(shard, draft, target_vocab)
         run = partial(model.forward, cache, ())
         super().__init__(shard, draft, model.vocabulary, target_vocab, run)

@@ -202,6 +202,7 @@ def _rowwise(kernels: Kernels, rows: int, width: int) -> None:
     runs: list[Callable[[Kernels, Tensor], Tensor]] = [
         lambda k, x: k.rms_norm(x, weight, 1e-3),
         lambda k, x: k.add(x, x * x, 0.7),
+        lambda k, x: k.add(x, weight),
         lambda k, x: k.gated(x, "silu"),
         lambda k, x: k.gated(x, "gelu_tanh"),
         lambda k, x: k.soft_cap(x, 30.0),

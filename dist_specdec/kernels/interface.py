@@ -114,7 +114,7 @@ class Kernels(ABC):
 
     @abstractmethod
     def add(self, x: Tensor, y: Tensor, scale: float = 1.0) -> Tensor:
-        """(x + y) x scale."""
+        """(x + y) x scale. A `y` of shape `[width]` is added to every row."""
 
     @abstractmethod
     def gated(self, x: Tensor, activation: Activation) -> Tensor:

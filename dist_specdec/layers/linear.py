@@ -23,10 +23,20 @@ class ColumnParallel:
             return [shard.kernels.pack(each, shard.quantize) for each in fused]
 
         self._weights = shard.once(outputs, ("columns", *outputs.values(), shard.quantize), pack)
+        self._bias = _bias(shard, outputs)
 
     def __call__(self, x: Tensor) -> Tensor:
         parts = [self._kernels.linear(x, weight) for weight in self._weights]
-        return parts[0] if len(parts) == 1 else self._kernels.concat(parts)
+        y = parts[0] if len(parts) == 1 else self._kernels.concat(parts)
+        return y if self._bias is None else self._kernels.add(y, self._bias)
+
+
+def _bias(shard: Shard, outputs: dict[str, range]) -> Tensor | None:
+    """Fused matrices all have one, or none has."""
+    if not any(f"{module}.bias" in shard.weights for module in outputs):
+        return None
+    read = shard.weights.read
+    return torch.cat([read(f"{name}.bias", torch.float32, span) for name, span in outputs.items()])
 
 
 def _storage(matrix: Tensor | Quantized) -> object:
@@ -54,9 +64,11 @@ class RowParallel:
             ("rows", inputs, shard.quantize),
             lambda: shard.kernels.pack(shard.matrix(module, outputs, inputs), shard.quantize),
         )
+        self._bias = _bias(shard, {module: outputs})
 
     def __call__(self, x: Tensor) -> Tensor:
-        return self._kernels.all_reduce(self._kernels.linear(x, self._weight), self._group)
+        y = self._kernels.all_reduce(self._kernels.linear(x, self._weight), self._group)
+        return y if self._bias is None else self._kernels.add(y, self._bias)
 
 
 class GatedMlp:

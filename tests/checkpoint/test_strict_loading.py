@@ -132,15 +132,20 @@ def test_a_llama_config_that_would_be_misread_is_refused(
 @pytest.mark.parametrize(
     ("key", "value", "word"),
     [
-        ("norm_before_fc", True, None),
-        ("fc_norm", True, None),
-        ("norm_output", True, None),
-        ("eagle_config", {"use_aux_hidden_state": False}, "use_aux_hidden_state"),
-        ("eagle_config", {"return_hidden_post_norm": True}, "return_hidden_post_norm"),
+        ("norm_before_fc", True, "missing tensor input_norm"),
+        ("fc_norm", True, "missing tensor fc_norm.0"),
+        ("eagle_config", {"use_aux_hidden_state": False}, "unexpected tensor fc"),
+        ("eagle_config", {"eh_proj_before_attn": True}, "missing tensor enorm"),
+        ("eagle_config", {"use_last_layernorm": False}, "use_last_layernorm"),
+        ("eagle_config", {"use_mtp_layernorm": True}, "use_mtp_layernorm"),
+        ("eagle_config", {"parallel_draft_step": 2}, "parallel_draft_step"),
         ("eagle_config", [2, 7, 10], None),
         ("speculators_model_type", "medusa", "medusa"),
-        ("transformer_layer_config.num_hidden_layers", 2, "2 layers"),
-        ("transformer_layer_config.model_type", "qwen3", "qwen3"),
+        ("transformer_layer_config.num_hidden_layers", 2, "missing tensor layers.1"),
+        ("transformer_layer_config.model_type", "qwen3", "q_norm"),
+        ("transformer_layer_config.model_type", "gemma4_text", "gemma4_text"),
+        ("transformer_layer_config.kv_lora_rank", 512, "MLA"),
+        ("transformer_layer_config.attention_bias", True, "q_proj.bias"),
         ("transformer_layer_config.layer_types", ["sliding_attention"], None),
         ("transformer_layer_config.rope_parameters", DROP, "rope_theta"),
         ("transformer_layer_config.hidden_size", 128, "another target"),
@@ -178,9 +183,37 @@ def test_a_draft_whose_tokenizer_swaps_two_ids_is_refused(refused, tmp_path):
     refused(["tokenizer", "id 500"], draft=file.parent)
 
 
+@pytest.mark.parametrize(
+    ("option", "error", "words"),
+    [
+        ({"taps": [2, 7, 13]}, ConfigError, ["taps run from 0 to 12", "[2, 7, 13]"]),
+        ({"taps": [2, 7]}, CheckpointError, ["fc.weight takes 288", "[2, 7] give 192"]),
+        ({"taps": []}, ConfigError, ["taps"]),
+        ({"embedding_scale": 0}, ConfigError, ["embedding_scale"]),
+        ({"norm_before_residual": 7}, ConfigError, ["norm_before_residual"]),
+    ],
+)
+def test_an_override_that_the_head_cannot_take_is_refused(option, error, words, refused):
+    refused(words, error=error, draft=GEMMA_HEAD, draft_option=option)
+
+
+@pytest.mark.parametrize(
+    ("config", "words"),
+    [
+        ({}, ["needs a mask token", "draft option mask_token_id"]),
+        ({"pard_token": 1024}, ["mask token 1024", "outside"]),
+        ({"pard_token": "<mask>"}, ["pard_token"]),
+        ({"pard_token": 4, "spd_type": "pard2"}, ["pard2", "not implemented"]),
+    ],
+)
+def test_pard_without_a_sound_mask_token_is_refused(config, words, llama, refused, tmp_path):
+    refused(words, draft=variant(llama, tmp_path / "draft", config), method="pard")
+
+
 def test_a_checkpoint_in_the_wrong_role_is_refused(refused):
     refused(["draft head", "pass it as the draft"], GEMMA_HEAD)
     refused(["suits method 'eagle3'"], draft=GEMMA_HEAD, method="model")
+    refused(["suits method 'eagle3'"], draft=GEMMA_HEAD, method="pard")
 
 
 @pytest.mark.parametrize(
@@ -214,11 +247,20 @@ class LeavesAMark:
         return self.mark.touch, ()
 
 
-def test_pickled_weights_are_never_opened(llama, refused, tmp_path):
+def test_a_targets_pickled_weights_are_never_opened(llama, refused, tmp_path):
     folder, mark = variant(llama, tmp_path / "model"), tmp_path / "mark"
     (folder / "model.safetensors").unlink()
     (folder / "pytorch_model.bin").write_bytes(pickle.dumps(LeavesAMark(mark)))
     refused(["only safetensors"], folder)
+    assert not mark.exists()
+
+
+def test_a_drafts_pickle_may_hold_nothing_but_tensors(refused, tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+    folder, mark = variant(GEMMA_HEAD, tmp_path / "head"), tmp_path / "mark"
+    (folder / "model.safetensors").unlink()
+    torch.save({"fc.weight": LeavesAMark(mark)}, folder / "pytorch_model.bin")
+    refused(["cannot convert pytorch_model.bin", "more than named tensors"], draft=folder)
     assert not mark.exists()
 
 

@@ -104,6 +104,7 @@ def test_rowwise_kernels_are_right_and_the_same_among_any_rows(backend):
             F.rms_norm(wide, [202], weight.double(), 1e-3),
         ),
         (lambda x: kernels.add(x, x, 0.7), wide * 1.4),
+        (lambda x: kernels.add(x, weight), wide + weight),
         (lambda x: kernels.gated(x, "silu"), F.silu(gate) * up),
         (lambda x: kernels.gated(x, "gelu_tanh"), F.gelu(gate, approximate="tanh") * up),
         (lambda x: kernels.soft_cap(x, 30.0), 30 * torch.tanh(wide / 30)),

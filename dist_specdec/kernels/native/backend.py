@@ -72,7 +72,7 @@ class NativeKernels(Kernels):
         return self._rowwise("rms_norm", x, weight, x.shape[1], eps)
 
     def add(self, x: Tensor, y: Tensor, scale: float = 1.0) -> Tensor:
-        return self._rowwise("add", x, y, x.shape[1], scale)
+        return self._rowwise("add" if y.ndim == 2 else "add_row", x, y, x.shape[1], scale)
 
     def gated(self, x: Tensor, activation: Activation) -> Tensor:
         return self._rowwise("gated", x, None, x.shape[1] // 2, activation == "gelu_tanh")

@@ -28,6 +28,15 @@ void add(const Rows *a, Part *part) {
   }
 }
 
+// `other` is one row.
+void add_row(const Rows *a, Part *part) {
+  const float scale = a->constant;
+  FOR_EACH_VECTOR(a, part) {
+    Floats sum = load_up_to(a->x + i, left) + load_up_to(a->other + a->width - left, left);
+    store_up_to(a->y + i, sum * scale, left);
+  }
+}
+
 // Both activations are x sigmoid(z): z = x for SiLU, and twice the argument of tanh for GELU.
 void gated(const Rows *a, Part *part) {
   const int gelu = a->constant != 0;

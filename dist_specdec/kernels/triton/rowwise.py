@@ -21,7 +21,7 @@ def rms_norm(launch: Launch, x: Tensor, weight: Tensor, eps: float) -> Tensor:
 
 
 def add(launch: Launch, x: Tensor, other: Tensor, scale: float) -> Tensor:
-    return _by_element(launch, _add, x.shape[1], x, other, float(scale))
+    return _by_element(launch, _add, x.shape[1], x, other, float(scale), ONE_ROW=other.ndim == 1)
 
 
 def gated(launch: Launch, x: Tensor, activation: Activation) -> Tensor:
@@ -63,11 +63,13 @@ def _add(
     x: tl.tensor,
     other: tl.tensor,
     scale: tl.tensor,
+    ONE_ROW: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
     column = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     at, inside = tl.program_id(0).to(tl.int64) * width + column, column < width
-    tl.store(y + at, (tl.load(x + at, inside) + tl.load(other + at, inside)) * scale, inside)
+    added = tl.load(other + column, inside) if ONE_ROW else tl.load(other + at, inside)
+    tl.store(y + at, (tl.load(x + at, inside) + added) * scale, inside)
 
 
 @triton.jit

@@ -1,0 +1,54 @@
+"""A one-off safetensors copy of a `pytorch_model.bin`, the only form that some drafters have.
+
+A process of its own does the reading, so that torch stays out of the client and the driver.
+"""
+
+import hashlib
+import logging
+import os
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+from dist_specdec.errors import CheckpointError
+
+log = logging.getLogger(__name__)
+
+NAME = "pytorch_model.bin"
+# `weights_only` builds tensors and plain containers, and refuses any other callable in the pickle.
+_CONVERT = """
+import sys, torch
+from safetensors.torch import save_file
+try:
+    tensors = torch.load(sys.argv[1], map_location="cpu", weights_only=True)
+    tensors = {name: tensor.contiguous().clone() for name, tensor in tensors.items()}
+except Exception as error:
+    sys.exit(f"it is damaged, or holds more than named tensors ({type(error).__name__})")
+save_file(tensors, sys.argv[2])
+"""
+
+
+def converted(file: Path) -> Path:
+    """A folder in the cache whose model.safetensors has the tensors of `file`."""
+    status = file.stat()
+    key = hashlib.sha256(f"{file.resolve()} {status.st_size} {status.st_mtime_ns}".encode())
+    cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "dist-specdec"
+    copy = cache / f"weights-{key.hexdigest()[:20]}" / "model.safetensors"
+    if copy.is_file():
+        return copy.parent
+    log.info("Converting %s to %s", file, copy)
+    try:
+        copy.parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=copy.parent) as scratch:  # others may be at it too
+            partial = Path(scratch, copy.name)
+            # -P keeps the working folder, which may be the checkpoint's, off the import path.
+            command = [sys.executable, "-P", "-c", _CONVERT, str(file), str(partial)]
+            ended = subprocess.run(command, capture_output=True, text=True)
+            if ended.returncode:
+                reason = ended.stderr.strip().rpartition("\n")[2] or f"status {ended.returncode}"
+                raise CheckpointError(f"cannot convert {NAME}: {reason}")
+            partial.replace(copy)
+    except OSError as error:
+        raise CheckpointError(f"cannot convert {NAME} into {cache}: {error}") from None
+    return copy.parent
