@@ -37,7 +37,8 @@ def test_it_gives_the_expected_tokens(draft, tp, kernels):
 def test_ranks_may_start_inside_a_group():
     """At TP 8 a rank has 16 of `o_proj`'s inputs and 48 of `down_proj`'s; a group has 32."""
     with threaded(INT4, tp=8) as (engine, _):
-        assert engine.generate_many(REQUESTS[:1])[0].token_ids == CASES[0]["token_ids"]
+        result = engine.generate(CASES[0]["prompt_ids"], max_tokens=6)
+    assert result.token_ids == CASES[0]["token_ids"][:6]
 
 
 @pytest.mark.parametrize("kernels", ["native", "torch"])

@@ -108,7 +108,8 @@ INLINE void accumulate(const int kind, const int paired, const int rows, const i
                        Floats sums[][VECTORS], const char *block, int i, const float *x,
                        int64_t stride) {
   Floats w[VECTORS];
-  if (rows > 2) __asm__ volatile("" ::: "memory");  // words held for later steps would spill sums
+  // Makes each step load its words again. Held in registers, they would push out sums.
+  if (rows > 2 || LANES == 8) __asm__ volatile("" ::: "memory");
   UNROLL for (int v = 0; v < vectors; v++)
     w[v] = paired ? pair(kind, block, i, v) : single(kind, block, i, v);
   UNROLL for (int r = 0; r < rows; r++) {
