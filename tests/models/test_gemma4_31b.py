@@ -10,9 +10,13 @@ from transformers import Gemma4ForCausalLM, Gemma4TextConfig
 
 from dist_specdec.checkpoint.planning import lay_out
 from dist_specdec.checkpoint.weights import Weights
+from dist_specdec.kernels.torch_backend import TorchKernels
+from dist_specdec.layers.shard import Shard
+from dist_specdec.models.gemma4 import Gemma4
 from dist_specdec.parallel.group import Group
 from dist_specdec.rank.loading import Rank
 from tests.builders import edit_json, plan, read_json, variant
+from tests.checkpoint.quantizing import group
 from tests.support import GEMMA, GEMMA_HEAD
 
 SHARED = {
@@ -98,7 +102,7 @@ def test_both_config_spellings_give_the_same_model(planned):
 
 
 def test_kv_takes_the_published_bytes_per_token(planned):
-    groups = [group for group in planned[0].groups if not group.draft]
+    groups = [each for each in planned[0].groups if not each.draft]
     assert {g.window: g.page_bytes[0] / 16 / 1024 for g in groups} == {1024: 800, None: 80}
 
 
@@ -140,3 +144,20 @@ def test_the_shards_cover_the_832_text_tensors_and_the_head_exactly(
         name: [expected_part(name, shape, rank, tp) for rank in range(tp)]
         for name, shape in (text_tensors | HEAD).items()
     }
+
+
+@pytest.mark.parametrize(("scheme", "bits"), [("w4a16", 4.5), ("fp8-block", 8.125)])
+def test_a_quantized_config_alone_builds_at_tp_8(scheme, bits, text_tensors, tmp_path):
+    how = {"quant_method": "compressed-tensors", "config_groups": {"all": group(scheme)}}
+    config = {"model_type": "gemma4", "text_config": TEXT, "quantization_config": how}
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    options = {"tp": 8, "dtype": "auto", "load_format": "random", "tokenizer_path": GEMMA}
+    checkpoint, meta = plan(tmp_path, **options).target, torch.device("meta")
+    size = sum(
+        torch.Size(shape).numel() * (bits if "_proj" in name else 16) / 8
+        for name, shape in text_tensors.items()
+    )
+    assert sum(tensor.nbytes for tensor in checkpoint.tensors.values()) == size
+    kernels, weights = TorchKernels(meta, torch.bfloat16), Weights(checkpoint, meta, lambda _: None)
+    Gemma4(Shard(kernels, Group(7, 8), weights, lambda run: run), checkpoint.shape)
+    assert kernels.weight_bytes == pytest.approx(size / 8, rel=0.01)
