@@ -1,7 +1,7 @@
 """What layers may ask of a backend.
 
-Activations are contiguous fp32 `[rows, width]`. A product rounds both of its inputs to the engine's
-dtype, a quantized weight after expanding it, and sums in fp32. Every kernel is row-invariant: a
+Activations are contiguous fp32 `[rows, width]`. A product rounds its inputs to the engine's dtype,
+but need not round a quantized weight, and sums in fp32. Every kernel is row-invariant: a
 row's result does not depend, by a single bit, on the rows beside it.
 """
 

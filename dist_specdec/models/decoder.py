@@ -26,11 +26,12 @@ class Decoder:
     def __init__(self, shard: Shard, shape: ModelShape, ids: Tensor | None = None) -> None:
         """`ids` limits the head to the first tokens of the vocabulary."""
         self.shard = shard
+        # First, because packing the largest matrix needs the most room.
+        self.vocabulary = Vocabulary(shard, shape, ids, self.embedding_scale(shape))
         self._layers = [self.layer(shard, shape, index) for index in range(len(shape.layers))]
         self._ropes = [layer.rope for layer in shape.layers]
         self._rotaries = {rope: Rotary(shard, rope) for rope in dict.fromkeys(self._ropes)}
         self._norm = RmsNorm(shard, "norm", shape.eps)
-        self.vocabulary = Vocabulary(shard, shape, ids, self.embedding_scale(shape))
 
     def embedding_scale(self, shape: ModelShape) -> float:
         return 1.0
