@@ -82,7 +82,7 @@ class Generation:
         if self._params.trace:
             self._trace.append({"proposed": outcome.drafts, "accepted": accepted})
             if outcome.scores:
-                self._trace[-1]["scores"] = outcome.scores
+                self._trace[-1] |= {"position": len(self.tokens), "scores": outcome.scores}
 
     def emit(self, outcome: Outcome, accepted: int, in_round: bool) -> FinishReason | None:
         """Take the target's tokens one at a time, up to the first that ends the request."""

@@ -82,8 +82,8 @@ class Sampler:
             keys = self._group.all_gather(keys).amax(0)
         tokens = (~keys).int()  # as `key_ids`
         if scripted:
-            at, own = upload(scripted, tokens.device), [rows[index] for index in scripted]
-            tokens[at] = self._follow_script(logits[at], own, tokens[at])
+            at = upload(scripted, tokens.device)
+            tokens[at] = self._follow_script(logits[at], [rows[n] for n in scripted], tokens[at])
         return tokens
 
     def logprobs(self, logits: Tensor, token: int, count: int) -> Logprob:

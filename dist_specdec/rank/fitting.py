@@ -66,5 +66,9 @@ def fit_gpus(plans: Sequence[Plan], free: Sequence[int]) -> Sequence[Plan]:
 
 
 def _weights(plans: Sequence[Plan], rank: int) -> int:
-    drafts = sum(weight_bytes(plan, rank, draft=True) for plan in plans)
+    # Drafts that differ only in their wiring share their weights.
+    distinct = {
+        plan.draft and tuple(plan.draft.checkpoint.tensors.values()): plan for plan in plans
+    }
+    drafts = sum(weight_bytes(plan, rank, draft=True) for plan in distinct.values())
     return weight_bytes(plans[0], rank, draft=False) + drafts

@@ -146,7 +146,8 @@ def _return_freed_memory() -> None:
 
 
 def _counter(checkpoints: list[Checkpoint], progress: Progress) -> Callable[[StoredTensor], None]:
-    total = sum(math.prod(t.shape) for each in checkpoints for t in each.tensors.values())
+    distinct = {tensor for each in checkpoints for tensor in each.tensors.values()}
+    total = sum(math.prod(tensor.shape) for tensor in distinct)
     done = 0
 
     def on_read(tensor: StoredTensor) -> None:

@@ -1,0 +1,180 @@
+"""`dist-specdec check`."""
+
+import json
+import logging
+import shlex
+from contextlib import ExitStack
+from dataclasses import asdict
+from pathlib import Path
+from typing import Annotated
+
+import typer
+from pydantic import ByteSize
+from rich import box
+from rich.console import Console
+from rich.table import Table
+
+from dist_specdec.bench.diagnosis import Findings, diagnose
+from dist_specdec.bench.probing import PROMPTS, probe
+from dist_specdec.bench.sweep import spread
+from dist_specdec.cli.console import progress_bar
+from dist_specdec.cli.flags import Config, Json, Values, flags_of
+from dist_specdec.client.prompts_file import read_prompts
+from dist_specdec.client.starting import launch, plan_for
+from dist_specdec.driver.prompts import PromptEncoder
+from dist_specdec.errors import ConfigError, RequestError
+from dist_specdec.spec.options import Options, load_options
+from dist_specdec.spec.plan import Plan
+from dist_specdec.spec.request import Params, Request, make_request
+
+FORMAT = 1
+
+
+@flags_of(Params, "params", "Request", omit=["chain", "trace", "logprobs", "max_tokens"])
+@flags_of(Options, "engine", "Engine", omit=["boost"])
+def check(
+    engine: Values,
+    params: Values,
+    prompts: Annotated[Path | None, typer.Option(help="In place of the built-in ones.")] = None,
+    num_prompts: Annotated[int, typer.Option(min=1, help="Taken across categories.")] = 16,
+    max_tokens: Annotated[int, typer.Option(min=3, help="To generate for each prompt.")] = 96,
+    max_context: Annotated[
+        int, typer.Option(min=0, help="Also ask after longer histories, up to this many tokens.")
+    ] = 2048,
+    as_json: Json = False,
+    config: Config = None,
+) -> None:
+    """Say how a drafter was read, measure its acceptance, and try the usual miswirings."""
+    options = load_options(config, engine)
+    requests = _requests(prompts, params | {"max_tokens": max_tokens}, num_prompts)
+    plans = _plans(options)
+    draft = plans[0].draft
+    assert draft
+    encoder = PromptEncoder(plans[0])
+    for place, request in requests:
+        try:
+            encoder.encode(request)
+        except RequestError as error:
+            raise ConfigError(f"{place}: {error}") from None
+    chain = draft.suggested_chain if options.chain == "auto" else options.chain
+    wiring = {"method": draft.method, **draft.wiring, "placement": _placement(plans[0])}
+
+    with ExitStack() as stack:
+        with progress_bar("Loading") as progress:
+            driver = launch(plans, stack, progress)
+        with progress_bar("Measuring") as progress:
+            asked = [request for _, request in requests]
+            probes = probe(driver, asked, len(plans), chain, max_context, progress)
+    findings = diagnose(probes, draft.rewirings)
+    if as_json:
+        summary = {"format": FORMAT, "passed": findings.passed, "verdict": _verdict(findings)}
+        print(json.dumps(summary | {"wiring": wiring, "chain": chain} | asdict(findings), indent=1))
+    else:
+        _print(wiring, findings)
+    raise typer.Exit(0 if findings.passed else 1)
+
+
+def _requests(prompts: Path | None, params: Values, count: int) -> list[tuple[str, Request]]:
+    """Each with where it came from."""
+    if prompts is None:
+        return [("a built-in prompt", make_request(text, params)) for text in PROMPTS[:count]]
+    entries = spread(read_prompts(prompts, params), count)
+    return [(f"{prompts}, line {entry.line}", entry.request) for entry in entries]
+
+
+def _plans(options: Options) -> list[Plan]:
+    """The drafter as configured and then rewired, without the booster, whose drafts are not its."""
+    if not options.draft_ranks or options.chain == 0:
+        raise ConfigError("there is nothing to check: set --draft, and a chain other than 0")
+    own = {
+        k: v for k, v in options.draft_option.items() if not (options.boost and k == "min_match")
+    }
+    options = options.model_copy(update={"boost": False, "draft_option": own})
+    draft = plan_for(options).draft
+    assert draft
+    changes = [{}, *draft.rewirings.values()]
+    memory = options.kv_cache_memory
+    share = {"kv_cache_memory": memory and ByteSize(memory // len(changes))}
+    logging.disable(logging.INFO)  # how it was read has been said, and the rewirings would confuse
+    try:
+        return [
+            plan_for(options.model_copy(update={"draft_option": own | each} | share))
+            for each in changes
+        ]
+    finally:
+        logging.disable(logging.NOTSET)
+
+
+def _placement(plan: Plan) -> str:
+    def ranks(members: range) -> str:
+        return f"ranks {members[0]} to {members[-1]}" if members[1:] else f"rank {members[0]}"
+
+    return f"target on {ranks(plan.placement.target)}, draft on {ranks(plan.placement.draft)}"
+
+
+def _flags(options: Values) -> str:
+    pairs = (f"{key}={json.dumps(value, separators=(',', ':'))}" for key, value in options.items())
+    return " ".join(f"--draft-option {shlex.quote(pair)}" for pair in pairs)
+
+
+def _verdict(findings: Findings) -> list[str]:
+    lines, first = [], findings.depths[0]
+    if fix := findings.fix:
+        lines.append(
+            f"FAILED: with {fix.description}, the drafter gives the target's tokens {fix.gain:.3f} "
+            f"nats more each. Add {_flags(fix.options)} and check again."
+        )
+    if findings.near_nothing:
+        lines.append(
+            f"FAILED: only {first.accepted} of {first.reached} first drafts were accepted."
+            + " Was this drafter trained for this target, and on text like this?" * (not fix)
+        )
+    if findings.passed:
+        tried = ", and no other wiring is clearly better" * bool(findings.wirings)
+        lines.append(f"Passed: {findings.tokens_per_round:.2f} tokens a round{tried}.")
+        lines += [
+            f"Warning: with {each.description} it may be better; raise --max-tokens to be sure."
+            for each in findings.wirings
+            if each.suspect
+        ]
+    if findings.collapses_from:
+        lines.append(
+            f"Warning: acceptance collapses from a context of {findings.collapses_from} tokens. "
+            "The drafter may have been trained on shorter text."
+        )
+    return lines
+
+
+def _print(wiring: dict[str, str], findings: Findings) -> None:
+    console = Console(markup=False, emoji=False, highlight=False, width=200)
+
+    def table(heads: str, lines: list[list[object]]) -> None:
+        shown = Table(*heads.split(", "), box=box.MARKDOWN)
+        for line in lines:
+            shown.add_row(*(f"{v:.3f}" if isinstance(v, float) else str(v) for v in line))
+        if lines:
+            console.print(shown)
+
+    for key, value in wiring.items():
+        print(f"{key:>{max(map(len, wiring))}}: {value}")
+    table(
+        "depth, reached, accepted, rate",
+        [
+            [d.depth, d.reached, d.accepted, d.accepted / d.reached if d.reached else "-"]
+            for d in findings.depths
+        ],
+    )
+    table(
+        "context, rounds, first draft accepted, tokens a round",
+        [[f"{s.first}-{s.last}", s.rounds, s.rate, s.tokens_per_round] for s in findings.contexts],
+    )
+    table(
+        "wiring, top-1, log-probability, gain, p, selected by",
+        [
+            [w.description, w.top_1, w.logprob, f"{w.gain:+.3f}", w.p_value, _flags(w.options)]
+            if w.options
+            else [w.description, w.top_1, w.logprob]
+            for w in findings.wirings
+        ],
+    )
+    print("\n".join(_verdict(findings)))
