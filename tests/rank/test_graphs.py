@@ -10,10 +10,12 @@ from dist_specdec.rank.graphs import Graphs
 from dist_specdec.rank.loading import Rank
 from dist_specdec.spec.caches import BUCKETS
 from tests.builders import local, random_ids, threaded
+from tests.drafters.logit_oracles import ASSISTANT, DFLASH
 from tests.models.oracles import assert_reproduces
 from tests.support import GEMMA, GEMMA_HEAD, expected_cases
 
 CASES = expected_cases(GEMMA_HEAD)
+DRAFTS = {"eagle3": GEMMA_HEAD, "model": GEMMA, "assistant": ASSISTANT, "dflash": DFLASH}
 REQUESTS = [
     {"prompt": random_ids(40, 0), "chain": 4},
     {"prompt": random_ids(7, 1), "chain": 1, "temperature": 0.8, "top_k": 20, "top_p": 0.9},
@@ -44,7 +46,7 @@ def test_padded_passes_give_the_expected_tokens_and_proposals(kernels, tp, padde
     assert len(set(padded)) > 3 and set(padded) <= set(BUCKETS)
 
 
-@pytest.mark.parametrize("draft", [GEMMA_HEAD, GEMMA], ids=["eagle3", "model"])
+@pytest.mark.parametrize("draft", DRAFTS.values(), ids=DRAFTS)
 def test_padding_and_warming_up_change_no_bit_in_bf16(draft, padded, monkeypatch):
     def run(**options):
         options |= {"dtype": "bfloat16", "max_batch_tokens": 40, "max_batch": 4}
@@ -95,7 +97,7 @@ class _HostTensors(TorchFunctionMode):
         return result
 
 
-@pytest.mark.parametrize("draft", [GEMMA_HEAD, GEMMA], ids=["eagle3", "model"])
+@pytest.mark.parametrize("draft", DRAFTS.values(), ids=DRAFTS)
 def test_a_round_reads_the_device_once_and_a_captured_pass_never(draft, monkeypatch):
     """Real steps are replayed with the Triton backend on the meta device, which has no values."""
     from dist_specdec.kernels.triton.backend import TritonKernels
