@@ -9,6 +9,15 @@ from tests.support import GEMMA, GEMMA_HEAD, SMOL, skip_unless
 os.environ.pop("RAY_ADDRESS", None)  # never run on a cluster that the developer happens to use
 
 
+def pytest_configure():
+    """Each worker keeps to cores of its own: ranks wait badly for one that a stranger displaces."""
+    if (worker := os.environ.get("PYTEST_XDIST_WORKER")) and hasattr(os, "sched_setaffinity"):
+        cores, count = sorted(os.sched_getaffinity(0)), int(os.environ["PYTEST_XDIST_WORKER_COUNT"])
+        own = cores[int(worker.removeprefix("gw")) % count :: count] or cores
+        os.sched_setaffinity(0, own)
+        os.environ["OMP_NUM_THREADS"] = str(len(own))
+
+
 @pytest.fixture(scope="session")
 def embedded_ray():
     """Keeps one embedded Ray up, so that each engine pays only for its own actors."""
