@@ -29,6 +29,7 @@ class DFlashSettings:
     mask_token: int
     first_row: int  # of the block, whose logits give the first draft
     causal: tuple[bool, ...]  # by layer: whether a row is blind to the rest of its block
+    anchored: bool  # windows count back from a block's first row, not from each row
     embedding_scale: float
     output_multiplier: float
     target_ids: tuple[int, ...]  # of the head's output rows
@@ -91,6 +92,7 @@ def read(folder: Folder, target: Checkpoint, options: Mapping[str, Any]) -> Draf
         mask_token=config.mask_token_id,
         first_row=0 if config.sample_from_anchor else 1,
         causal=tuple(config.causal(layer.window) for layer in shape.layers),
+        anchored=dialect == "speculators",
         embedding_scale=settings.embedding_scale or config.input_embedding_scale,
         output_multiplier=config.output_multiplier,
         target_ids=head.target_ids,
@@ -143,6 +145,9 @@ def _read_config(raw: Mapping[str, Any], dialect: str) -> tuple[_Config, ModelSh
         raise CheckpointError(f"mask_token_id {config.mask_token_id} is outside the vocabulary")
     if any(layer.window and layer.window < config.block_size for layer in shape.layers):
         raise CheckpointError("a sliding_window shorter than block_size is not implemented")
+    if dialect == "speculators":  # its window leaves the anchor out of the count
+        wider = (replace(each, window=each.window and each.window + 1) for each in shape.layers)
+        shape = replace(shape, layers=tuple(wider))
     return config, replace(shape, tied_head=False, soft_cap=config.final_logit_softcapping or None)
 
 

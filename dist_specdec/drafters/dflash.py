@@ -5,6 +5,7 @@ writes its own past them, and the next catch-up overwrites those.
 """
 
 from collections.abc import Sequence
+from functools import cached_property
 
 import torch
 from torch import Tensor
@@ -26,6 +27,20 @@ from dist_specdec.spec.plan import Draft
 from dist_specdec.spec.shapes import ModelShape
 
 
+class _Anchored(Batch):
+    """For attending only: every row stands at its block's anchor, where its window then ends."""
+
+    def __init__(self, data: Tensor, anchors: Tensor) -> None:
+        super().__init__(data)
+        self.positions = anchors
+
+    @cached_property
+    def runs(self) -> list[tuple[int, range]]:
+        """Positions repeat, so each row is a run."""
+        rows = zip(self.slots.tolist(), self.positions.tolist(), strict=True)
+        return [(slot, range(position, position + 1)) for slot, position in rows]
+
+
 class _Layer:
     """Qwen3's, with keys and values projected apart from the queries, which context lacks."""
 
@@ -41,10 +56,11 @@ class _Layer:
     def store(self, x: Tensor, rotation: Tensor, batch: Batch) -> None:
         self._keys(x, rotation, self._kv, batch)
 
-    def __call__(self, x: Tensor, rotation: Tensor, batch: Batch) -> Tensor:
+    def __call__(self, x: Tensor, rotation: Tensor, batch: Batch, reach: Batch) -> Tensor:
+        """Keys are written where `batch` says, and read as far as `reach` does."""
         normed = self._input_norm(x)
         self.store(normed, rotation, batch)
-        x = self._add(x, self._attention(normed, rotation, self._kv, batch))
+        x = self._add(x, self._attention(normed, rotation, self._kv, reach))
         return self._add(x, self._mlp(self._mlp_norm(x)))
 
 
@@ -57,6 +73,7 @@ class DFlash:
         self._fc = RowParallel(shard, "fc", self._mine)
         self._hidden_norm = RmsNorm(shard, "hidden_norm", shape.eps)
         self._layers = [_Layer(shard, shape, index, kv) for index, kv in enumerate(cache.layers)]
+        self._anchored = [settings.anchored and bool(layer.window) for layer in shape.layers]
         self._rotary = Rotary(shard, shape.layers[0].rope)
         # The head is linear, so scaling its input scales the logits.
         self._norm_weight = shard.vector("norm") * settings.output_multiplier
@@ -75,7 +92,7 @@ class DFlash:
         if behind := [w for w in work if w.draft_end > w.draft_start]:
             runs = [(w.slot, w.draft_start, [0] * (w.draft_end - w.draft_start)) for w in behind]
             self._run_context(self._taps.take(behind), pack_rows(runs, device))
-        columns: list[tuple[int, int, int, int]] = []
+        columns: list[tuple[int, ...]] = []
         wanted: list[int] = []
         rows: list[Row] = []
         for each in (w for w in work if w.chain):
@@ -85,7 +102,8 @@ class DFlash:
             # Rows see those after them, so a block cut down to the chain would draft worse.
             size = max(each.scratch, first + each.chain)
             tokens = [sequence.tokens[anchor]] + [self._settings.mask_token] * (size - 1)
-            columns += [(t, p, each.slot, anchor + size - 1) for p, t in enumerate(tokens, anchor)]
+            shared = each.slot, anchor + size - 1, anchor
+            columns += [(token, position, *shared) for position, token in enumerate(tokens, anchor)]
         if not rows:
             return torch.empty(0, dtype=torch.int32, device=device)
         (hidden,) = self._run_blocks(upload(list(zip(*columns, strict=True)), device))
@@ -99,9 +117,11 @@ class DFlash:
         return ()
 
     def _blocks(self, data: Tensor) -> tuple[Tensor]:
-        """A row's horizon is its block's end, except in causal layers."""
-        batch, causal_batch = Batch(data), Batch(data[:3])
+        """`data` has two extra rows: the last and the first position of each row's block."""
+        batch = Batch(data[:3])
         x, rotation = self._vocabulary.embed(batch.tokens), self._rotary(batch)
-        for layer, causal in zip(self._layers, self._settings.causal, strict=True):
-            x = layer(x, rotation, causal_batch if causal else batch)
+        for index, layer in enumerate(self._layers):
+            own = data[:3] if self._settings.causal[index] else data[:4]
+            reach = _Anchored(own, data[4]) if self._anchored[index] else Batch(own)
+            x = layer(x, rotation, batch, reach)
         return (self._kernels.rms_norm(x, self._norm_weight, self._eps),)

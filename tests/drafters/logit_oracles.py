@@ -136,7 +136,8 @@ class SpeculatorsOracle(Oracle):
         for layer in model.layers:
             visible = torch.ones_like(age, dtype=torch.bool)
             if window := layer.self_attn.sliding_window:
-                visible = (age < window) & ((age >= 0) | config["sliding_window_non_causal"])
+                ordered = (age >= 0) | config["sliding_window_non_causal"]
+                visible = ordered & (keys >= newest - window)  # the same start for every row
             x = layer(context, x, visible[None, None], position_embeddings=rotation)
         first = 0 if config["sample_from_anchor"] else 1
         return F.linear(model.norm(x), self.head)[0, first : first + count]

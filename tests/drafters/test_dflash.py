@@ -6,7 +6,8 @@ import pytest
 import torch
 
 from dist_specdec.errors import CheckpointError, ConfigError
-from tests.builders import DROP, edit_json, local, plan, read_json, threaded, variant
+from dist_specdec.kernels.interface import Kernels
+from tests.builders import DROP, edit_json, local, plan, random_ids, read_json, threaded, variant
 from tests.drafters.logit_oracles import (
     DFLASH,
     TRACED,
@@ -124,14 +125,28 @@ def test_a_z_lab_config_means_what_it_does_to_the_package(config, tmp_path, gemm
     check(folder, ZLabOracle(folder, gemma_oracle))
 
 
-@pytest.mark.parametrize("tp", [1, 2])
+@pytest.mark.parametrize(("tp", "kernels"), [(1, "auto"), (2, "auto"), (1, "torch")])
 def test_speculators_logits_match_with_an_own_embedding_and_a_mapped_head(
-    tp, tmp_path, gemma_oracle
+    tp, kernels, tmp_path, gemma_oracle
 ):
     folder = as_speculators(tmp_path / "dflash", *own_vocabulary(gemma_oracle))
-    assert_ten_rounds_with_rejections(
-        check(folder, SpeculatorsOracle(folder, gemma_oracle), max_tokens=40, tp=tp)
-    )
+    oracle = SpeculatorsOracle(folder, gemma_oracle)
+    assert_ten_rounds_with_rejections(check(folder, oracle, 40, tp=tp, kernels=kernels))
+
+
+def test_anchored_windows_are_right_in_a_padded_batch_on_cached_pages(
+    tmp_path, gemma_oracle, monkeypatch
+):
+    monkeypatch.setattr(Kernels, "capturable", True)
+    folder = as_speculators(tmp_path / "dflash", {"block_size": 5})
+    prefix = random_ids(65)
+    requests = [{"prompt": prefix + random_ids(count, count)} for count in (1, 7, 8)]
+    with watching() as logits, local(GEMMA, draft=folder, chain=4, prefix_cache=True) as engine:
+        engine.generate(prefix, **TRACED | {"max_tokens": 4})
+        results = engine.generate_many(requests, **TRACED | {"max_tokens": 12})
+    for result in results:
+        assert result.stats.cached_tokens == 64
+        assert_logits_match(logits, result, SpeculatorsOracle(folder, gemma_oracle))
 
 
 @pytest.mark.parametrize(
