@@ -88,7 +88,8 @@ class Sampler:
 
     def logprobs(self, logits: Tensor, token: int, count: int) -> Logprob:
         """For one row of the target's logits."""
-        values = self._gather(logits).log_softmax(-1)
+        # A copy, because on a GPU the order of the sum follows the row's alignment.
+        values = self._gather(logits).clone().log_softmax(-1)
         top = rank_keys(values, self._all_ids).topk(min(count, len(values))).values
         pairs = zip(key_ids(top).tolist(), key_scores(top).tolist(), strict=True)
         return Logprob(token, values[token].item(), dict(pairs))
