@@ -5,6 +5,7 @@ from typing import Any, Literal, Self
 
 from pydantic import BaseModel, PositiveFloat, PositiveInt, model_validator
 
+from dist_specdec.checkpoint.experts import experts_tensors, mlp_tensors
 from dist_specdec.checkpoint.files import Shapes
 from dist_specdec.errors import CheckpointError
 from dist_specdec.spec.shapes import Activation, AttentionShape, ModelShape
@@ -55,25 +56,30 @@ def refuse_features(config: Mapping[str, Any], *keys: str) -> None:
 
 def layer_tensors(shape: ModelShape, index: int, norms: tuple[str, ...], inputs: int = 1) -> Shapes:
     """One layer's tensors. Its attention reads `inputs` hidden vectors side by side."""
-    layer: AttentionShape = shape.layers[index]
+    name, hidden = f"layers.{index}", shape.hidden
+    tensors = attention_tensors(f"{name}.self_attn", shape.layers[index], hidden, inputs * hidden)
+    if experts := shape.experts_at(index):
+        tensors |= experts_tensors(f"{name}.mlp", hidden, experts)
+    else:
+        tensors |= mlp_tensors(f"{name}.mlp", hidden, shape.intermediate)
+    return tensors | {f"{name}.{norm}.weight": (hidden,) for norm in norms}
+
+
+def attention_tensors(module: str, layer: AttentionShape, hidden: int, inputs: int) -> Shapes:
     queries, keys = layer.heads * layer.head_dim, layer.kv_heads * layer.head_dim
     tensors: Shapes = {
-        "self_attn.q_proj": (queries, inputs * shape.hidden),
-        "self_attn.k_proj": (keys, inputs * shape.hidden),
-        "self_attn.o_proj": (shape.hidden, queries),
-        "mlp.gate_proj": (shape.intermediate, shape.hidden),
-        "mlp.up_proj": (shape.intermediate, shape.hidden),
-        "mlp.down_proj": (shape.hidden, shape.intermediate),
+        "q_proj": (queries, inputs),
+        "k_proj": (keys, inputs),
+        "o_proj": (hidden, queries),
     }
     if not layer.values_from_keys:
-        tensors["self_attn.v_proj"] = tensors["self_attn.k_proj"]
+        tensors["v_proj"] = tensors["k_proj"]
     if layer.head_norms:
-        tensors["self_attn.q_norm"] = tensors["self_attn.k_norm"] = (layer.head_dim,)
+        tensors["q_norm"] = tensors["k_norm"] = (layer.head_dim,)
     if layer.borrows is not None:
         for name in ("k_proj", "v_proj", "k_norm"):
-            tensors.pop(f"self_attn.{name}", None)
-    tensors |= dict.fromkeys(norms, (shape.hidden,))
-    return {f"layers.{index}.{name}.weight": size for name, size in tensors.items()}
+            tensors.pop(name, None)
+    return {f"{module}.{name}.weight": size for name, size in tensors.items()}
 
 
 def decoder_tensors(shape: ModelShape, norms: tuple[str, ...]) -> Shapes:

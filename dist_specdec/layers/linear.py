@@ -1,4 +1,4 @@
-"""Column- and row-parallel linears, and the MLP that pairs them."""
+"""Column- and row-parallel linears, and the MLPs that pair them."""
 
 from itertools import groupby
 from typing import Any
@@ -70,11 +70,15 @@ class RowParallel:
         y = self._kernels.all_reduce(self._kernels.linear(x, self._weight), self._group)
         return y if self._bias is None else self._kernels.add(y, self._bias)
 
+    def part(self, x: Tensor) -> Tensor:
+        """This rank's term of the sum, without the bias, for a caller that reduces it later."""
+        return self._kernels.linear(x, self._weight)
+
 
 class GatedMlp:
-    def __init__(self, shard: Shard, module: str, shape: ModelShape) -> None:
+    def __init__(self, shard: Shard, module: str, shape: ModelShape, width: int = 0) -> None:
         self._kernels, self._activation = shard.kernels, shape.activation
-        mine = shard.share(shape.intermediate)
+        mine = shard.share(width or shape.intermediate)
         self._gate_up = ColumnParallel(
             shard, {f"{module}.gate_proj": mine, f"{module}.up_proj": mine}
         )
@@ -82,3 +86,21 @@ class GatedMlp:
 
     def __call__(self, x: Tensor) -> Tensor:
         return self._down(self._kernels.gated(self._gate_up(x), self._activation))
+
+    def part(self, x: Tensor) -> Tensor:
+        return self._down.part(self._kernels.gated(self._gate_up(x), self._activation))
+
+
+class SquaredReluMlp:
+    """It uses torch's own operations, so a pass through it cannot be replayed."""
+
+    def __init__(self, shard: Shard, module: str, shape: ModelShape, width: int = 0) -> None:
+        mine = shard.share(width or shape.intermediate)
+        self._up = ColumnParallel(shard, {f"{module}.up_proj": mine})
+        self._down = RowParallel(shard, f"{module}.down_proj", mine)
+
+    def __call__(self, x: Tensor) -> Tensor:
+        return self._down(self._up(x).relu().square())
+
+    def part(self, x: Tensor) -> Tensor:
+        return self._down.part(self._up(x).relu().square())

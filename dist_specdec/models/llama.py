@@ -1,9 +1,10 @@
-"""Llama, and Qwen3, whose head norms and windows are in its shape."""
+"""Llama, and every family that differs from it only in what its shape says."""
 
 from torch import Tensor
 
 from dist_specdec.kernels.interface import Batch, PagedKv
 from dist_specdec.layers.attention import Attention
+from dist_specdec.layers.experts import Experts
 from dist_specdec.layers.linear import GatedMlp
 from dist_specdec.layers.norm import RmsNorm
 from dist_specdec.layers.shard import Shard
@@ -12,12 +13,17 @@ from dist_specdec.spec.shapes import ModelShape
 
 
 class LlamaLayer:
-    def __init__(self, shard: Shard, shape: ModelShape, index: int) -> None:
-        name, self._add = f"layers.{index}", shard.kernels.add
+    def __init__(self, shard: Shard, shape: ModelShape, index: int, name: str = "") -> None:
+        """Layer `index` of the shape, whose tensors lie under `name`, or else `layers.{index}`."""
+        name, self._add = name or f"layers.{index}", shard.kernels.add
         self.input_norm = RmsNorm(shard, f"{name}.input_layernorm", shape.eps)
         self.attention = Attention(shard, f"{name}.self_attn", shape.layers[index], shape.eps)
         self._mlp_norm = RmsNorm(shard, f"{name}.post_attention_layernorm", shape.eps)
-        self._mlp = GatedMlp(shard, f"{name}.mlp", shape)
+        self._mlp = (
+            Experts(shard, f"{name}.mlp", shape, experts)
+            if (experts := shape.experts_at(index))
+            else GatedMlp(shard, f"{name}.mlp", shape)
+        )
 
     def __call__(self, x: Tensor, rotation: Tensor, kv: PagedKv, batch: Batch) -> Tensor:
         return self.finish(x, self.attention(self.input_norm(x), rotation, kv, batch))

@@ -30,6 +30,7 @@ from dist_specdec.rank.warmup import warm_up_steps
 from dist_specdec.results import RankInfo
 from dist_specdec.spec.options import Options
 from dist_specdec.spec.plan import Checkpoint, Plan, StoredTensor
+from dist_specdec.spec.shapes import ModelShape
 
 Progress = Callable[[float], None]
 
@@ -86,7 +87,7 @@ class Rank:
             dtype = getattr(torch, plan.dtype)
             kernels = choose_kernels(plan.options, checkpoint.shape, device, dtype)
             weights = Weights(checkpoint, device, on_read)
-            replayable = partial(_replayable, plan.options, kernels, group)
+            replayable = partial(_replayable, plan.options, checkpoint.shape, kernels, group)
             shards.append(Shard(kernels, group, weights, replayable, quantize, packed))
             return shards[-1]
 
@@ -108,6 +109,8 @@ class Rank:
         _return_freed_memory()
         if device.type == "cuda":
             self.warm_up()
+            for group in groups.values():
+                group.set_timeout(plan.options.step_timeout)
         self.info = RankInfo(
             rank=rank,
             role=placement.role(rank),
@@ -131,8 +134,10 @@ class Rank:
         return self._runners[step.plan].step(step)
 
 
-def _replayable(options: Options, kernels: Kernels, group: Group, run: Pass) -> Pass:
-    if not options.graphs:
+def _replayable(
+    options: Options, shape: ModelShape, kernels: Kernels, group: Group, run: Pass
+) -> Pass:
+    if not (options.graphs and shape.replayable):
         return run
     if kernels.capturable:
         return Graphs(run, spare_slot=options.max_batch + 1)

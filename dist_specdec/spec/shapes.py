@@ -29,6 +29,24 @@ class AttentionShape:
 
 
 @dataclass(frozen=True)
+class ExpertsShape:
+    """A mixture of experts, in place of a layer's MLP."""
+
+    count: int
+    chosen: int  # for each token
+    intermediate: int  # of one expert
+    shared: int = 0  # the width of an MLP that every token goes through as well
+    scoring: Literal["sigmoid", "softmax"] = "sigmoid"
+    biased: bool = True  # a bias sways the choice of experts, but not their weights
+    groups: int = 1
+    chosen_groups: int = 1  # a token's experts come from the groups whose best two score highest
+    renormalise: bool = True  # the chosen weights sum to 1, before `scale`
+    scale: float = 1.0
+    gated: bool = True  # otherwise an expert is down(relu(up(x))^2)
+    latent: int | None = None  # the routed experts work at this width, between two projections
+
+
+@dataclass(frozen=True)
 class ModelShape:
     architecture: str
     vocab: int
@@ -40,6 +58,15 @@ class ModelShape:
     max_positions: int
     tied_head: bool
     soft_cap: float | None = None
+    experts: tuple[ExpertsShape | None, ...] = ()  # by layer; empty if all are dense
+
+    def experts_at(self, index: int) -> ExpertsShape | None:
+        return self.experts[index] if self.experts else None
+
+    @property
+    def replayable(self) -> bool:
+        """Whether a pass is kernel calls alone, the same for any values, and so can be recorded."""
+        return not any(self.experts)
 
     @property
     def borrows_kv(self) -> bool:
