@@ -14,6 +14,7 @@ from dist_specdec.spec.memory import (
     working_bytes,
 )
 from dist_specdec.spec.plan import Plan
+from dist_specdec.spec.shapes import ModelShape
 
 
 @dataclass(frozen=True)
@@ -59,12 +60,13 @@ def estimate(plan: Plan, memory: int, bandwidth: float, context: int) -> Estimat
     held = [pages_for(context) - group.first_needed(context) for group in plan.groups]
     batch = min(group.pages // pages for group, pages in zip(plan.groups, held, strict=True))
 
-    def seconds(draft: bool) -> float:
+    def seconds(draft: bool, rows: int = 1) -> float:
         checkpoint = plan.draft.checkpoint if draft and plan.draft else plan.target
         ranks = plan.placement.draft if draft else plan.placement.target
-        read = shard_bytes(checkpoint, plan.dtype, 0, len(ranks), read_in_a_pass=True)
+        read: float = shard_bytes(checkpoint, plan.dtype, 0, len(ranks), rows)
+        part = _part_of_kv_read(checkpoint.shape, context, rows)
         for group, pages in zip(plan.groups, held, strict=True):
-            read += pages * group.page_bytes[ranks[0]] if group.draft == draft else 0
+            read += part * pages * group.page_bytes[ranks[0]] if group.draft == draft else 0
         return read / bandwidth
 
     chain = plan.options.chain if plan.draft else 0
@@ -78,8 +80,17 @@ def estimate(plan: Plan, memory: int, bandwidth: float, context: int) -> Estimat
         batch=min(batch, plan.options.max_batch),
         plain_tokens_per_s=1 / seconds(False),
         chain=chain,
-        rounds_per_s=1 / (seconds(False) + chain * seconds(True)) if chain else 0.0,
+        rounds_per_s=1 / (seconds(False, 1 + chain) + chain * seconds(True)) if chain else 0.0,
     )
+
+
+def _part_of_kv_read(shape: ModelShape, context: int, rows: int) -> float:
+    """An indexer reads all of its own keys, and attention then reads only the rows it chose."""
+    latent = next((layer.latent for layer in shape.layers), None)
+    if not (latent and latent.indexer):
+        return 1.0
+    skipped = max(0.0, 1 - latent.indexer.chosen / context) ** rows
+    return 1 - skipped * (latent.rank + latent.rope_dim) / latent.width
 
 
 def _ranks(plan: Plan) -> list[RankBytes]:

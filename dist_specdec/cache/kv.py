@@ -10,9 +10,8 @@ from dist_specdec.kernels.interface import Kernels, PagedKv
 from dist_specdec.kernels.transfer import upload
 from dist_specdec.parallel.group import Group
 from dist_specdec.protocol import NewPages
-from dist_specdec.spec.caches import BUCKETS, PAGE, pages_for
+from dist_specdec.spec.caches import BUCKETS, page_shape, pages_for
 from dist_specdec.spec.plan import Plan
-from dist_specdec.spec.sharding import head_share
 
 
 class KvCache:
@@ -41,8 +40,8 @@ class KvCache:
             if layer.borrows is not None:
                 self.layers.append(lent[layer.borrows])
                 continue
-            index, heads = own[layer.window], head_share(layer, group.rank, group.size)[1]
-            size = plan.groups[index].pages + 1, len(heads), 2, PAGE * layer.head_dim
+            index = own[layer.window]
+            size = plan.groups[index].pages + 1, *page_shape(layer, group.rank, group.size)
             self.layers.append(PagedKv(_pool(size, dtype, kernels.device), self._tables[index]))
 
     def assign(self, update: NewPages) -> None:

@@ -1,9 +1,12 @@
-"""compressed-tensors checkpoints: W4A16 and FP8, as config.json's `quantization_config` says."""
+"""compressed-tensors checkpoints: W4A16 and FP8, as config.json's `quantization_config` says.
+
+`quant_method: fp8`, in which DeepSeek ships, is one of those schemes under other names.
+"""
 
 import re
 from collections.abc import Mapping
 from dataclasses import replace
-from typing import Any
+from typing import Any, Literal
 
 from pydantic import BaseModel, PositiveInt
 from safetensors import safe_open
@@ -68,6 +71,28 @@ class Config(BaseModel):
         return schemes.get(named[0][1] if named else kind)
 
 
+class _Fp8(BaseModel):
+    fmt: Literal["e4m3"] = "e4m3"
+    weight_block_size: tuple[PositiveInt, PositiveInt] | None = None  # else one scale a matrix
+    modules_to_not_convert: list[str] | None = None
+
+
+class _Fp8Config(Config):
+    """The files say which matrices are quantized. `plain` is a guess, for when there are none."""
+
+    plain: tuple[str, ...]
+
+
+def _read_fp8(found: Mapping[str, Any]) -> Config:
+    own = validate(_Fp8, found, CheckpointError, "quantization_config key")
+    block = own.weight_block_size
+    weights = _Weights(type="float", strategy="block" if block else "tensor", block_structure=block)
+    return _Fp8Config(
+        config_groups={"all": _Group(targets=["Linear"], weights=weights)},
+        plain=("lm_head", "eh_proj", "weights_proj", *(own.modules_to_not_convert or ())),
+    )
+
+
 def read_config(raw: Mapping[str, Any]) -> Config | None:
     """From a whole config.json. Every other kind of quantization is refused."""
     places = [each for each in (raw, raw.get("text_config")) if isinstance(each, dict)]
@@ -76,7 +101,9 @@ def read_config(raw: Mapping[str, Any]) -> Config | None:
         return None
     if not isinstance(found, dict):
         raise CheckpointError("config key quantization_config must hold a JSON object")
-    if (method := found.get("quant_method")) != "compressed-tensors":
+    if (method := found.get("quant_method")) == "fp8":
+        return _read_fp8(found)
+    if method != "compressed-tensors":
         detail = f" ({found['quant_algo']})" if "quant_algo" in found else ""
         raise unsupported(f"quantization_config with quant_method {method!r}{detail}")
     for key, feature in _FEATURES.items():
@@ -116,6 +143,9 @@ def _problem(group: _Group) -> str | None:
 def join(stored: dict[str, StoredTensor], config: Config) -> None:
     """Replace the parts of each quantized matrix with one tensor."""
     endings = ".weight_scale", ".weight_packed"
+    if isinstance(config, _Fp8Config):  # despite their name, these scales multiply the codes too
+        for name in [name for name in stored if name.endswith(".weight_scale_inv")]:
+            stored[name.removesuffix("_inv")] = stored.pop(name)
     for module in dict.fromkeys(n.rpartition(".")[0] for n in stored if n.endswith(endings)):
         if (scheme := config.scheme(module)) is None:
             raise CheckpointError(f"{module} is quantized, but quantization_config leaves it out")
@@ -147,12 +177,15 @@ def _matrix(stored: dict[str, StoredTensor], module: str, scheme: _Weights) -> S
 def as_configured(tensor: StoredTensor, config: Config) -> StoredTensor:
     """A tensor of random values, quantized if a real checkpoint's would be."""
     module = tensor.name.removesuffix(".weight")
-    if len(tensor.shape) != 2 or (scheme := config.scheme(module)) is None:
+    fp8 = config if isinstance(config, _Fp8Config) else None
+    plain = ".gate", *(fp8.plain if fp8 else ())  # a router is no Linear
+    if len(tensor.shape) != 2 or module.endswith(plain) or not (scheme := config.scheme(module)):
         return tensor
     outputs, inputs = tensor.shape
     tile, group = scheme.block(outputs, inputs)
     group = settle_group(module, scheme.dtype, inputs, group)
-    scales = replace(tensor, name=f"{module}.weight_scale", shape=(outputs, -(-inputs // group)))
+    size, kind = (outputs, -(-inputs // group)), "F32" if fp8 else tensor.dtype
+    scales = StoredTensor(tensor.source, None, f"{module}.weight_scale", size, kind)
     zeros = None if scheme.symmetric else replace(scales, name=f"{module}.weight_zero_point")
     how = Quantization("compressed-tensors", group, tile, scales, zeros)
     return replace(tensor, dtype=scheme.dtype, quantization=how)

@@ -66,6 +66,8 @@ def layer_tensors(shape: ModelShape, index: int, norms: tuple[str, ...], inputs:
 
 
 def attention_tensors(module: str, layer: AttentionShape, hidden: int, inputs: int) -> Shapes:
+    if layer.latent:
+        return {f"{module}.{name}": size for name, size in _latent(layer, hidden, inputs).items()}
     queries, keys = layer.heads * layer.head_dim, layer.kv_heads * layer.head_dim
     tensors: Shapes = {
         "q_proj": (queries, inputs),
@@ -80,6 +82,29 @@ def attention_tensors(module: str, layer: AttentionShape, hidden: int, inputs: i
         for name in ("k_proj", "v_proj", "k_norm"):
             tensors.pop(name, None)
     return {f"{module}.{name}.weight": size for name, size in tensors.items()}
+
+
+def _latent(layer: AttentionShape, hidden: int, inputs: int) -> Shapes:
+    own = layer.latent
+    assert own
+    queries = layer.heads * (own.nope_dim + own.rope_dim)
+    tensors: Shapes = {
+        "kv_a_proj_with_mqa.weight": (own.rank + own.rope_dim, inputs),
+        "kv_a_layernorm.weight": (own.rank,),
+        "kv_b_proj.weight": (layer.heads * (own.nope_dim + layer.head_dim), own.rank),
+        "o_proj.weight": (hidden, layer.heads * layer.head_dim),
+    }
+    if not own.query_rank:
+        return tensors | {"q_proj.weight": (queries, inputs)}
+    tensors["q_a_proj.weight"] = (own.query_rank, inputs)
+    tensors["q_a_layernorm.weight"] = (own.query_rank,)
+    tensors["q_b_proj.weight"] = (queries, own.query_rank)
+    if indexer := own.indexer:
+        tensors["indexer.wq_b.weight"] = (indexer.heads * indexer.head_dim, own.query_rank)
+        tensors["indexer.wk.weight"] = (indexer.head_dim, inputs)
+        tensors["indexer.k_norm.weight"] = tensors["indexer.k_norm.bias"] = (indexer.head_dim,)
+        tensors["indexer.weights_proj.weight"] = (indexer.heads, inputs)
+    return tensors
 
 
 def decoder_tensors(shape: ModelShape, norms: tuple[str, ...]) -> Shapes:

@@ -8,6 +8,7 @@ from dist_specdec.spec.plan import Checkpoint, StoredTensor
 from dist_specdec.spec.sharding import share
 
 _SPLIT_BY_INPUT = ("o_proj", "down_proj", "fc")  # the modules that are `RowParallel`
+_Kind = tuple[str, StoredTensor, int]  # with its name, and the inputs that stay together
 
 
 def group_within(tensor: StoredTensor, inputs: range) -> int | None:
@@ -26,22 +27,30 @@ def group_within(tensor: StoredTensor, inputs: range) -> int | None:
 
 
 def check_cuts(option: str, degree: int, checkpoint: Checkpoint) -> None:
-    if name := _miscut(checkpoint, degree):
+    if name := _miscut(kinds := _kinds(checkpoint), degree):
         heads = min(layer.heads for layer in checkpoint.shape.layers)
-        working = [str(each) for each in range(1, heads + 1) if not _miscut(checkpoint, each)]
+        working = [str(each) for each in range(1, heads + 1) if not _miscut(kinds, each)]
         raise ConfigError(
             f"{option} is {degree}, which would cut the quantized {name} inside a group; "
             f"set {option} to one of {', '.join(working)}"
         )
 
 
-def _miscut(checkpoint: Checkpoint, degree: int) -> str | None:
+def _kinds(checkpoint: Checkpoint) -> list[_Kind]:
+    """One of each sort of quantized matrix that is cut by input: experts come by the thousand."""
+    found: dict[object, _Kind] = {}
     for name, tensor in checkpoint.tensors.items():
         path = name.split(".")
-        if tensor.quantization and path[-2] in _SPLIT_BY_INPUT:
+        if (how := tensor.quantization) and path[-2] in _SPLIT_BY_INPUT:
             unit = checkpoint.shape.layers[int(path[1])].head_dim if path[-2] == "o_proj" else 1
-            for rank in range(degree):
-                units = share(tensor.shape[1] // unit, rank, degree)
-                if not group_within(tensor, range(units.start * unit, units.stop * unit)):
-                    return name
+            found.setdefault((tensor.shape, tensor.dtype, how.group, unit), (name, tensor, unit))
+    return list(found.values())
+
+
+def _miscut(kinds: list[_Kind], degree: int) -> str | None:
+    for name, tensor, unit in kinds:
+        for rank in range(degree):
+            units = share(tensor.shape[1] // unit, rank, degree)
+            if not group_within(tensor, range(units.start * unit, units.stop * unit)):
+                return name
     return None

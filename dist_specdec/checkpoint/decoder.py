@@ -3,19 +3,27 @@
 from dataclasses import replace
 from typing import Any
 
-from dist_specdec.checkpoint import gemma4, llama, qwen3
+from dist_specdec.checkpoint import deepseek, gemma4, llama, mistral_large_3, qwen3
 from dist_specdec.checkpoint.config import section
 from dist_specdec.checkpoint.files import Folder, match_tensors, naming
 from dist_specdec.spec.plan import Checkpoint
 from dist_specdec.spec.shapes import ModelShape
 
-FAMILIES = {"gemma4": gemma4, "gemma4_text": gemma4, "llama": llama, "qwen3": qwen3}
+FAMILIES = {
+    "deepseek_v3": deepseek,
+    "deepseek_v32": deepseek,
+    "gemma4": gemma4,
+    "gemma4_text": gemma4,
+    "llama": llama,
+    "mistral_large_3": mistral_large_3,
+    "qwen3": qwen3,
+}
 _HEAD = "this is a draft head, not a language model; pass it as the draft"
 
 
 def read_shape(folder: Folder) -> ModelShape:
     """From config.json alone, which costs no download of weights."""
-    raw = folder.json("config.json")
+    raw = folder.config()
     if any(raw.get(key) for key in ("speculators_model_type", "eagle_config", "draft_vocab_size")):
         raise folder.error(_HEAD)
     if (family := FAMILIES.get(str(raw.get("model_type")))) is None:
@@ -30,12 +38,13 @@ def read_shape(folder: Folder) -> ModelShape:
 
 
 def read_decoder(folder: Folder) -> Checkpoint:
-    raw, shape = folder.json("config.json"), read_shape(folder)
+    raw, shape = folder.config(), read_shape(folder)
     family = FAMILIES[shape.architecture]
     with naming(folder):
         text = section(raw, "text_config")
-    stored = folder.tensors()
-    if any(name.startswith("midlayer.") for name in stored):
+    drafting = _drafting_layers(raw, len(shape.layers))
+    stored = {name: t for name, t in folder.tensors().items() if not name.startswith(drafting)}
+    if any(name.startswith(("midlayer.", "eagle_linear.")) for name in stored):
         raise folder.error(_HEAD)
     if "lm_head.weight" in stored:  # fine-tuning can untie a head and leave the config as it was
         shape = replace(shape, tied_head=False)
@@ -54,6 +63,13 @@ def read_decoder(folder: Folder) -> Checkpoint:
         required_bos=bos[0] if bos and family.NEEDS_BOS else None,
         chat_template=family.chat_template(stop_ids),
     )
+
+
+def _drafting_layers(raw: dict[str, Any], depth: int) -> tuple[str, ...]:
+    """Some families store their multi-token-prediction modules as further layers."""
+    count = raw.get("num_nextn_predict_layers") or raw.get("num_mtp_layers")
+    extra = range(min(count, 1024) if type(count) is int else 0)
+    return tuple(f"model.layers.{depth + index}." for index in extra)
 
 
 def _ids(value: Any) -> list[int]:

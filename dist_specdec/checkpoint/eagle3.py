@@ -122,8 +122,9 @@ def _layers(config: HeadConfig) -> Shapes:
     if flags.eh_proj_before_attn:
         tensors["enorm.weight"] = (shape.hidden,)
         tensors["eh_proj.weight"] = (shape.hidden, 2 * shape.hidden)
+    attention = ("q_a_proj", "kv_a_proj", "o_proj") if shape.layers[0].latent else ("",)
     biased = {
-        ".self_attn.": config.attention_bias,
+        **{f".self_attn.{module}": config.attention_bias for module in attention},
         ".mlp.": config.mlp_bias,
         "eh_proj.": flags.eh_proj_bias,
     }

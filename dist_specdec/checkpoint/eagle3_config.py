@@ -6,7 +6,7 @@ from typing import Any, Literal
 
 from pydantic import BaseModel, PositiveInt
 
-from dist_specdec.checkpoint import llama, qwen3
+from dist_specdec.checkpoint import deepseek, llama, qwen3
 from dist_specdec.checkpoint.config import refuse_features, section
 from dist_specdec.checkpoint.heads import SpeculatorsSection
 from dist_specdec.errors import CheckpointError
@@ -67,8 +67,6 @@ class HeadConfig:
         refuse_features(merged, "use_mtp_layernorm", "parallel_drafting", "use_aux_norm")
         self.flags = validate(Flags, merged, CheckpointError, "config key")
         layer = dict(raw) if self.flat else dict(section(raw, _LAYER))
-        if layer.get("kv_lora_rank"):
-            raise CheckpointError("a head with MLA layers (kv_lora_rank) is not implemented")
         self.attention_bias = bool(layer.pop("attention_bias", False))
         self.mlp_bias = bool(layer.pop("mlp_bias", False))
         ropes = (layer, section(layer, "rope_parameters"), section(layer, "rope_scaling"))
@@ -77,6 +75,9 @@ class HeadConfig:
 
     def _read_shape(self, layer: dict[str, Any], names: Collection[str]) -> ModelShape:
         theta = _FLAT_THETA if self.flat else None
+        if layer.get("kv_lora_rank"):  # its MLPs are dense, whatever it says of experts
+            refuse_features(layer, "index_topk")
+            return deepseek.read_layers(layer, theta)
         normed = any(name.endswith("q_norm.weight") for name in names)
         kind = layer.get("model_type") or ("qwen3" if normed else "llama")
         if kind not in ("llama", "llama4_text", "qwen3"):

@@ -10,7 +10,7 @@ from typing import Any
 
 from safetensors import SafetensorError, safe_open
 
-from dist_specdec.checkpoint import compressed_tensors, executorch, pickled
+from dist_specdec.checkpoint import compressed_tensors, executorch, mistral_layout, pickled
 from dist_specdec.checkpoint.parts import FLOATS, refuse_foreign
 from dist_specdec.errors import CheckpointError
 from dist_specdec.spec.plan import StoredTensor
@@ -20,8 +20,7 @@ TENSOR_NAMES = "stored tensor names"  # a key of `Folder.signs`
 
 _HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 _SMALL_FILES = ["config.json", "generation_config.json", "tokenizer*.json", "chat_template.jinja"]
-_INDEX = "model.safetensors.index.json"
-_WEIGHT_FILES = ["model*.safetensors", _INDEX]
+_SMALL_FILES += [mistral_layout.PARAMS]
 _DTYPES = {"float32": "F32", "float16": "F16"}
 
 
@@ -40,6 +39,10 @@ class Folder:
             raise CheckpointError(f"{source} is neither a checkpoint folder nor a hub id")
         self.source = source if self._on_hub else str(local.absolute())
         self.path = self._download(_SMALL_FILES) if self._on_hub else local.absolute()
+        has = [(self.path / name).exists() for name in ("config.json", mistral_layout.PARAMS)]
+        self._mistral = has == [False, True]
+        self._stem = mistral_layout.WEIGHTS if self._mistral else "model"
+        self._index = f"{self._stem}.safetensors.index.json"
 
     def error(self, problem: str) -> CheckpointError:
         return CheckpointError(f"{self.source}: {problem}")
@@ -57,18 +60,25 @@ class Folder:
             raise self.error(f"{name} must hold a JSON object")
         return value
 
+    def config(self) -> dict[str, Any]:
+        """config.json, or what it would say of a checkpoint in Mistral's layout."""
+        if not self._mistral:
+            return self.json("config.json")
+        params = self.json(mistral_layout.PARAMS)
+        with naming(self):
+            return mistral_layout.config(params)
+
     def signs(self) -> dict[str, Any]:
         """What a drafter is recognised by: config.json, and the tensors' names."""
-        return self.json("config.json") | {TENSOR_NAMES: list(self.tensors())}
+        return self.config() | {TENSOR_NAMES: list(self.tensors())}
 
     @cached_property
     def weights_path(self) -> Path:
         """The folder of the safetensors files."""
+        patterns = [f"{self._stem}*.safetensors", self._index]
         if self._on_hub:
-            self.path = self._download(_SMALL_FILES + _WEIGHT_FILES)
-        if not self._pickles or any(
-            file for each in _WEIGHT_FILES for file in self.path.glob(each)
-        ):
+            self.path = self._download(_SMALL_FILES + patterns)
+        if not self._pickles or any(file for each in patterns for file in self.path.glob(each)):
             return self.path
         if self._on_hub:
             self.path = self._download([*_SMALL_FILES, pickled.NAME])
@@ -80,20 +90,22 @@ class Folder:
         """Every tensor by its stored name, from the files' headers.
 
         The parts of a quantized matrix come as one tensor, under the name it had when plain.
+        Mistral's names are given as transformers'.
         """
         config = self.quantization()
         if self.random:
             return {}
         folder = self.weights_path  # which fetches the index too
-        files = self.json(_INDEX, required=False).get("weight_map", {})
+        files = self.json(self._index, required=False).get("weight_map", {})
         if not (isinstance(files, dict) and all(isinstance(each, str) for each in files.values())):
-            raise self.error(f"{_INDEX} must have a weight_map from tensor names to file names")
-        names = sorted(set(files.values())) or ["model.safetensors"]
+            raise self.error(f"{self._index} must have a weight_map from tensor names to file names")
+        names = sorted(set(files.values())) or [f"{self._stem}.safetensors"]
         found: dict[str, StoredTensor] = {}
         headers = [self._header(folder, name) for name in names]
         for tensors, _ in headers:
             for tensor in tensors:
-                if found.setdefault(tensor.name, tensor) is not tensor:
+                key = mistral_layout.tensor_name(tensor.name) if self._mistral else tensor.name
+                if key and found.setdefault(key, tensor) is not tensor:
                     raise self.error(f"tensor {tensor.name} is stored twice")
         with naming(self):
             refuse_foreign(found)
@@ -106,7 +118,7 @@ class Folder:
 
     def quantization(self) -> compressed_tensors.Config | None:
         """What config.json says of it. A scheme that is not implemented is refused."""
-        raw = self.json("config.json")
+        raw = self.config()
         with naming(self):
             return compressed_tensors.read_config(raw)
 
@@ -184,7 +196,7 @@ def _stand_ins(
     folder: Folder, expected: Shapes, rename: Callable[[str], str | None], integers: tuple[str, ...]
 ) -> dict[str, StoredTensor]:
     """Named as transformers would store them, since that is what a quantization config matches."""
-    raw, config = folder.json("config.json"), folder.quantization()
+    raw, config = folder.config(), folder.quantization()
     dtype = _DTYPES.get(str(raw.get("dtype") or raw.get("torch_dtype")), "BF16")
     prefix = "model.language_model." if "text_config" in raw else "model."
     made = {}

@@ -58,7 +58,8 @@ class SpeculatorsSection(BaseModel):
                 f"{another}: it expects hidden size {hidden} and vocabulary {vocab}, "
                 f"and this target has {target.hidden} and {target.vocab}"
             )
-        kin = tuple(key for key, own in FAMILIES.items() if own is FAMILIES[target.architecture])
+        family = FAMILIES[target.architecture]
+        kin = tuple(key.replace("_", "") for key, own in FAMILIES.items() if own is family)
         for name in self.verifier.architectures or ():
             if not name.lower().startswith(kin):
                 raise CheckpointError(

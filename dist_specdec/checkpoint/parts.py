@@ -7,13 +7,15 @@ from dist_specdec.spec.plan import StoredTensor
 
 FLOATS = ("BF16", "F16", "F32")
 GROUP_STEP = 16  # the kernels take groups of a multiple of this many inputs
-SUPPORTED = "supported: ExecuTorch's INT4/INT8 directory, and compressed-tensors W4A16 and FP8"
+SUPPORTED = (
+    "supported: ExecuTorch's INT4/INT8 directory, compressed-tensors W4A16 and FP8, "
+    "and quant_method fp8"
+)
 
 _FOREIGN = {  # by the end of a tensor's name
     (".qweight", ".qzeros"): "GPTQ or AWQ",
     (".absmax", ".SCB"): "bitsandbytes",
     (".weight_global_scale", ".weight_scale_2"): "NVFP4",
-    (".weight_scale_inv",): "transformers' fine-grained FP8",
     (".W_q",): "HQQ's own format",
     ("g_idx",): "activation ordering (g_idx)",
     ("act_pre_scale",): "activation smoothing (act_pre_scale)",

@@ -5,7 +5,15 @@ from typing import Any
 
 from pydantic import PositiveInt
 
-from dist_specdec.checkpoint import assistant, dflash, draft_model, eagle3, external, pard
+from dist_specdec.checkpoint import (
+    assistant,
+    dflash,
+    draft_model,
+    eagle3,
+    external,
+    mistral_eagle,
+    pard,
+)
 from dist_specdec.checkpoint.cuts import check_cuts
 from dist_specdec.checkpoint.decoder import read_decoder, read_shape
 from dist_specdec.checkpoint.files import Folder
@@ -21,6 +29,7 @@ from dist_specdec.spec.validation import Settings, unknown, validate
 METHODS = {
     "assistant": assistant,
     "dflash": dflash,
+    "eagle": mistral_eagle,
     "eagle3": eagle3,
     "pard": pard,
     "model": draft_model,

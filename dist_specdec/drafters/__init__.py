@@ -17,6 +17,7 @@ from dist_specdec.spec.plan import Draft
 DRAFTERS: dict[str, Callable[[Shard, Draft, KvCache, int], Drafter]] = {
     "assistant": Assistant,
     "dflash": DFlash,
+    "eagle": Eagle3,
     "eagle3": Eagle3,
     "external": External,
     "model": ModelDrafter,

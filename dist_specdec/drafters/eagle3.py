@@ -68,7 +68,8 @@ class Eagle3(ChainDrafter):
         projects = "fc.weight" in shard.weights
         self._project = _Projection(shard, len(draft.taps), shape.eps) if projects else None
         self._embedding_norm = _norm_if_stored(shard, "enorm", shape.eps)
-        if self._embedding_norm:  # whole on every rank, since a pass cannot slice its inputs
+        self._mix = None
+        if "eh_proj.weight" in shard.weights:  # whole on every rank: a pass cannot slice its inputs
             self._mix = ColumnParallel(shard, {"eh_proj": range(shape.hidden)})
         self._layers = [_Layer(shard, draft, index) for index in range(len(shape.layers))]
         self._rotary = Rotary(shard, shape.layers[0].rope)
@@ -93,8 +94,9 @@ class Eagle3(ChainDrafter):
         """
         batch = Batch(data)
         embedded, rotation = self._vocabulary.embed(batch.tokens), self._rotary(batch)
-        if self._embedding_norm:
-            state = self._mix(self._kernels.concat([self._embedding_norm(embedded), state]))
+        if self._mix:
+            first = self._embedding_norm(embedded) if self._embedding_norm else embedded
+            state = self._mix(self._kernels.concat([first, state]))
         for layer, kv in zip(self._layers, self._kv, strict=True):
             residual, inputs = layer.begin(state, embedded)
             if keys_only and layer is self._layers[-1]:

@@ -64,7 +64,10 @@ class Heads:
 
 @dataclass(frozen=True)
 class PagedKv:
-    """The pool has the engine's dtype, or float8_e4m3fn: unscaled, and saturating at 448."""
+    """The pool has the engine's dtype, or float8_e4m3fn: unscaled, and saturating at 448.
+
+    A layer with latent attention has a pool of its own form: see `latent`.
+    """
 
     pool: Tensor  # [pages, kv heads, 2, PAGE x head_dim]; the backend arranges the last dimension
     table: Tensor  # int32 [slots, pages per sequence]

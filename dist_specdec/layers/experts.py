@@ -41,10 +41,13 @@ class Experts:
         self._kernels, self._group = shard.kernels, shard.group
         mlp = GatedMlp if shape.gated else SquaredReluMlp
         self._router = Router(shard, f"{module}.gate", shape)
+        before = shard.kernels.weight_bytes
         self._routed = [
             mlp(shard, f"{module}.experts.{index}", model, shape.intermediate)
             for index in range(shape.count)
         ]
+        idle = 1 - shape.chosen / shape.count  # the share that a pass of one row does not read
+        shard.kernels.weight_bytes -= round(idle * (shard.kernels.weight_bytes - before))
         self._shared = self._narrow = self._widen = None
         if shape.shared:
             self._shared = mlp(shard, f"{module}.shared_experts", model, shape.shared)

@@ -5,6 +5,7 @@ from torch import Tensor
 from dist_specdec.kernels.interface import Batch, PagedKv
 from dist_specdec.layers.attention import Attention
 from dist_specdec.layers.experts import Experts
+from dist_specdec.layers.latent_attention import LatentAttention
 from dist_specdec.layers.linear import GatedMlp
 from dist_specdec.layers.norm import RmsNorm
 from dist_specdec.layers.shard import Shard
@@ -17,7 +18,11 @@ class LlamaLayer:
         """Layer `index` of the shape, whose tensors lie under `name`, or else `layers.{index}`."""
         name, self._add = name or f"layers.{index}", shard.kernels.add
         self.input_norm = RmsNorm(shard, f"{name}.input_layernorm", shape.eps)
-        self.attention = Attention(shard, f"{name}.self_attn", shape.layers[index], shape.eps)
+        self.attention = (
+            LatentAttention(shard, f"{name}.self_attn", layer)
+            if (layer := shape.layers[index]).latent
+            else Attention(shard, f"{name}.self_attn", layer, shape.eps)
+        )
         self._mlp_norm = RmsNorm(shard, f"{name}.post_attention_layernorm", shape.eps)
         self._mlp = (
             Experts(shard, f"{name}.mlp", shape, experts)

@@ -3,9 +3,10 @@
 from bisect import bisect_right
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from math import prod
 
 from dist_specdec.errors import ConfigError
-from dist_specdec.spec.shapes import ModelShape
+from dist_specdec.spec.shapes import AttentionShape, ModelShape
 from dist_specdec.spec.sharding import head_share
 
 PAGE = 16  # rows in a page
@@ -41,6 +42,13 @@ class CacheGroup:
         return min(pages_for(length), pages_for(self.window - 1 + self.in_flight) + 1)
 
 
+def page_shape(layer: AttentionShape, rank: int, size: int) -> tuple[int, ...]:
+    """Of one page of one layer, on one of `size` ranks."""
+    if layer.latent:
+        return PAGE, layer.latent.width
+    return len(head_share(layer, rank, size)[1]), 2, PAGE * layer.head_dim
+
+
 def declare_groups(
     shape: ModelShape, ranks: range, item_bytes: int, in_flight: int, draft: bool, lookahead: int
 ) -> list[CacheGroup]:
@@ -48,10 +56,7 @@ def declare_groups(
     for window in dict.fromkeys(layer.window for layer in cached):
         layers = [layer for layer in cached if layer.window == window]
         page_bytes = {
-            rank: 2
-            * PAGE
-            * item_bytes
-            * sum(len(head_share(layer, index, len(ranks))[1]) * layer.head_dim for layer in layers)
+            rank: item_bytes * sum(prod(page_shape(layer, index, len(ranks))) for layer in layers)
             for index, rank in enumerate(ranks)
         }
         groups.append(CacheGroup(draft, window, page_bytes, in_flight, lookahead))

@@ -8,40 +8,58 @@ from pydantic import ByteSize
 
 from dist_specdec.spec.caches import size_pools
 from dist_specdec.spec.options import MAX_CHAIN
-from dist_specdec.spec.plan import Checkpoint, Plan
+from dist_specdec.spec.plan import Checkpoint, Plan, StoredTensor
+from dist_specdec.spec.shapes import ModelShape
 from dist_specdec.spec.sharding import head_share, share
 
 _LIBRARIES = 2 << 30  # NCCL's buffers, graphs and the kernels' scratch
 _KV_SHARE = 0.95  # of what is left; the rest is for fragmentation
 _EMBEDDING = "embed_tokens.weight"
-_REPLICATED = ("pre_projection.weight", "post_projection.weight")
+_REPLICATED = (  # modules that are whole on every rank
+    *("pre_projection", "post_projection", "eh_proj"),
+    *("q_a_proj", "kv_a_proj_with_mqa", "wq_b", "wk", "weights_proj"),
+    *("gate", "fc1_latent_proj", "fc2_latent_proj"),
+)
+_IN_FP32 = ("gate", "kv_b_proj")  # whatever the files and the engine have
 
 
-def shard_bytes(
-    checkpoint: Checkpoint, dtype: str, rank: int, size: int, read_in_a_pass: bool = False
-) -> int:
-    """A rank's weights, before any packing that a backend does.
+def shard_bytes(checkpoint: Checkpoint, dtype: str, rank: int, size: int, rows: int = 0) -> int:
+    """A rank's weights, before any packing that a backend does; or what a pass of `rows` reads.
 
-    A pass reads all of them but the embedding, unless that is the head too.
+    A pass reads the embedding only if that is the head too, and only the experts that its rows
+    choose. They are taken to choose independently.
     """
-    shape, total = checkpoint.shape, 0.0
+    shape, total, experts = checkpoint.shape, 0.0, 0.0
+    if routed := next(filter(None, shape.experts), None):
+        experts = routed.count * (1 - (1 - routed.chosen / routed.count) ** rows if rows else 1)
     for name, tensor in checkpoint.tensors.items():
-        if read_in_a_pass and name == _EMBEDDING and not shape.tied_head:
-            continue
-        if len(tensor.shape) < 2:
-            total += 4 * math.prod(tensor.shape)
-            continue
-        part = len(share(tensor.shape[0], rank, size)) / tensor.shape[0]
-        if name in _REPLICATED:
-            part = 1
-        elif ".self_attn." in name:
-            layer = shape.layers[int(name.split(".")[1])]
-            queries, kv = head_share(layer, rank, size)
-            keyed = name.endswith(("k_proj.weight", "v_proj.weight"))
-            part = len(kv) / layer.kv_heads if keyed else len(queries) / layer.heads
-        item = 4 if dtype == "float32" else 2
-        total += part * (tensor.nbytes if tensor.quantization else item * math.prod(tensor.shape))
+        if ".experts." in name:  # they are alike, so the first stands for all
+            if ".experts.0." in name:
+                total += experts * _held(shape, name, tensor, dtype, rank, size)
+        elif not (rows and name == _EMBEDDING and not shape.tied_head):
+            total += _held(shape, name, tensor, dtype, rank, size)
     return round(total)
+
+
+def _held(
+    shape: ModelShape, name: str, tensor: StoredTensor, dtype: str, rank: int, size: int
+) -> float:
+    values = math.prod(tensor.shape)
+    if len(tensor.shape) < 2:
+        return 4 * values
+    path = name.split(".")
+    module, part = path[-2], len(share(tensor.shape[0], rank, size)) / tensor.shape[0]
+    if module in _REPLICATED:
+        part = 1
+    elif "self_attn" in path:
+        layer = shape.layers[int(path[1])]
+        queries, kv = head_share(layer, rank, size)
+        keyed = module in ("k_proj", "v_proj")
+        part = len(kv) / layer.kv_heads if keyed else len(queries) / layer.heads
+    if module in _IN_FP32:
+        return part * 4 * values
+    item = 4 if dtype == "float32" else 2
+    return part * (tensor.nbytes if tensor.quantization else item * values)
 
 
 def weight_bytes(plan: Plan, rank: int, draft: bool) -> int:

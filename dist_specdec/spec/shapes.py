@@ -15,6 +15,33 @@ class Rope:
 
 
 @dataclass(frozen=True)
+class IndexerShape:
+    heads: int
+    head_dim: int
+    chosen: int  # the keys that a query attends to
+
+
+@dataclass(frozen=True)
+class LatentShape:
+    """Every head's keys and values come from one latent, and its turning part from one key."""
+
+    rank: int
+    query_rank: int | None
+    nope_dim: int  # of a query or key, the part that RoPE leaves alone
+    rope_dim: int
+    interleaved: bool  # RoPE's pairs are adjacent
+    indexer: IndexerShape | None = None
+    # Queries grow by 1 + growth x ln(1 + position // growth_period).
+    growth: float = 0.0
+    growth_period: int = 1
+
+    @property
+    def width(self) -> int:
+        """Of a token's row in the cache: the latent, the turning key, and the indexer's key."""
+        return self.rank + self.rope_dim + (self.indexer.head_dim if self.indexer else 0)
+
+
+@dataclass(frozen=True)
 class AttentionShape:
     heads: int
     kv_heads: int
@@ -26,6 +53,7 @@ class AttentionShape:
     value_norm: bool = False  # and of V, without a weight
     values_from_keys: bool = False  # no v_proj: V starts as the raw k_proj output
     borrows: int | None = None  # no K or V of its own: it reads this target layer's cache
+    latent: LatentShape | None = None  # then there is one KV head, and `head_dim` is the values'
 
 
 @dataclass(frozen=True)
@@ -66,7 +94,7 @@ class ModelShape:
     @property
     def replayable(self) -> bool:
         """Whether a pass is kernel calls alone, the same for any values, and so can be recorded."""
-        return not any(self.experts)
+        return not any(self.experts) and not any(layer.latent for layer in self.layers)
 
     @property
     def borrows_kv(self) -> bool:

@@ -117,7 +117,7 @@ def test_a_cut_that_cannot_be_served_names_the_degrees_that_can(written):
     [
         *(
             ("quantization_config.quant_method", method, method)
-            for method in ("gptq", "awq", "bitsandbytes", "torchao", "fp8")
+            for method in ("gptq", "awq", "bitsandbytes", "torchao")
         ),
         ("quantization_config", {"quant_method": "modelopt", "quant_algo": "NVFP4"}, "NVFP4"),
         ("quantization_config", "int4", "JSON object"),

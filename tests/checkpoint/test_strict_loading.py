@@ -144,7 +144,7 @@ def test_a_llama_config_that_would_be_misread_is_refused(
         ("transformer_layer_config.num_hidden_layers", 2, "missing tensor layers.1"),
         ("transformer_layer_config.model_type", "qwen3", "q_norm"),
         ("transformer_layer_config.model_type", "gemma4_text", "gemma4_text"),
-        ("transformer_layer_config.kv_lora_rank", 512, "MLA"),
+        ("transformer_layer_config.kv_lora_rank", 512, "qk_nope_head_dim"),
         ("transformer_layer_config.attention_bias", True, "q_proj.bias"),
         ("transformer_layer_config.layer_types", ["sliding_attention"], None),
         ("transformer_layer_config.rope_parameters", DROP, "rope_theta"),
