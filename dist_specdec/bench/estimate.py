@@ -3,7 +3,6 @@
 from dataclasses import dataclass
 
 from dist_specdec.errors import ConfigError
-from dist_specdec.spec.caches import pages_for
 from dist_specdec.spec.memory import (
     gib,
     kv_bytes,
@@ -57,7 +56,7 @@ def estimate(plan: Plan, memory: int, bandwidth: float, context: int) -> Estimat
 
     context = min(context, plan.max_seq_len)
     # A decoding sequence holds its window and the page that it writes.
-    held = [pages_for(context) - group.first_needed(context) for group in plan.groups]
+    held = [group.covering(context) - group.first_needed(context) for group in plan.groups]
     batch = min(group.pages // pages for group, pages in zip(plan.groups, held, strict=True))
 
     def seconds(draft: bool, rows: int = 1) -> float:
@@ -72,6 +71,7 @@ def estimate(plan: Plan, memory: int, bandwidth: float, context: int) -> Estimat
     chain = plan.options.chain if plan.draft else 0
     if chain == "auto":
         chain = plan.draft.suggested_chain if plan.draft else 0
+    passes = 1 if plan.draft and plan.draft.parallel else chain
     return Estimate(
         _ranks(plan),
         fits=True,
@@ -80,7 +80,7 @@ def estimate(plan: Plan, memory: int, bandwidth: float, context: int) -> Estimat
         batch=min(batch, plan.options.max_batch),
         plain_tokens_per_s=1 / seconds(False),
         chain=chain,
-        rounds_per_s=1 / (seconds(False, 1 + chain) + chain * seconds(True)) if chain else 0.0,
+        rounds_per_s=1 / (seconds(False, 1 + chain) + passes * seconds(True)) if chain else 0.0,
     )
 
 

@@ -10,7 +10,7 @@ from dist_specdec.kernels.interface import Kernels, PagedKv
 from dist_specdec.kernels.transfer import upload
 from dist_specdec.parallel.group import Group
 from dist_specdec.protocol import NewPages
-from dist_specdec.spec.caches import BUCKETS, page_shape, pages_for
+from dist_specdec.spec.caches import BUCKETS, page_shape, pages_for, state_words
 from dist_specdec.spec.plan import Plan
 
 
@@ -27,7 +27,7 @@ class KvCache:
         """`lent` has the target's layers on this rank, for a drafter that borrows some."""
         shape = (plan.draft.checkpoint if draft and plan.draft else plan.target).shape
         table_size = plan.options.max_batch + 2, pages_for(max(plan.max_seq_len, BUCKETS[-1]))
-        own = {g.window: index for index, g in enumerate(plan.groups) if g.draft == draft}
+        own = {(g.window, g.per_request): n for n, g in enumerate(plan.groups) if g.draft == draft}
         self._tables = {
             index: torch.zeros(table_size, dtype=torch.int32, device=kernels.device)
             for index in own.values()
@@ -36,13 +36,22 @@ class KvCache:
             table[-2:] = plan.groups[index].pages
         dtype = torch.float8_e4m3fn if plan.options.kv_cache_dtype == "float8" else kernels.dtype
         self.layers: list[PagedKv] = []
-        for layer in shape.layers:
+
+        def paged(index: int, page: tuple[int, ...], dtype: torch.dtype) -> PagedKv:
+            size = plan.groups[index].pages + 1, *page
+            return PagedKv(_pool(size, dtype, kernels.device), self._tables[index])
+
+        for number, layer in enumerate(shape.layers):
             if layer.borrows is not None:
                 self.layers.append(lent[layer.borrows])
-                continue
-            index = own[layer.window]
-            size = plan.groups[index].pages + 1, *page_shape(layer, group.rank, group.size)
-            self.layers.append(PagedKv(_pool(size, dtype, kernels.device), self._tables[index]))
+            elif shape.attends(number):
+                page = page_shape(layer, group.rank, group.size)
+                self.layers.append(paged(own[layer.window, False], page, dtype))
+            elif mamba := shape.mamba_at(number):
+                words = state_words(mamba, group.rank, group.size)
+                self.layers.append(paged(own[None, True], (words,), torch.float32))
+            else:  # an MLP keeps nothing
+                self.layers.append(PagedKv(torch.empty(0), torch.empty(0)))
 
     def assign(self, update: NewPages) -> None:
         if (table := self._tables.get(update.group)) is not None:

@@ -3,19 +3,32 @@
 from dataclasses import replace
 from typing import Any
 
-from dist_specdec.checkpoint import deepseek, gemma4, llama, mistral_large_3, qwen3
+from dist_specdec.checkpoint import (
+    deepseek,
+    exaone_moe,
+    gemma4,
+    glm4_moe,
+    llama,
+    mistral_large_3,
+    nemotron_h,
+    qwen3,
+)
 from dist_specdec.checkpoint.config import section
 from dist_specdec.checkpoint.files import Folder, match_tensors, naming
-from dist_specdec.spec.plan import Checkpoint
+from dist_specdec.checkpoint.mtp_layout import Modules
+from dist_specdec.spec.plan import Checkpoint, StoredTensor
 from dist_specdec.spec.shapes import ModelShape
 
 FAMILIES = {
     "deepseek_v3": deepseek,
     "deepseek_v32": deepseek,
+    "exaone_moe": exaone_moe,
     "gemma4": gemma4,
     "gemma4_text": gemma4,
+    "glm4_moe": glm4_moe,
     "llama": llama,
     "mistral_large_3": mistral_large_3,
+    "nemotron_h": nemotron_h,
     "qwen3": qwen3,
 }
 _HEAD = "this is a draft head, not a language model; pass it as the draft"
@@ -41,9 +54,9 @@ def read_decoder(folder: Folder) -> Checkpoint:
     raw, shape = folder.config(), read_shape(folder)
     family = FAMILIES[shape.architecture]
     with naming(folder):
-        text = section(raw, "text_config")
-    drafting = _drafting_layers(raw, len(shape.layers))
-    stored = {name: t for name, t in folder.tensors().items() if not name.startswith(drafting)}
+        text, modules = section(raw, "text_config"), Modules(raw, shape)
+    everything = folder.tensors()
+    stored = {name: tensor for name, tensor in everything.items() if not modules.owns(name)}
     if any(name.startswith(("midlayer.", "eagle_linear.")) for name in stored):
         raise folder.error(_HEAD)
     if "lm_head.weight" in stored:  # fine-tuning can untie a head and leave the config as it was
@@ -56,20 +69,22 @@ def read_decoder(folder: Folder) -> Checkpoint:
     ]
     stop_ids = frozenset(token for each in configs for token in _ids(each.get("eos_token_id")))
     bos = [token for config in configs for token in _ids(config.get("bos_token_id"))]
+    tensors = match_tensors(folder, stored, family.tensors(shape), family.rename)
     return Checkpoint(
         shape=shape,
-        tensors=match_tensors(folder, stored, family.tensors(shape), family.rename),
+        tensors=order_rows(shape, tensors),
         stop_ids=stop_ids,
         required_bos=bos[0] if bos and family.NEEDS_BOS else None,
         chat_template=family.chat_template(stop_ids),
+        has_drafter=len(stored) < len(everything),
     )
 
 
-def _drafting_layers(raw: dict[str, Any], depth: int) -> tuple[str, ...]:
-    """Some families store their multi-token-prediction modules as further layers."""
-    count = raw.get("num_nextn_predict_layers") or raw.get("num_mtp_layers")
-    extra = range(min(count, 1024) if type(count) is int else 0)
-    return tuple(f"model.layers.{depth + index}." for index in extra)
+def order_rows(shape: ModelShape, tensors: dict[str, StoredTensor]) -> dict[str, StoredTensor]:
+    """A family has a `row_order` if its heads' features lie in another order than the kernels'."""
+    if (order := getattr(FAMILIES[shape.architecture], "row_order", None)) is None:
+        return tensors
+    return {name: replace(each, row_order=order(shape, name)) for name, each in tensors.items()}
 
 
 def _ids(value: Any) -> list[int]:

@@ -1,5 +1,6 @@
 """From options to a checked plan, before anything is started."""
 
+import logging
 from dataclasses import replace
 from typing import Any
 
@@ -12,6 +13,7 @@ from dist_specdec.checkpoint import (
     eagle3,
     external,
     mistral_eagle,
+    mtp,
     pard,
 )
 from dist_specdec.checkpoint.cuts import check_cuts
@@ -26,6 +28,8 @@ from dist_specdec.spec.shapes import ModelShape
 from dist_specdec.spec.sharding import Placement
 from dist_specdec.spec.validation import Settings, unknown, validate
 
+log = logging.getLogger(__name__)
+
 METHODS = {
     "assistant": assistant,
     "dflash": dflash,
@@ -39,7 +43,7 @@ _STAND_ALONE = {"pard", "model"}  # either can be forced on the other's checkpoi
 
 def make_plan(options: Options, needs_tokenizer: bool = True) -> Plan:
     if (
-        options.method not in (known := ["auto", "none", "suffix", *METHODS])
+        options.method not in (known := ["auto", "none", "mtp", "suffix", *METHODS])
         and not options.external
     ):
         raise ConfigError(unknown("method", options.method, known))
@@ -55,8 +59,12 @@ def make_plan(options: Options, needs_tokenizer: bool = True) -> Plan:
     target, draft = read_decoder(folder), None
     own = dict(options.draft_option)
     min_match = _min_match(options, own)
+    if target.has_drafter and options.method != "mtp":
+        log.info("Skipping the target's MTP modules; --method mtp drafts with them")
     if options.external:
         draft = external.read(options, target, own)
+    elif options.method == "mtp":
+        draft = mtp.read(folder, target, own, options.chain)
     elif draft_folder:
         draft = _read_draft(draft_folder, target, options.method, own)
         if tokenizer and has_tokenizer(draft_folder):
@@ -119,10 +127,12 @@ def lay_out(options: Options, target: Checkpoint, draft: Draft | None, tokenizer
                 f"method {draft.method!r} reads the target's KV cache, so it runs on the target's "
                 f"ranks only; use draft_placement colocated, and draft_tp {options.tp} or unset"
             )
+        if shape.mamba:  # its state can be taken back within the last pass only
+            raise ConfigError("a drafter with Mamba layers is not implemented")
         in_flight = draft_budget + MAX_CHAIN + draft.block
-        groups += declare_groups(
-            shape, placement.draft, item_bytes, in_flight, True, draft.lookahead
-        )
+        lookahead = draft.lookahead + draft.rewrites
+        drafting = declare_groups(shape, placement.draft, item_bytes, in_flight, True, lookahead)
+        groups += [replace(group, rewrites=draft.rewrites) for group in drafting]
     groups, max_seq_len = size_pools(
         groups,
         options.kv_cache_memory,
@@ -153,6 +163,11 @@ def _check_target(options: Options, shape: ModelShape) -> None:
 
 
 def _check_degree(option: str, degree: int, shape: ModelShape) -> None:
+    if shape.mamba and degree > (groups := shape.mamba.groups):
+        raise ConfigError(
+            f"{option} is {degree}, but that model has {groups} groups of Mamba heads "
+            f"and every rank needs one; set {option} to {groups} or less"
+        )
     heads = min((layer.heads for layer in shape.layers), default=degree)
     if degree > heads:
         raise ConfigError(

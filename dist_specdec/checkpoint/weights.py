@@ -40,7 +40,7 @@ class Weights:
         else:
             part = self._own(self._view(stored, *spans), dtype)
         self._on_read(stored)
-        return part
+        return part[_ordered(stored, len(part))] if stored.row_order else part
 
     def matrix(self, name: str, dtype: torch.dtype, *spans: range) -> Tensor | Quantized:
         """Like `read`, but a quantized matrix stays as it is."""
@@ -60,7 +60,8 @@ class Weights:
             repeated = [start // how.group - groups.start for start in starts]
             scales, zeros = scales[:, repeated], None if zeros is None else zeros[:, repeated]
         self._on_read(stored)
-        return Quantized(codes, scales, zeros, group)
+        matrix = Quantized(codes, scales, zeros, group)
+        return matrix[_ordered(stored, len(rows))] if stored.row_order else matrix
 
     def _parts(
         self, stored: StoredTensor, rows: range, inputs: range, groups: range
@@ -108,6 +109,11 @@ class Weights:
         if stored.source not in self._folders:  # another host planned this, with its own hub cache
             self._folders[stored.source] = Folder(stored.source, pickles=True).weights_path
         return self._folders[stored.source] / stored.file.name
+
+
+def _ordered(stored: StoredTensor, rows: int) -> Tensor:
+    """For a slice that is cut between runs of `row_order`, as heads are."""
+    return torch.arange(rows).view(-1, len(stored.row_order))[:, stored.row_order].flatten()
 
 
 def _complete(stored: StoredTensor, spans: tuple[range, ...]) -> tuple[range, ...]:

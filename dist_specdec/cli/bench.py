@@ -100,7 +100,7 @@ def _drafters(options: Options, drafts: list[str] | None) -> dict[str, Values]:
     found: dict[str, Values] = {}
     sources: list[str | None] = [*drafts] if drafts else [options.draft]
     for draft in sources:
-        name = draft or (options.method if options.external else "suffix")
+        name = draft or (options.method if options.draft_ranks else "suffix")
         found[name] = {"draft": draft}
         if options.boost and options.draft_ranks:
             found[name] |= {"boost": False, "draft_option": plain}

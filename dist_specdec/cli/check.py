@@ -85,7 +85,9 @@ def _requests(prompts: Path | None, params: Values, count: int) -> list[tuple[st
 def _plans(options: Options) -> list[Plan]:
     """The drafter as configured and then rewired, without the booster, whose drafts are not its."""
     if not options.draft_ranks or options.chain == 0:
-        raise ConfigError("there is nothing to check: set --draft, and a chain other than 0")
+        raise ConfigError(
+            "there is nothing to check: set --draft or --method mtp, and a chain other than 0"
+        )
     own = {
         k: v for k, v in options.draft_option.items() if not (options.boost and k == "min_match")
     }

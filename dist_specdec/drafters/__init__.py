@@ -9,6 +9,7 @@ from dist_specdec.drafters.dflash import DFlash
 from dist_specdec.drafters.eagle3 import Eagle3
 from dist_specdec.drafters.external import External
 from dist_specdec.drafters.model import ModelDrafter
+from dist_specdec.drafters.mtp import load_mtp
 from dist_specdec.drafters.pard import Pard
 from dist_specdec.layers.shard import Shard
 from dist_specdec.spec.plan import Draft
@@ -21,5 +22,6 @@ DRAFTERS: dict[str, Callable[[Shard, Draft, KvCache, int], Drafter]] = {
     "eagle3": Eagle3,
     "external": External,
     "model": ModelDrafter,
+    "mtp": load_mtp,
     "pard": Pard,
 }

@@ -31,7 +31,8 @@ class Sequence:
         self.match: tuple[int, list[int]] = (0, [])  # its length, and what followed it
 
         gapless = self.drafting and plan.draft and plan.draft.needs_every_tap
-        keys = PageKeys(self.tokens) if plan.options.prefix_cache and not gapless else None
+        shares = not (gapless or any(group.per_request for group in plan.groups))
+        keys = PageKeys(self.tokens) if plan.options.prefix_cache and shares else None
         self.tables = [
             BlockTable(index, group, pools[index], keys)
             for index, group in enumerate(plan.groups)

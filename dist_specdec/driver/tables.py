@@ -6,7 +6,7 @@ from collections.abc import Hashable, Sequence
 
 from dist_specdec.driver.pages import PagePool
 from dist_specdec.protocol import NewPages
-from dist_specdec.spec.caches import PAGE, CacheGroup, pages_for
+from dist_specdec.spec.caches import PAGE, CacheGroup
 
 
 class PageKeys:
@@ -54,7 +54,7 @@ class BlockTable:
         self._published = count
 
     def lacks(self, rows: int) -> int:
-        return max(0, pages_for(rows) - len(self.pages))
+        return max(0, self.group.covering(rows) - len(self.pages))
 
     def grow(self, rows: int, slot: int) -> list[NewPages]:
         """Make room for `rows` rows, and return what the ranks have yet to hear."""
@@ -64,15 +64,19 @@ class BlockTable:
         return [NewPages(self.index, slot, first, fresh)] if fresh else []
 
     def commit(self, length: int) -> None:
-        """Rows below `length` are final. Only they move the window: a rejection evicts nothing."""
+        """Keep the rows below `length`.
+
+        Only final rows are published or move the window, so a rejection evicts nothing.
+        """
+        final = max(0, length - self.group.rewrites)
         if self._keys:
-            for index in range(self._published, length // PAGE):
+            for index in range(self._published, final // PAGE):
                 self.pool.publish(self.pages[index], self._key(index))
                 self._published = index + 1
-        while len(self.pages) > pages_for(length):
+        while len(self.pages) > self.group.covering(length):
             self.pool.release(self.pages.pop())
         self._announced = min(self._announced, len(self.pages))
-        for index in range(self.first, self.group.first_needed(length)):
+        for index in range(self.first, self.group.first_needed(final)):
             self.pool.release(self.pages[index])
             self.first = index + 1
 

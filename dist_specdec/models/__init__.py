@@ -3,12 +3,16 @@
 from dist_specdec.models.decoder import Decoder
 from dist_specdec.models.gemma4 import Gemma4
 from dist_specdec.models.llama import Llama
+from dist_specdec.models.nemotron_h import NemotronH
 
 ARCHITECTURES: dict[str, type[Decoder]] = {
     "deepseek_v3": Llama,
     "deepseek_v32": Llama,
+    "exaone_moe": Llama,
     "gemma4": Gemma4,
+    "glm4_moe": Llama,
     "llama": Llama,
     "mistral_large_3": Llama,
+    "nemotron_h": NemotronH,
     "qwen3": Llama,
 }

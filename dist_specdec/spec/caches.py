@@ -6,14 +6,16 @@ from dataclasses import dataclass, replace
 from math import prod
 
 from dist_specdec.errors import ConfigError
-from dist_specdec.spec.shapes import AttentionShape, ModelShape
-from dist_specdec.spec.sharding import head_share
+from dist_specdec.spec.options import MAX_CHAIN
+from dist_specdec.spec.shapes import AttentionShape, MambaShape, ModelShape
+from dist_specdec.spec.sharding import head_share, share
 
 PAGE = 16  # rows in a page
 # The rows that a pass is padded to, for a CUDA graph. A larger pass hides its launches by itself.
 BUCKETS = (1, 2, 4, 8, *range(16, 257, 16))
 _DEFAULT_MEMORY = 2 << 30
 _WINDOWS = 4  # in the length of sequence that the pools are balanced for
+_PAGES_PER_STATE = 64  # likewise
 
 
 def pages_for(rows: int) -> int:
@@ -30,6 +32,12 @@ class CacheGroup:
     in_flight: int  # the most rows that one sequence writes in a step
     lookahead: int = 0  # row t also depends on tokens up to t + lookahead
     pages: int = 0
+    rewrites: int = 0  # a sequence's last rows, which its next step may write again
+    per_request: bool = False  # a page is one sequence's whole state, which no other can use
+
+    def covering(self, rows: int) -> int:
+        """The entries that a block table needs for so many rows."""
+        return min(rows, 1) if self.per_request else pages_for(rows)
 
     def first_needed(self, position: int) -> int:
         """The first page that a query at `position` reads."""
@@ -38,8 +46,9 @@ class CacheGroup:
     def held(self, length: int) -> int:
         """The most pages that a sequence of this length holds at once."""
         if self.window is None:
-            return pages_for(length)
-        return min(pages_for(length), pages_for(self.window - 1 + self.in_flight) + 1)
+            return self.covering(length)
+        reach = self.window - 1 + self.rewrites + self.in_flight
+        return min(pages_for(length), pages_for(reach) + 1)
 
 
 def page_shape(layer: AttentionShape, rank: int, size: int) -> tuple[int, ...]:
@@ -49,10 +58,25 @@ def page_shape(layer: AttentionShape, rank: int, size: int) -> tuple[int, ...]:
     return len(head_share(layer, rank, size)[1]), 2, PAGE * layer.head_dim
 
 
+def state_parts(shape: MambaShape, groups: int) -> tuple[int, int, int]:
+    """The 32-bit words of one layer's state for one sequence, on a rank with so many groups.
+
+    They hold the recurrent state, the inputs that a rejection needs, and the state's position.
+    """
+    recurrent = shape.inner // shape.groups * groups * shape.state
+    inputs = (shape.convolved + shape.heads) // shape.groups * groups
+    return recurrent, (shape.kernel - 1 + MAX_CHAIN) * inputs, 1
+
+
+def state_words(shape: MambaShape, rank: int, size: int) -> int:
+    return sum(state_parts(shape, len(share(shape.groups, rank, size))))
+
+
 def declare_groups(
     shape: ModelShape, ranks: range, item_bytes: int, in_flight: int, draft: bool, lookahead: int
 ) -> list[CacheGroup]:
-    groups, cached = [], [layer for layer in shape.layers if layer.borrows is None]
+    attending = (layer for index, layer in enumerate(shape.layers) if shape.attends(index))
+    groups, cached = [], [layer for layer in attending if layer.borrows is None]
     for window in dict.fromkeys(layer.window for layer in cached):
         layers = [layer for layer in cached if layer.window == window]
         page_bytes = {
@@ -60,6 +84,12 @@ def declare_groups(
             for index, rank in enumerate(ranks)
         }
         groups.append(CacheGroup(draft, window, page_bytes, in_flight, lookahead))
+    if shape.mamba:
+        page_bytes = {
+            rank: 4 * shape.mixers.count("mamba") * state_words(shape.mamba, index, len(ranks))
+            for index, rank in enumerate(ranks)
+        }
+        groups.append(CacheGroup(draft, None, page_bytes, in_flight, per_request=True))
     return groups
 
 
@@ -107,7 +137,12 @@ def size_pools(
             for g, part in zip(groups, parts, strict=True)
         ]
 
-    parts = [min(1, max(1 / _WINDOWS, (g.window or longest) / longest)) for g in groups]
+    def part(group: CacheGroup) -> float:
+        if group.per_request:
+            return 1 / min(_PAGES_PER_STATE, pages_for(longest))
+        return min(1, max(1 / _WINDOWS, (group.window or longest) / longest))
+
+    parts = [part(group) for group in groups]
     counts = pools(largest(_WINDOWS * batch * pages_for(longest), pools, memory))
     sized = [replace(group, pages=count) for group, count in zip(groups, counts, strict=True)]
     too_small = [group.pages * PAGE for group in sized if group.held(longest) > group.pages]

@@ -38,7 +38,7 @@ class Options(Settings):
     method: str = Field(
         "auto",
         description="auto (from the checkpoint), none, eagle3, model, assistant, dflash, pard, "
-        "suffix, or module:Class.",
+        "mtp, suffix, or module:Class.",
     )
     boost: bool = Field(False, description="Let suffix matches stand in for the drafter's chains.")
     draft_option: dict[str, Any] = Field({}, description="A drafter's own setting, as KEY=VALUE.")
@@ -92,18 +92,21 @@ class Options(Settings):
     def draft_ranks(self) -> int:
         if self.external:
             return 1
-        return (self.draft_tp or self.tp) if self.draft and self.method != "none" else 0
+        drafted = self.method == "mtp" or (self.draft and self.method != "none")
+        return (self.draft_tp or self.tp) if drafted else 0
 
     @model_validator(mode="after")
     def _check_together(self) -> Self:
         if (
             self.draft is None
-            and self.method not in ("auto", "none", "suffix")
+            and self.method not in ("auto", "none", "mtp", "suffix")
             and not self.external
         ):
             raise ValueError(f"method {self.method!r} needs a draft checkpoint; set draft")
         if self.draft and self.method == "suffix":
             raise ValueError("method 'suffix' takes no draft; set boost to use both")
+        if self.draft and self.method == "mtp":
+            raise ValueError("method 'mtp' takes no draft: its modules are the target's own")
         if self.external and (self.draft_tp or 1) > 1:
             raise ValueError("a drafter of your own runs on one rank; leave draft_tp unset")
         if self.address and self.runtime not in (None, "ray"):

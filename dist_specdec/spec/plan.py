@@ -35,6 +35,7 @@ class StoredTensor:
     shape: tuple[int, ...]
     dtype: str
     quantization: Quantization | None = None
+    row_order: tuple[int, ...] = ()  # if set, each run of so many rows is read in this order
 
     @property
     def nbytes(self) -> int:
@@ -55,6 +56,7 @@ class Checkpoint:
     stop_ids: frozenset[int] = frozenset()
     required_bos: int | None = None  # set if the model needs one whatever its tokenizer does
     chat_template: str | None = None  # for when the tokenizer's folder has none
+    has_drafter: bool = False  # its files also hold modules for multi-token prediction
 
 
 @dataclass(frozen=True)
@@ -70,6 +72,9 @@ class Draft:
     longest_chain: int = MAX_CHAIN
     parallel: bool = False  # one pass proposes the whole chain
     block: int = 0  # if set, that pass writes this many rows whatever the chain
+    # Its last so many rows read drafts, so it writes them again when it next catches up. It then
+    # writes nothing past them, and a finished row t has read token t + lookahead + rewrites.
+    rewrites: int = 0
     needs_every_tap: bool = False  # it has no pages, so a cached prefix would leave it a gap
     wiring: dict[str, str] = field(default_factory=dict)  # how it was read, for people
     # Other plausible readings, for `check`: by description, the draft options that select each.
@@ -87,7 +92,7 @@ class Draft:
 
     def scratch(self, chain: int) -> int:
         """The rows that proposing writes past the committed ones. The last draft is never fed."""
-        return (self.block or chain - 1) if chain else 0
+        return (self.block or chain - 1) if chain and not self.rewrites else 0
 
 
 @dataclass(frozen=True)

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 Activation = Literal["silu", "gelu_tanh"]
+Mixer = Literal["attention", "mamba", "mlp"]
 
 
 @dataclass(frozen=True)
@@ -52,6 +53,7 @@ class AttentionShape:
     head_norms: bool = False  # RMS-norm each head of Q and K
     value_norm: bool = False  # and of V, without a weight
     values_from_keys: bool = False  # no v_proj: V starts as the raw k_proj output
+    biased: bool = False  # q_proj, k_proj and v_proj have biases
     borrows: int | None = None  # no K or V of its own: it reads this target layer's cache
     latent: LatentShape | None = None  # then there is one KV head, and `head_dim` is the values'
 
@@ -75,6 +77,27 @@ class ExpertsShape:
 
 
 @dataclass(frozen=True)
+class MambaShape:
+    """Mamba-2. The heads of a group share their B, their C and the norm of their outputs."""
+
+    heads: int
+    head_dim: int
+    groups: int
+    state: int
+    kernel: int  # rows that the convolution reads
+    conv_bias: bool
+    step_limits: tuple[float, float]
+
+    @property
+    def inner(self) -> int:
+        return self.heads * self.head_dim
+
+    @property
+    def convolved(self) -> int:
+        return self.inner + 2 * self.groups * self.state
+
+
+@dataclass(frozen=True)
 class ModelShape:
     architecture: str
     vocab: int
@@ -87,6 +110,15 @@ class ModelShape:
     tied_head: bool
     soft_cap: float | None = None
     experts: tuple[ExpertsShape | None, ...] = ()  # by layer; empty if all are dense
+    mixers: tuple[Mixer, ...] = ()  # by layer, if each is one mixer and not attention then an MLP
+    mamba: MambaShape | None = None
+
+    def attends(self, index: int) -> bool:
+        """If not, the layer's `AttentionShape` means nothing."""
+        return not self.mixers or self.mixers[index] == "attention"
+
+    def mamba_at(self, index: int) -> MambaShape | None:
+        return self.mamba if self.mixers and self.mixers[index] == "mamba" else None
 
     def experts_at(self, index: int) -> ExpertsShape | None:
         return self.experts[index] if self.experts else None
@@ -94,7 +126,7 @@ class ModelShape:
     @property
     def replayable(self) -> bool:
         """Whether a pass is kernel calls alone, the same for any values, and so can be recorded."""
-        return not any(self.experts) and not any(layer.latent for layer in self.layers)
+        return not (any(self.experts) or self.mixers or any(layer.latent for layer in self.layers))
 
     @property
     def borrows_kv(self) -> bool:
