@@ -98,3 +98,4 @@ class Status:
     max_seq_len: int
     max_batch: int
     error: str | None
+    silent_ranks: list[int] = field(default_factory=list)  # no sign of life for a few seconds

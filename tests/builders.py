@@ -176,6 +176,9 @@ class ThreadRanks:
     def check(self):
         pass
 
+    def silent(self):
+        return []
+
     def stop(self):
         self._pool.shutdown()
 

@@ -44,6 +44,9 @@ class Ranks(Protocol):
     def check(self) -> None: ...
     def stop(self) -> None: ...
 
+    def silent(self) -> list[int]:
+        """Ranks that seem frozen but are not yet given up. Any thread may ask."""
+
 
 class DriverApi(Protocol):
     """A driver as its clients see it, in this process or another. All of it is thread-safe."""
@@ -52,6 +55,8 @@ class DriverApi(Protocol):
         """Refuse at once by raising, or deliver deltas, the last of them with a result."""
 
     def status(self) -> Status: ...
+
+    def plan(self) -> Plan: ...
 
     def wait_until_ready(self, timeout: float) -> bool:
         """Raises what made the start fail."""
@@ -91,7 +96,7 @@ class Driver:
             deliver(delta)
 
         encoder, scheduler = self._encoders[request.plan], self._schedulers[request.plan]
-        text = TextStream(encoder.tokenizer, self._special, request.params.stop)
+        text = TextStream(encoder.tokenizer, self._special, request.params.stop, request.marks)
         plan = self._plans[request.plan]
         prompt, schema = encoder.encode(request), request.params.json_schema
         grammar = None if schema is None else Grammar(self._grammars, schema, prompt)
@@ -122,7 +127,11 @@ class Driver:
             max_seq_len=self._plans[0].max_seq_len,
             max_batch=self._options.max_batch,
             error=str(self._failure) if self._failure else None,
+            silent_ranks=self._ranks.silent(),
         )
+
+    def plan(self) -> Plan:
+        return self._plans[0]
 
     def wait_until_ready(self, timeout: float) -> bool:
         started = self._started.wait(timeout)

@@ -18,6 +18,10 @@ from dist_specdec.spec.request import Request
 _BARE_TEXT = "{{ messages | map(attribute='content') | join('\\n') }}"
 
 
+class PromptTooLong(RequestError):
+    """It leaves no room for a token of output."""
+
+
 class PromptEncoder:
     def __init__(self, plan: Plan) -> None:
         folder = Folder(plan.tokenizer_source, random=plan.options.load_format == "random")
@@ -43,16 +47,16 @@ class PromptEncoder:
         prompt, params = request.prompt, request.params
         if isinstance(prompt, str):
             turn = [{"role": "user", "content": prompt}]
-            text = prompt if params.raw else self._render(turn, params.chat_template_kwargs)
+            text = prompt if params.raw else self.render(turn, params.chat_template_kwargs)
             ids = self._tokenize(text)
         elif prompt and isinstance(prompt[0], dict):
-            ids = self._tokenize(self._render(prompt, params.chat_template_kwargs))
+            ids = self._tokenize(self.render(prompt, params.chat_template_kwargs))
         else:
             ids = [token for token in prompt if isinstance(token, int)]
         if not ids:
             raise RequestError("the prompt is empty")
         if len(ids) >= self._limit:
-            raise RequestError(
+            raise PromptTooLong(
                 f"the prompt has {len(ids)} tokens, but prompt and output together are limited to "
                 f"{self._limit}; shorten it, or raise max_seq_len or kv_cache_memory"
             )
@@ -71,7 +75,7 @@ class PromptEncoder:
         ids: list[int] = self.tokenizer.encode_batch([text], add_special_tokens=False)[0].ids
         return ids if self._bos is None or ids[:1] == [self._bos] else [self._bos, *ids]
 
-    def _render(self, messages: list[Any], extra: dict[str, Any]) -> str:
+    def render(self, messages: list[Any], extra: dict[str, Any]) -> str:
         if self._source is None:
             raise RequestError("the target has no chat template; use --raw-prompt (raw=True)")
         variables = {**self._named_tokens, "add_generation_prompt": True, **extra}

@@ -13,10 +13,18 @@ class TextStream:
 
     Text is first *unsettled*, while later tokens could change it (half a character; a run of byte
     tokens, which one bad byte spoils whole), then *held*, while it could begin a stop string.
+
+    `marks` are special tokens that stay in the text. No stop string matches in or across one.
     """
 
-    def __init__(self, tokenizer: Tokenizer, special: frozenset[int], stops: Sequence[str]) -> None:
-        self._tokenizer, self._special, self._stops = tokenizer, special, stops
+    def __init__(
+        self,
+        tokenizer: Tokenizer,
+        special: frozenset[int],
+        stops: Sequence[str],
+        marks: Sequence[str] = (),
+    ) -> None:
+        self._tokenizer, self._special, self._stops, self._marks = tokenizer, special, stops, marks
         self._context: list[int] = []  # settled tokens, decoded again for their effect on spacing
         self._context_length = 0
         self._unsettled: list[int] = []
@@ -28,6 +36,10 @@ class TextStream:
     def push(self, token: int, may_stop: bool) -> bool:
         """True if this token completes a stop string."""
         name = self._tokenizer.id_to_token(token)
+        if name and name in self._marks:
+            self._ready.append(self._held + self._unsettled_text + name)
+            self._held, self._exempt, self._unsettled, self._unsettled_text = "", 0, [], ""
+            return False
         if name is None or token in self._special:
             return False
         self._unsettled.append(token)

@@ -16,6 +16,8 @@ from dist_specdec.runtime.link import Endpoint, Link, dial
 log = logging.getLogger(__name__)
 
 POLL_S = 0.2
+PING = "ping"  # an idle rank answers it with a heartbeat
+_SILENCE_S = 3  # 15 missed heartbeats
 _GRACE_S = 1.5  # for the peers of a lost rank to show life, which tells them apart from it
 _MIN_PATIENCE_S = 20
 _LOADING_STALL_S = 1800  # alive but reading nothing, which a download on a new host can be
@@ -28,12 +30,14 @@ class LinkedRanks:
 
     def __init__(self, timeout: float) -> None:
         self._timeout = timeout
+        self._overdue = f"did not answer within step_timeout ({timeout:g} s)"
         self._patience = max(timeout, _MIN_PATIENCE_S)  # for a sign of life from a starting rank
         self._progress: Callable[[float], None] = lambda share: None
         self._links: list[Link] = []
         self._infos: list[RankInfo] = []
         self._selector = selectors.PollSelector()
         self._healthy = False
+        self._awaited: dict[int, float] = {}  # since when a rank has owed a sign of life
 
     def spawn(self, progress: Callable[[float], None]) -> Sequence[Endpoint]:
         raise NotImplementedError
@@ -51,11 +55,8 @@ class LinkedRanks:
 
     def step(self, step: Step) -> StepResult:
         deadline = time.monotonic() + self._timeout
-        for rank, link in enumerate(self._links):
-            try:
-                link.send(step)
-            except ConnectionError:
-                raise self._lost([rank], "died or was cut off") from None
+        for rank in range(len(self._links)):
+            self._send(rank, step)
         results: dict[int, StepResult] = {}
         while True:
             messages = self._receive(POLL_S)
@@ -65,10 +66,22 @@ class LinkedRanks:
                 return results[0]
             if (overdue := time.monotonic() > deadline) or failures:
                 raise self._blame(set(results), failures, overdue)
+            for rank, _ in messages:
+                if rank not in results:
+                    self._awaited[rank] = time.monotonic()
             self._progress(1.0)
 
     def check(self) -> None:
+        """Between steps. A server that reports a frozen rank gets no request to expose it."""
         self._receive(0)
+        if frozen := self._quiet_for(self._timeout):
+            raise self._lost(frozen, self._overdue)
+        for rank in range(len(self._links)):
+            if rank not in self._awaited:
+                self._send(rank, PING)
+
+    def silent(self) -> list[int]:
+        return self._quiet_for(_SILENCE_S)
 
     def stop(self) -> None:
         for link in self._links:
@@ -77,7 +90,18 @@ class LinkedRanks:
                 with contextlib.suppress(ConnectionError):
                     link.send(None)
             link.close()
-        self._links, self._healthy = [], False
+        self._links, self._healthy, self._awaited = [], False, {}
+
+    def _send(self, rank: int, message: Step | str) -> None:
+        self._awaited.setdefault(rank, time.monotonic())
+        try:
+            self._links[rank].send(message)
+        except ConnectionError:
+            raise self._lost([rank], "died or was cut off") from None
+
+    def _quiet_for(self, seconds: float) -> list[int]:
+        before = time.monotonic() - seconds
+        return sorted(rank for rank, since in self._awaited.copy().items() if since < before)
 
     def _await_loading(self) -> list[RankInfo]:
         infos: dict[int, RankInfo] = {}
@@ -113,6 +137,7 @@ class LinkedRanks:
                 raise message
             if not isinstance(message, Notice):
                 messages.append((key.data, message))
+                self._awaited.pop(key.data, None)
             elif key.data == 0:
                 log.warning("%s", message.message)
         return messages
@@ -128,8 +153,7 @@ class LinkedRanks:
                 if not isinstance(message, Loading):
                     busy.discard(rank)
         if overdue and (busy or not failures):
-            what = f"did not answer within step_timeout ({self._timeout:g} s)"
-            return self._lost(silent or busy or late, what)
+            return self._lost(silent or busy or late, self._overdue)
         rank, failure = next(iter(failures.items()))
         if silent:
             return self._lost(silent, f"fell silent, and a peer failed: {failure.message}")

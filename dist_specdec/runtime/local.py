@@ -33,6 +33,9 @@ class LocalRanks:
     def check(self) -> None:
         pass
 
+    def silent(self) -> list[int]:
+        return []
+
     def stop(self) -> None:
         self._rank = None
 

@@ -14,12 +14,15 @@ from dist_specdec.protocol import Failure, Loading
 from dist_specdec.rank.graphs import release_graphs
 from dist_specdec.rank.loading import Rank, choose_device
 from dist_specdec.runtime.link import Link, Listener
+from dist_specdec.runtime.linked_ranks import PING
 from dist_specdec.spec.plan import Plan
 
 log = logging.getLogger(__name__)
 
 _DRIVER_WAIT_S = 600
 _HEARTBEAT_S = 0.2
+
+loaded = threading.Event()  # from then on, this process's rank ends when its driver does
 
 
 def accept_driver(listener: Listener) -> Link:
@@ -42,8 +45,13 @@ def serve_rank(
             torch.set_num_threads(threads)
             device = choose_device(plans[0].options.device, local_index)
             rank = Rank(plans, index, device, open_store(), heart.advance)
+        loaded.set()
         link.send(rank.info)
         while (step := link.receive()) is not None:
+            if step == PING:
+                with contextlib.suppress(ConnectionError):
+                    link.send(Loading(1.0))
+                continue
             with heart:
                 result = rank.step(step)
             if index:  # the driver takes rank 0's word; the others only report that they are done

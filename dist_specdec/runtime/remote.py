@@ -16,6 +16,7 @@ from dist_specdec.errors import EngineError, Error
 from dist_specdec.protocol import Notice
 from dist_specdec.results import Delta, Result, Status
 from dist_specdec.runtime.link import Endpoint, Link, Listener, dial
+from dist_specdec.spec.plan import Plan
 from dist_specdec.spec.request import Request
 
 log = logging.getLogger(__name__)
@@ -152,6 +153,10 @@ class RemoteDriver:
     def status(self) -> Status:
         status: Status = self._call(next(self._numbers), "status")
         return status
+
+    def plan(self) -> Plan:
+        plan: Plan = self._call(next(self._numbers), "plan")
+        return plan
 
     def wait_until_ready(self, timeout: float) -> bool:
         return bool(self._call(next(self._numbers), "wait_until_ready", timeout))

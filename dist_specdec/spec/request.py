@@ -94,6 +94,7 @@ class Request:
     params: Params
     streams: bool = False  # deliver every round's delta, not only the last
     plan: int = 0
+    marks: tuple[str, ...] = ()  # special tokens to keep in the text, for a server to parse
     script: tuple[int, ...] = ()  # see `Sampling`
 
 

@@ -43,6 +43,9 @@ class ScriptedRanks(linked_ranks.LinkedRanks):
         info = RankInfo(index, "target", "here", 100 + index, "cpu", "torch", 1, 0)
         return SimpleNamespace(info=info, step=partial(self._act, "step", index))
 
+    def freeze(self, index):
+        self._ends[index].send = lambda message: None
+
     def _serve(self, listener, index):
         link = self._ends[index] = rank_service.accept_driver(listener)
         self.goodbyes.put(rank_service.serve_rank(link, PLANS, index, 0, 1, lambda: None))
@@ -55,7 +58,7 @@ class ScriptedRanks(linked_ranks.LinkedRanks):
             time.sleep(0.2)  # just after a peer has felt it
             self._ends[index].close()
         if script == "freeze":
-            self._ends[index].send = lambda message: None
+            self.freeze(index)
         if script != "answer":
             self.over.wait()
         return StepResult([])
@@ -95,6 +98,20 @@ def test_only_the_rank_at_fault_is_named(script, phase, scripts, message):
         ranks.start(lambda share: None)
         ranks.step(Step())
     assert str(caught.value).count("rank ") == 1
+
+
+def test_a_rank_that_freezes_while_idle_is_reported_and_then_given_up(script, monkeypatch):
+    monkeypatch.setattr(linked_ranks, "_SILENCE_S", TIMEOUT / 2)
+    ranks, reports = script("step", ["answer", "answer"]), set()
+    ranks.start(lambda share: None)
+    ranks.step(Step())
+    ranks.freeze(1)
+    with pytest.raises(RankLost, match=r"^rank 1 \([^)]*\) did not answer within step_timeout"):
+        for _ in range(1000):
+            ranks.check()
+            reports.add(tuple(ranks.silent()))
+            time.sleep(0.01)
+    assert reports == {(), (1,)}
 
 
 def test_closing_abandons_a_step_and_its_rank_still_hears_the_goodbye(script):
