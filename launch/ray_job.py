@@ -22,7 +22,7 @@ from dist_specdec.cli.main import app
 from dist_specdec.errors import ConfigError
 from dist_specdec.spec.options import load_options
 
-_COMMANDS = ("generate", "start", "status", "stop")
+_COMMANDS = ("generate", "serve", "start", "status", "stop")
 _CHECKPOINTS = ("target", "draft", "tokenizer_path")
 _VENV = Path(__file__).resolve().parents[1] / ".venv" / "bin"
 # The checkout's environment if the head node has it too, else the python on Ray's PATH there.
@@ -52,7 +52,7 @@ def _submit(command: str, /, **given: Any) -> None:
     )
     with tempfile.TemporaryDirectory() as folder:
         overrides = {"address": "auto"} | _stage(Path(folder), given)
-        if "target" in given:
+        if "target" in given and not given.get("attach"):
             overrides |= _checkpoint_folders(given)
         if given.get("output"):
             overrides["output"] = os.path.abspath(given["output"])

@@ -1,7 +1,7 @@
 #!/usr/bin/env bash
 # Generate on one node, with a private Ray that keeps to loopback and replaces failed ranks.
 #
-# Usage: sbatch [--gpus-per-node N] slurm/one-node.sbatch CONFIG [GENERATE ARGUMENT...]
+# Usage: sbatch [--gpus-per-node N] slurm/one-node.sbatch [serve] CONFIG [ARGUMENT...]
 #SBATCH --job-name=dist-specdec
 #SBATCH --nodes=1
 #SBATCH --ntasks=1
@@ -9,7 +9,9 @@
 #SBATCH --requeue
 #SBATCH --open-mode=append
 set -euo pipefail
-(($#)) || { echo "error: give a config file, then generate's arguments" >&2; exit 2; }
+command=generate
+[[ ${1-} != serve ]] || { command=serve; shift; }
+(($#)) || { echo "error: give a config file, then $command's arguments" >&2; exit 2; }
 [[ ! -x .venv/bin/python ]] || PATH=$PWD/.venv/bin:$PATH
 
 unset RAY_ADDRESS
@@ -17,7 +19,7 @@ RAY_AUTH_TOKEN=$(python -c 'import secrets; print(secrets.token_hex())')
 RAY_TMPDIR=$(mktemp -d "${RAY_TMPDIR:-/tmp}/job.XXXXXX")
 export RAY_AUTH_MODE=token RAY_AUTH_TOKEN RAY_TMPDIR
 
-setsid python -m dist_specdec generate --config "$@" &
+setsid python -m dist_specdec "$command" --config "$@" &
 # Results are on disk as they finish, and Ray's shutdown can outlast the time that Slurm allows.
 trap 'kill -KILL -- -$! 2>/dev/null || true; wait 2>/dev/null; rm -rf "$RAY_TMPDIR"' EXIT
 wait $!

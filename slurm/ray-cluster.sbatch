@@ -1,7 +1,7 @@
 #!/usr/bin/env bash
 # Generate on a Ray cluster that spans the job's nodes and ends with it. Failed ranks are replaced.
 #
-# Usage: sbatch [--nodes N] [--gpus-per-node N] slurm/ray-cluster.sbatch CONFIG [GENERATE ARGUMENT...]
+# Usage: sbatch [--nodes N] [--gpus-per-node N] slurm/ray-cluster.sbatch [serve] CONFIG [ARGUMENT...]
 #SBATCH --job-name=dist-specdec
 #SBATCH --nodes=2
 #SBATCH --ntasks-per-node=1
@@ -9,7 +9,9 @@
 #SBATCH --requeue
 #SBATCH --open-mode=append
 set -euo pipefail
-(($#)) || { echo "error: give a config file, then generate's arguments" >&2; exit 2; }
+command=generate
+[[ ${1-} != serve ]] || { command=serve; shift; }
+(($#)) || { echo "error: give a config file, then $command's arguments" >&2; exit 2; }
 [[ ! -x .venv/bin/python ]] || PATH=$PWD/.venv/bin:$PATH
 
 unset RAY_ADDRESS
@@ -61,6 +63,6 @@ if ((workers = SLURM_JOB_NUM_NODES - 1)); then
   done
 fi
 
-RAY_ADDRESS=$address python -m dist_specdec generate --config "$@" &
+RAY_ADDRESS=$address python -m dist_specdec "$command" --config "$@" &
 engine=$!
 wait "$engine"

@@ -10,10 +10,12 @@ import typer
 
 from dist_specdec.cli import named
 from dist_specdec.cli.bench import bench
+from dist_specdec.cli.check import check
 from dist_specdec.cli.console import say
 from dist_specdec.cli.generate import generate
 from dist_specdec.cli.gpu_check import gpu_check
 from dist_specdec.cli.plan import plan
+from dist_specdec.cli.serve import serve
 from dist_specdec.errors import EngineError, Error
 from dist_specdec.runtime.selection import torchrun_rank
 
@@ -25,7 +27,9 @@ app = typer.Typer(
     no_args_is_help=True,
     pretty_exceptions_enable=False,
 )
-for command in (generate, bench, plan, gpu_check, named.start, named.status, named.stop):
+for command in (generate, serve, bench, check, plan, gpu_check):
+    app.command()(command)
+for command in (named.start, named.status, named.stop):
     app.command()(command)
 
 

@@ -1,0 +1,86 @@
+"""`dist-specdec serve`."""
+
+import importlib.util
+import signal
+import sys
+from collections.abc import Callable
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from dist_specdec.cli.console import progress_bar, say
+from dist_specdec.cli.flags import Config, Values, flags_of
+from dist_specdec.client.starting import launch, plan_for
+from dist_specdec.driver.loop import DriverApi
+from dist_specdec.errors import ConfigError
+from dist_specdec.runtime.selection import open_driver, torchrun_rank
+from dist_specdec.server.options import ServerOptions, read_api_key
+from dist_specdec.spec.options import Options, load_options
+from dist_specdec.spec.validation import validate
+
+_EXTRA = ("llguidance", "prometheus_client", "starlette", "uvicorn")
+
+
+@flags_of(Options, "engine", "Engine")
+@flags_of(ServerOptions, "http", "Server")
+def serve(
+    engine: Values,
+    http: Values,
+    attach: Annotated[
+        str | None, typer.Option(metavar="NAME", help="Serve this named engine; load none.")
+    ] = None,
+    config: Config = None,
+) -> None:
+    """Serve OpenAI's API. The API key, if any, is taken from DIST_SPECDEC_API_KEY."""
+    if missing := [name for name in _EXTRA if not importlib.util.find_spec(name)]:
+        raise ConfigError(f"serving needs {missing[0]}: pip install 'dist-specdec[serve]'")
+    if attach is not None:
+        _check_attach(engine, config)
+    with ExitStack() as stack:
+        if torchrun_rank():  # this process only computes, and exits inside
+            _on_signals(_stay_for_the_drain())
+            launch([plan_for(load_options(config, engine))], stack)
+        from dist_specdec.server.lifecycle import Server, base_url, listen
+
+        options, key = validate(ServerOptions, http, ConfigError, "option"), read_api_key()
+        listener = stack.enter_context(listen(options, key))
+        driver = _open(engine, config, attach, stack)
+        server = stack.enter_context(Server(driver, listener, options, key))
+        _on_signals(lambda _: server.stop())  # only now, because joining Ray sets its own
+        say(f"Listening on {base_url(listener)}")
+        with progress_bar("Loading") as progress:
+            name = server.load(progress)
+        if name:
+            say(f"Serving {name}")
+            print(base_url(listener), flush=True)
+            server.run()
+
+
+def _check_attach(engine: Values, config: Path | None) -> None:
+    if torchrun_rank() is not None:
+        raise ConfigError("--attach starts no ranks; run it without torchrun")
+    if given := sorted(engine.keys() - {"address"}) + ["config"] * bool(config):
+        flag = given[0].replace("_", "-")
+        raise ConfigError(f"--attach takes the engine as it runs; leave out --{flag}")
+
+
+def _open(engine: Values, config: Path | None, name: str | None, stack: ExitStack) -> DriverApi:
+    if name is None:
+        return open_driver([plan_for(load_options(config, engine))], stack)
+    from dist_specdec.runtime.ray.launch import attach
+
+    return attach(name, engine.get("address"), stack)
+
+
+def _stay_for_the_drain() -> Callable[[int], None]:
+    """torchrun signals every rank at once, but rank 0 needs the others to finish its requests."""
+    from dist_specdec.runtime.rank_service import loaded
+
+    return lambda number: None if loaded.is_set() else sys.exit(128 + number)
+
+
+def _on_signals(handle: Callable[[int], None]) -> None:
+    for each in (signal.SIGTERM, signal.SIGINT):
+        signal.signal(each, lambda number, _: handle(number))

@@ -1,0 +1,104 @@
+"""One HTTP request's choices in the engine, and the output that its client has not yet taken."""
+
+import asyncio
+import contextlib
+import threading
+from collections import deque
+from collections.abc import Callable, Sequence
+from functools import partial
+
+from dist_specdec.driver.loop import Cancel, DriverApi
+from dist_specdec.errors import EngineError
+from dist_specdec.results import Delta, Result
+from dist_specdec.spec.request import Request
+
+_LARGEST_TAKE = 256  # deltas; what a slow reader has let pile up is rendered a part at a time
+
+
+class Choices:
+    """Output waits here as tokens, so a slow reader costs at most its answer and stalls nobody.
+
+    Waking the event loop takes a core from the ranks, so only a delta that is awaited, or that
+    ends a choice, does that. `on_result` also hears of choices that were cancelled.
+    """
+
+    def __init__(self, requests: Sequence[Request], on_result: Callable[[Result], None]) -> None:
+        self._requests, self._on_result = requests, on_result
+        self.unfinished = len(requests)
+        self._loop, self._woken = asyncio.get_running_loop(), asyncio.Event()
+        self._lock = threading.Lock()
+        self._deltas: deque[tuple[int, Delta]] = deque()
+        self._cancels: dict[int, Cancel] = {}
+        self._awaited = self._closed = False
+
+    def submit(self, driver: DriverApi) -> None:
+        """Blocks, so it runs on another thread, and `close` may come at any point of it."""
+        for index, request in enumerate(self._requests):
+            cancel = driver.submit(request, partial(self._deliver, index))
+            with self._lock:
+                if not self._closed:
+                    self._cancels[index] = cancel
+                    continue
+            return cancel()
+
+    async def take(self) -> dict[int, Delta]:
+        """What has arrived, joined into a delta for each choice. Waits until there is some."""
+        while True:
+            with self._lock:
+                self._awaited = not self._deltas
+                if self._deltas:
+                    break
+            self._woken.clear()
+            await self._woken.wait()
+        parts: dict[int, list[Delta]] = {}
+        for _ in range(min(len(self._deltas), _LARGEST_TAKE)):
+            index, delta = self._deltas.popleft()
+            parts.setdefault(index, []).append(delta)
+            if result := delta.result:
+                self.unfinished -= 1
+                self._cancels.pop(index, None)
+                if result.error:
+                    raise EngineError(result.error)
+        return {index: _joined(deltas) for index, deltas in parts.items()}
+
+    async def rest(self, interval: float) -> None:
+        """Until a choice ends, or the next tick of a clock that all streams share."""
+        if self._deltas or not interval:
+            return await asyncio.sleep(0)
+        self._woken.clear()
+        tick = self._loop.call_later(interval - self._loop.time() % interval, self._woken.set)
+        try:
+            await self._woken.wait()
+        finally:
+            tick.cancel()
+
+    def close(self) -> None:
+        with self._lock:
+            self._closed = True
+            self._deltas.clear()
+        while self._cancels:
+            self._cancels.popitem()[1]()
+
+    def _deliver(self, index: int, delta: Delta) -> None:
+        with self._lock:
+            awaited, self._awaited = self._awaited, False
+            if not self._closed:
+                self._deltas.append((index, delta))
+        if awaited or delta.result:
+            with contextlib.suppress(RuntimeError):  # the loop has closed
+                self._loop.call_soon_threadsafe(self._wake, delta.result)
+
+    def _wake(self, result: Result | None) -> None:
+        self._woken.set()
+        if result:
+            self._on_result(result)
+
+
+def _joined(deltas: list[Delta]) -> Delta:
+    return Delta(
+        "".join(delta.text for delta in deltas),
+        [token for delta in deltas for token in delta.token_ids],
+        [each for delta in deltas for each in delta.logprobs or ()],
+        deltas[-1].finish_reason,
+        deltas[-1].result,
+    )

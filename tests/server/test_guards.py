@@ -1,0 +1,272 @@
+"""Fields, keys, limits and clients that misbehave, with a scripted driver."""
+
+import contextlib
+import functools
+import json
+import socket
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import openai
+import pytest
+from tokenizers import Tokenizer
+
+from dist_specdec import EngineError, QueueFullError
+from dist_specdec.server import exchange, service
+from dist_specdec.server.lifecycle import listen
+from dist_specdec.server.model import Model
+from dist_specdec.server.options import KEY_VARIABLE, ServerOptions
+from tests.runtime.faults import eventually
+from tests.server.servers import CHAT, COMPLETIONS, HELLO, KEY, events, scripted
+
+pytestmark = pytest.mark.timeout(60)
+
+DEEP = functools.reduce(lambda inner, _: {"items": inner}, range(70), {})
+IMAGE = {"role": "user", "content": [{"type": "image_url", "image_url": {"url": "x"}}]}
+REFUSED = [
+    (CHAT, {"logit_bias": {"5": 1}}, "logit_bias"),
+    (CHAT, {"store": True}, "store"),
+    (CHAT, {"reasoning_effort": "low"}, "reasoning_effort"),
+    (CHAT, {"modalities": ["text", "audio"]}, "modalities"),
+    (CHAT, {"temprature": 0}, "temprature"),
+    (CHAT, {"raw": True}, "raw"),
+    (CHAT, {"temperature": -1}, "temperature"),
+    (CHAT, {"n": 17}, "n"),
+    (CHAT, {"n": True}, "n"),
+    (CHAT, {"stream": "yes"}, "stream"),
+    (CHAT, {"max_completion_tokens": 0}, "max_completion_tokens"),
+    (CHAT, {"top_logprobs": 2}, "top_logprobs"),
+    (CHAT, {"logprobs": True, "top_logprobs": 21}, "top_logprobs"),
+    (CHAT, {"messages": []}, "messages"),
+    (CHAT, {"messages": [{"role": ["user"], "content": ""}]}, "messages[0].role"),
+    (CHAT, {"messages": [{"role": "user"}]}, "messages[0].content"),
+    (CHAT, {"messages": [IMAGE]}, "messages[0].content[0].type"),
+    (CHAT, {"messages": [{"role": "user", "content": "\ud800"}]}, None),
+    (CHAT, {"chat_template_kwargs": {"tools": []}}, "chat_template_kwargs"),
+    (CHAT, {"response_format": {"type": "json_schema"}}, "response_format"),
+    (CHAT, {"json_schema": DEEP}, "json_schema"),
+    (COMPLETIONS, {"echo": True}, "echo"),
+    (COMPLETIONS, {"best_of": 2}, "best_of"),
+    (COMPLETIONS, {"suffix": "."}, "suffix"),
+    (COMPLETIONS, {"tools": []}, "tools"),
+    (COMPLETIONS, {"prompt": ["a"] * 65}, "prompt"),
+    (COMPLETIONS, {"prompt": ["a", 1]}, "prompt"),
+    (COMPLETIONS, {"prompt": [[2], [99999]]}, None),
+    (COMPLETIONS, {"prompt": []}, None),
+    (COMPLETIONS, {"prompt": ["a", "b"], "n": 11}, None),  # more than the queue ever holds
+]
+
+
+def body_for(path, **fields):
+    return ({"messages": HELLO} if path == CHAT else {"prompt": "Hello"}) | fields
+
+
+def code(answer):
+    status, body = answer
+    assert set(body["error"]) == {"message", "type", "param", "code"}
+    return status, body["error"]["code"]
+
+
+def test_a_field_that_is_wrong_or_would_change_the_answer_is_refused_by_name(plain):
+    for path, fields, param in REFUSED:
+        status, body = plain.ask(path, body_for(path, **fields))
+        assert (status, body["error"]["param"]) == (400, param), body
+    assert not plain.driver.requests
+
+
+def test_harmless_fields_and_neutral_values_leave_openais_defaults(plain):
+    plain.driver.script = "Hi<eos>"
+    quiet = {"user": "me", "metadata": {"a": "b"}, "store": False, "logit_bias": {}, "stop": ""}
+    quiet |= {"audio": None, "seed": None, "echo": False, "response_format": {"type": "text"}}
+    for path in (CHAT, COMPLETIONS):
+        assert plain.ask(path, body_for(path, **quiet))[0] == 200
+    chat, completion = (request.params for request in plain.driver.requests)
+    assert (chat.temperature, chat.max_tokens) == (1, plain.driver.plan().max_seq_len)
+    assert (completion.temperature, completion.max_tokens) == (1, 16)
+
+
+def test_bad_bodies_and_routes_get_openais_errors(plain):
+    for body in (b"", b"{", b"[]", b"\xff", b'{"temperature": NaN}', b"[" * 60000):
+        assert code(plain.ask(CHAT, body)) == (400, "invalid_json")
+    assert code(plain.ask(CHAT, body_for(CHAT, model="other"))) == (404, "model_not_found")
+    assert code(plain.ask("/v1/models/other")) == (404, "model_not_found")
+    assert code(plain.ask(COMPLETIONS, {"prompt": [5] * 9000})) == (400, "context_length_exceeded")
+    assert (code(plain.ask("/v1/embeddings", {})), code(plain.ask(CHAT))) == (
+        (404, None),
+        (405, None),
+    )
+
+
+def test_every_route_but_health_needs_the_key(plain):
+    for key in (None, "wrong", KEY[:-1], "é"):
+        for path, body in [(CHAT, {}), (COMPLETIONS, {}), ("/v1/models", None), ("/metrics", None)]:
+            assert code(plain.ask(path, body, key)) == (401, "invalid_api_key")
+    assert plain.health() == "ready"
+
+
+@pytest.mark.parametrize(("key", "warns"), [(None, True), (KEY, False)])
+def test_listening_beyond_loopback_without_a_key_warns(monkeypatch, caplog, key, warns):
+    listen(ServerOptions(port=0), key).close()
+    assert not caplog.text
+    monkeypatch.setattr(socket.socket, "getsockname", lambda _: ("0.0.0.0", 8000))
+    listen(ServerOptions(port=0), key).close()
+    assert (KEY_VARIABLE in caplog.text) == warns
+
+
+@pytest.mark.parametrize(
+    "framing",
+    [
+        b"content-length: 65537\r\n\r\n",
+        b"transfer-encoding: chunked\r\n\r\n10001\r\n" + bytes(65537),
+    ],
+    ids=["declared", "chunked"],
+)
+def test_an_oversized_body_is_refused_before_it_ends(plain, framing):
+    with raw(plain, framing) as connection:
+        assert connection.recv(12) == b"HTTP/1.1 413"
+
+
+def raw(client, rest):
+    """A connection with a small window, which has sent a request's first headers and `rest`."""
+    connection = socket.socket()
+    connection.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 4096)
+    connection.connect(("127.0.0.1", client.port))
+    head = f"POST {CHAT} HTTP/1.1\r\nhost: here\r\nauthorization: Bearer {KEY}\r\n"
+    connection.sendall(head.encode() + rest)
+    return connection
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_full_queue_answers_429_until_a_disconnect_cancels_what_fills_it(plain, stream):
+    with contextlib.closing(plain.send(CHAT, body_for(CHAT, n=16, stream=stream))):
+        eventually(lambda: len(plain.driver.open) == 16)
+        with pytest.raises(openai.RateLimitError) as caught:
+            plain.chat(n=5)
+        assert caught.value.response.headers["retry-after"] == "1"
+    eventually(lambda: not plain.driver.open)
+    eventually(lambda: plain.metrics().get(("choices_total", "cancelled")) == 16)
+    plain.driver.script = "Hi<eos>"
+    assert len(plain.chat(n=16).choices) == 16
+
+
+def test_when_the_engine_refuses_one_choice_the_others_are_cancelled(plain, monkeypatch):
+    submit = plain.driver.submit
+
+    def two_at_most(request, deliver):
+        if len(plain.driver.open) == 2:
+            raise QueueFullError("other clients have filled the queue")
+        return submit(request, deliver)
+
+    monkeypatch.setattr(plain.driver, "submit", two_at_most)
+    assert code(plain.ask(CHAT, body_for(CHAT, n=3, stream=True))) == (429, "queue_full")
+    assert (len(plain.driver.generations), plain.driver.open) == (2, [])
+
+
+def test_a_client_that_leaves_during_submission_is_cancelled_too(plain, monkeypatch):
+    submit, entered, left = plain.driver.submit, threading.Event(), threading.Event()
+
+    def slowly(request, deliver):
+        entered.set()
+        left.wait()
+        return submit(request, deliver)
+
+    monkeypatch.setattr(plain.driver, "submit", slowly)
+    with contextlib.closing(plain.send(CHAT, body_for(CHAT, n=3))):
+        entered.wait()
+    eventually(lambda: not plain.metrics()["choices_open"])
+    left.set()
+    eventually(lambda: plain.metrics().get(("choices_total", "cancelled")))
+    assert (len(plain.driver.generations), plain.driver.open) == (1, [])
+
+
+def test_a_body_that_never_comes_and_a_reader_that_stops_are_dropped(plain, monkeypatch):
+    monkeypatch.setattr(exchange, "STALL_S", 0.3)
+    monkeypatch.setattr(exchange, "_LAST_WORDS_S", 0.1)
+    with raw(plain, b"content-length: 9\r\n\r\n{") as connection:
+        assert connection.recv(12) == b"HTTP/1.1 408"
+    body = json.dumps(body_for(CHAT, n=16, stream=True, logprobs=True, top_logprobs=20)).encode()
+    with raw(plain, b"content-length: %d\r\n\r\n%b" % (len(body), body)):
+        eventually(lambda: len(plain.driver.open) == 16)
+        for generation in plain.driver.open * 100:  # 15 MB of chunks, more than sockets buffer
+            plain.driver.say(generation, [400] * 8)
+        eventually(lambda: not plain.driver.open)
+        eventually(lambda: not plain.metrics()["choices_open"])
+
+
+def test_an_engine_error_in_a_stream_is_raised_by_the_client(plain):
+    stream = plain.chat(stream=True, n=2)
+    first, second = plain.driver.open
+    plain.driver.say(first, "Hi")
+    assert next(stream).choices[0].delta.content == "Hi"
+    first.finish("error", "rank 1 died")
+    with pytest.raises(openai.APIError, match="rank 1 died") as caught:
+        next(stream)
+    assert (caught.value.type, second.finished) == ("server_error", True)
+
+
+def test_a_bug_answers_500_and_logs_the_users_text_escaped(plain, monkeypatch, caplog):
+    class Bug(Exception):
+        def __repr__(self):
+            return "line\nforged \x1b[0m"
+
+    def broken(request, deliver):
+        raise Bug
+
+    monkeypatch.setattr(plain.driver, "submit", broken)
+    assert code(plain.ask(CHAT, body_for(CHAT))) == (500, "internal_error")
+    assert r"line\nforged \x1b[0m" in caplog.text
+
+
+def test_logprobs_spell_parts_of_characters_in_bytes(plain):
+    plain.driver.script = "a 🙂 b<eos>"
+    entries = plain.chat(logprobs=True, top_logprobs=2).choices[0].logprobs.content
+    assert b"".join(bytes(entry.bytes) for entry in entries).decode() == plain.driver.script
+    assert [top.logprob for top in entries[0].top_logprobs] == [-9999, -9999]
+    (choice,) = plain.complete("Hello", logprobs=0).choices
+    offsets = dict(zip(choice.logprobs.tokens, choice.logprobs.text_offset, strict=True))
+    assert (offsets["bytes:\\xf0"], offsets["<eos>"]) == (choice.text.index("🙂"), len(choice.text))
+
+
+@pytest.mark.hub
+def test_byte_level_tokens_have_their_bytes_too(plan_with, smol):
+    text = "a  🙂\té\n\x7f\xad<|im_end|>"
+    model = Model(plan_with(target=smol), None)
+    ids = Tokenizer.from_file(str(smol / "tokenizer.json")).encode(text).ids
+    assert b"".join(map(model.token_bytes, ids)).decode() == text
+
+
+def test_health_names_what_is_wrong(plan_with, monkeypatch):
+    with scripted(plan_with(), load=False) as client:
+        assert client.health() == "loading"
+        assert code(client.ask(CHAT, body_for(CHAT))) == (503, "model_loading")
+        client.server.load(lambda share: None)
+        client.driver.become(state="recovering")
+        assert (client.health(), client.metrics()["healthy"]) == ("recovering", 0)
+        monkeypatch.setattr(service, "STATUS_S", 0.1)
+        thawed = threading.Event()
+        monkeypatch.setattr(client.driver, "status", thawed.wait)
+        try:
+            assert client.health() == "unreachable"
+            assert "kv_usage_ratio" not in client.metrics()
+        finally:
+            thawed.set()
+
+
+def test_requests_that_outlast_the_drain_end_in_an_error(plan_with):
+    with ThreadPoolExecutor() as pool:
+        with scripted(plan_with(), drain_timeout=0.2) as client:
+            whole, stream = (
+                pool.submit(client.ask, CHAT, body_for(CHAT, stream=each)) for each in (False, True)
+            )
+            eventually(lambda: client.metrics()["choices_open"] == len(client.driver.open) == 2)
+            client.server.stop()
+            client.server.run()
+        assert code(whole.result()) == (503, "shutting_down")
+        assert events(stream.result()[1])[-1]["error"]["code"] == "shutting_down"
+    assert not client.driver.open
+
+
+def test_an_engine_that_fails_for_good_ends_the_server(plain):
+    plain.driver.become(state="failed", error="max_restarts is used up")
+    with pytest.raises(EngineError, match="max_restarts"):
+        plain.server.run()

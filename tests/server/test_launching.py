@@ -1,0 +1,103 @@
+"""Mistakes on the command line, and the server under torchrun and attached to a named engine."""
+
+import importlib.util
+import json
+import socket
+import sys
+import tempfile
+from pathlib import Path
+
+import pytest
+
+from dist_specdec.server.options import KEY_VARIABLE
+from tests.cli.conftest import run  # noqa: F401  (a fixture)
+from tests.launch.lab import Lab
+from tests.support import GEMMA, GEMMA_HEAD, ROOT, expected_cases
+
+CASE = expected_cases(GEMMA_HEAD)[0]
+CLI = [sys.executable, "-m", "dist_specdec"]
+ENGINE = [
+    "--target",
+    GEMMA,
+    "--draft",
+    GEMMA_HEAD,
+    "--dtype=float32",
+    "--device=cpu",
+    "--threads=1",
+]
+BODY = {"prompt": CASE["prompt_ids"], "temperature": 0, "stream": True, "return_token_ids": True}
+CLIENT = """
+import sys, urllib.request
+for line in urllib.request.urlopen(sys.argv[1] + "/completions", sys.argv[2].encode()):
+    if line.startswith(b"data: {"):
+        print(line[6:].decode(), end="", flush=True)
+"""
+
+
+def test_mistakes_exit_2_before_anything_loads(run, monkeypatch):  # noqa: F811
+    def error(*arguments):
+        ended = run("serve", *arguments)
+        assert ended.code == 2
+        return ended.err
+
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        port = taken.getsockname()[1]
+        assert f"port {port} on 127.0.0.1 is taken" in error("--target=/missing", "--port", port)
+    assert "'port' cannot be '70000'" in error("--target=/missing", "--port=70000")
+    assert "leave out --max-batch" in error("--attach=chat", "--max-batch=2")
+    monkeypatch.setenv(KEY_VARIABLE, "")
+    assert f"{KEY_VARIABLE} is empty" in error("--target=/missing")
+    monkeypatch.setattr(importlib.util, "find_spec", lambda name: name != "uvicorn")
+    assert "needs uvicorn: pip install 'dist-specdec[serve]'" in error("--target=/missing")
+
+
+@pytest.fixture(scope="module")
+def lab():
+    with tempfile.TemporaryDirectory(prefix="lab", dir="/tmp") as at, Lab(Path(at)) as lab:
+        yield lab
+
+
+def ask(host, server, **fields):
+    url = server.until(lambda: server.out).out.strip()
+    return host.start(sys.executable, "-c", CLIENT, url, json.dumps(BODY | fields))
+
+
+def tokens(client):
+    chunks = map(json.loads, client.ends().out.splitlines())
+    return [token for chunk in chunks for token in chunk["choices"][0]["token_ids"]]
+
+
+@pytest.mark.cluster
+def test_under_torchrun_rank_0_serves_and_the_others_stay_for_the_drain(lab):
+    with lab.tidied() as nothing_is_left:
+        server = lab.n1.start(ROOT / "launch/torchrun", "--nproc-per-node=2", "serve", *ENGINE)
+        client = ask(lab.n1, server, max_tokens=1000, ignore_eos=True)
+        assert server.out == "http://127.0.0.1:8000/v1\n"
+        (launcher,) = (p for p, line in lab.n1.processes().items() if "runtime.torchrun" in line)
+        client.until(lambda: client.out)
+        launcher.terminate()
+        answer = tokens(client)
+        assert (answer[: len(CASE["token_ids"])], len(answer)) == (CASE["token_ids"], 1000)
+        nothing_is_left()
+        assert "Draining: 1 open" in server.err
+        assert "error" not in server.err
+
+
+@pytest.mark.cluster
+def test_an_attached_server_answers_and_exits_1_when_its_engine_stops(lab, monkeypatch):
+    # With this file and these variables the head attempts no report and no metadata request.
+    (lab.folder / "ray_bootstrap_config.yaml").write_text("{}")
+    quiet = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_USAGE_STATS_REPORT_URL": "off"}
+    monkeypatch.setitem(lab.env, "RAY_AUTH_TOKEN", lab.token)
+    sizes = ["--num-cpus=1", "--num-gpus=0", f"--object-store-memory={80 << 20}"]
+    with lab.tidied():
+        head = lab.n1.start(
+            *["ray", "start", "--head", "--block", "--include-dashboard=false", *sizes], **quiet
+        )
+        head.until(lambda: "Ray runtime started" in head.out)
+        lab.n1.run(*CLI, "start", "chat", *ENGINE)
+        server = lab.n1.start(*CLI, "serve", "--attach=chat", "--port=0")
+        client = ask(lab.n1, server, model=str(GEMMA), max_tokens=CASE["max_tokens"])
+        assert tokens(client) == CASE["token_ids"]
+        lab.n1.run(*CLI, "stop", "chat")
+        assert "error: the " in server.ends(1).err
