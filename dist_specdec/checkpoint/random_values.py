@@ -13,9 +13,12 @@ _AT_ONCE = 1 << 22
 
 
 def plain(stored: StoredTensor, dtype: torch.dtype, device: torch.device, *spans: range) -> Tensor:
-    """Vectors are norms or scalars, so they lie near 1."""
+    """Vectors are norms or scalars, so they lie near 1, but for the queries' norm."""
     if len(stored.shape) == 1:
-        return _draw(stored, lambda x: 1 + x / 50, dtype, device, spans)
+        # Gemma 4 leaves the scaling of scores to its head norms. Unscaled, attention is so sharp
+        # that six layers magnify bf16's rounding to a third of the logits' spread.
+        size = stored.shape[0] ** -0.5 if stored.name.endswith("q_norm.weight") else 1
+        return _draw(stored, lambda x: (1 + x / 50) * size, dtype, device, spans)
     return _draw(stored, lambda x: x.mul_(stored.shape[-1] ** -0.5), dtype, device, spans)
 
 

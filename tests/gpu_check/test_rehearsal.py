@@ -1,12 +1,15 @@
 """The GPU check's own code, rehearsed on the CPU's kernels with a tiny model."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 
 from dist_specdec.gpu_check import engines, timing
+from dist_specdec.gpu_check.decoding import Decoder
 from dist_specdec.gpu_check.models import Gemma
 from dist_specdec.gpu_check.pair import check_pair
-from dist_specdec.gpu_check.run import run_checks
+from dist_specdec.gpu_check.run import _SMALL, run_checks
 from dist_specdec.kernels.interface import Kernels
 from dist_specdec.kernels.native.backend import NativeKernels
 from dist_specdec.spec.memory import weight_bytes
@@ -24,6 +27,16 @@ def padded_on_one_thread(monkeypatch):
 def test_the_engine_checks_pass_on_sound_kernels(capsys):
     assert run_checks(engines.cases(TINY, CPU)) == 0
     assert capsys.readouterr().out.count("ok  ") == 3
+
+
+def test_at_its_real_size_the_check_tells_rounding_from_a_window_that_is_one_short():
+    def rows(model, **options):
+        return engines.first_rows(Decoder(model.plan(**engines.OPTIONS, **options), CPU))
+
+    reference = rows(_SMALL, kernels="torch", graphs=False)
+    engines.assert_near(rows(_SMALL), reference)
+    with pytest.raises(AssertionError, match="logits are off"):
+        engines.assert_near(rows(replace(_SMALL, window=_SMALL.window - 1)), reference)
 
 
 @pytest.mark.parametrize(
@@ -46,7 +59,8 @@ def test_the_pair_check_passes_over_gloo():
 
 def test_the_timed_model_is_the_31b_cut_to_what_fits(monkeypatch):
     assert weight_bytes(Gemma().plan(), 0, draft=False) == pytest.approx(61.4e9, rel=0.002)
-    assert weight_bytes(Gemma().plan(), 0, draft=True) == pytest.approx(4.47e9, rel=0.002)
+    shared = 2 * 262144 * 5376  # the embedding, which the head borrows
+    assert weight_bytes(Gemma().plan(), 0, draft=True) == pytest.approx(4.47e9 - shared, rel=0.002)
     layers = []
     for gib, int4 in [(78, False), (39, False), (39, True), (8, False)]:
         monkeypatch.setattr(timing, "free_memory", lambda _, gib=gib: gib << 30)
