@@ -29,6 +29,8 @@ class Shard:
         key = self.kernels.name, stored, how
         if key not in self.packed:
             self.packed[key] = pack()
+            # Else the next matrix is carved from this one's temporaries, and strands their rest.
+            torch.cuda.empty_cache()
         return self.packed[key]
 
     def share(self, total: int) -> range:
