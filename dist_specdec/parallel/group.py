@@ -15,6 +15,7 @@ from dist_specdec.parallel.shared_memory import SharedMemory
 
 _all_gather = getattr(dist, "all_gather_single", dist.all_gather_into_tensor)  # the older name
 _SCATTERED_BYTES = 1 << 20  # beyond this, a sum's traffic matters more than its latency
+_LOADING = timedelta(hours=1)  # the driver notices a stalled load sooner
 
 
 def add_in_order(parts: torch.Tensor) -> torch.Tensor:
@@ -83,27 +84,39 @@ class Group:
         self.seconds[0] += time.perf_counter() - began
         return x
 
+    def set_timeout(self, seconds: float) -> None:
+        if self._processes:
+            self._processes.set_timeout(timedelta(seconds=seconds))
+
 
 def form_groups(
     store: dist.Store | None, rank: int, members: list[range], device: torch.device, timeout: float
 ) -> dict[range, Group]:
-    """Join the groups that `rank` is in. `members[0]` is the world; all ranks call this alike."""
+    """Join the groups that `rank` is in. `members[0]` is the world; all ranks call this alike.
+
+    GPU ranks warm up together, so the first to load waits in a collective for the last. Their
+    groups allow for that until `set_timeout`.
+    """
     if len(members[0]) == 1:
         return {members[0]: Group()}
-    backend, limit = "nccl" if device.type == "cuda" else "gloo", timedelta(seconds=timeout)
+    gpus = [device.index] if device.type == "cuda" else None
+    backend, limit = "nccl" if gpus else "gloo", timedelta(seconds=timeout)
     # Ranks may arrive far apart, which says nothing about how long a step may take.
     patience = max(limit, timedelta(minutes=2))
     dist.init_process_group(
         backend, store=store, rank=rank, world_size=len(members[0]), timeout=patience
     )
-    dist.barrier(device_ids=[device.index] if device.type == "cuda" else None)
+    dist.barrier(device_ids=gpus)
     groups = {}
     for ranks in dict.fromkeys(ranks for ranks in members if ranks):
-        processes = dist.new_group(list(ranks), timeout=limit)
+        processes = dist.new_group(list(ranks), timeout=_LOADING if gpus else limit)
         if rank in ranks:
             assert isinstance(processes, dist.ProcessGroup)
             index, shared = ranks.index(rank), None
-            if device.type == "cpu" and len(ranks) > 1:
+            if gpus and len(ranks) > 1:
+                # NCCL connects on first use: do so before ranks drift apart or measure memory.
+                dist.barrier(processes, device_ids=gpus)
+            elif len(ranks) > 1:
                 shared = _share_memory(processes, index, len(ranks), timeout)
             groups[ranks] = Group(index, len(ranks), processes, shared)
     return groups
