@@ -1,6 +1,5 @@
 """Running the checks in turn, and printing what they find."""
 
-import gc
 import time
 import traceback
 from collections.abc import Iterable
@@ -54,7 +53,6 @@ def check_gpus(timed: bool) -> bool:
 
 
 def _time(name: str, model: Gemma, device: torch.device, ceiling: float) -> None:
-    gc.collect()
     if (fitting := timing.largest_that_fits(model, device)) is None:
         print(f"\nThis GPU cannot hold {PERIOD} layers of gemma4-31B in {name}.")
         return

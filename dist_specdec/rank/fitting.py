@@ -1,5 +1,6 @@
 """Holding plans against the memory that is really free, before a weight is read."""
 
+import gc
 import socket
 import zlib
 from collections.abc import Sequence
@@ -24,6 +25,7 @@ _PACKED = 0.75  # the least that the CPU kernels make of a matrix
 
 def free_memory(device: torch.device) -> int:
     if device.type == "cuda":
+        gc.collect()  # a closed engine's drafter is in a cycle, with its weights and KV
         torch.cuda.empty_cache()
         return torch.cuda.mem_get_info(device)[0]
     return psutil.virtual_memory().available + psutil.swap_memory().free

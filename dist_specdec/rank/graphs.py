@@ -1,7 +1,9 @@
 """Passes over static buffers, padded to a few sizes, which CUDA graphs replay."""
 
+import gc
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -61,7 +63,8 @@ class Graphs:
         run()  # compiles kernels and opens NCCL's connections, which a capture may not do
         graph = torch.cuda.CUDAGraph()
         # Thread-local, because NCCL's watchdog polls events from a thread of its own.
-        with torch.cuda.graph(graph, pool=self._pool, capture_error_mode="thread_local"):
+        capture = torch.cuda.graph(graph, pool=self._pool, capture_error_mode="thread_local")
+        with _no_collection(), capture:
             outputs = run()
         self._pool = graph.pool()
 
@@ -70,6 +73,18 @@ class Graphs:
             return outputs
 
         return replay
+
+
+@contextmanager
+def _no_collection() -> Iterator[None]:
+    """The collector may find a closed engine's graphs, and destroying one spoils a capture."""
+    enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if enabled:
+            gc.enable()
 
 
 def release_graphs() -> None:
