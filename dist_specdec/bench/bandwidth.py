@@ -10,25 +10,27 @@ from dist_specdec.kernels.native.build import Unavailable, load_library
 
 _BYTES = 1 << 30
 _TRIES = 8
+_QUEUED = 32  # a GPU reads the buffer so fast that one launch and wait would show
 
 
 def measure_ceiling(device: str, threads: int) -> float:
     """GB/s: the best of several plain reads of a buffer far larger than any cache."""
     torch.set_num_threads(threads)
-    read = _reader(torch.device(device))
+    reads = 1 if device == "cpu" else _QUEUED
+    read = _reader(torch.device(device), reads)
     best = 0.0
     for _ in range(_TRIES):
         began = time.perf_counter()
         read()
-        best = max(best, _BYTES / (time.perf_counter() - began) / 1e9)
+        best = max(best, reads * _BYTES / (time.perf_counter() - began) / 1e9)
     return best
 
 
-def _reader(device: torch.device) -> Callable[[], object]:
+def _reader(device: torch.device, reads: int) -> Callable[[], object]:
     if device.type == "cpu":
         try:
             return NativeKernels(torch.bfloat16, load_library()).reader(_BYTES)
         except Unavailable:
             pass
     buffer = torch.ones(_BYTES // 4, device=device)
-    return lambda: buffer.sum().item()
+    return lambda: [buffer.sum() for _ in range(reads)][-1].item()

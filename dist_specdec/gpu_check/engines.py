@@ -76,5 +76,5 @@ def _waits_once(decoder: Callable[[], Decoder]) -> None:
         finally:
             torch.cuda.set_sync_debug_mode("default")
     waits = [f"{w.filename}:{w.lineno}" for w in caught if "called a synchron" in str(w.message)]
-    if len(waits) > rounds:
+    if not 0 < len(waits) <= rounds:  # none would mean that they went unseen
         raise AssertionError(f"{len(waits)} waits in {rounds} rounds, at {sorted(set(waits))}")
