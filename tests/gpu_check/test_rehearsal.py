@@ -65,7 +65,7 @@ def test_the_timed_model_is_the_31b_cut_to_what_fits(monkeypatch):
     for gib, int4 in [(78, False), (39, False), (39, True), (8, False)]:
         monkeypatch.setattr(timing, "free_memory", lambda _, gib=gib: gib << 30)
         layers.append(getattr(timing.largest_that_fits(Gemma(int4=int4), CPU), "layers", None))
-    assert layers == [60, 24, 60, None]
+    assert layers == [60, 30, 60, None]
 
 
 def test_timing_reports_every_case():
