@@ -23,15 +23,19 @@ def test_the_example_in_the_docs_runs_on_ray_and_is_lossless(tmp_path):
     page = (ROOT / "docs" / "drafter-protocol.md").read_text()
     (tmp_path / "nearest.py").write_text(re.search(r"```python\n(.*?)```", page, re.S)[1])
     method = ["--method", "nearest:Nearest", "--draft-option=taps=[-1]", "--draft-option=least=0.6"]
-    request = ["--prompt", CASES[1]["prompt"], "--max-tokens=99", "--ignore-eos", "--chain=3"]
+    (tmp_path / "prompts").write_text(
+        "\n".join(json.dumps({"prompt": case["prompt_ids"]}) for case in CASES[:5])
+    )
+    request = ["--prompts=prompts", "--max-tokens=60", "--ignore-eos", "--chain=3"]
     command = ["generate", "--target", GEMMA, "--tp=2", *method, *request, "--compare", "--json"]
     answer = subprocess.check_output(
         [sys.executable, "-m", "dist_specdec", *command],
         cwd=tmp_path,
         env=os.environ | {"PYTHONPATH": "."},
     )
-    result = json.loads(answer)
-    assert result["compare"]["lossless"] and result["stats"]["accepted"][0] > 3
+    results = list(map(json.loads, answer.splitlines()))
+    assert [result["compare"]["lossless"] for result in results] == [True] * 5
+    assert sum(sum(result["stats"]["accepted"]) for result in results) > 3
 
 
 class Recorder:

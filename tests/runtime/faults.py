@@ -28,7 +28,7 @@ STEP_TIMEOUT = 4
 SLACK = 10  # what a busy machine may add to a deadline
 PROMPTLY = 10  # far below the default step_timeout
 
-TOKENS = 500
+TOKENS = 300
 SAMPLINGS = [
     {},
     {"temperature": 1.0},

@@ -55,4 +55,5 @@ def test_a_bad_config_names_its_cause(tmp_path, text, message):
 @pytest.mark.parametrize("path", sorted((ROOT / "configs").iterdir()), ids=lambda path: path.name)
 def test_each_shipped_config_makes_a_plan(path):
     plan = make_plan(load_options(path, {"target": GEMMA, "draft": GEMMA_HEAD}))
-    assert len(plan.placement.world) == load_options(path, {}).tp > 1
+    assert len(plan.placement.world) == load_options(path, {}).tp
+    assert plan.draft and (f"tp{plan.options.tp}" in path.name or path.name.startswith("cpu"))
