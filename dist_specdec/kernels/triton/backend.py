@@ -36,7 +36,7 @@ class TritonKernels(Kernels):
         kernel[tuple(grid)](*arguments, **constants)
 
     def pack(self, weight: Tensor | Quantized, quantize: bool = False) -> Matrix:
-        if quantize and not isinstance(weight, Quantized):
+        if quantize and self.dtype == torch.bfloat16 and not isinstance(weight, Quantized):
             weight = to_int8(weight)
         self.weight_bytes += weight.nbytes
         return lay_out(weight)
