@@ -98,7 +98,9 @@ class Folder:
         folder = self.weights_path  # which fetches the index too
         files = self.json(self._index, required=False).get("weight_map", {})
         if not (isinstance(files, dict) and all(isinstance(each, str) for each in files.values())):
-            raise self.error(f"{self._index} must have a weight_map from tensor names to file names")
+            raise self.error(
+                f"{self._index} must have a weight_map from tensor names to file names"
+            )
         names = sorted(set(files.values())) or [f"{self._stem}.safetensors"]
         found: dict[str, StoredTensor] = {}
         headers = [self._header(folder, name) for name in names]

@@ -20,7 +20,7 @@ _STORED, _MIX = "eagle_linear.weight", "eh_proj.weight"
 
 
 def recognises(config: Mapping[str, Any]) -> bool:
-    """Its params.json is like a model's. Without tensors to tell by, a draft is taken for a head."""
+    """Its params.json is like a model's. With no tensors to go by, it is taken for a head."""
     names = config.get(TENSOR_NAMES)
     return config.get("model_type") == MODEL_TYPE and (not names or _STORED in names)
 

@@ -27,7 +27,7 @@ _LOW = 0xFFFFFFFF
 class Batch:
     """The packed rows of one pass: int32 `[3, rows]`. A sequence's rows are adjacent, in order.
 
-    A row's horizon is the last position that it attends to: its own, unless `data` has a fourth row.
+    A row's horizon is the last position it attends to: its own, unless `data` has a fourth row.
     Horizons never fall within a sequence. A window counts back from the row's position.
     """
 

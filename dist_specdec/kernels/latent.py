@@ -59,7 +59,7 @@ class History:
 
 
 def attend(queries: Tensor, history: History, values: int, chosen: Tensor | None) -> Tensor:
-    """fp64 `[rows, heads, width]` to `[rows, heads, values]`: a key's first columns are its value."""
+    """fp64 `[rows, heads, width]` to `[rows, heads, values]`. A key starts with its value."""
     # The peak stays finite, so that a block that is hidden whole adds nothing.
     peak = torch.full_like(queries[..., :1], torch.finfo(torch.float64).min)
     total, mixed = torch.zeros_like(peak), torch.zeros_like(queries[..., :values])
