@@ -45,7 +45,7 @@ LAYOUTS = {
 
 class _Config(BaseModel):
     count: NonNegativeInt | None = Field(
-        1, validation_alias=AliasChoices("num_nextn_predict_layers", "num_mtp_layers")
+        1, le=1024, validation_alias=AliasChoices("num_nextn_predict_layers", "num_mtp_layers")
     )
 
 

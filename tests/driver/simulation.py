@@ -29,6 +29,7 @@ KINDS = {
     "assistant": _TAPPED,  # with no cache of its own
     "pard": {"parallel": True},
     "dflash": _TAPPED | {"parallel": True, "block": 8, "longest_chain": 7},
+    "mtp": _TAPPED | {"parallel": True, "rewrites": 3, "longest_chain": 4},  # a module per depth
 }
 _PAGE_BYTES = 2 * PAGE * 4  # of one layer with one head of size 1, in fp32
 _TOKENIZER = Tokenizer(models.WordLevel({str(token): token for token in range(VOCAB)}, "0"))
@@ -91,6 +92,7 @@ class _Slot:
     hashes: list = field(default_factory=lambda: [0])
     tables: dict = field(default_factory=lambda: defaultdict(dict))
     taps: dict = field(default_factory=dict)  # by position, until the drafter reads them
+    first_drafted: int | None = None  # the drafter's rows before this came from the prefix cache
 
 
 class SimulatedRanks:
@@ -146,13 +148,20 @@ class SimulatedRanks:
         assert work.draft_end + guesses <= draft.checkpoint.shape.max_positions
         assert not work.chain or work.draft_end + draft.lookahead == work.end
         rows = hashes[1 + draft.lookahead :][: work.draft_end + guesses]
-        assert work.chain <= draft.longest_chain and guesses <= work.scratch
+        assert work.chain <= draft.longest_chain and (draft.rewrites or guesses <= work.scratch)
         if draft.reads_target:
             for position in range(work.draft_start, work.draft_end):
                 assert slot.taps.pop(position, None) == hashes[position + 1], "no such tap"
         if draft.reads_target or draft.parallel:
             rows[work.draft_end :] = ["not what catching up would write"] * work.scratch
-        self._pass(slot, True, work.draft_start, rows)
+        start = work.draft_start
+        if draft.rewrites:
+            slot.first_drafted = start if slot.first_drafted is None else slot.first_drafted
+            start = max(slot.first_drafted, start - draft.rewrites)
+            final = max(start, work.draft_end - draft.rewrites)
+            rows = slot.hashes[1 + draft.lookahead + draft.rewrites :][:final]
+            rows += ["built from drafts"] * (work.draft_end - final)
+        self._pass(slot, True, start, rows)
 
     def _pass(self, slot, draft, start, rows):
         """Write `rows[start:]`, which attend to the rows before them."""

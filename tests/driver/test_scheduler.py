@@ -115,6 +115,10 @@ FAULTS = {
         Sequence, "commit",
         lambda real: lambda self, w, n: real(self, replace(w, draft_end=w.draft_end + n), n),
     ),
+    "rows that will be rewritten count as final": (
+        BlockTable, "__init__",
+        lambda real: lambda self, i, group, *rest: real(self, i, replace(group, rewrites=0), *rest),
+    ),
     "cached pages outlive their ranks": (
         Simulation, "crash", lambda _: lambda self: self.scheduler.running or self.ranks.wipe()
     ),
@@ -129,9 +133,10 @@ def test_random_traffic_notices_an_injected_fault(fault, monkeypatch):
         for seed in range(100):
             random_traffic("eagle3", seed)
             random_traffic("model", seed)
+            random_traffic("mtp", seed)
 
 
-@pytest.mark.parametrize("drafter", DRAFTERS)
+@pytest.mark.parametrize("drafter", [*DRAFTERS, "mtp"])
 @pytest.mark.parametrize("windows", [(None,), (20,), (20, None)])
 @pytest.mark.parametrize("chain", ["auto", 16])
 def test_the_longest_sequence_fits_alone(drafter, windows, chain):
