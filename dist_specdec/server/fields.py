@@ -65,7 +65,10 @@ def read_job(data: bytes | bytearray, chat: bool, model: Model) -> Job:
     _refuse_the_rest(body)
     requests = []
     for first in firsts:
-        encoded = replace(first, prompt=model.encoder.encode(first), streams=streams)
+        prompt = model.encoder.encode(first)
+        if chat and model.tool_history:
+            prompt = model.reopen_turn(prompt, first.params.chat_template_kwargs)
+        encoded = replace(first, prompt=prompt, streams=streams)
         requests += [_choice(encoded, number) for number in range(n)]
     return Job(chat, requests, n, streams, with_usage, with_ids)
 

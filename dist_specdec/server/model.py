@@ -49,6 +49,17 @@ class Model:
         ways: list[History] = [list, fold_results] if self._has(CALL_MARKS) else []
         self.tool_history = next(filter(self._renders_tools, ways), None)
 
+    def reopen_turn(self, prompt: list[int], variables: Json) -> list[int]:
+        """Gemma 4's template leaves the model's turn open after tool results. But if text came
+        with the calls, it ends the turn with that text, and opens none for the answer.
+        """
+        end = self.tokenizer.decode(prompt[-2:], skip_special_tokens=False)
+        if not end.rstrip().endswith("<turn|>"):
+            return prompt
+        bare = self.encoder.render(_PROBE[:1], variables | {"add_generation_prompt": False})
+        opening = self.encoder.render(_PROBE[:1], variables).removeprefix(bare)
+        return [*prompt, *self.tokenizer.encode(opening, add_special_tokens=False).ids]
+
     def _has(self, tokens: tuple[str, ...]) -> bool:
         return set(tokens) <= set(self._added.values())
 

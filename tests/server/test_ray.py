@@ -195,7 +195,8 @@ def test_64_unruly_clients_and_a_killed_rank_change_no_answer_and_leave_nothing(
     after = crowd(kill)
     assert after["restarts_total"] == level["restarts_total"] + 1
     assert after["preemptions_total"] > level["preemptions_total"]
-    assert after["choices_total", "cancelled"] - level["choices_total", "cancelled"] == 8
+    assert after["responses_total", "499"] - level["responses_total", "499"] == kinds.count(leaves)
+    assert after["choices_total", "length"] - level["choices_total", "length"] == len(valid)
     assert after["process_resident_memory_bytes"] < level["process_resident_memory_bytes"] + 8e6
     eventually(lambda: server.metrics()["process_open_fds"] <= level["process_open_fds"], PROMPTLY)
 

@@ -121,6 +121,21 @@ def test_a_reply_and_its_results_go_back_as_the_template_takes_them(
         )
 
 
+def test_a_turn_that_the_template_ends_after_tool_results_is_opened_again(plan_with, tmp_path):
+    template = tool_tokenizer(tmp_path) / "chat_template.jinja"
+    opening = (
+        "{% if add_generation_prompt and messages[-1].role != 'tool' %}<|turn>model:{% endif %}"
+    )
+    template.write_text(template.read_text().replace("<|turn>model:", "{{ '\\n' }}" + opening))
+    with scripted(plan_with(tokenizer_path=tmp_path)) as client:
+        client.driver.script = f"Looking.{SECOND}<|tool_response>"
+        message = client.chat(tools=TOOLS).choices[0].message
+        assert last_prompt(client).endswith("Hello<turn|>\n<|turn>model:")
+        result = {"role": "tool", "tool_call_id": message.tool_calls[0].id, "content": "noon"}
+        client.chat([*HELLO, message, result], tools=TOOLS)
+        assert last_prompt(client).endswith("noon<turn|>\n<|turn>model:")
+
+
 def test_what_cannot_be_enforced_or_understood_is_refused(client):
     def called(arguments):
         function = {"name": "clock", "arguments": arguments}
