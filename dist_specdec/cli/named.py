@@ -58,4 +58,5 @@ def _describe(name: str, status: Status) -> str:
         f"{status.restarts} restarts, up to {status.max_seq_len} tokens a sequence",
     ]
     lines += [f"rank {r.rank}: {r.role} on {r.host}, pid {r.pid}, {r.device}" for r in status.ranks]
+    lines += [f"rank {rank} is silent" for rank in status.silent_ranks]
     return "\n".join(lines)

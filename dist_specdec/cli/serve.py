@@ -35,7 +35,7 @@ def serve(
 ) -> None:
     """Serve OpenAI's API. The API key, if any, is taken from DIST_SPECDEC_API_KEY."""
     if missing := [name for name in _EXTRA if not importlib.util.find_spec(name)]:
-        raise ConfigError(f"serving needs {missing[0]}: pip install 'dist-specdec[serve]'")
+        raise ConfigError(f"serving needs {missing[0]}; install this package's `serve` extra")
     if attach is not None:
         _check_attach(engine, config)
     with ExitStack() as stack:
