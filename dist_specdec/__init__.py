@@ -10,7 +10,7 @@ from dist_specdec.errors import (
     QueueFullError,
     RequestError,
 )
-from dist_specdec.results import Delta, DraftRequest, Result
+from dist_specdec.results import Delta, DraftRequest, Result, Translation
 
 __all__ = [
     "CheckpointError",
@@ -23,6 +23,7 @@ __all__ = [
     "QueueFullError",
     "RequestError",
     "Result",
+    "Translation",
     "connect",
     "start",
 ]

@@ -42,6 +42,7 @@ class Admission:
     slot: int
     prompt_len: int
     sampling: Sampling
+    source: Sequence[int] = ()  # for an encoder; the prompt is then only the decoder's start
 
 
 @dataclass(slots=True)
@@ -109,6 +110,7 @@ class StepResult:
     verify_s: float = 0.0
     draft_collectives_s: float = 0.0
     verify_collectives_s: float = 0.0
+    encode_s: float = 0.0  # with its collectives; no part of the others
 
 
 @dataclass(slots=True)

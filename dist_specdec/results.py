@@ -34,6 +34,7 @@ class Stats:
     verify_s: float = 0.0
     collectives_s: float = 0.0
     driver_s: float = 0.0
+    encode_s: float = 0.0  # in encoders, the drafter's included; no part of those four
 
 
 @dataclass(slots=True)
@@ -47,7 +48,7 @@ class Result:
     logprobs: list[Logprob] | None = None
     error: str | None = None
     stats: Stats = field(default_factory=Stats)
-    trace: list[dict[str, list[int] | int]] | None = None
+    trace: list[dict[str, Any]] | None = None
 
 
 @dataclass(slots=True)
@@ -59,6 +60,15 @@ class Delta:
     logprobs: list[Logprob] | None = None
     finish_reason: FinishReason | None = None
     result: Result | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Translation:
+    """One update of a live session."""
+
+    text: str
+    stable: str  # the whole words at its start that the update before had too
+    result: Result
 
 
 @dataclass(frozen=True, slots=True)

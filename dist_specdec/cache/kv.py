@@ -27,10 +27,11 @@ class KvCache:
         """`lent` has the target's layers on this rank, for a drafter that borrows some."""
         shape = (plan.draft.checkpoint if draft and plan.draft else plan.target).shape
         table_size = plan.options.max_batch + 2, pages_for(max(plan.max_seq_len, BUCKETS[-1]))
-        own = {(g.window, g.per_request): n for n, g in enumerate(plan.groups) if g.draft == draft}
+        groups = {index: g for index, g in enumerate(plan.groups) if g.draft == draft}
+        own = {(g.window, g.per_request): index for index, g in groups.items() if not g.source}
         self._tables = {
             index: torch.zeros(table_size, dtype=torch.int32, device=kernels.device)
-            for index in own.values()
+            for index in groups
         }
         for index, table in self._tables.items():
             table[-2:] = plan.groups[index].pages
@@ -52,6 +53,14 @@ class KvCache:
                 self.layers.append(paged(own[None, True], (words,), torch.float32))
             else:  # an MLP keeps nothing
                 self.layers.append(PagedKv(torch.empty(0), torch.empty(0)))
+        # For cross-attention: a pool per layer, and each slot's last row in them.
+        self.source = [
+            paged(index, page_shape(layer, group.rank, group.size), dtype)
+            for index in groups
+            if groups[index].source
+            for layer in shape.layers
+        ]
+        self.source_ends = torch.zeros(table_size[0], dtype=torch.int32, device=kernels.device)
 
     def assign(self, update: NewPages) -> None:
         if (table := self._tables.get(update.group)) is not None:

@@ -10,8 +10,8 @@ from dist_specdec.protocol import Sampling
 
 
 class SequenceState:
-    def __init__(self, prompt_len: int, sampling: Sampling) -> None:
-        self.prompt_len, self.sampling = prompt_len, sampling
+    def __init__(self, prompt_len: int, sampling: Sampling, source: Sequence[int] = ()) -> None:
+        self.prompt_len, self.sampling, self.source = prompt_len, sampling, source
         self.tokens: list[int] = []  # committed ones only, so nothing here is ever rolled back
         self.masks: Sequence[bytes] = ()  # for this step
         # Under a script, by depth: the last sampler's log-probability of the dictated token, and 1

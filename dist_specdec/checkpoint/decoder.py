@@ -9,9 +9,11 @@ from dist_specdec.checkpoint import (
     gemma4,
     glm4_moe,
     llama,
+    m2m_100,
     mistral_large_3,
     nemotron_h,
     qwen3,
+    t5,
 )
 from dist_specdec.checkpoint.config import section
 from dist_specdec.checkpoint.files import Folder, match_tensors, naming
@@ -27,9 +29,11 @@ FAMILIES = {
     "gemma4_text": gemma4,
     "glm4_moe": glm4_moe,
     "llama": llama,
+    "m2m_100": m2m_100,
     "mistral_large_3": mistral_large_3,
     "nemotron_h": nemotron_h,
     "qwen3": qwen3,
+    "t5": t5,
 }
 _HEAD = "this is a draft head, not a language model; pass it as the draft"
 
@@ -59,7 +63,8 @@ def read_decoder(folder: Folder) -> Checkpoint:
     stored = {name: tensor for name, tensor in everything.items() if not modules.owns(name)}
     if any(name.startswith(("midlayer.", "eagle_linear.")) for name in stored):
         raise folder.error(_HEAD)
-    if "lm_head.weight" in stored:  # fine-tuning can untie a head and leave the config as it was
+    # Fine-tuning can untie a head and leave the config as it was.
+    if "lm_head.weight" in stored and family.rename("lm_head.weight"):
         shape = replace(shape, tied_head=False)
 
     configs = [

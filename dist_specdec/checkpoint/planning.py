@@ -11,6 +11,7 @@ from dist_specdec.checkpoint import (
     dflash,
     draft_model,
     eagle3,
+    encoder_decoder,
     external,
     mistral_eagle,
     mtp,
@@ -49,7 +50,9 @@ def make_plan(options: Options, needs_tokenizer: bool = True) -> Plan:
         raise ConfigError(unknown("method", options.method, known))
     # Whatever can be checked comes before the target's weights, which may be a long download.
     folder = Folder(options.target, random := options.load_format == "random")
-    _check_target(options, read_shape(folder))
+    _check_target(options, shape := read_shape(folder))
+    if shape.encoder:  # NLLB is published only as a pickle
+        folder = Folder(options.target, random, pickles=True)
     tokenizer_folder = Folder(options.tokenizer_path) if options.tokenizer_path else folder
     tokenizer = read_tokenizer(tokenizer_folder) if needs_tokenizer else None
     drafted = options.method != "none" and not options.external
@@ -100,7 +103,10 @@ def _read_draft(folder: Folder, target: Checkpoint, wanted: str, own: dict[str, 
         method = wanted
     if wanted not in ("auto", method):
         raise folder.error(f"this checkpoint suits method {method!r}, not {wanted!r}")
-    return METHODS[method].read(folder, target, own)
+    encoder_decoder.check_method(method, target.shape)
+    draft: Draft = METHODS[method].read(folder, target, own)
+    encoder_decoder.check_pair(draft.checkpoint.shape, target.shape)
+    return draft
 
 
 def lay_out(options: Options, target: Checkpoint, draft: Draft | None, tokenizer: str) -> Plan:
@@ -155,6 +161,7 @@ def lay_out(options: Options, target: Checkpoint, draft: Draft | None, tokenizer
 
 def _check_target(options: Options, shape: ModelShape) -> None:
     _check_degree("tp", options.tp, shape)
+    encoder_decoder.check_method(options.method, shape)
     if options.max_seq_len and options.max_seq_len > shape.max_positions:
         raise ConfigError(
             f"max_seq_len is {options.max_seq_len}, but the target supports "

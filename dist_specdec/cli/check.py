@@ -94,6 +94,8 @@ def _plans(options: Options) -> list[Plan]:
     options = options.model_copy(update={"boost": False, "draft_option": own})
     draft = plan_for(options).draft
     assert draft
+    if draft.checkpoint.shape.encoder:
+        raise ConfigError("check is not implemented for encoder-decoder models; use bench")
     changes = [{}, *draft.rewirings.values()]
     memory = options.kv_cache_memory
     share = {"kv_cache_memory": memory and ByteSize(memory // len(changes))}

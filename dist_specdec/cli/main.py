@@ -16,6 +16,7 @@ from dist_specdec.cli.generate import generate
 from dist_specdec.cli.gpu_check import gpu_check
 from dist_specdec.cli.plan import plan
 from dist_specdec.cli.serve import serve
+from dist_specdec.cli.translate import translate
 from dist_specdec.errors import EngineError, Error
 from dist_specdec.runtime.selection import torchrun_rank
 
@@ -27,7 +28,7 @@ app = typer.Typer(
     no_args_is_help=True,
     pretty_exceptions_enable=False,
 )
-for command in (generate, serve, bench, check, plan, gpu_check):
+for command in (generate, translate, serve, bench, check, plan, gpu_check):
     app.command()(command)
 for command in (named.start, named.status, named.stop):
     app.command()(command)

@@ -8,6 +8,7 @@ from functools import partial
 from typing import Any, Self
 
 from dist_specdec.client.batch import Job, as_finished
+from dist_specdec.client.live import LiveSession
 from dist_specdec.client.streams import AsyncStream, Stream, Submit
 from dist_specdec.driver.loop import DriverApi
 from dist_specdec.errors import RequestError
@@ -60,6 +61,10 @@ class Engine:
             except RequestError as error:
                 jobs.append((index, error))
         return sorted(as_finished(self._driver, jobs), key=lambda result: result.index)
+
+    def live(self, prefix: str = "", **params: Any) -> LiveSession:
+        """A session that translates a growing sentence. `prefix` goes before each update's text."""
+        return LiveSession(self._driver, prefix, params)
 
     def status(self) -> Status:
         return self._driver.status()

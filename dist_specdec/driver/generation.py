@@ -31,7 +31,11 @@ class Generation:
         text: TextStream,
         deliver: Deliver,
         grammar: Grammar | None = None,
+        start: list[int] | None = None,
     ) -> None:
+        """With a `start` for the decoder, the `prompt` is the encoder's source."""
+        self.source, prompt = (prompt, start) if start else ([], prompt)
+        self.guess = request.guess
         self.grammar = grammar
         self._error: str | None = None
         params = self._params = request.params
@@ -123,7 +127,7 @@ class Generation:
             finish_reason=reason,
             text="".join(self._pieces),
             token_ids=output,
-            prompt_token_ids=self.tokens[: self.prompt_len],
+            prompt_token_ids=self.source or self.tokens[: self.prompt_len],
             seed=self.sampling.seed,
             logprobs=None if self.sampling.logprobs is None else self._logprobs,
             error=error or self._error,

@@ -100,7 +100,8 @@ class Driver:
         plan = self._plans[request.plan]
         prompt, schema = encoder.encode(request), request.params.json_schema
         grammar = None if schema is None else Grammar(self._grammars, schema, prompt)
-        generation = Generation(request, prompt, plan, text, counted, grammar)
+        start = encoder.sources.start(request.params)
+        generation = Generation(request, prompt, plan, text, counted, grammar, start)
         with self._lock:
             if self._state in ("failed", "closed"):
                 raise EngineError(self._reason())

@@ -11,6 +11,7 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from dist_specdec.checkpoint.files import Folder
 from dist_specdec.checkpoint.tokenizer import read_tokenizer
+from dist_specdec.driver.sources import Sources
 from dist_specdec.errors import RequestError
 from dist_specdec.spec.plan import Plan
 from dist_specdec.spec.request import Request
@@ -27,6 +28,8 @@ class PromptEncoder:
         folder = Folder(plan.tokenizer_source, random=plan.options.load_format == "random")
         self.tokenizer = read_tokenizer(folder)
         self._vocab, self._limit = plan.target.shape.vocab, plan.max_seq_len
+        self.sources = Sources(self.tokenizer, plan.target.shape)
+        self._has_encoder = bool(plan.target.shape.encoder)
         config = folder.json("tokenizer_config.json", required=False)
         self._named_tokens = {
             key: value.get("content") if isinstance(value, dict) else value
@@ -42,10 +45,16 @@ class PromptEncoder:
         added = self.tokenizer.encode("").ids
         bos = self.tokenizer.token_to_id(self._named_tokens.get("bos_token") or "")
         self._bos = bos if added[:1] == [bos] else plan.target.required_bos
+        if self._has_encoder:  # `sources` frames the text
+            self._bos = None
 
     def encode(self, request: Request) -> list[int]:
+        """The prompt's ids, which are the source if the target has an encoder."""
         prompt, params = request.prompt, request.params
-        if isinstance(prompt, str):
+        self.sources.check(params)
+        if self._has_encoder:
+            ids = self.sources.encode(request, self._tokenize)
+        elif isinstance(prompt, str):
             turn = [{"role": "user", "content": prompt}]
             text = prompt if params.raw else self.render(turn, params.chat_template_kwargs)
             ids = self._tokenize(text)
@@ -55,7 +64,13 @@ class PromptEncoder:
             ids = [token for token in prompt if isinstance(token, int)]
         if not ids:
             raise RequestError("the prompt is empty")
-        if len(ids) >= self._limit:
+        if self._has_encoder:
+            if len(ids) > self._limit or len(self.sources.start(params)) >= self._limit:
+                raise PromptTooLong(
+                    f"the source has {len(ids)} tokens, but source and output are each limited to "
+                    f"{self._limit} (max_seq_len); translate it a sentence at a time"
+                )
+        elif len(ids) >= self._limit:
             raise PromptTooLong(
                 f"the prompt has {len(ids)} tokens, but prompt and output together are limited to "
                 f"{self._limit}; shorten it, or raise max_seq_len or kv_cache_memory"

@@ -5,6 +5,7 @@ from collections import deque
 from dist_specdec.driver.chain import ChainPolicy
 from dist_specdec.driver.collapse import CollapseWatch
 from dist_specdec.driver.generation import Generation, count_accepted
+from dist_specdec.driver.guess import follow
 from dist_specdec.driver.pages import PagePool
 from dist_specdec.driver.sequence import Sequence
 from dist_specdec.driver.suffix import MatchOdds
@@ -43,10 +44,10 @@ class Scheduler:
             if len(step.work) == len(self.running) and not self._admit(step):
                 break
             sequence = self.running[len(step.work)]
-            given = self._matched(sequence, chains)
+            given = self._guessed(sequence.generation) or self._matched(sequence, chains)
             chain = 0 if given else chains.get(sequence.slot, 0)
             work = self._work(sequence, budget, draft_budget, chain)
-            work.given = given
+            work.given = given if work.samples else ()
             rows = [(table, sequence.rows_after(work, table)) for table in sequence.tables]
             if any(table.lacks(count) > table.pool.free for table, count in rows):
                 self._preempt()
@@ -56,25 +57,28 @@ class Scheduler:
                 step.pages += table.grow(count, sequence.slot)
             sequence.announced = len(sequence.tokens)
             step.work.append(work)
-            budget -= work.end - work.start
+            budget -= work.end - work.start + (0 if work.start else len(sequence.generation.source))
             draft_budget -= work.draft_end - work.draft_start
         return step
 
     def complete(self, step: Step, result: StepResult, wall: float) -> None:
         """`wall` is the whole step's time, the driver's share included."""
+        wall -= result.encode_s  # which no chain length changes
         accepted = [count_accepted(outcome) for outcome in result.outcomes]
         self._policy.observe(step.work, accepted, result, wall)
         for sequence, work, outcome, count in zip(
             list(self.running), step.work, result.outcomes, accepted, strict=False
         ):
             generation, reason = sequence.generation, None
-            if sequence.decoding:
+            in_round = sequence.decoding or bool(work.given)  # a guess joins the prefill
+            generation.stats.encode_s += result.encode_s
+            if in_round:
                 generation.count_round(outcome, count, result, wall)
                 self._odds.observe(*sequence.match, outcome.tokens[: count + 1])
             if work.chain and outcome.drafts:
                 self._watch.observe(work.end, count > 0)
             if work.samples:
-                reason = generation.emit(outcome, count, sequence.decoding)
+                reason = generation.emit(outcome, count, in_round)
             if reason or not sequence.decoding:  # a prefill publishes pages and moves its window
                 self._crowded = False
             sequence.commit(work, count)
@@ -123,6 +127,13 @@ class Scheduler:
             chains.update(zip((sequence.slot for sequence in automatic), chosen, strict=True))
         return chains
 
+    def _guessed(self, generation: Generation) -> list[int]:
+        """Drafts from the request's guess. They cost nothing, so they come before any others."""
+        if not (generation.guess and generation.chain):
+            return []
+        following = follow(generation.guess, generation.tokens[generation.prompt_len :])
+        return following[: generation.limit - len(generation.tokens) - 1]
+
     def _matched(self, sequence: Sequence, chains: dict[int, int]) -> list[int]:
         """Drafts from the sequence's own text, if they are to stand in for the drafter's."""
         (match, following), generation = sequence.match, sequence.generation
@@ -165,9 +176,8 @@ class Scheduler:
             return False
         self.waiting.popleft()
         self.running.append(sequence)
-        step.admissions.append(
-            Admission(self._slots.pop(), generation.prompt_len, generation.sampling)
-        )
+        slot, source = self._slots.pop(), generation.source
+        step.admissions.append(Admission(slot, generation.prompt_len, generation.sampling, source))
         if not generation.stats.preemptions:
             generation.stats.cached_tokens = sequence.length
         return True

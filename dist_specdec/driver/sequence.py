@@ -24,6 +24,8 @@ class Sequence:
         # If the prefill ends the request, the drafter's pages could only stand in the way of a hit.
         has_rounds = generation.limit > len(self.tokens) + 1
         self.drafting = bool(plan.draft and generation.chain and has_rounds) and self.draft_room > 0
+        if plan.draft and len(generation.source) > plan.draft.checkpoint.shape.max_positions:
+            self.drafting = False
         self.announced = 0  # tokens that the ranks have
 
         searches = plan.min_match and generation.chain and has_rounds
@@ -31,7 +33,8 @@ class Sequence:
         self.match: tuple[int, list[int]] = (0, [])  # its length, and what followed it
 
         gapless = self.drafting and plan.draft and plan.draft.needs_every_tap
-        shares = not (gapless or any(group.per_request for group in plan.groups))
+        # Every row of a decoder depends on its source, which a page's key does not name.
+        shares = not (gapless or any(group.per_request or group.source for group in plan.groups))
         keys = PageKeys(self.tokens) if plan.options.prefix_cache and shares else None
         self.tables = [
             BlockTable(index, group, pools[index], keys)
@@ -63,14 +66,16 @@ class Sequence:
 
     def prefill_fits(self) -> bool:
         """Whether the rest of the prompt has room, without which admitting it would be wasted."""
-        rows = len(self.tokens)
-        return all(
-            table.pool.free + len(table.pages) - table.first
-            >= min(table.group.held(rows), pages_for(rows) - table.first)
-            for table in self.tables
-        )
+        for table in self.tables:
+            rows = len(self.generation.source if table.group.source else self.tokens)
+            needed = min(table.group.held(rows), pages_for(rows) - table.first)
+            if table.pool.free + len(table.pages) - table.first < needed:
+                return False
+        return True
 
     def rows_after(self, work: Work, table: BlockTable) -> int:
+        if table.group.source:
+            return len(self.generation.source)
         return work.draft_end + work.scratch if table.group.draft else work.end + work.drafts
 
     def commit(self, work: Work, accepted: int) -> None:
@@ -86,7 +91,8 @@ class Sequence:
             kept = min(accepted, work.scratch) if self._draft.keeps_guesses else 0
             self.draft_length = min(work.draft_end + kept, known)
         for table in self.tables:
-            table.commit(self.draft_length if table.group.draft else self.length)
+            if not table.group.source:
+                table.commit(self.draft_length if table.group.draft else self.length)
         if self.drafting and self.draft_room <= 0:
             self.drafting = False
             for table in self.tables:

@@ -104,3 +104,11 @@ class SquaredReluMlp:
 
     def part(self, x: Tensor) -> Tensor:
         return self._down.part(self._up(x).relu().square())
+
+
+class ReluMlp(SquaredReluMlp):
+    def __call__(self, x: Tensor) -> Tensor:
+        return self._down(self._up(x).relu())
+
+    def part(self, x: Tensor) -> Tensor:
+        return self._down.part(self._up(x).relu())

@@ -1,6 +1,7 @@
 """A file per architecture."""
 
 from dist_specdec.models.decoder import Decoder
+from dist_specdec.models.encoder_decoder import SourceDecoder
 from dist_specdec.models.gemma4 import Gemma4
 from dist_specdec.models.llama import Llama
 from dist_specdec.models.nemotron_h import NemotronH
@@ -12,7 +13,9 @@ ARCHITECTURES: dict[str, type[Decoder]] = {
     "gemma4": Gemma4,
     "glm4_moe": Llama,
     "llama": Llama,
+    "m2m_100": SourceDecoder,
     "mistral_large_3": Llama,
     "nemotron_h": NemotronH,
     "qwen3": Llama,
+    "t5": SourceDecoder,
 }

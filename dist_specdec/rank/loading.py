@@ -20,8 +20,10 @@ from dist_specdec.kernels.interface import Kernels, Pass
 from dist_specdec.kernels.selection import choose_kernels
 from dist_specdec.layers.shard import Shard
 from dist_specdec.models import ARCHITECTURES
+from dist_specdec.models.encoder_decoder import Encoder
 from dist_specdec.parallel.group import Group, form_groups
 from dist_specdec.protocol import Step, StepResult
+from dist_specdec.rank.encoding import Encoding
 from dist_specdec.rank.fitting import fit
 from dist_specdec.rank.graphs import Graphs
 from dist_specdec.rank.runner import Runner
@@ -98,6 +100,7 @@ class Rank:
             for runner in self._runners:
                 runner.caches.append(KvCache(runner.plan, False, own.kernels, own.group))
                 runner.verifier = Verifier(runner.plan, model, runner.caches[-1])
+                _add_encoder(runner, own, shape, draft=False)
         for runner in self._runners:
             if (draft := runner.plan.draft) and rank in placement.draft:
                 quantize = draft.settings.quantize == "auto"
@@ -106,6 +109,7 @@ class Rank:
                 runner.caches.append(KvCache(runner.plan, True, own.kernels, own.group, lent))
                 build = DRAFTERS[draft.method]
                 runner.drafter = build(own, draft, runner.caches[-1], plan.target.shape.vocab)
+                _add_encoder(runner, own, draft.checkpoint.shape, draft=True)
         _return_freed_memory()
         if device.type == "cuda":
             self.warm_up()
@@ -132,6 +136,13 @@ class Rank:
     @torch.inference_mode()
     def step(self, step: Step) -> StepResult:
         return self._runners[step.plan].step(step)
+
+
+def _add_encoder(runner: Runner, shard: Shard, shape: ModelShape, draft: bool) -> None:
+    """For the model whose cache is the runner's newest, if it has one."""
+    if shape.encoder:
+        encoder = Encoder(shard, shape, runner.caches[-1], runner.plan.target.shape.vocab)
+        runner.encodings.append(Encoding(encoder, draft, runner.plan.options.max_batch_tokens))
 
 
 def _replayable(

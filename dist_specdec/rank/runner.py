@@ -13,6 +13,7 @@ from dist_specdec.kernels.transfer import download
 from dist_specdec.parallel.group import Group
 from dist_specdec.protocol import Step, StepResult, Work
 from dist_specdec.rank.clock import Clock
+from dist_specdec.rank.encoding import Encoding
 from dist_specdec.rank.verifier import Verifier, read_outcomes
 from dist_specdec.spec.plan import Plan
 
@@ -26,12 +27,18 @@ class Runner:
     groups: dict[range, Group]
     verifier: Verifier | None = None
     drafter: Drafter | None = None
+    encodings: list[Encoding] = field(default_factory=list)
     caches: list[KvCache] = field(default_factory=list)
     sequences: dict[int, SequenceState] = field(default_factory=dict)
 
     def step(self, step: Step) -> StepResult:
         clock = Clock(self.device)
         self._update(step)
+        if self.encodings:
+            for encoding in self.encodings:
+                encoding(step, self.sequences)
+            self._take_collective_time()
+            clock.mark()
         drafts = self._propose(step.work)
         scores = self._scores(step.work)
         clock.mark()
@@ -39,7 +46,8 @@ class Runner:
 
         if not step.verifies:
             outcomes = read_outcomes(step.work, download(drafts), [])
-            return StepResult(outcomes, clock.laps()[0], 0.0, draft_collectives)
+            *encoded, draft_s = clock.laps()
+            return StepResult(outcomes, draft_s, 0.0, draft_collectives, 0.0, sum(encoded))
 
         verdict = self.verifier and self.verifier.verify(step.work, self.sequences, drafts)
         self._observe(step.work, verdict.taps if verdict else None)
@@ -49,14 +57,15 @@ class Runner:
             outcomes = self.verifier.read(step.work, self.sequences, verdict)
             for index, own in scores.items():
                 outcomes[index].scores = own.tolist()
-        draft_s, verify_s = clock.laps()
-        return StepResult(
-            outcomes, draft_s, verify_s, draft_collectives, self._take_collective_time()
-        )
+        *encoded, draft_s, verify_s = clock.laps()
+        collectives = draft_collectives, self._take_collective_time()
+        return StepResult(outcomes, draft_s, verify_s, *collectives, sum(encoded, 0.0))
 
     def _update(self, step: Step) -> None:
         for admission in step.admissions:
-            self.sequences[admission.slot] = SequenceState(admission.prompt_len, admission.sampling)
+            self.sequences[admission.slot] = SequenceState(
+                admission.prompt_len, admission.sampling, admission.source
+            )
         for update in step.pages:
             for cache in self.caches:
                 cache.assign(update)

@@ -34,6 +34,7 @@ class CacheGroup:
     pages: int = 0
     rewrites: int = 0  # a sequence's last rows, which its next step may write again
     per_request: bool = False  # a page is one sequence's whole state, which no other can use
+    source: bool = False  # its rows are the source's: written once, and never trimmed or shared
 
     def covering(self, rows: int) -> int:
         """The entries that a block table needs for so many rows."""
@@ -84,6 +85,8 @@ def declare_groups(
             for index, rank in enumerate(ranks)
         }
         groups.append(CacheGroup(draft, window, page_bytes, in_flight, lookahead))
+    if shape.encoder:  # cross-attention has self-attention's heads
+        groups.append(replace(groups[0], source=True))
     if shape.mamba:
         page_bytes = {
             rank: 4 * shape.mixers.count("mamba") * state_words(shape.mamba, index, len(ranks))

@@ -36,6 +36,8 @@ def shard_bytes(checkpoint: Checkpoint, dtype: str, rank: int, size: int, rows: 
         if ".experts." in name:  # they are alike, so the first stands for all
             if ".experts.0." in name:
                 total += experts * _held(shape, name, tensor, dtype, rank, size)
+        elif rows and name.startswith("encoder."):  # it runs once a request
+            continue
         elif not (rows and name == _EMBEDDING and not shape.tied_head):
             total += _held(shape, name, tensor, dtype, rank, size)
     return round(total)
@@ -83,7 +85,8 @@ def working_bytes(plan: Plan) -> int:
     """A generous bound on the largest pass's activations and logits."""
     options, shape = plan.options, plan.target.shape
     sampled = options.max_batch * (1 + MAX_CHAIN * plan.speculates)
-    width = (3 * shape.intermediate + 16 * shape.hidden) * (options.max_batch_tokens + sampled)
+    rows = max(options.max_batch_tokens, plan.max_seq_len if shape.encoder else 0)  # a whole source
+    width = (3 * shape.intermediate + 16 * shape.hidden) * (rows + sampled)
     return _LIBRARIES + 4 * (width + 3 * sampled * shape.vocab // options.tp)
 
 

@@ -19,6 +19,7 @@ LABEL_KEYS = ("question_id", "category", "reference", "id")
 
 _DEEPEST = 64
 _LARGEST_SCHEMA = 1 << 17
+_LONGEST_DESCENT = 1000
 _Listed = BeforeValidator(lambda value: [value] if isinstance(value, str | int) else value)
 
 
@@ -45,7 +46,26 @@ def _schema(value: Any) -> Any:
     value = _plain(value)
     if len(json.dumps(value)) > _LARGEST_SCHEMA:
         raise ValueError(f"it is longer than {_LARGEST_SCHEMA:,} characters")
+    # llguidance follows references by recursion, and a stack overflow would end the driver.
+    references: set[str] = set()
+    depth = _survey(value, references)
+    if depth * len(references) > _LONGEST_DESCENT:
+        raise ValueError(
+            f"its depth ({depth}) times its number of distinct references ({len(references)}) "
+            f"exceeds {_LONGEST_DESCENT:,}"
+        )
     return value
+
+
+def _survey(value: Any, references: set[str]) -> int:
+    """How deep it is nested. Collects the targets of its `$ref`s."""
+    if isinstance(value, dict):
+        if "$ref" in value:
+            references.add(str(value["$ref"]))
+        value = list(value.values())
+    if not isinstance(value, list):
+        return 0
+    return 1 + max((_survey(each, references) for each in value), default=0)
 
 
 class Params(Settings):
@@ -71,6 +91,8 @@ class Params(Settings):
     chat_template_kwargs: Annotated[dict[str, Any], AfterValidator(_plain)] = Field(
         {}, description="For the template, as KEY=VALUE."
     )
+    source_lang: str | None = Field(None, description="For NLLB, the prompt's, such as eng_Latn.")
+    target_lang: str | None = Field(None, description="For NLLB, the output's, such as deu_Latn.")
     chain: Chain | None = Field(None, description="Overrides the engine's; 0 decodes plainly.")
     raw: bool = Field(False, description="Do not apply the chat template to a text prompt.")
     trace: bool = Field(False, description="Record each round's proposals.")
@@ -96,6 +118,7 @@ class Request:
     plan: int = 0
     marks: tuple[str, ...] = ()  # special tokens to keep in the text, for a server to parse
     script: tuple[int, ...] = ()  # see `Sampling`
+    guess: tuple[int, ...] = ()  # at the output, which serves as a free draft
 
 
 def make_params(values: Mapping[str, Any]) -> Params:

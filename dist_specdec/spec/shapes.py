@@ -98,6 +98,23 @@ class MambaShape:
 
 
 @dataclass(frozen=True)
+class EncoderShape:
+    """An encoder with the decoder's width and heads, and what both stacks do differently."""
+
+    layers: int
+    intermediate: int
+    start: int  # the decoder's first token
+    end: int  # a source's last token
+    pad: int
+    gated: bool = False  # otherwise an MLP is down(relu(up(x)))
+    biased: bool = False  # LayerNorm in place of RMSNorm, and a bias on every linear
+    embedding_scale: float = 1.0
+    head_scale: float = 1.0
+    buckets: int = 0  # of distances, each with a bias on scores; 0 adds sinusoids to the embedding
+    max_distance: int = 0  # any greater one shares its bucket
+
+
+@dataclass(frozen=True)
 class ModelShape:
     architecture: str
     vocab: int
@@ -112,6 +129,7 @@ class ModelShape:
     experts: tuple[ExpertsShape | None, ...] = ()  # by layer; empty if all are dense
     mixers: tuple[Mixer, ...] = ()  # by layer, if each is one mixer and not attention then an MLP
     mamba: MambaShape | None = None
+    encoder: EncoderShape | None = None  # then every layer also attends to a request's source
 
     def attends(self, index: int) -> bool:
         """If not, the layer's `AttentionShape` means nothing."""
@@ -126,7 +144,8 @@ class ModelShape:
     @property
     def replayable(self) -> bool:
         """Whether a pass is kernel calls alone, the same for any values, and so can be recorded."""
-        return not (any(self.experts) or self.mixers or any(layer.latent for layer in self.layers))
+        latent = any(layer.latent for layer in self.layers)
+        return not (any(self.experts) or self.mixers or latent or self.encoder)
 
     @property
     def borrows_kv(self) -> bool:

@@ -1,0 +1,82 @@
+"""`dist-specdec translate`."""
+
+import io
+import json
+import sys
+from collections.abc import Iterable
+from contextlib import ExitStack
+from dataclasses import asdict
+from itertools import chain
+from typing import Annotated
+
+import typer
+
+from dist_specdec.cli.console import progress_bar, say
+from dist_specdec.cli.flags import Config, Json, Values, flags_of
+from dist_specdec.client.live import LiveSession, check_live
+from dist_specdec.client.starting import launch, plan_for
+from dist_specdec.driver.prompts import PromptEncoder
+from dist_specdec.errors import RequestError
+from dist_specdec.results import Translation
+from dist_specdec.runtime.selection import torchrun_rank
+from dist_specdec.spec.options import Options, load_options
+from dist_specdec.spec.request import Params, make_request
+
+_UNUSED = ["chain", "chat_template_kwargs", "json_schema", "logprobs", "raw", "trace"]
+
+
+@flags_of(Params, "params", "Request", omit=_UNUSED)
+@flags_of(Options, "engine", "Engine")
+def translate(
+    engine: Values,
+    params: Values,
+    prefix: Annotated[
+        str, typer.Option(help="Put before each line, such as 'translate English to German: '.")
+    ] = "",
+    as_json: Json = False,
+    config: Config = None,
+) -> None:
+    """Translate standard input live. A line is the sentence so far; a blank line ends it."""
+    plan = plan_for(load_options(config, engine))
+    check_live(plan)
+    with ExitStack() as stack:
+        if torchrun_rank():  # this process only serves, and exits inside
+            launch([plan], stack)
+        PromptEncoder(plan).encode(make_request(prefix + "a", params))  # refuse before loading
+        with progress_bar("Loading") as progress:
+            session = LiveSession(launch([plan], stack, progress), prefix, params)
+        if isinstance(sys.stdin, io.TextIOWrapper):  # so that a bad byte spoils only its own line
+            sys.stdin.reconfigure(errors="surrogateescape")
+        if refused := _follow(session, sys.stdin, as_json):
+            raise RequestError(f"{refused} of the lines could not be translated; the rest are done")
+
+
+def _follow(session: LiveSession, lines: Iterable[str], as_json: bool) -> int:
+    """Returns how many lines were refused."""
+    sentence = refused = 0
+    last: tuple[str, Translation] | None = None
+
+    def show(source: str, now: Translation, final: bool) -> None:
+        stable = now.text if final else now.stable
+        if as_json:
+            record = {"sentence": sentence, "source": source, "text": now.text, "stable": stable}
+            record |= {"final": final, "finish_reason": now.result.finish_reason}
+            line = json.dumps(record | {"stats": None if final else asdict(now.result.stats)})
+        else:
+            line = now.text if final else f"{stable} [{now.text[len(stable) :].lstrip()}]".lstrip()
+        print(line, flush=True)
+
+    for number, line in enumerate(chain(lines, [""]), 1):
+        if source := line.strip():
+            try:
+                last = source, session.update(source)
+            except RequestError as error:
+                say(f"line {number}: {error}")
+                refused += 1
+            else:
+                show(*last, final=False)
+        elif last:
+            show(*last, final=True)
+            session.reset()
+            sentence, last = sentence + 1, None
+    return refused

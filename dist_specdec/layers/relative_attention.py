@@ -1,0 +1,86 @@
+"""T5's attention, whose scores have a learnt bias by head and distance.
+
+It is written in torch for every backend, and reduces in fp64 in order to stay row-invariant. A page
+holds `[heads, 2, PAGE, head_dim]`, whatever the backend's own arrangement.
+"""
+
+import math
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from dist_specdec.kernels.interface import Batch, PagedKv
+from dist_specdec.layers.linear import ColumnParallel, RowParallel
+from dist_specdec.layers.shard import Shard
+from dist_specdec.spec.caches import PAGE, pages_for
+from dist_specdec.spec.shapes import AttentionShape, EncoderShape
+
+
+@dataclass(frozen=True)
+class Places:
+    """What all layers of a pass share: where its rows go, and what each sequence's rows read."""
+
+    pages: Tensor
+    offsets: Tensor
+    runs: list[tuple[slice, Tensor, Tensor]]  # its rows, its pages, its bias `[heads, rows, keys]`
+
+
+class Distances:
+    def __init__(self, shard: Shard, module: str, shape: EncoderShape, causal: bool) -> None:
+        self._reach = shape.max_distance
+        learnt = shard.vector(module)
+        mine = shard.share(learnt.shape[1])
+        table = learnt[_buckets(shape, causal).to(learnt.device), mine.start : mine.stop]
+        self._bias = table.T.double().contiguous()  # by how far ahead the key is, from -reach on
+        if causal:
+            self._bias[:, self._reach + 1 :] = -torch.inf
+
+    def __call__(self, batch: Batch, table: Tensor) -> Places:
+        """Unless it is causal, each sequence must be whole in the batch."""
+        runs, row = [], 0
+        for slot, positions in batch.runs:
+            keys = torch.arange(positions.stop, device=table.device)
+            ahead = (keys - keys[positions.start :, None]).clamp(-self._reach, self._reach)
+            pages = table[slot, : pages_for(positions.stop)].long()
+            runs.append(
+                (slice(row, row + len(positions)), pages, self._bias[:, ahead + self._reach])
+            )
+            row += len(positions)
+        pages = table[batch.slots, batch.positions // PAGE]
+        return Places(pages.long(), batch.positions.long() % PAGE, runs)
+
+
+def _buckets(shape: EncoderShape, causal: bool) -> Tensor:
+    """A direction's first half has one distance each, and the rest widen geometrically."""
+    ahead = torch.arange(-shape.max_distance, shape.max_distance + 1)
+    count = shape.buckets if causal else shape.buckets // 2
+    near, distance = count // 2, ahead.abs()
+    # In fp32 and in this order, as in training: some distances fall right on a bucket's edge.
+    octaves = (distance.clamp(min=near) / near).log() / math.log(shape.max_distance / near)
+    far = (near + (octaves * (count - near)).long()).clamp(max=count - 1)
+    return torch.where(distance < near, distance, far) + (ahead > 0) * (0 if causal else count)
+
+
+class RelativeAttention:
+    def __init__(self, shard: Shard, module: str, shape: AttentionShape) -> None:
+        heads, self._dim = shard.share(shape.heads), shape.head_dim
+        mine = range(heads.start * self._dim, heads.stop * self._dim)
+        self._qkv = ColumnParallel(shard, {f"{module}.{name}_proj": mine for name in "qkv"})
+        self._out = RowParallel(shard, f"{module}.o_proj", mine)
+
+    def __call__(self, x: Tensor, places: Places, kv: PagedKv, batch: Batch) -> Tensor:
+        qkv = self._qkv(x).view(len(x), 3, -1, self._dim)
+        pool, entries = kv.pool.unflatten(-1, (PAGE, self._dim)), qkv[:, 1:].transpose(1, 2)
+        if pool.dtype == torch.float8_e4m3fn:
+            entries = entries.clamp(-448, 448)
+        pool[places.pages, :, :, places.offsets] = entries.to(pool.dtype)
+        queries = qkv[:, 0].transpose(0, 1).double()
+        mixed = x.new_empty(len(x), len(queries), self._dim)
+        for rows, pages, bias in places.runs:
+            stored = pool.index_select(0, pages).permute(2, 1, 0, 3, 4)
+            stored = stored.to(torch.float64, memory_format=torch.contiguous_format)
+            k, v = stored.flatten(2, 3)[:, :, : bias.shape[2]]
+            weights = torch.baddbmm(bias, queries[:, rows], k.mT).softmax(-1)
+            mixed[rows] = torch.bmm(weights, v).transpose(0, 1)
+        return self._out(mixed.flatten(1))
