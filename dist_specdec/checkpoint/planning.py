@@ -61,7 +61,7 @@ def make_plan(options: Options, needs_tokenizer: bool = True) -> Plan:
     )
     target, draft = read_decoder(folder), None
     own = dict(options.draft_option)
-    min_match = _min_match(options, own)
+    min_match, min_fixed_match = _min_matches(options, own)
     if target.has_drafter and options.method != "mtp":
         log.info("Skipping the target's MTP modules; --method mtp drafts with them")
     if options.external:
@@ -77,21 +77,21 @@ def make_plan(options: Options, needs_tokenizer: bool = True) -> Plan:
                 "its vocabulary size is not the target's, and it has no tokenizer.json to compare"
             )
     plan = lay_out(options, target, draft, str(tokenizer_folder.path))
-    return replace(plan, min_match=min_match)
+    return replace(plan, min_match=min_match, min_fixed_match=min_fixed_match)
 
 
 class _SuffixSettings(Settings):
     min_match: PositiveInt | None = None
 
 
-def _min_match(options: Options, own: dict[str, Any]) -> int:
+def _min_matches(options: Options, own: dict[str, Any]) -> tuple[int, int]:
     """Takes the suffix drafter's settings out of `own`, which keeps the other drafter's."""
     if options.method == "none" or not (options.boost or options.method == "suffix"):
-        return 0
+        return 0, 0
     given = {"min_match": own.pop("min_match", None)} if options.draft_ranks else own
     settings = validate(_SuffixSettings, given, ConfigError, "draft option")
     # A fixed chain has no measured odds to go by, so a match must be long to displace it.
-    return settings.min_match or (4 if options.draft_ranks and options.chain != "auto" else 1)
+    return settings.min_match or 1, settings.min_match or (4 if options.draft_ranks else 1)
 
 
 def _read_draft(folder: Folder, target: Checkpoint, wanted: str, own: dict[str, Any]) -> Draft:

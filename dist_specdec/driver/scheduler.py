@@ -141,7 +141,7 @@ class Scheduler:
             return []
         following = following[: generation.limit - len(sequence.tokens) - 1]
         if generation.chain != "auto":
-            return following[: generation.chain]
+            return following[: generation.chain] if match >= self._plan.min_fixed_match else []
         price, rival = self._policy.terms(len(self.running), chains.get(sequence.slot, 0))
         return following[: self._odds.best_count(match, len(following), price, rival)]
 

@@ -107,6 +107,7 @@ class Plan:
     max_seq_len: int
     draft_budget: int  # rows that the drafter may catch up on in one step
     min_match: int = 0  # the shortest suffix match that may be proposed; 0 turns that off
+    min_fixed_match: int = 0  # the same, for a request whose chain is a number
 
     @property
     def speculates(self) -> bool:

@@ -106,6 +106,17 @@ def test_the_booster_replaces_whole_chains_and_leaves_the_drafters_own_as_they_w
     assert matched > 10 and drafted > 10
 
 
+def test_a_requests_fixed_chain_needs_the_same_match_whatever_the_engines_chain():
+    """`bench` sets every arm's chain this way."""
+
+    def traces(chain):
+        with local(GEMMA, draft=GEMMA_HEAD, chain=chain, boost=True) as engine:
+            results = engine.generate_many(PROMPTS[:2], chain=3, **LONG | {"max_tokens": 30})
+        return [result.trace for result in results]
+
+    assert traces("auto") == traces(3)
+
+
 @pytest.mark.parametrize(("drafter", "copies"), [(None, True), (None, False), ("model", True)])
 def test_auto_uses_matches_only_as_far_as_they_pay(drafter, copies, monkeypatch):
     """The simulated target either recites its prompt, or matches it only by chance."""
