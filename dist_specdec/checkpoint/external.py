@@ -1,6 +1,7 @@
 """A drafter from outside the package, named as `module:Class`."""
 
 import importlib.util
+import sys
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
@@ -30,7 +31,8 @@ def read(options: Options, target: Checkpoint, own: Mapping[str, Any]) -> Draft:
     module, _, name = options.method.partition(":")
     if not all(part.isidentifier() for part in (*module.split("."), name)):
         raise ConfigError(f"method {options.method!r} is not of the form module:Class")
-    if not options.address and not importlib.util.find_spec(module.partition(".")[0]):
+    top = module.partition(".")[0]  # `find_spec` raises for a script's `__main__`
+    if not (options.address or top in sys.modules or importlib.util.find_spec(top)):
         raise ConfigError(f"method {options.method!r}: no such module is on the Python path")
     taps, depth = validate(_Taps, own, ConfigError, "draft option").taps, len(target.shape.layers)
     if not all(FINAL <= tap <= depth for tap in taps):
@@ -40,7 +42,7 @@ def read(options: Options, target: Checkpoint, own: Mapping[str, Any]) -> Draft:
         arguments["draft"] = options.draft
     return Draft(
         method="external",
-        checkpoint=Checkpoint(replace(target.shape, layers=()), {}),
+        checkpoint=Checkpoint(replace(target.shape, layers=(), mixers=(), mamba=None), {}),
         settings=ExternalSettings(module, name, arguments),
         taps=tuple(taps),
         lookahead=1,

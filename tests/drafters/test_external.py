@@ -6,6 +6,7 @@ import os
 import re
 import subprocess
 import sys
+import types
 
 import pytest
 import torch
@@ -97,6 +98,14 @@ def test_whatever_a_drafter_does_the_output_is_the_targets(caplog):
     proposed = [each["proposed"] for each in result.trace[:9]]
     assert proposed == [result.token_ids[1:2], [], [1020, 1021, 1022, 1023], *[[]] * 4, [5, 6], []]
     assert caplog.text.count("Unruly failed") == 1
+
+
+def test_a_class_in_the_running_script_can_draft(monkeypatch):
+    script = types.ModuleType("__main__")  # which has no spec, like a script's or a notebook's
+    script.Unruly = Unruly
+    monkeypatch.setitem(sys.modules, "__main__", script)
+    with local(GEMMA, method="__main__:Unruly", chain=2) as engine:
+        assert engine.generate(CASES[0]["prompt_ids"], max_tokens=4).stats.accepted[0] == 1
 
 
 @pytest.mark.parametrize(

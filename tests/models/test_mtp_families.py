@@ -100,6 +100,22 @@ def test_mamba_takes_back_the_drivers_drafts_and_chains_that_a_grammar_cuts(fami
     assert any(0 < len(each.given) < 16 and each.masks for each in work)
 
 
+class Repeater:
+    def __init__(self, device):
+        pass
+
+    def propose(self, requests):
+        return [request.tokens[-2:] for request in requests]
+
+
+def test_a_drafter_of_your_own_is_not_taken_for_its_mamba_target(family):
+    built = family("nemotron_h", 1)
+    with local(built.folder, method=f"{__name__}:Repeater", chain=3) as engine:
+        result = engine.generate(random_ids(9), max_tokens=6, **WHOLE_ROWS)
+    assert result.stats.reached[0] > 0
+    assert_matches(result, built.target)
+
+
 def test_mamba_states_are_rationed_by_memory_and_never_shared(family):
     built = family("nemotron_h", 1)
     options = {"prefix_cache": True, "max_seq_len": 64, "kv_cache_memory": 200_000}
