@@ -68,9 +68,10 @@ def estimate(plan: Plan, memory: int, bandwidth: float, context: int) -> Estimat
             read += part * pages * group.page_bytes[ranks[0]] if group.draft == draft else 0
         return read / bandwidth
 
-    chain = plan.options.chain if plan.draft else 0
-    if chain == "auto":
-        chain = plan.draft.suggested_chain if plan.draft else 0
+    chain = 0
+    if draft := plan.draft:
+        asked = plan.options.chain
+        chain = min(draft.suggested_chain if asked == "auto" else asked, draft.longest_chain)
     passes = 1 if plan.draft and plan.draft.parallel else chain
     return Estimate(
         _ranks(plan),

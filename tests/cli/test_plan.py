@@ -5,6 +5,7 @@ import json
 import pytest
 
 from dist_specdec.gpu_check.models import Gemma
+from tests.support import CHECKPOINTS, GEMMA
 
 
 @pytest.fixture
@@ -38,6 +39,11 @@ def test_the_table_has_every_rank_and_calls_the_speed_an_estimate(planning, tmp_
     roles = [line.split()[1] for line in out.splitlines()[1:10]]
     assert (code, roles) == (0, ["target"] * 8 + ["draft"])
     assert "Estimate, not a measurement" in out and "rounds/s" in out
+
+
+def test_a_chain_is_cut_to_what_the_drafter_can_propose(run):
+    pair = "--target", GEMMA, "--draft", CHECKPOINTS / "gemma4-tiny-dflash"  # a block of 8 rows
+    assert json.loads(run("plan", *pair, "--chain", 16, "--json").out)["chain"] == 7
 
 
 @pytest.mark.parametrize(
