@@ -11,6 +11,8 @@ from dist_specdec.spec.options import MAX_CHAIN
 from dist_specdec.spec.plan import Draft
 
 _PROBE_SHARE = 0.005  # of the time, spent on checking whether drafting pays again
+_SAVED_TOKENS = 1  # the most that probing may save up, in the time that a token takes
+_NEAR_TIE = 0.98
 _EXPLORE_EVERY = 12  # rounds between tries of a neighbouring length
 _MEMORY = 100  # drafts at a depth that its acceptance rate remembers
 _STREAK_ODDS = 1e-4  # a run of first-draft outcomes this unlikely means the rate has changed
@@ -132,6 +134,9 @@ class ChainPolicy:
         if best == 0:
             self._probing = self._credit >= 0 or self._untimed
             return [int(self._probing)] + [0] * (sequences - 1)
+        # A drafter's later passes cost less than its first, so a near tie goes to the longer chain.
+        if best + 1 < len(speeds) and speeds[best + 1] > _NEAR_TIE * speeds[best]:
+            best += 1
         self._rounds += 1
         turn, phase = divmod(self._rounds, _EXPLORE_EVERY)
         if phase == 0:
@@ -180,10 +185,11 @@ class ChainPolicy:
             self._draft.observe(len(chains), result.draft_s / self._passes(max(chains)))
         # A probe that first had to catch up says nothing of the cost, so another follows it.
         self._untimed = self._probing and not caught_up and not self._untimed
-        self._credit = min(0.0, self._credit + _PROBE_SHARE * wall)
-        # An unexpected hit is followed up at once. Other probes are rationed.
-        if self._probing and not (any(accepted) and self._acceptance.rates()[0] < 0.5):
-            self._credit -= result.draft_s + max(0, self._verify(rows) - self._verify(rows - 1))
+        self._credit += _PROBE_SHARE * wall
+        if self._probing:  # what a probe gains pays for more, so a wrong estimate cannot stop them
+            cost = result.draft_s + max(0, self._verify(rows) - self._verify(rows - 1))
+            self._credit += sum(accepted) * (wall - cost) / len(work) - cost
+        self._credit = min(self._credit, _SAVED_TOKENS * wall / len(work))
 
 
 def _bucket(rows: int) -> int:

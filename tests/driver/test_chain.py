@@ -63,10 +63,10 @@ def test_auto_backs_off_when_acceptance_collapses_and_returns_when_it_recovers(d
 @pytest.mark.parametrize("drafter", ["eagle3", "model"])
 def test_auto_returns_when_a_drafter_that_was_slow_speeds_up(drafter):
     simulation = Simulation(simulated_plan(drafter, chain="auto"), 0.7, Costs(draft=12e-3))
-    simulation.generate([5, 6, 7], max_tokens=20, ignore_eos=True)
+    slow = [simulation.generate([5, n], max_tokens=100, ignore_eos=True) for n in (6, 7)]
     simulation.ranks.costs = Costs(draft=2e-3)
     results = [simulation.generate([n, 9], max_tokens=200, ignore_eos=True) for n in range(1, 16)]
-    assert results[0].stats.tau < 1.1 and results[-1].stats.tau > 1.5
+    assert slow[-1].stats.tau < 1.1 and results[-1].stats.tau > 1.5
 
 
 @pytest.mark.parametrize("draft", [GEMMA, GEMMA_HEAD], ids=["model", "eagle3"])
