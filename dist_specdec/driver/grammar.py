@@ -1,9 +1,11 @@
 """Structured output: which tokens a JSON schema allows next, also after drafts not yet accepted."""
 
 import json
-from collections.abc import Mapping, Sequence
+import threading
+from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from enum import Enum, auto
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 from tokenizers import Tokenizer
@@ -13,6 +15,8 @@ from dist_specdec.spec.plan import Checkpoint
 
 _THOUGHT_MARKS = [("<|channel>", "<channel|>"), ("<think>", "</think>")]
 _PROMPT_TAIL = 4  # a template that opens or closes a thought does so in its last tokens
+_STACK_BYTES = 256 << 20  # several times what the longest schema that is allowed can use
+_stack_lock = threading.Lock()
 # On one line, because a weak model can spend all of its tokens on optional white space.
 _LAYOUT: Any = {
     "whitespace_flexible": False,
@@ -56,11 +60,23 @@ class Grammars:
             from llguidance import LLMatcher
 
             source = LLMatcher.grammar_from_json_schema(json.dumps(schema), overrides=_LAYOUT)
-            return LLMatcher(self._words, source, log_level=0)
+            return _on_deep_stack(partial(LLMatcher, self._words, source, log_level=0))
         except ImportError:
             raise RequestError("json_schema needs llguidance; install the `serve` extra") from None
         except ValueError as error:
             raise RequestError(f"json_schema cannot be used: {error}") from None
+
+
+def _on_deep_stack(call: Callable[[], Any]) -> Any:
+    """llguidance follows `$ref`s by recursion, and an overflow would end the whole process."""
+    with ThreadPoolExecutor(1) as pool:
+        with _stack_lock:
+            usual = threading.stack_size(_STACK_BYTES)
+            try:
+                future = pool.submit(call)
+            finally:
+                threading.stack_size(usual)
+        return future.result()
 
 
 class Grammar:

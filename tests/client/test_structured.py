@@ -137,6 +137,15 @@ def nested(depth):
     return {"type": "array", "items": nested(depth - 1)} if depth else {"type": "null"}
 
 
+def referring(count):
+    definitions = {str(n): {"$ref": f"#/$defs/{n + 1}"} for n in range(count - 1)}
+    return {"$defs": definitions | {str(count - 1): {"const": 7}}, "$ref": "#/$defs/0"}
+
+
+def test_a_long_chain_of_references_does_not_overflow_the_drivers_stack(gemma):
+    assert gemma.generate("A", json_schema=referring(3000)).text == "7"
+
+
 @pytest.mark.parametrize(
     ("params", "words"),
     [

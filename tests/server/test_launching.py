@@ -48,7 +48,7 @@ def test_mistakes_exit_2_before_anything_loads(run, monkeypatch):  # noqa: F811
     monkeypatch.setenv(KEY_VARIABLE, "")
     assert f"{KEY_VARIABLE} is empty" in error("--target=/missing")
     monkeypatch.setattr(importlib.util, "find_spec", lambda name: name != "uvicorn")
-    assert "needs uvicorn: pip install 'dist-specdec[serve]'" in error("--target=/missing")
+    assert "needs uvicorn; install this package's `serve` extra" in error("--target=/missing")
 
 
 @pytest.fixture(scope="module")
