@@ -19,7 +19,6 @@ LABEL_KEYS = ("question_id", "category", "reference", "id")
 
 _DEEPEST = 64
 _LARGEST_SCHEMA = 1 << 17
-_LONGEST_DESCENT = 1000
 _Listed = BeforeValidator(lambda value: [value] if isinstance(value, str | int) else value)
 
 
@@ -46,26 +45,7 @@ def _schema(value: Any) -> Any:
     value = _plain(value)
     if len(json.dumps(value)) > _LARGEST_SCHEMA:
         raise ValueError(f"it is longer than {_LARGEST_SCHEMA:,} characters")
-    # llguidance follows references by recursion, and a stack overflow would end the driver.
-    references: set[str] = set()
-    depth = _survey(value, references)
-    if depth * len(references) > _LONGEST_DESCENT:
-        raise ValueError(
-            f"its depth ({depth}) times its number of distinct references ({len(references)}) "
-            f"exceeds {_LONGEST_DESCENT:,}"
-        )
     return value
-
-
-def _survey(value: Any, references: set[str]) -> int:
-    """How deep it is nested. Collects the targets of its `$ref`s."""
-    if isinstance(value, dict):
-        if "$ref" in value:
-            references.add(str(value["$ref"]))
-        value = list(value.values())
-    if not isinstance(value, list):
-        return 0
-    return 1 + max((_survey(each, references) for each in value), default=0)
 
 
 class Params(Settings):
