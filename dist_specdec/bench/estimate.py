@@ -56,7 +56,7 @@ def estimate(plan: Plan, memory: int, bandwidth: float, context: int) -> Estimat
 
     context = min(context, plan.max_seq_len)
     # A decoding sequence holds its window and the page that it writes.
-    held = [group.covering(context) - group.first_needed(context) for group in plan.groups]
+    held = [group.covering(context) - group.first_needed(context - 1) for group in plan.groups]
     batch = min(group.pages // pages for group, pages in zip(plan.groups, held, strict=True))
 
     def seconds(draft: bool, rows: int = 1) -> float:

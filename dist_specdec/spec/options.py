@@ -37,8 +37,8 @@ class Options(Settings):
     draft: Source | None = Field(None, description="The drafter: a folder or hub id.")
     method: str = Field(
         "auto",
-        description="auto (from the checkpoint), none, eagle3, model, assistant, dflash, pard, "
-        "mtp, suffix, or module:Class.",
+        description="auto (from the checkpoint), none, eagle3, eagle, model, assistant, dflash, "
+        "pard, mtp, suffix, or module:Class.",
     )
     boost: bool = Field(False, description="Let suffix matches stand in for the drafter's chains.")
     draft_option: dict[str, Any] = Field({}, description="A drafter's own setting, as KEY=VALUE.")
@@ -103,6 +103,8 @@ class Options(Settings):
             and not self.external
         ):
             raise ValueError(f"method {self.method!r} needs a draft checkpoint; set draft")
+        if self.draft_option and self.method == "auto" and not (self.draft or self.boost):
+            raise ValueError("draft_option has no drafter to apply to; set draft or method")
         if self.draft and self.method == "suffix":
             raise ValueError("method 'suffix' takes no draft; set boost to use both")
         if self.draft and self.method == "mtp":

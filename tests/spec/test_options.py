@@ -42,6 +42,7 @@ def test_arguments_win_over_the_file(tmp_path):
         ("- target", "must hold `option: value` lines"),
         ("target: t\nmethod: eagle3", "needs a draft"),
         ("target: t\nruntime: local\ntp: 2", "the local runtime is one rank"),
+        ("target: t\ndraft_option: {taps: [1]}", "no drafter to apply to"),
         ("target: t\nruntime: torchrun", "torchrun did not start this process"),
     ],
 )
