@@ -79,10 +79,12 @@ class Eagle3(ChainDrafter):
         super().__init__(shard, draft, vocabulary, target_vocab, self._forward)
 
     def observe(self, work: Sequence[Work], taps: Tensor) -> None:
-        self._taps.put(work, self._project(taps) if self._project else taps)
+        # Projected later, which spares the rejected rows, and a resting drafter most passes.
+        self._taps.put(work, taps)
 
     def catch_up(self, work: Sequence[Work], data: Tensor) -> tuple[Tensor, ...]:
         features = self._taps.take(work)
+        features = self._project(features) if self._project else features
         if any(each.chain for each in work):
             return self._run(features, data)
         return self._forward(features, data, keys_only=True)
