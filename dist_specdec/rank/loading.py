@@ -141,7 +141,9 @@ class Rank:
 def _add_encoder(runner: Runner, shard: Shard, shape: ModelShape, draft: bool) -> None:
     """For the model whose cache is the runner's newest, if it has one."""
     if shape.encoder:
+        each_pass = shard.kernels.weight_bytes
         encoder = Encoder(shard, shape, runner.caches[-1], runner.plan.target.shape.vocab)
+        shard.kernels.weight_bytes = each_pass  # a round reads none of the encoder's
         runner.encodings.append(Encoding(encoder, draft, runner.plan.options.max_batch_tokens))
 
 
