@@ -130,7 +130,7 @@ def test_random_traffic_notices_an_injected_fault(fault, monkeypatch):
     owner, name, break_it = FAULTS[fault]
     monkeypatch.setattr(owner, name, break_it(getattr(owner, name)))
     with pytest.raises(AssertionError, match=r"wrong KV row|leaked page|no such tap"):
-        for seed in range(100):
+        for seed in range(1000):  # it ends at the first that notices, and some faults show rarely
             random_traffic("eagle3", seed)
             random_traffic("model", seed)
             random_traffic("mtp", seed)
@@ -226,3 +226,14 @@ def test_requests_for_one_token_share_their_prefix(drafter):
     simulation = Simulation(simulated_plan(drafter, chain=3))
     cached = [simulation.generate(tokens(50), max_tokens=1).stats.cached_tokens for _ in range(2)]
     assert cached == [0, 48]
+
+
+def test_rows_that_will_be_rewritten_are_not_published_and_move_no_window():
+    group, pool = CacheGroup(True, 17, {}, 64, rewrites=3), PagePool(8)
+    table = BlockTable(0, group, pool, PageKeys(tokens(99)))
+    table.grow(2 * PAGE + 3, slot=0)
+    seen = []
+    for length in (2 * PAGE + 2, 2 * PAGE + 3):
+        table.commit(length)
+        seen.append((table.hits(2), table.first))
+    assert seen == [([True, True, False], 0), ([True, True, True], 1)]
