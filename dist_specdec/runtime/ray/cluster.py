@@ -66,7 +66,7 @@ connection = _Connection()
 
 
 def scratch_folder() -> tempfile.TemporaryDirectory[str]:
-    """Inside Ray's own folder for this session, where even a killed engine leaves no litter."""
+    """Inside the folder of this run of Ray, where even a killed engine leaves no litter."""
     node: Any = ray._private.worker._global_node
     return tempfile.TemporaryDirectory(dir=node.get_session_dir_path())
 

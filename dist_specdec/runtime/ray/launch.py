@@ -48,8 +48,9 @@ def stop(name: str, address: str | None) -> None:
 
 
 def _create(plans: Sequence[Plan], scratch: str | None, **naming: Any) -> Any:
-    # On the caller's node, where the plan's paths are known to be good.
-    here = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=True)
+    # On the caller's node, where the plan's paths are known to be good. Not soft: Ray would then
+    # put an actor that needs no CPU on any node at random.
+    here = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=False)
     actor_class = ray.remote(DriverActor).options(num_cpus=0, scheduling_strategy=here, **naming)
     return actor_class.remote(plans, scratch)
 
