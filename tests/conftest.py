@@ -18,6 +18,12 @@ def pytest_configure():
         os.environ["OMP_NUM_THREADS"] = str(len(own))
 
 
+def pytest_collection_modifyitems(items):
+    """The files with cluster tests are the long ones. They go first, so workers end together."""
+    long = {item.path for item in items if item.get_closest_marker("cluster")}
+    items.sort(key=lambda item: item.path not in long)
+
+
 @pytest.fixture(scope="session")
 def embedded_ray():
     """Keeps one embedded Ray up, so that each engine pays only for its own actors."""

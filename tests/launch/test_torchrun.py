@@ -21,10 +21,11 @@ with dist_specdec.start(config=sys.argv[1], draft_placement="dedicated") as engi
 """
 
 
-def on_both(lab, work, *arguments, ranks=(1, 1), masters=("n1", "n1")):
+def on_both(lab, work, *arguments, ranks=(1, 1), masters=("n1", "n1"), options=((), ())):
     return [
         host.start(
             *[SCRIPT, "--nnodes", 2, "--node-rank", node, "--nproc-per-node", ranks[node]],
+            *options[node],
             *["--master-addr", masters[node], "generate", "--config", work.config, *arguments],
         )
         for node, host in enumerate(lab.hosts)
@@ -48,13 +49,19 @@ def test_a_python_program_runs_on_rank_0_with_a_dedicated_draft_rank(lab, work, 
     assert run.out.splitlines() == ["['target', 'draft']", str(work.expected[0])]
 
 
-def test_two_hosts_give_the_local_tokens_though_the_first_knows_itself_as_loopback(lab, work):
+def test_two_hosts_give_the_local_tokens_though_the_first_knows_itself_as_loopback(
+    lab, work, tmp_path
+):
     """Debian maps a host's own name to 127.0.1.1. The target spans both hosts."""
     arguments = ["--prompts", work.prompts, "--json", "--draft-placement=dedicated", "--draft-tp=1"]
-    first, second = on_both(lab, work, *arguments, ranks=(1, 2), masters=("127.0.1.1", "n1"))
+    # The ranks' stderr goes to files, apart from that of torchrun's own agent.
+    options, masters = ((), ("--redirects", 2, "--log-dir", tmp_path)), ("127.0.1.1", "n1")
+    first, second = on_both(lab, work, *arguments, ranks=(1, 2), masters=masters, options=options)
     assert tokens(map(json.loads, first.ends().out.splitlines())) == work.expected
     assert second.ends().out == ""
-    assert all("[c10d]" in line for line in second.err.splitlines())  # torch misses a name server
+    one, other = (file.read_text() for file in tmp_path.rglob("stderr.log"))
+    # torch misses a name server.
+    assert [line for line in (one + other).splitlines() if "[c10d]" not in line] == []
 
 
 def test_a_killed_rank_fails_every_rank_fast(lab, work, tmp_path, nothing_is_left):
