@@ -154,8 +154,8 @@ def test_a_requeued_job_resumes_its_output(lab, work, sbatch, tmp_path):
     job.control("requeue", job.id)
     job.until(lambda: job.field("JobState") == "PENDING")
     before = records(output)
-    job.control("update", f"JobId={job.id}", "StartTime=now")
     assert len(before) < 3 * repeats
+    # Slurm restarts it after cred_expire. Hurried into the second of its kill, slurmd refuses it.
     job.ends("COMPLETED")
     assert f"already has {len(before)} of {3 * repeats} results" in job.log
     assert records(output)[: len(before)] == before  # timings and all, so none was redone
