@@ -1,6 +1,7 @@
 """A set of ranks and the collectives between them."""
 
 import os
+import socket
 import time
 from collections.abc import Callable
 from datetime import timedelta
@@ -10,6 +11,7 @@ import numpy as np
 import torch
 import torch.distributed as dist
 
+from dist_specdec.errors import ConfigError
 from dist_specdec.parallel import shared_memory
 from dist_specdec.parallel.shared_memory import SharedMemory
 
@@ -100,6 +102,8 @@ def form_groups(
     if len(members[0]) == 1:
         return {members[0]: Group()}
     gpus = [device.index] if device.type == "cuda" else None
+    if gpus and store:
+        _refuse_shared_gpus(store, rank, members[0], device)
     backend, limit = "nccl" if gpus else "gloo", timedelta(seconds=timeout)
     # Ranks may arrive far apart, which says nothing about how long a step may take.
     patience = max(limit, timedelta(minutes=2))
@@ -125,6 +129,21 @@ def form_groups(
 def leave_groups() -> None:
     if dist.is_initialized():
         dist.destroy_process_group()
+
+
+def _refuse_shared_gpus(store: dist.Store, rank: int, world: range, device: torch.device) -> None:
+    """Each of a node's ranks may be shown one GPU, and only its UUID says if that is the same."""
+    uuid = torch.cuda.get_device_properties(device).uuid
+    store.set(f"gpu/{rank}", f"GPU {uuid} on {socket.gethostname()}")
+    owners: dict[str, int] = {}
+    for each in world:
+        gpu = store.get(f"gpu/{each}").decode()
+        if owners.setdefault(gpu, each) != each:
+            raise ConfigError(
+                f"ranks {owners[gpu]} and {each} are both on {gpu}, but NCCL needs a GPU for each "
+                "rank; start fewer ranks on that node, show it more GPUs (CUDA_VISIBLE_DEVICES), "
+                "or use --device cpu"
+            )
 
 
 def _share_memory(

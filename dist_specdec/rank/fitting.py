@@ -1,9 +1,11 @@
 """Holding plans against the memory that is really free, before a weight is read."""
 
 import gc
+import logging
 import socket
+import time
 import zlib
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import psutil
 import torch
@@ -20,7 +22,11 @@ from dist_specdec.spec.memory import (
 )
 from dist_specdec.spec.plan import Plan
 
+log = logging.getLogger(__name__)
+
 _PACKED = 0.75  # the least that the CPU kernels make of a matrix
+_RELEASE_S = 60  # less than the ranks wait for each other when they form groups
+_POLL_S = 0.5
 
 
 def free_memory(device: torch.device) -> int:
@@ -29,6 +35,31 @@ def free_memory(device: torch.device) -> int:
         torch.cuda.empty_cache()
         return torch.cuda.mem_get_info(device)[0]
     return psutil.virtual_memory().available + psutil.swap_memory().free
+
+
+def await_memory(
+    plans: Sequence[Plan], rank: int, device: torch.device, waiting: Callable[[], None]
+) -> None:
+    """A killed rank holds its GPU's memory for a while, as its replacement is already starting.
+
+    Gives up quietly: `fit` then refuses on every rank alike.
+    """
+    if device.type != "cuda" or _fits(plans, rank, free := free_memory(device)):
+        return
+    most = torch.cuda.mem_get_info(device)[1] - torch.cuda.memory_reserved(device)
+    if not _fits(plans, rank, most):  # no other process is to blame
+        return
+    log.warning(
+        "Rank %d's GPU has only %s free; waiting up to %d s for another process to release it",
+        *(rank, gib(free), _RELEASE_S),
+    )
+    deadline = time.monotonic() + _RELEASE_S
+    while time.monotonic() < deadline:
+        waiting()
+        time.sleep(_POLL_S)
+        before, free = free, free_memory(device)
+        if free <= before and _fits(plans, rank, free):  # pools are sized once all of it is back
+            return
 
 
 def fit(plans: Sequence[Plan], world: Group, device: torch.device) -> Sequence[Plan]:
@@ -53,18 +84,27 @@ def fit(plans: Sequence[Plan], world: Group, device: torch.device) -> Sequence[P
 def fit_gpus(plans: Sequence[Plan], free: Sequence[int]) -> Sequence[Plan]:
     """Without `kv_cache_memory`, the pools grow to fill what the fullest GPU has left."""
     plan, rooms = plans[0], []
-    automatic = plan.options.kv_cache_memory is None
     for rank, own in enumerate(free):
-        weights, kv = _weights(plans, rank), sum(kv_bytes(each, rank) for each in plans)
+        weights = _weights(plans, rank)
         rooms.append(room_for_kv(plan, own, weights))
-        if kv > (rooms[-1] if automatic else own - weights):
+        if not _fits(plans, rank, own):
             remedy = "lower kv_cache_memory or max_seq_len, " * (weights < own)
             raise ConfigError(
-                f"rank {rank} needs {gib(weights)} for weights, {gib(kv)} for KV and about "
-                f"{gib(working_bytes(plan))} to work in, but its GPU has {gib(own)} free; "
+                f"rank {rank} needs {gib(weights)} for weights, {gib(_kv(plans, rank))} for KV and "
+                f"about {gib(working_bytes(plan))} to work in, but its GPU has {gib(own)} free; "
                 f"{remedy}raise tp, or use a quantized checkpoint (see `dist-specdec plan`)"
             )
     return as_settled(plans, min(rooms) // len(plans))
+
+
+def _fits(plans: Sequence[Plan], rank: int, free: int) -> bool:
+    weights, automatic = _weights(plans, rank), plans[0].options.kv_cache_memory is None
+    room = room_for_kv(plans[0], free, weights) if automatic else free - weights
+    return _kv(plans, rank) <= room
+
+
+def _kv(plans: Sequence[Plan], rank: int) -> int:
+    return sum(kv_bytes(plan, rank) for plan in plans)
 
 
 def _weights(plans: Sequence[Plan], rank: int) -> int:

@@ -24,7 +24,7 @@ from dist_specdec.models.encoder_decoder import Encoder
 from dist_specdec.parallel.group import Group, form_groups
 from dist_specdec.protocol import Step, StepResult
 from dist_specdec.rank.encoding import Encoding
-from dist_specdec.rank.fitting import fit
+from dist_specdec.rank.fitting import await_memory, fit
 from dist_specdec.rank.graphs import Graphs
 from dist_specdec.rank.runner import Runner
 from dist_specdec.rank.verifier import Verifier
@@ -77,6 +77,7 @@ class Rank:
     ) -> None:
         plan, placement = plans[0], plans[0].placement
         members = [placement.world, placement.target, placement.draft]
+        await_memory(plans, rank, device, partial(progress, 0.0))  # NCCL needs some too
         groups = form_groups(store, rank, members, device, plan.options.step_timeout)
         plans = fit(plans, groups[placement.world], device)
         checkpoints = [plan.target] * (rank in placement.target)

@@ -2,21 +2,25 @@
 
 import gc
 import weakref
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext
 from dataclasses import dataclass
 from datetime import timedelta
+from types import SimpleNamespace
 from unittest import mock
 
+import pytest
 import torch
 import torch.distributed as dist
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from dist_specdec import ConfigError
 from dist_specdec.gpu_check.models import Gemma
 from dist_specdec.parallel.group import form_groups
 from dist_specdec.rank import fitting, loading
 from dist_specdec.rank.graphs import Graphs
 
-MIB, GPU = 2**20, torch.device("cuda", 0)
+MIB, GIB, GPU = 2**20, 2**30, torch.device("cuda", 0)
 
 
 @dataclass(eq=False)
@@ -82,6 +86,33 @@ def test_a_closed_engine_is_collected_before_memory_is_measured(monkeypatch):
     assert fitting.free_memory(GPU) == 2
 
 
+@pytest.mark.parametrize(
+    ("total", "readings", "seconds"),
+    [
+        (80, [79], 0),
+        (80, [3, 3, 3, 79], 2),
+        (80, [3, 70, 75, 79], 2),  # 70 would do, but more is on its way
+        (80, [3], 60),
+        (40, [3], 0),  # it could never fit
+    ],
+)
+def test_a_rank_waits_for_a_killed_ones_memory_before_nccl_starts(
+    total, readings, seconds, monkeypatch
+):
+    slept, told = [], []
+    clock = SimpleNamespace(sleep=slept.append, monotonic=lambda: sum(slept))
+    monkeypatch.setattr(fitting, "time", clock)
+    monkeypatch.setattr(
+        fitting, "free_memory", lambda _: readings[min(len(slept), len(readings) - 1)] * GIB
+    )
+    monkeypatch.setattr(torch.cuda, "mem_get_info", lambda _: (0, total * GIB))
+    monkeypatch.setattr(loading, "form_groups", mock.Mock(side_effect=InterruptedError))
+    with pytest.raises(InterruptedError):
+        loading.Rank([Gemma().plan(kv_cache_memory="8GiB")], 0, GPU, None, told.append)
+    assert sum(slept) == seconds
+    assert len(told) == len(slept)  # which is how a closing driver ends the wait
+
+
 def test_nothing_is_collected_during_a_capture(monkeypatch):
     monkeypatch.setattr(torch.cuda, "CUDAGraph", mock.Mock())
     monkeypatch.setattr(torch.cuda, "graph", lambda *_, **__: nullcontext())
@@ -99,3 +130,21 @@ def test_nccl_groups_connect_at_once_and_outwait_a_slow_load(monkeypatch):
     assert all(c.kwargs["timeout"] > timedelta(minutes=30) for c in dist.new_group.call_args_list)
     groups[range(2)].set_timeout(5)
     made[1].set_timeout.assert_called_once_with(timedelta(seconds=5))
+
+
+@pytest.mark.parametrize("uuids", ["abc", "aba"])
+def test_ranks_that_share_a_gpu_are_all_refused_before_nccl_starts(uuids, monkeypatch):
+    monkeypatch.setattr(
+        torch.cuda, "get_device_properties", lambda gpu: SimpleNamespace(uuid=uuids[gpu.index])
+    )
+    monkeypatch.setattr(dist, "init_process_group", mock.Mock(side_effect=InterruptedError))
+    store = dist.HashStore()
+    with ThreadPoolExecutor(3) as pool:
+        ranks = [
+            pool.submit(form_groups, store, rank, [range(3)], torch.device("cuda", rank), 5)
+            for rank in range(3)
+        ]
+    refusal = pytest.raises(ConfigError, match=r"ranks 0 and 2 are both on GPU a .* fewer ranks")
+    for rank in ranks:
+        with pytest.raises(InterruptedError) if uuids == "abc" else refusal:
+            rank.result()
