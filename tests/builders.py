@@ -62,8 +62,17 @@ def variant(source, folder, config=None, tensors=None):
 
 
 def random_llama(folder, seed=0, **config):
-    """A small Llama with gemma4-tiny's tokenizer, and weights large enough for all to matter."""
-    from transformers import LlamaConfig, LlamaForCausalLM
+    return _random_model("llama", folder, seed, {"eos_token_id": None} | config)
+
+
+def random_qwen3(folder, seed=0, **config):
+    own = {"head_dim": 32, "max_position_embeddings": 1024, "rope_theta": 1e6}
+    return _random_model("qwen3", folder, seed, own | config)
+
+
+def _random_model(family, folder, seed, config):
+    """A small one with gemma4-tiny's tokenizer, and weights large enough for all to matter."""
+    from transformers import AutoConfig, AutoModelForCausalLM
 
     sizes = {
         "vocab_size": 1024,
@@ -75,11 +84,10 @@ def random_llama(folder, seed=0, **config):
         "head_dim": 16,
         "max_position_embeddings": 256,
         "initializer_range": 0.15,
-        "eos_token_id": None,
     }
     with torch.random.fork_rng(devices=[]), torch.no_grad():
         torch.manual_seed(seed)
-        model = LlamaForCausalLM(LlamaConfig(**sizes | config))
+        model = AutoModelForCausalLM.from_config(AutoConfig.for_model(family, **sizes | config))
         for name, weight in model.named_parameters():
             if "norm" in name:
                 weight.uniform_(0.5, 1.5)
@@ -151,7 +159,6 @@ class ThreadRanks:
             for ranks in (plan.placement.world, plan.placement.target, plan.placement.draft)
             if ranks
         }
-        self._pool = ThreadPoolExecutor(len(plan.placement.world))
 
     def _groups(self, store, rank, *_):
         return {
@@ -164,6 +171,7 @@ class ThreadRanks:
         def load(rank):
             return loading.Rank([self.plan], rank, torch.device("cpu"), None, progress)
 
+        self._pool = ThreadPoolExecutor(len(self.plan.placement.world))
         with _one_native_thread(), mock.patch.object(loading, "form_groups", self._groups):
             self._ranks = list(self._pool.map(load, self.plan.placement.world))
         return [rank.info for rank in self._ranks]
@@ -184,9 +192,9 @@ class ThreadRanks:
 
 
 @contextmanager
-def threaded(target, **options):
+def threaded(target, kind=ThreadRanks, **options):
     """Yields a handle and its `ThreadRanks`."""
-    ranks = ThreadRanks(plan(target, **options))
+    ranks = kind(plan(target, **options))
     driver, stack = Driver([ranks.plan], ranks), ExitStack()
     stack.callback(driver.close)
     with dist_specdec.Engine(driver, stack) as engine:

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from dist_specdec.bench.probing import Probes
+from dist_specdec.driver.collapse import rate_at_most
 from dist_specdec.errors import RequestError
 from dist_specdec.results import Result
 
@@ -135,8 +136,7 @@ def _collapse(spans: Sequence[Span]) -> int | None:
     """Where the first drafts fall to half of their best rate, even allowing for bad luck."""
     best = 0.0
     for span in spans:
-        at_most = span.first_accepted + 2 * math.sqrt(span.first_accepted + 1) + 1
-        if at_most / span.rounds < best / 2:
+        if rate_at_most(span.first_accepted, span.rounds) < best / 2:
             return span.first
         if span.rounds >= _SETTLED:
             best = max(best, span.rate)

@@ -8,9 +8,10 @@ from typing import Any
 
 from pydantic import BaseModel, Field, StrictInt
 
+from dist_specdec.checkpoint.heads import check_taps
 from dist_specdec.errors import ConfigError
 from dist_specdec.spec.options import Options
-from dist_specdec.spec.plan import FINAL, Checkpoint, Draft
+from dist_specdec.spec.plan import Checkpoint, Draft
 from dist_specdec.spec.validation import validate
 
 
@@ -34,9 +35,7 @@ def read(options: Options, target: Checkpoint, own: Mapping[str, Any]) -> Draft:
     top = module.partition(".")[0]  # `find_spec` raises for a script's `__main__`
     if not (options.address or top in sys.modules or importlib.util.find_spec(top)):
         raise ConfigError(f"method {options.method!r}: no such module is on the Python path")
-    taps, depth = validate(_Taps, own, ConfigError, "draft option").taps, len(target.shape.layers)
-    if not all(FINAL <= tap <= depth for tap in taps):
-        raise ConfigError(f"taps run from 0 to {depth}, or are -1 for the final state, not {taps}")
+    check_taps(taps := validate(_Taps, own, ConfigError, "draft option").taps, target.shape)
     arguments = {key: value for key, value in own.items() if key != "taps"}
     if options.draft:
         arguments["draft"] = options.draft

@@ -75,12 +75,15 @@ def choose_taps(
     settings: HeadSettings, configured: Sequence[int], target: ModelShape
 ) -> tuple[int, ...]:
     """The `taps` option, in the order given, or else those of the config."""
-    taps = settings.taps
-    if taps and not _exist(taps, target):
+    check_taps(settings.taps or [], target)
+    return tuple(settings.taps or configured)
+
+
+def check_taps(taps: list[int], target: ModelShape) -> None:
+    if not _exist(taps, target):
         raise ConfigError(
             f"taps run from 0 to {len(target.layers)}, or are -1 for the final state, not {taps}"
         )
-    return tuple(taps or configured)
 
 
 def describe_taps(taps: Sequence[int]) -> str:

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from dist_specdec.cache.kv import KvCache
 from dist_specdec.cache.sequence import take_rows
-from dist_specdec.drafters.base import Sequences
+from dist_specdec.drafters.base import Sequences, behind
 from dist_specdec.drafters.taps import TapBuffer
 from dist_specdec.kernels.interface import Batch
 from dist_specdec.kernels.transfer import upload
@@ -49,11 +49,9 @@ class Assistant:
         self._taps.put(work, taps)
 
     def propose(self, work: Sequence[Work], sequences: Sequences) -> Tensor:
-        device = self._kernels.device
-        # Longest chain first, so that those still drafting are always the first rows.
-        behind = sorted((w for w in work if w.draft_end > w.draft_start), key=lambda w: -w.chain)
-        states = self._taps.take(behind) if behind else None
-        if states is None or not (active := [w for w in behind if w.chain]):
+        device, lagging = self._kernels.device, behind(work)
+        states = self._taps.take(lagging) if lagging else None
+        if states is None or not (active := [w for w in lagging if w.chain]):
             return torch.empty(0, dtype=torch.int32, device=device)
         ends = accumulate(w.draft_end - w.draft_start for w in active)
         states = take_rows(states, [end - 1 for end in ends])  # it needs only the newest of each

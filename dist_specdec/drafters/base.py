@@ -26,6 +26,11 @@ class Drafter(Protocol):
         """Take the target's taps, `[rows, taps x hidden]`, for every row of the pass just run."""
 
 
+def behind(work: Sequence[Work]) -> list[Work]:
+    """Those with rows to catch up on, longest chain first, so that the last to draft stay first."""
+    return sorted((w for w in work if w.draft_end > w.draft_start), key=lambda w: -w.chain)
+
+
 class ChainDrafter:
     """`run(*carried, data)` gives the head's input, then whatever a row carries to the next."""
 
@@ -44,8 +49,7 @@ class ChainDrafter:
         return self._run(data)
 
     def propose(self, work: Sequence[Work], sequences: Sequences) -> Tensor:
-        # Longest chain first, so that those still drafting are always the first rows.
-        active = sorted((w for w in work if w.draft_end > w.draft_start), key=lambda w: -w.chain)
+        active = behind(work)
         longest = active[0].chain if active else 0
         table = torch.empty(len(active), longest, dtype=torch.int32, device=self._device)
         if not active:

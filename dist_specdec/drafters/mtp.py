@@ -10,7 +10,7 @@ from torch import Tensor
 
 from dist_specdec.cache.kv import KvCache
 from dist_specdec.cache.sequence import SequenceState, pack_rows, take_rows
-from dist_specdec.drafters.base import ChainDrafter, Drafter, Sequences
+from dist_specdec.drafters.base import ChainDrafter, Drafter, Sequences, behind
 from dist_specdec.drafters.shift import History, Windows, shift_windows
 from dist_specdec.drafters.taps import TapBuffer
 from dist_specdec.kernels.interface import Batch, PagedKv
@@ -118,9 +118,7 @@ class PerDepth:
                 past.passes += 1
 
     def propose(self, work: Sequence[Work], sequences: Sequences) -> Tensor:
-        # Longest chain first, so that those still drafting are always the first.
-        active = sorted((w for w in work if w.draft_end > w.draft_start), key=lambda w: -w.chain)
-        if not active:
+        if not (active := behind(work)):
             return torch.empty(0, dtype=torch.int32, device=self._device)
         windows, depths = self._windows(active, sequences), len(self._runs)
         data, state = windows.fields[0].T.contiguous(), windows.fields[1]

@@ -11,6 +11,11 @@ _SETTLED = 64  # with fewer, a span is no yardstick for longer ones
 _FLOOR = 0.1
 
 
+def rate_at_most(hits: int, tries: int) -> float:
+    """A bound on the true rate that allows for bad luck."""
+    return (hits + 2 * math.sqrt(hits + 1) + 1) / tries
+
+
 class CollapseWatch:
     """Warns once. Context lengths are pooled by powers of two."""
 
@@ -27,8 +32,7 @@ class CollapseWatch:
         earlier = [own for key, own in self._hits.items() if key < span and len(own) >= _SETTLED]
         shorter = max((sum(own) / len(own) for own in earlier), default=0.0)
         hits = sum(recent)
-        at_most = (hits + 2 * math.sqrt(hits + 1) + 1) / len(recent)  # allowing for bad luck
-        if at_most < max(_FLOOR, shorter / 3):
+        if rate_at_most(hits, len(recent)) < max(_FLOOR, shorter / 3):
             self._warned = True
             log.warning(
                 "Acceptance has collapsed: %d of the last %d first drafts were accepted at "

@@ -14,10 +14,9 @@ from dist_specdec.bench.probing import PROMPTS, probe
 from dist_specdec.client.batch import as_finished
 from dist_specdec.client.starting import launch
 from dist_specdec.spec.request import Request, make_params, make_request
-from tests.builders import plan, random_ids, random_llama, threaded, variant
+from tests.builders import plan, random_ids, random_llama, random_qwen3, threaded, variant
 from tests.drafters.random_heads import Design, RandomHead
 from tests.models import oracles
-from tests.models.qwen3 import random_qwen3
 from tests.support import GEMMA, GEMMA_HEAD, SMOL_HEAD
 
 BRIEF = "--num-prompts", 8, "--max-tokens", 32, "--max-context", 0

@@ -4,10 +4,9 @@ import pytest
 import torch
 
 from dist_specdec.kernels.interface import Kernels
-from tests.builders import local, plan, random_ids, threaded, variant
+from tests.builders import local, plan, random_ids, random_qwen3, threaded, variant
 from tests.drafters.watching import HOT, assert_logits_match, assert_rounds_vary, watched
 from tests.models import oracles
-from tests.models.qwen3 import random_qwen3
 
 MASK = 4
 PROMPT = random_ids(37)

@@ -3,10 +3,9 @@
 import pytest
 
 from dist_specdec import CheckpointError
-from tests.builders import DROP, local, plan, random_ids, threaded, variant
+from tests.builders import DROP, local, plan, random_ids, random_qwen3, threaded, variant
 from tests.models import oracles
 from tests.models.oracles import WHOLE_ROWS, assert_matches
-from tests.models.qwen3 import random_qwen3
 
 WINDOW = {"use_sliding_window": True, "sliding_window": 20}
 OLDER = {"layer_types": DROP, "rope_parameters": DROP, "rope_theta": 1e6, "rope_scaling": None}
