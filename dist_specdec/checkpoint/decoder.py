@@ -36,12 +36,13 @@ FAMILIES = {
     "t5": t5,
 }
 _HEAD = "this is a draft head, not a language model; pass it as the draft"
+_HEAD_KEYS = ("speculators_model_type", "eagle_config", "draft_vocab_size", "dflash_config")
 
 
 def read_shape(folder: Folder) -> ModelShape:
     """From config.json alone, which costs no download of weights."""
     raw = folder.config()
-    if any(raw.get(key) for key in ("speculators_model_type", "eagle_config", "draft_vocab_size")):
+    if any(map(raw.get, _HEAD_KEYS)) or raw.get("model_type") == "gemma4_assistant":
         raise folder.error(_HEAD)
     if (family := FAMILIES.get(str(raw.get("model_type")))) is None:
         raise folder.error(

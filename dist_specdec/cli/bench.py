@@ -22,7 +22,7 @@ from dist_specdec.client.starting import launch, plan_for
 from dist_specdec.driver.prompts import PromptEncoder
 from dist_specdec.errors import ConfigError, RequestError
 from dist_specdec.results import RankInfo
-from dist_specdec.spec.options import Options, load_options
+from dist_specdec.spec.options import MAX_CHAIN, Options, load_options
 from dist_specdec.spec.request import Params, make_params
 
 _PLOT_TYPES = (".png", ".svg", ".pdf")
@@ -64,7 +64,9 @@ def bench(
             raise ConfigError(f"{prompts}, line {entry.line}: {error}") from None
     arms = [PLAIN]
     for index, (name, plan) in enumerate(zip(drafters, plans, strict=True)):
-        arms += [Arm(name, length, index) for length in chains if length and plan.speculates]
+        longest = plan.draft.longest_chain if plan.draft else MAX_CHAIN
+        lengths = dict.fromkeys(c if c == "auto" else min(c, longest) for c in chains if c)
+        arms += [Arm(name, length, index) for length in lengths if plan.speculates]
 
     with ExitStack() as stack:
         with progress_bar("Loading") as progress:

@@ -211,7 +211,8 @@ def test_pard_without_a_sound_mask_token_is_refused(config, words, llama, refuse
 
 
 def test_a_checkpoint_in_the_wrong_role_is_refused(refused):
-    refused(["draft head", "pass it as the draft"], GEMMA_HEAD)
+    for kind in ("eagle3", "assistant", "dflash"):
+        refused(["draft head", "pass it as the draft"], f"{GEMMA}-{kind}")
     refused(["suits method 'eagle3'"], draft=GEMMA_HEAD, method="model")
     refused(["suits method 'eagle3'"], draft=GEMMA_HEAD, method="pard")
 

@@ -46,6 +46,12 @@ def test_a_sweep_reports_every_arm_by_category_and_concurrency(cli, prompts, tmp
     assert head["speedup"] == pytest.approx(rates[1] / rates[0])
 
 
+def test_chains_beyond_a_drafters_block_are_one_arm_under_the_length_that_ran(cli, prompts):
+    sweep = ["--draft", f"{GEMMA}-dflash", "--chain", "2,9,12", "--num-prompts", 1]
+    report = json.loads(cli("bench", "--prompts", prompts, *sweep, "--max-tokens", 4, "--json").out)
+    assert [t["chain"] for t in report["trials"] if "dflash" in str(t["draft"])] == [2, 7]
+
+
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
