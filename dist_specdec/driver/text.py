@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from tokenizers import Tokenizer
 
-_BYTE_TOKEN = re.compile(r"<0x[0-9A-Fa-f]{2}>")
+_BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
 
 
 class TextStream:
@@ -28,7 +28,7 @@ class TextStream:
         self._context: list[int] = []  # settled tokens, decoded again for their effect on spacing
         self._context_length = 0
         self._unsettled: list[int] = []
-        self._unsettled_text = ""
+        self._run = bytearray()  # the byte tokens that `_unsettled` ends with
         self._held = ""
         self._exempt = 0  # characters, from the first held one, that came too early to end a stop
         self._ready: list[str] = []
@@ -37,25 +37,31 @@ class TextStream:
         """True if this token completes a stop string."""
         name = self._tokenizer.id_to_token(token)
         if name and name in self._marks:
-            self._ready.append(self._held + self._unsettled_text + name)
-            self._held, self._exempt, self._unsettled, self._unsettled_text = "", 0, [], ""
+            self._ready.append(self._held + self._fresh() + name)
+            self._held, self._exempt, self._unsettled = "", 0, []
+            self._run.clear()
             return False
         if name is None or token in self._special:
             return False
         self._unsettled.append(token)
-        fresh = self._decode(self._context + self._unsettled)[self._context_length :]
+        if byte := _BYTE_TOKEN.fullmatch(name):
+            self._run += bytes.fromhex(byte[1])
+            if not any(_may_end(stop, self._run) for stop in self._stops):
+                return False  # decoding a run again for each of its bytes would be quadratic
+        else:
+            self._run.clear()
+        fresh = self._fresh()
         text = self._held + fresh
         if may_stop:
             found = [text.find(stop, max(0, self._exempt - len(stop) + 1)) for stop in self._stops]
             if starts := [start for start in found if start >= 0]:
-                self._held, self._unsettled_text = text[: min(starts)], ""
+                self._held, self._unsettled = text[: min(starts)], []
                 return True
         else:
             self._exempt = max(self._exempt, len(text.rstrip("\ufffd")))
-        if fresh.endswith("\ufffd") or _BYTE_TOKEN.fullmatch(name):
-            self._unsettled_text = fresh
+        if fresh.endswith("\ufffd") or byte:
             return False
-        self._context, self._unsettled, self._unsettled_text = self._unsettled, [], ""
+        self._context, self._unsettled = self._unsettled, []
         self._context_length = len(self._decode(self._context))
         safe = min([len(text), *(_partial_match(text, stop) for stop in self._stops)])
         self._ready.append(text[:safe])
@@ -64,7 +70,11 @@ class TextStream:
 
     def take(self, final: bool) -> str:
         ready, self._ready = "".join(self._ready), []
-        return ready + self._held + self._unsettled_text if final else ready
+        return ready + self._held + self._fresh() if final else ready
+
+    def _fresh(self) -> str:
+        """The unsettled tokens' text, as it stands."""
+        return self._decode(self._context + self._unsettled)[self._context_length :]
 
     def _decode(self, tokens: list[int]) -> str:
         return str(self._tokenizer.decode(tokens, skip_special_tokens=False))
@@ -73,6 +83,11 @@ class TextStream:
 def special_ids(tokenizer: Tokenizer) -> frozenset[int]:
     added = tokenizer.get_added_tokens_decoder()
     return frozenset(number for number, token in added.items() if token.special)
+
+
+def _may_end(stop: str, run: bytearray) -> bool:
+    """Whether the last byte of `run` can complete `stop`. Any byte can make a U+FFFD."""
+    return "\ufffd" in stop or run.endswith(stop.encode()[-len(run) :])
 
 
 def _partial_match(text: str, stop: str) -> int:

@@ -148,3 +148,15 @@ def test_text_is_held_only_while_it_could_begin_a_stop_string():
     ids = [tokenizer.token_to_id(letter) for letter in "xENxEND"]
     texts = [delta.text for delta in in_rounds(tokenizer, ids, lambda: 1, stop="END")]
     assert texts == ["x", "", "", "ENx", "", "", ""]
+
+
+@pytest.mark.parametrize("may_stop", [False, True])
+def test_a_long_run_of_byte_tokens_is_not_decoded_again_for_each(may_stop, monkeypatch):
+    tokenizer, text = byte_fallback(), "😀日本" * 300 + "€"
+    stream, decoded = TextStream(tokenizer, frozenset(), ["\n\n", "本€"]), []
+    decode = stream._decode
+    monkeypatch.setattr(stream, "_decode", lambda tokens: decoded.extend(tokens) or decode(tokens))
+    ids = [tokenizer.token_to_id(f"<0x{byte:02X}>") for byte in text.encode()]
+    assert [stream.push(token, may_stop) for token in ids] == [False] * len(ids[1:]) + [may_stop]
+    assert stream.take(final=True) == (text[:-2] if may_stop else text)
+    assert len(decoded) <= 3 * len(ids)
