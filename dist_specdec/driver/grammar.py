@@ -13,8 +13,9 @@ from tokenizers import Tokenizer
 from dist_specdec.errors import RequestError
 from dist_specdec.spec.plan import Checkpoint
 
+FAILED = "json_schema failed"  # begins the error of an output that its schema cannot continue
+PROMPT_TAIL = 4  # a template that opens or closes a thought does so in its last tokens
 _THOUGHT_MARKS = [("<|channel>", "<channel|>"), ("<think>", "</think>")]
-_PROMPT_TAIL = 4  # a template that opens or closes a thought does so in its last tokens
 _STACK_BYTES = 256 << 20  # several times what the longest schema that is allowed can use
 _stack_lock = threading.Lock()
 # On one line, because a weak model can spend all of its tokens on optional white space.
@@ -88,7 +89,7 @@ class Grammar:
     def __init__(self, shared: Grammars, schema: Mapping[str, Any], prompt: Sequence[int]) -> None:
         self._shared, self._schema, self._matcher = shared, schema, shared.matcher(schema)
         self._answer: list[int] = []
-        marks = [t for t in prompt[-_PROMPT_TAIL:] if t in (shared.opens, shared.closes)]
+        marks = [t for t in prompt[-PROMPT_TAIL:] if t in (shared.opens, shared.closes)]
         self._phase = _Phase.ANSWERING
         if marks[-1:] == [shared.opens]:
             self._phase = _Phase.THINKING
@@ -107,7 +108,7 @@ class Grammar:
     def prepare(self) -> str | None:
         """Work out the next mask, after a round's tokens. Returns why there is none, if so."""
         self._next = self._mask(self._phase) or b""
-        return None if self._next else f"json_schema failed: {self._problem()}"
+        return None if self._next else f"{FAILED}: {self._problem()}"
 
     def masks(self, drafts: Sequence[int]) -> list[bytes]:
         """For the next token, and after each draft until one is illegal or ends the answer."""
@@ -148,4 +149,7 @@ class Grammar:
         return bytes(mask)
 
     def _problem(self) -> str:
-        return str(self._matcher.get_error()).partition("\n")[0][:300] or "it allows no token"
+        first, *rest = str(self._matcher.get_error()).split("\n")
+        if first.endswith(":"):  # a bad pattern is quoted, and then comes what is wrong with it
+            first += next((line[6:] for line in rest if line.startswith("error:")), "")
+        return "it allows no token" if first in ("", "NoExtensionBias") else first[:300]

@@ -5,6 +5,7 @@ import secrets
 import time
 from typing import Any, cast
 
+from dist_specdec.driver.grammar import PROMPT_TAIL
 from dist_specdec.results import Delta, Logprob, Result
 from dist_specdec.server.fields import Job
 from dist_specdec.server.messages import Json
@@ -14,6 +15,8 @@ from dist_specdec.spec.request import Request
 
 _PROMPT_END = 16  # tokens; enough for the opening of a thought
 _IMPOSSIBLE = -9999.0  # OpenAI's stand-in for minus infinity, which JSON lacks
+_VISIBLE = ("delta", "text", "reasoning_content", "logprobs", "token_ids", "finish_reason")
+_OPENING = {"delta": {"role": "assistant", "content": ""}, "logprobs": None, "finish_reason": None}
 
 
 def chains(result: Result) -> list[int]:
@@ -23,7 +26,7 @@ def chains(result: Result) -> list[int]:
 
 class Answer:
     def __init__(self, job: Job, model: Model) -> None:
-        self._job, self._results = job, dict[int, Result]()
+        self._job, self._results, self._opened = job, dict[int, Result](), set[int]()
         kind = _ChatChoice if job.chat else _TextChoice
         self._choices = [kind(request, model) for request in job.requests]
         chat = "chat.completion.chunk" if job.streams else "chat.completion"
@@ -34,16 +37,16 @@ class Answer:
             "model": model.name,
         }
 
-    def chunk(self, index: int, delta: Delta) -> Json | None:
-        """None if the delta leaves a client nothing to see."""
-        choice = self._choice(index, delta)
-        if not any(
-            choice.get(key) for key in ("delta", "text", "logprobs", "token_ids", "finish_reason")
-        ):
-            return None
-        return (
-            self._head | {"choices": [choice]} | ({"usage": None} if self._job.with_usage else {})
-        )
+    def chunks(self, index: int, delta: Delta) -> list[Json]:
+        """A chat's choice opens with its role alone: OpenAI's client, gathering a stream, would
+        count that chunk's logprobs twice. A delta that leaves nothing to see makes no chunk.
+        """
+        choices = [self._choice(index, delta)]
+        if self._job.chat and index not in self._opened:
+            self._opened.add(index)
+            choices.insert(0, {"index": index} | _OPENING)
+        head = self._head | ({"usage": None} if self._job.with_usage else {})
+        return [head | {"choices": [each]} for each in choices if any(map(each.get, _VISIBLE))]
 
     def usage_chunk(self) -> Json:
         return self._head | {"choices": [], "usage": self._usage()}
@@ -83,7 +86,13 @@ class Answer:
 
 class _Choice:
     def __init__(self, request: Request, model: Model) -> None:
-        self._model = model
+        self._model, self._prompt = model, cast(list[int], request.prompt)
+        if literal := request.params.json_schema is not None:  # begin where the grammar does
+            names = map(model.tokenizer.id_to_token, self._prompt[-PROMPT_TAIL:])
+            end = "".join(name for name in names if name in request.marks)
+        else:
+            end = model.tokenizer.decode(self._prompt[-_PROMPT_END:], skip_special_tokens=False)
+        self._parser = ReplyParser(request.marks, end, literal)
 
     def render(self, delta: Delta) -> Json:
         raise NotImplementedError
@@ -99,17 +108,13 @@ class _Choice:
 class _ChatChoice(_Choice):
     def __init__(self, request: Request, model: Model) -> None:
         super().__init__(request, model)
-        ids = cast(list[int], request.prompt)
-        end = model.tokenizer.decode(ids[-_PROMPT_END:], skip_special_tokens=False)
-        self._parser = ReplyParser(request.marks, end, request.params.json_schema is not None)
-        self._streams, self._begun, self._calls = request.streams, False, 0
+        self._streams, self._calls = request.streams, 0
 
     def render(self, delta: Delta) -> Json:
         reply = self._parser.feed(delta.text, final=bool(delta.result))
-        message: Json = {} if self._begun else {"role": "assistant"}
-        if reply.content or not self._begun:
-            only_calls = reply.calls and not self._streams
-            message["content"] = reply.content or (None if only_calls else "")
+        message: Json = {} if self._streams else {"role": "assistant"}
+        if reply.content or not self._streams:
+            message["content"] = reply.content or (None if reply.calls else "")
         if reply.reasoning:
             message["reasoning_content"] = reply.reasoning
         for call in reply.calls:
@@ -118,7 +123,6 @@ class _ChatChoice(_Choice):
             entry["function"] = {"name": call.name, "arguments": call.arguments}
             message.setdefault("tool_calls", []).append(entry)
             self._calls += 1
-        self._begun = True
         called = self._calls and delta.finish_reason == "stop"
         return {
             "delta" if self._streams else "message": message,
@@ -143,10 +147,23 @@ class _TextChoice(_Choice):
     def __init__(self, request: Request, model: Model) -> None:
         super().__init__(request, model)
         self._offset, self._decoder = 0, codecs.getincrementaldecoder("utf-8")("replace")
+        self._first: int | None = None  # of the tokens that have text
+        self._begun = False
 
     def render(self, delta: Delta) -> Json:
+        reply = self._parser.feed(self._spaced(delta), final=bool(delta.result))
         logprobs = self._logprobs(delta.logprobs) if delta.logprobs else None
-        return {"text": delta.text, "logprobs": logprobs, "finish_reason": delta.finish_reason}
+        choice = {"text": reply.content, "logprobs": logprobs, "finish_reason": delta.finish_reason}
+        return choice | ({"reasoning_content": reply.reasoning} if reply.reasoning else {})
+
+    def _spaced(self, delta: Delta) -> str:
+        """A completion's text must be ready to append to its prompt."""
+        if self._first is None:
+            self._first = next((t for t in delta.token_ids if t not in self._model.special), None)
+        if self._begun or self._first is None or not delta.text:
+            return delta.text
+        self._begun = True
+        return " " * self._model.lost_space(self._prompt, self._first) + delta.text
 
     def _logprobs(self, positions: list[Logprob]) -> dict[str, list[Any]]:
         return {

@@ -7,8 +7,9 @@ from collections import deque
 from collections.abc import Callable, Sequence
 from functools import partial
 
+from dist_specdec.driver.grammar import FAILED
 from dist_specdec.driver.loop import Cancel, DriverApi
-from dist_specdec.errors import EngineError
+from dist_specdec.errors import EngineError, RequestError
 from dist_specdec.results import Delta, Result
 from dist_specdec.spec.request import Request
 
@@ -57,8 +58,8 @@ class Choices:
             if result := delta.result:
                 self.unfinished -= 1
                 self._cancels.pop(index, None)
-                if result.error:
-                    raise EngineError(result.error)
+                if error := result.error:  # a 503 for a bad schema would be retried
+                    raise (RequestError if error.startswith(FAILED) else EngineError)(error)
         return {index: _joined(deltas) for index, deltas in parts.items()}
 
     async def rest(self, interval: float) -> None:

@@ -88,9 +88,9 @@ class Exchange:
         await self._begin(_STREAM_HEADERS)
         while True:
             deltas = await choices.take()
-            chunks = [answer.chunk(index, delta) for index, delta in deltas.items()]
+            chunks = [chunk for each in deltas.items() for chunk in answer.chunks(*each)]
             if not choices.unfinished:
-                chunks.append(answer.usage_chunk() if job.with_usage else None)
+                chunks += [answer.usage_chunk()] if job.with_usage else []
                 return await self._write(_events(chunks) + _DONE, last=True)
             await self._write(_events(chunks))
             await choices.rest(self._service.options.stream_interval)
@@ -170,5 +170,5 @@ async def _patience(problem: str) -> AsyncIterator[None]:
         raise ApiError(408, f"{problem} within {STALL_S} s", "timeout") from None
 
 
-def _events(chunks: Iterable[Json | None]) -> bytes:
-    return b"".join(b"data: %b\n\n" % encode(chunk) for chunk in chunks if chunk)
+def _events(chunks: Iterable[Json]) -> bytes:
+    return b"".join(b"data: %b\n\n" % encode(chunk) for chunk in chunks)

@@ -61,7 +61,7 @@ def read_job(data: bytes | bytearray, chat: bool, model: Model) -> Job:
         given["json_schema"] = schema
     # The trace is what counts the drafts behind a rejected one.
     values = {"temperature": 1, "trace": True} | given
-    firsts = [_read_chat(body, values, model)] if chat else _read_completion(body, values)
+    firsts = [_read_chat(body, values, model)] if chat else _read_completion(body, values, model)
     _refuse_the_rest(body)
     requests = []
     for first in firsts:
@@ -113,7 +113,7 @@ def _read_chat(body: Json, values: Json, model: Model) -> Request:
     return replace(make_request(messages, values), marks=marks)
 
 
-def _read_completion(body: Json, values: Json) -> list[Request]:
+def _read_completion(body: Json, values: Json, model: Model) -> list[Request]:
     if values.get("chat_template_kwargs"):
         raise unsupported("chat_template_kwargs", "a completion uses no template")
     values = {"max_tokens": 16, "raw": True} | values
@@ -124,7 +124,9 @@ def _read_completion(body: Json, values: Json) -> list[Request]:
         raise invalid("prompt", "must be a string, a list of token ids, or a list of either")
     if len(prompts) > MAX_PROMPTS:
         raise invalid("prompt", f"holds {len(prompts)} prompts, and the limit is {MAX_PROMPTS}")
-    return [make_request(prompt, values) for prompt in prompts]
+    # A schema lets the model think first, and the thought must stay out of the JSON.
+    marks = model.thought_marks if "json_schema" in values else ()
+    return [replace(make_request(prompt, values), marks=marks) for prompt in prompts]
 
 
 def _is_prompt(value: Any) -> bool:
@@ -134,12 +136,12 @@ def _is_prompt(value: Any) -> bool:
 
 
 def _read_format(given: Json) -> Json | None:
-    match given:
-        case {"type": "text"}:
+    match {key: value for key, value in given.items() if value is not None}:
+        case {"type": "text", **rest} if not rest:
             return None
-        case {"type": "json_object"} if len(given) == 1:
+        case {"type": "json_object", **rest} if not rest:
             return {"type": "object"}
-        case {"type": "json_schema", "json_schema": {"schema": dict(schema)}}:
+        case {"type": "json_schema", "json_schema": {"schema": dict(schema)}, **rest} if not rest:
             return schema
     raise invalid("response_format", "must be text, json_object, or json_schema with a schema")
 
@@ -148,7 +150,9 @@ def _read_stream_options(given: Json) -> bool:
     for key, value in given.items():
         if key not in ("include_usage", "include_obfuscation") and value:
             raise unsupported(f"stream_options.{key:.80}", "this server has no such option")
-    return bool(given.get("include_usage"))
+    if not isinstance(wanted := given.get("include_usage"), bool | None):
+        raise invalid("stream_options.include_usage", f"must be {_KINDS[bool]}")
+    return bool(wanted)
 
 
 def _refuse_the_rest(body: Json) -> None:

@@ -63,6 +63,7 @@ class Server:
         config = uvicorn.Config(
             make_app(self._service),
             lifespan="off",
+            http="h11",  # httptools, if installed, drops the body of a request that offers h2c
             ws="none",
             log_config=None,
             access_log=False,  # a path is a user's text

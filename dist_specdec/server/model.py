@@ -37,7 +37,7 @@ class Model:
         self.name, self.created = name or plan.options.target, int(time.time())
         self.max_seq_len = plan.max_seq_len
         self.capacity = plan.options.max_batch + plan.options.max_queue
-        self.encoder = PromptEncoder(plan)
+        self.encoder, self._continues = PromptEncoder(plan), not plan.target.shape.encoder
         self.tokenizer = self.encoder.tokenizer
         self.special = special_ids(self.tokenizer)
         self._added = {n: t.content for n, t in self.tokenizer.get_added_tokens_decoder().items()}
@@ -59,6 +59,14 @@ class Model:
         bare = self.encoder.render(_PROBE[:1], variables | {"add_generation_prompt": False})
         opening = self.encoder.render(_PROBE[:1], variables).removeprefix(bare)
         return [*prompt, *self.tokenizer.encode(opening, add_special_tokens=False).ids]
+
+    def lost_space(self, prompt: list[int], token: int) -> bool:
+        """Whether output that starts with `token` lacks the space that parts it from `prompt`.
+
+        SentencePiece's decoders, such as Llama 2's, drop the first space of any text.
+        """
+        decode, end = self.tokenizer.decode, prompt[-1:]
+        return self._continues and decode([*end, token]) == f"{decode(end)} {decode([token])}"
 
     def _has(self, tokens: tuple[str, ...]) -> bool:
         return set(tokens) <= set(self._added.values())

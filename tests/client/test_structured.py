@@ -153,6 +153,8 @@ def test_a_long_chain_of_references_does_not_overflow_the_drivers_stack(gemma):
         ({"json_schema": {"uniqueItems": True, "x-guidance": {"lenient": True}}}, "uniqueItems"),
         ({"json_schema": {"type": "integer", "minimum": 2, "maximum": 1}}, "minimum"),
         ({"json_schema": {"$ref": "#/$defs/absent"}}, "absent"),
+        ({"json_schema": {"$ref": "#"}}, "it allows no token"),
+        ({"json_schema": {"type": "string", "pattern": "(?=a)"}}, "look-around"),
         ({"json_schema": nested(70)}, "nested more than 64 deep"),
         ({"json_schema": {"const": "x" * 2**17}}, "longer than"),
         ({"json_schema": {}, "min_tokens": 2}, "min_tokens"),

@@ -12,12 +12,23 @@ import pytest
 from tokenizers import Tokenizer
 
 from dist_specdec import EngineError, QueueFullError
+from dist_specdec.driver.grammar import Grammar, Grammars
 from dist_specdec.server import exchange, service
 from dist_specdec.server.lifecycle import listen
 from dist_specdec.server.model import Model
 from dist_specdec.server.options import KEY_VARIABLE, ServerOptions
+from tests.driver.test_text import byte_fallback_that_strips_a_leading_space
 from tests.runtime.faults import eventually
-from tests.server.servers import CHAT, COMPLETIONS, HELLO, KEY, events, scripted
+from tests.server.servers import (
+    CHAT,
+    COMPLETIONS,
+    HELLO,
+    KEY,
+    MODEL,
+    events,
+    scripted,
+    tool_tokenizer,
+)
 
 pytestmark = pytest.mark.timeout(60)
 
@@ -44,6 +55,8 @@ REFUSED = [
     (CHAT, {"messages": [{"role": "user", "content": "\ud800"}]}, None),
     (CHAT, {"chat_template_kwargs": {"tools": []}}, "chat_template_kwargs"),
     (CHAT, {"response_format": {"type": "json_schema"}}, "response_format"),
+    (CHAT, {"response_format": {"type": "text", "json_schema": {"schema": {}}}}, "response_format"),
+    (CHAT, {"stream_options": {"include_usage": "false"}}, "stream_options.include_usage"),
     (CHAT, {"json_schema": DEEP}, "json_schema"),
     (COMPLETIONS, {"echo": True}, "echo"),
     (COMPLETIONS, {"best_of": 2}, "best_of"),
@@ -78,6 +91,7 @@ def test_harmless_fields_and_neutral_values_leave_openais_defaults(plain):
     plain.driver.script = "Hi<eos>"
     quiet = {"user": "me", "metadata": {"a": "b"}, "store": False, "logit_bias": {}, "stop": ""}
     quiet |= {"audio": None, "seed": None, "echo": False, "response_format": {"type": "text"}}
+    quiet["response_format"]["json_schema"] = None
     for path in (CHAT, COMPLETIONS):
         assert plain.ask(path, body_for(path, **quiet))[0] == 200
     chat, completion = (request.params for request in plain.driver.requests)
@@ -197,11 +211,64 @@ def test_an_engine_error_in_a_stream_is_raised_by_the_client(plain):
     stream = plain.chat(stream=True, n=2)
     first, second = plain.driver.open
     plain.driver.say(first, "Hi")
-    assert next(stream).choices[0].delta.content == "Hi"
+    assert [next(stream).choices[0].delta.content for _ in range(2)] == ["", "Hi"]
     first.finish("error", "rank 1 died")
     with pytest.raises(openai.APIError, match="rank 1 died") as caught:
         next(stream)
     assert (caught.value.type, second.finished) == ("server_error", True)
+
+
+def test_a_schema_that_fails_midway_is_the_requests_fault(plain):
+    endless = {"type": "object", "properties": {"a": {"$ref": "#/$defs/a"}}, "required": ["a"]}
+    endless["$defs"] = {"a": {"$ref": "#/$defs/a"}}
+    shared = Grammars(plain.driver.tokenizer, plain.driver.plan().target)
+    grammar = Grammar(shared, endless, [shared.closes])
+    with ThreadPoolExecutor() as pool:
+        answer = pool.submit(plain.ask, CHAT, body_for(CHAT, json_schema=endless))
+        (generation,) = eventually(lambda: plain.driver.open)
+        generation.grammar = grammar
+        plain.driver.say(generation, '{"a": ')
+        assert code(answer.result()) == (400, "invalid_value")
+    assert answer.result()[1]["error"]["message"] == "json_schema failed: it allows no token"
+
+
+@pytest.mark.parametrize(
+    ("prompt", "script"),
+    [("Is it?", "<|channel>thought\nHm.<channel|>true"), ("<|channel>a", "Hm.<channel|>true")],
+)
+def test_a_completion_with_a_schema_keeps_its_thought_out_of_the_text(plain, prompt, script):
+    plain.driver.script, schema = script + "<eos>", {"json_schema": {"type": "boolean"}}
+    for chunks in (
+        [plain.complete(prompt, extra_body=schema)],
+        list(plain.complete(prompt, extra_body=schema, stream=True)),
+    ):
+        parts = [chunk.choices[0] for chunk in chunks]
+        assert "".join(part.text for part in parts) == "true"
+        assert "".join(getattr(part, "reasoning_content", "") for part in parts) == "Hm."
+
+
+def test_a_completion_keeps_the_space_that_llama_2s_decoder_drops(plan_with, tmp_path):
+    tokenizer = byte_fallback_that_strips_a_leading_space()
+    tokenizer.save(str(tool_tokenizer(tmp_path) / "tokenizer.json"))
+    with scripted(plan_with(tokenizer_path=tmp_path)) as client:
+        for text in (" the class", "the class", "  the"):
+            client.driver.script = text + "<eos>"
+            (choice,) = client.complete("Name", logprobs=0).choices
+            assert (choice.text, choice.logprobs.text_offset[-1]) == (text, len(text))
+        client.driver.script = None
+        stream = client.complete("Name", stream=True)
+        for text in (" the", " class"):
+            client.driver.say(client.driver.open[0], text)
+            assert next(stream).choices[0].text == text
+        stream.close()
+
+
+def test_a_client_that_offers_http_2_is_answered(plain):
+    """As Java's does by default."""
+    plain.driver.script, body = "Hi<eos>", json.dumps(body_for(CHAT)).encode()
+    offer = b"connection: Upgrade, HTTP2-Settings\r\nupgrade: h2c\r\nhttp2-settings: AAMAAABk\r\n"
+    with raw(plain, offer + b"content-length: %d\r\n\r\n%b" % (len(body), body)) as connection:
+        assert connection.recv(12) == b"HTTP/1.1 200"
 
 
 def test_a_bug_answers_500_and_logs_the_users_text_escaped(plain, monkeypatch, caplog):
@@ -225,6 +292,15 @@ def test_logprobs_spell_parts_of_characters_in_bytes(plain):
     (choice,) = plain.complete("Hello", logprobs=0).choices
     offsets = dict(zip(choice.logprobs.tokens, choice.logprobs.text_offset, strict=True))
     assert (offsets["bytes:\\xf0"], offsets["<eos>"]) == (choice.text.index("🙂"), len(choice.text))
+
+
+def test_the_official_client_gathers_a_stream_into_the_whole_answer(plain):
+    plain.driver.script, asked = "a b<eos>", {"n": 2, "logprobs": True}
+    with plain.api.chat.completions.stream(model=MODEL, messages=HELLO, **asked) as stream:
+        gathered = stream.get_final_completion().choices
+    for ours, whole in zip(gathered, plain.chat(**asked).choices, strict=True):
+        assert (ours.message.role, ours.message.content) == ("assistant", whole.message.content)
+        assert ours.logprobs.content == whole.logprobs.content
 
 
 @pytest.mark.hub
@@ -253,16 +329,16 @@ def test_health_names_what_is_wrong(plan_with, monkeypatch):
 
 
 def test_requests_that_outlast_the_drain_end_in_an_error(plan_with):
-    with ThreadPoolExecutor() as pool:
-        with scripted(plan_with(), drain_timeout=0.2) as client:
-            whole, stream = (
-                pool.submit(client.ask, CHAT, body_for(CHAT, stream=each)) for each in (False, True)
-            )
+    with ThreadPoolExecutor() as pool, contextlib.ExitStack() as stack:
+        with scripted(plan_with(), drain_timeout=0) as client:
+            whole = pool.submit(client.ask, CHAT, body_for(CHAT))
+            connection = client.send(CHAT, body_for(CHAT, stream=True))
+            stream = stack.enter_context(contextlib.closing(connection)).getresponse()
             eventually(lambda: client.metrics()["choices_open"] == len(client.driver.open) == 2)
             client.server.stop()
             client.server.run()
         assert code(whole.result()) == (503, "shutting_down")
-        assert events(stream.result()[1])[-1]["error"]["code"] == "shutting_down"
+        assert events(stream.read().decode())[-1]["error"]["code"] == "shutting_down"
     assert not client.driver.open
 
 

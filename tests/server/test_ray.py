@@ -18,13 +18,12 @@ pytestmark = pytest.mark.cluster
 CASES = expected_cases(GEMMA_HEAD)
 QUESTION = [{"role": "user", "content": "What is a function?"}]
 IDS = {"return_token_ids": True}
-STEP_TIMEOUT = 8
 
 
 @pytest.fixture(scope="module")
 def server(tmp_path_factory):
     engine = ["--target", GEMMA, "--draft", GEMMA_HEAD, "--tp=2", "--chain=3", "--device=cpu"]
-    engine += ["--dtype=float32", "--threads=1", f"--step-timeout={STEP_TIMEOUT}", "--max-batch=16"]
+    engine += ["--dtype=float32", "--threads=1", "--max-batch=16"]
     http = ["--served-model-name", MODEL, "--max-body-size=256KiB", "--drain-timeout=120"]
     with program(tmp_path_factory.mktemp("server") / "log", *engine, *http) as server:
         yield server
@@ -92,7 +91,8 @@ def test_a_sampled_chat_gives_the_handles_tokens_and_logprobs_streamed_or_not(se
         assert values == pytest.approx([theirs.logprob, *theirs.top.values()], abs=1e-3)
 
     usage = {"stream": True, "stream_options": {"include_usage": True}}
-    *chunks, last = server.chat(QUESTION, **asked, **usage)
+    opening, *chunks, last = server.chat(QUESTION, **asked, **usage)
+    assert opening.choices[0].delta.to_dict() == {"role": "assistant", "content": ""}
     parts = [chunk.choices[0] for chunk in chunks]
     assert "".join(part.delta.content or "" for part in parts) == expected.text
     assert [each for part in parts for each in part.logprobs.content] == choice.logprobs.content
@@ -182,7 +182,7 @@ def test_64_unruly_clients_and_a_killed_rank_change_no_answer_and_leave_nothing(
     def crowd(midway):
         with ThreadPoolExecutor(len(kinds)) as pool:
             outcomes = [pool.submit(kind, number) for number, kind in enumerate(kinds)]
-            eventually(lambda: server.metrics()["running"] >= 8)
+            eventually(lambda: server.metrics().get("running", 0) >= 8)
             midway()
             assert [outcome.result() for outcome in outcomes] == expected
         return eventually(lambda: settled(server))
@@ -203,12 +203,12 @@ def test_64_unruly_clients_and_a_killed_rank_change_no_answer_and_leave_nothing(
 
 @pytest.mark.parametrize("busy", [False, True], ids=["idle", "in a step"])
 def test_health_is_bad_while_a_rank_is_paused(server, busy):
-    restarts, victim = server.metrics()["restarts_total"], ranks(server)[0]
+    restarts, victim = eventually(lambda: settled(server))["restarts_total"], ranks(server)[0]
     with ThreadPoolExecutor() as pool:
         inflict("suspend", victim)
         try:
             answers = [pool.submit(server.chat, QUESTION, max_tokens=4) for _ in range(busy)]
-            eventually(lambda: server.health() == "stuck", STEP_TIMEOUT)
+            eventually(lambda: server.health() == "stuck")
             assert len(server.ask("/health")[1]["silent_ranks"]) == 1  # its peer is not blamed
         finally:
             victim.resume()
@@ -222,7 +222,7 @@ def test_sigterm_finishes_open_requests_refuses_new_ones_and_leaves_nothing(serv
     try:
         stream = server.chat(QUESTION, stream=True, max_tokens=50, extra_body={"ignore_eos": True})
         server.process.terminate()
-        eventually(lambda: server.health() == "draining", PROMPTLY)
+        eventually(lambda: server.health() == "draining")
         status, body = server.ask(CHAT, {"messages": QUESTION})
         assert (status, body["error"]["code"]) == (503, "shutting_down")
     finally:

@@ -1,5 +1,6 @@
 """Thoughts and tool calls over HTTP, from a scripted driver with the engine's own text stream."""
 
+import itertools
 import json
 
 import openai
@@ -55,6 +56,7 @@ def test_rounds_may_split_a_character_or_close_one_call_and_open_the_next(client
     asked = {"tools": TOOLS, "extra_body": {"return_token_ids": True}}
     with client.api.chat.completions.stream(model=MODEL, messages=HELLO, **asked) as stream:
         chunks = (event.chunk for event in stream if event.type == "chunk")
+        chunks = itertools.islice(chunks, 1, None)  # the first holds only the role
         for each in rounds:
             driver.say(driver.generations[-1], each)
             assert next(chunks).choices[0].token_ids == each
