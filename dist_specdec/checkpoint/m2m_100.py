@@ -85,7 +85,7 @@ def read_shape(raw: Mapping[str, Any]) -> ModelShape:
 
 def rename(stored: str) -> str | None:
     module, _, kind = stored.removeprefix("model.").rpartition(".")
-    if module == "lm_head" or module.endswith("embed_positions"):  # a copy, and a fixed table
+    if module.endswith("embed_positions"):  # a fixed table
         return None
     if not (match := _BLOCK.fullmatch(module)):
         return f"{_OUTSIDE.get(module, module)}.{kind}"

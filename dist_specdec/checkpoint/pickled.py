@@ -17,15 +17,19 @@ log = logging.getLogger(__name__)
 
 NAME = "pytorch_model.bin"
 # `weights_only` builds tensors and plain containers, and refuses any other callable in the pickle.
+# An encoder-decoder names its embedding four times, and NLLB's is 1 GB, so only one is kept.
 _CONVERT = """
 import sys, torch
 from safetensors.torch import save_file
 try:
     tensors = torch.load(sys.argv[1], map_location="cpu", weights_only=True)
-    tensors = {name: tensor.contiguous().clone() for name, tensor in tensors.items()}
+    shared = tensors.get("shared.weight", tensors.get("model.shared.weight"))
+    for name, tensor in tensors.items():
+        tied = shared is not None and name.endswith(("embed_tokens.weight", "lm_head.weight"))
+        tensors[name] = None if tied and tensor.equal(shared) else tensor.contiguous().clone()
 except Exception as error:
     sys.exit(f"it is damaged, or holds more than named tensors ({type(error).__name__})")
-save_file(tensors, sys.argv[2])
+save_file({name: tensor for name, tensor in tensors.items() if tensor is not None}, sys.argv[2])
 """
 
 

@@ -40,6 +40,7 @@ class _Config(BaseModel):
     relative_attention_max_distance: PositiveInt = 128
     layer_norm_epsilon: PositiveFloat = 1e-6
     feed_forward_proj: Literal["relu", "gated-gelu"] = "relu"
+    dense_act_fn: str | None = None  # transformers derives it, but obeys one that differs
     tie_word_embeddings: bool = True
     scale_decoder_outputs: bool | None = None  # transformers 5 writes it, and always says "tied"
     decoder_start_token_id: NonNegativeInt | None = None
@@ -50,6 +51,9 @@ class _Config(BaseModel):
 def read_shape(raw: Mapping[str, Any]) -> ModelShape:
     refuse_features(raw, "quantization_config")
     config = validate(_Config, raw, CheckpointError, "config key")
+    gated = config.feed_forward_proj == "gated-gelu"
+    if config.dense_act_fn not in (None, "gelu_new" if gated else "relu"):
+        refuse_features(raw, "dense_act_fn")
     heads, start = config.num_heads, config.decoder_start_token_id
     layer = AttentionShape(heads, heads, config.d_kv, Rope((0.0,) * (config.d_kv // 2)), scale=1.0)
     scaled = config.tie_word_embeddings and config.scale_decoder_outputs is not False
@@ -69,7 +73,7 @@ def read_shape(raw: Mapping[str, Any]) -> ModelShape:
             start=config.pad_token_id if start is None else start,
             end=config.eos_token_id,
             pad=config.pad_token_id,
-            gated=config.feed_forward_proj == "gated-gelu",
+            gated=gated,
             head_scale=config.d_model**-0.5 if scaled else 1.0,
             buckets=config.relative_attention_num_buckets,
             max_distance=config.relative_attention_max_distance,

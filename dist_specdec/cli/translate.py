@@ -42,6 +42,8 @@ def translate(
     with ExitStack() as stack:
         if torchrun_rank():  # this process only serves, and exits inside
             launch([plan], stack)
+        if sys.stdin is None:
+            raise RequestError("standard input is closed; send it the text to translate")
         PromptEncoder(plan).encode(make_request(prefix + "a", params))  # refuse before loading
         with progress_bar("Loading") as progress:
             session = LiveSession(launch([plan], stack, progress), prefix, params)

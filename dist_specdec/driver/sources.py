@@ -5,6 +5,7 @@ import re
 from collections.abc import Callable
 
 from tokenizers import Tokenizer
+from tokenizers.pre_tokenizers import Metaspace, Sequence, WhitespaceSplit
 
 from dist_specdec.errors import RequestError
 from dist_specdec.spec.request import Params, Request
@@ -16,6 +17,10 @@ _CODE = re.compile(r"([a-z]{3}_[A-Z][a-z]{3})|__([a-z]{2,3})__")  # NLLB's, or M
 class Sources:
     def __init__(self, tokenizer: Tokenizer, shape: ModelShape) -> None:
         self._shape = shape
+        # Flan's file would make a token of a space at the end or before a sentinel. Neither
+        # SentencePiece nor transformers does.
+        if shape.architecture == "t5" and isinstance(tokenizer.pre_tokenizer, Metaspace):
+            tokenizer.pre_tokenizer = Sequence([WhitespaceSplit(), tokenizer.pre_tokenizer])
         added = tokenizer.get_added_tokens_decoder() if shape.encoder else {}
         self._codes: dict[str, int] = {
             match[1] or match[2]: number

@@ -13,7 +13,7 @@ FLAGS = ["--source-lang", "eng_Latn", "--target-lang", "deu_Latn", "--max-tokens
 @pytest.fixture
 def translate(run, monkeypatch):
     def translate(text, *flags):
-        monkeypatch.setattr("sys.stdin", io.StringIO(text))
+        monkeypatch.setattr("sys.stdin", None if text is None else io.StringIO(text))
         return run("translate", "--target", small.folder("m2m_100"), "--runtime", "local", *flags)
 
     return translate
@@ -52,6 +52,12 @@ def test_an_unknown_language_is_refused_before_loading(translate):
     assert (ended.code, ended.out) == (2, "")
     assert "the nearest codes are fra_Latn" in ended.err
     assert "Loading" not in ended.err
+
+
+def test_a_closed_standard_input_is_refused(translate):
+    ended = translate(None, *FLAGS)
+    assert ended.code == 2
+    assert "standard input is closed" in ended.err
 
 
 def test_generate_takes_the_languages_and_plan_needs_only_the_config(run):

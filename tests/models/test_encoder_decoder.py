@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import dist_specdec
-from dist_specdec import ConfigError, RequestError
+from dist_specdec import CheckpointError, ConfigError, RequestError
 from dist_specdec.checkpoint.files import Folder
 from dist_specdec.kernels.native.build import load_library
 from dist_specdec.models.encoder_decoder import Encoder
@@ -52,6 +52,9 @@ def test_a_batch_of_sources_has_transformers_logits_and_output(
     target = small.folder(family, pickled=pickled)
     with threaded(target, **options) as (engine, _):
         results = engine.generate_many(SOURCES, logprobs=1024, **LONG, **small.parameters(family))
+    stored = Folder(str(target), pickles=True).tensors().values()
+    tables = [each for each in stored if each.shape == small.model(family).lm_head.weight.shape]
+    assert len(tables) == 1 + (family == "t5-gated")  # a converted pickle keeps no tied copies
     for text, result in zip(SOURCES, results, strict=True):
         ids, logprobs = expected(family, text)
         assert result.prompt_token_ids == small.inputs(family, text)[0]
@@ -152,6 +155,20 @@ def test_the_plan_counts_every_pool_that_a_rank_holds():
             assert sum(pool.nbytes for pool in pools) == kv_bytes(ranks.plan, number) <= 2**20
 
 
+def test_a_head_that_fine_tuning_untied_is_used(tmp_path):
+    head = small.model("m2m_100").lm_head.weight.roll(1, 0)
+    target = variant(small.folder("m2m_100"), tmp_path / "target", tensors={"lm_head.weight": head})
+    with local(target) as engine:
+        result = engine.generate(SOURCES[0], max_tokens=1, **LANGUAGES)
+    assert result.token_ids == [(expected("m2m_100", SOURCES[0])[0][0] + 1) % len(head)]
+
+
+def test_an_activation_that_overrides_t5s_own_is_refused(tmp_path):
+    target = variant(small.folder("t5-gated"), tmp_path / "target", {"dense_act_fn": "gelu"})
+    with pytest.raises(CheckpointError, match="dense_act_fn = 'gelu' is not implemented"):
+        plan(target)
+
+
 @pytest.fixture(scope="module")
 def nllb():
     with local(small.folder("m2m_100")) as engine:
@@ -229,13 +246,13 @@ def test_a_drafter_that_cannot_serve_is_refused_by_name(target, options, words):
 
 FLAN_SOURCES = [
     "translate English to German: The train was late, so we walked home.",
-    "Answer in a sentence: why do leaves turn yellow?",
+    "Answer in a sentence: why do <extra_id_0> turn yellow? ",
 ]
 
 
 @pytest.fixture(scope="module")
 def flan():
-    """The two folders, and transformers' tokens and text for each source."""
+    """The two folders, and transformers' source ids, tokens and text for each source."""
     from transformers import AutoTokenizer, T5ForConditionalGeneration
 
     try:
@@ -244,8 +261,10 @@ def flan():
         skip_unless(False, str(error))
     oracle = T5ForConditionalGeneration.from_pretrained(base, dtype=torch.float32)
     tokenizer = AutoTokenizer.from_pretrained(base)
-    ids = [small.generated(oracle, tokenizer(text).input_ids, [0], 24)[0] for text in FLAN_SOURCES]
-    return base, draft, [(own, tokenizer.decode(own, skip_special_tokens=True)) for own in ids]
+    sources = tokenizer(FLAN_SOURCES).input_ids
+    ids = [small.generated(oracle, source, [0], 24)[0] for source in sources]
+    texts = tokenizer.batch_decode(ids, skip_special_tokens=True)
+    return base, draft, list(zip(sources, ids, texts, strict=True))
 
 
 @pytest.mark.hub
@@ -254,5 +273,5 @@ def test_flan_t5_base_drafted_by_small_gives_transformers_output(tp, flan):
     base, draft, wanted = flan
     with threaded(base, draft=draft, tp=tp, chain=3) as (engine, _):
         results = engine.generate_many(FLAN_SOURCES, max_tokens=24)
-    assert [(result.token_ids, result.text) for result in results] == wanted
+    assert [(r.prompt_token_ids, r.token_ids, r.text) for r in results] == wanted
     assert results[0].stats.tau > 1.5
