@@ -6,7 +6,7 @@ import logging
 import queue
 import threading
 from collections.abc import Callable
-from concurrent.futures import Future
+from concurrent.futures import Future, ThreadPoolExecutor
 from functools import partial
 from typing import Any
 
@@ -74,52 +74,68 @@ class DriverServer:
                 _spawn(self._serve, self._listener.accept())
 
     def _serve(self, link: Link) -> None:
-        outbox: Outbox = queue.SimpleQueue()
-        self._writers[outbox] = _spawn(_write, link, outbox, _HEARTBEAT_S)
-        cancels: dict[int, Cancel | None] = {}  # of this client's open requests
-        lock = threading.Lock()
-
-        def deliver(number: int, delta: Delta) -> None:
-            if delta.result:
-                with lock:
-                    del cancels[number]
-            outbox.put((number, delta))
-
-        def call(number: int, method: str, arguments: tuple[Any, ...]) -> Any:
-            if method != "submit":
-                return getattr(self._driver, method)(*arguments)
-            cancels[number] = None
-            try:
-                cancel = self._driver.submit(arguments[0], partial(deliver, number))
-            except Exception:
-                del cancels[number]
-                raise
-            with lock:
-                if number in cancels:  # it may have finished already
-                    cancels[number] = cancel
-
-        try:
+        client = _Client(self._driver)
+        self._writers[client.outbox] = _spawn(_write, link, client.outbox, _HEARTBEAT_S)
+        # A submission can take seconds to tokenize or compile, and a health check must not wait.
+        with (
+            contextlib.closing(client),
+            ThreadPoolExecutor(1) as in_order,
+            contextlib.suppress(ConnectionError),
+        ):
             while True:
                 number, method, arguments = link.receive()
                 if method == "cancel":
-                    if cancel := cancels.get(number):
-                        cancel()
-                    continue
-                try:
-                    outbox.put((number, call(number, method, arguments)))
-                except Error as error:
-                    outbox.put((number, error))
-                except Exception as error:
-                    log.debug("A call to %s failed", method, exc_info=True)
-                    outbox.put((number, EngineError(f"{method} failed in the driver: {error!r}")))
-        except ConnectionError:
-            pass
-        finally:
-            for cancel in list(cancels.values()):
-                if cancel:
-                    cancel()
-            del self._writers[outbox]
-            outbox.put(_END)
+                    in_order.submit(client.cancel, number)
+                elif method == "submit":
+                    in_order.submit(client.answer, number, client.submit, number, *arguments)
+                else:
+                    client.answer(number, getattr(self._driver, method), *arguments)
+        del self._writers[client.outbox]
+
+
+class _Client:
+    """The server's side of one connection, and its open requests."""
+
+    def __init__(self, driver: Driver) -> None:
+        self.outbox: Outbox = queue.SimpleQueue()
+        self._driver, self._lock = driver, threading.Lock()
+        self._cancels: dict[int, Cancel | None] = {}
+
+    def answer(self, number: int, call: Callable[..., Any], *arguments: Any) -> None:
+        try:
+            reply = call(*arguments)
+        except Error as error:
+            reply = error
+        except Exception as error:
+            log.debug("A call to %s failed", call.__name__, exc_info=True)
+            reply = EngineError(f"{call.__name__} failed in the driver: {error!r}")
+        self.outbox.put((number, reply))
+
+    def submit(self, number: int, request: Request) -> None:
+        self._cancels[number] = None
+        try:
+            cancel = self._driver.submit(request, partial(self._deliver, number))
+        except Exception:
+            del self._cancels[number]
+            raise
+        with self._lock:
+            if number in self._cancels:  # it may have finished already
+                self._cancels[number] = cancel
+
+    def cancel(self, number: int) -> None:
+        if cancel := self._cancels.get(number):
+            cancel()
+
+    def close(self) -> None:
+        for number in list(self._cancels):
+            self.cancel(number)
+        self.outbox.put(_END)
+
+    def _deliver(self, number: int, delta: Delta) -> None:
+        if delta.result:
+            with self._lock:
+                del self._cancels[number]
+        self.outbox.put((number, delta))
 
 
 class RemoteDriver:

@@ -1,6 +1,7 @@
 """The link between a client and a driver in another process, when a call goes wrong."""
 
 import threading
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from types import SimpleNamespace
 
@@ -56,6 +57,19 @@ def test_an_unexpected_exception_fails_its_own_call_only(linked):
     assert engine.status().max_batch == 8
     driver.open[0](Delta("x", [5], None, "length", Result("length")))
     assert [delta.token_ids for delta in stream] == [[5]]
+
+
+def test_a_slow_submission_does_not_hold_up_a_status(linked):
+    driver, proxy, engine = linked
+    stalled = threading.Event()
+    driver.on_stall = stalled.set
+    with ThreadPoolExecutor() as pool:
+        slow = pool.submit(proxy.submit, make_request("stall", {}), lambda delta: None)
+        stalled.wait()
+        assert engine.status().max_batch == 8
+        assert not slow.done()
+        driver.over.set()
+    assert len(driver.open) == 1
 
 
 def test_a_driver_lost_in_the_middle_of_a_submission_fails_each_request_once(linked):

@@ -71,13 +71,13 @@ def tokens(client):
 def test_under_torchrun_rank_0_serves_and_the_others_stay_for_the_drain(lab):
     with lab.tidied() as nothing_is_left:
         server = lab.n1.start(ROOT / "launch/torchrun", "--nproc-per-node=2", "serve", *ENGINE)
-        client = ask(lab.n1, server, max_tokens=1000, ignore_eos=True)
+        client = ask(lab.n1, server, max_tokens=3000, ignore_eos=True)
         assert server.out == "http://127.0.0.1:8000/v1\n"
         (launcher,) = (p for p, line in lab.n1.processes().items() if "runtime.torchrun" in line)
         client.until(lambda: client.out)
         launcher.terminate()
         answer = tokens(client)
-        assert (answer[: len(CASE["token_ids"])], len(answer)) == (CASE["token_ids"], 1000)
+        assert (answer[: len(CASE["token_ids"])], len(answer)) == (CASE["token_ids"], 3000)
         nothing_is_left()
         assert "Draining: 1 open" in server.err
         assert "error" not in server.err
