@@ -1,6 +1,8 @@
 """Finding a checkpoint's files, and checking its tensors without reading them."""
 
+import hashlib
 import json
+import mmap
 import re
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
@@ -81,10 +83,9 @@ class Folder:
         if not self._pickles or any(file for each in patterns for file in self.path.glob(each)):
             return self.path
         if self._on_hub:
-            self.path = self._download([*_SMALL_FILES, pickled.NAME])
-        file = self.path / pickled.NAME
+            self.path = self._download(_SMALL_FILES + pickled.PATTERNS)
         with naming(self):
-            return pickled.converted(file) if file.is_file() else self.path
+            return pickled.converted(self.path)
 
     def tensors(self) -> dict[str, StoredTensor]:
         """Every tensor by its stored name, from the files' headers.
@@ -175,7 +176,14 @@ def match_tensors(
     integers: tuple[str, ...] = (),
 ) -> dict[str, StoredTensor]:
     """Require exactly the `expected` tensors. `rename` gives the project's name, None to skip."""
-    found = {name: tensor for key, tensor in stored.items() if (name := rename(key)) is not None}
+    found: dict[str, StoredTensor] = {}
+    for key, tensor in stored.items():
+        if (name := rename(key)) is not None:
+            twin = found.setdefault(name, tensor)
+            if twin is not tensor and _digest(twin) != _digest(tensor):
+                raise folder.error(
+                    f"tensors {twin.name} and {tensor.name} differ, but must be tied"
+                )
     if folder.random:
         found = _stand_ins(folder, expected, rename, integers) | found
     if missing := [name for name in expected if name not in found]:
@@ -210,6 +218,15 @@ def _stand_ins(
             with naming(folder):
                 made[name] = compressed_tensors.as_configured(made[name], config)
     return made
+
+
+def _digest(tensor: StoredTensor) -> bytes:
+    """Of its bytes as stored, which safetensors gives only through torch if they are bf16."""
+    assert tensor.file
+    with tensor.file.open("rb") as file, mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ) as whole:
+        data = 8 + int.from_bytes(whole[:8], "little")
+        start, end = json.loads(whole[8:data])[tensor.name]["data_offsets"]
+        return hashlib.sha256(memoryview(whole)[data + start : data + end]).digest()
 
 
 def _some(names: list[str]) -> str:

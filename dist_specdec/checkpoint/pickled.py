@@ -16,38 +16,44 @@ from dist_specdec.errors import CheckpointError
 log = logging.getLogger(__name__)
 
 NAME = "pytorch_model.bin"
+PATTERNS = [NAME, "pytorch_model-*-of-*.bin"]
 # `weights_only` builds tensors and plain containers, and refuses any other callable in the pickle.
 # An encoder-decoder names its embedding four times, and NLLB's is 1 GB, so only one is kept.
 _CONVERT = """
 import sys, torch
 from safetensors.torch import save_file
 try:
-    tensors = torch.load(sys.argv[1], map_location="cpu", weights_only=True)
+    tensors = {}
+    for file in sys.argv[2:]:
+        tensors.update(torch.load(file, map_location="cpu", weights_only=True))
     shared = tensors.get("shared.weight", tensors.get("model.shared.weight"))
     for name, tensor in tensors.items():
         tied = shared is not None and name.endswith(("embed_tokens.weight", "lm_head.weight"))
         tensors[name] = None if tied and tensor.equal(shared) else tensor.contiguous().clone()
 except Exception as error:
     sys.exit(f"it is damaged, or holds more than named tensors ({type(error).__name__})")
-save_file({name: tensor for name, tensor in tensors.items() if tensor is not None}, sys.argv[2])
+save_file({name: tensor for name, tensor in tensors.items() if tensor is not None}, sys.argv[1])
 """
 
 
-def converted(file: Path) -> Path:
-    """A folder in the cache whose model.safetensors has the tensors of `file`."""
-    status = file.stat()
-    key = hashlib.sha256(f"{file.resolve()} {status.st_size} {status.st_mtime_ns}".encode())
+def converted(folder: Path) -> Path:
+    """A folder in the cache whose model.safetensors has the pickled tensors, if there are any."""
+    whole, shards = (sorted(filter(Path.is_file, folder.glob(each))) for each in PATTERNS)
+    if not (files := whole or shards):
+        return folder
+    versions = [(str(f.resolve()), f.stat().st_size, f.stat().st_mtime_ns) for f in files]
+    key = hashlib.sha256(repr(versions).encode())
     cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "dist-specdec"
     copy = cache / f"weights-{key.hexdigest()[:20]}" / "model.safetensors"
     if copy.is_file():
         return copy.parent
-    log.info("Converting %s to %s", file, copy)
+    log.info("Converting %s to %s", folder / NAME, copy)
     try:
         copy.parent.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=copy.parent) as scratch:  # others may be at it too
             partial = Path(scratch, copy.name)
             # -P keeps the working folder, which may be the checkpoint's, off the import path.
-            command = [sys.executable, "-P", "-c", _CONVERT, str(file), str(partial)]
+            command = [sys.executable, "-P", "-c", _CONVERT, str(partial), *map(str, files)]
             ended = subprocess.run(command, capture_output=True, text=True)
             if ended.returncode:
                 reason = ended.stderr.strip().rpartition("\n")[2] or f"status {ended.returncode}"

@@ -69,6 +69,7 @@ class Generation:
         self._trace: list[dict[str, Any]] = []
         self._delivered = 0
         self._round_tokens = 0
+        self._first_count = 1  # tokens from the first pass, which may have verified a guess
         self._arrived = self._first_token = self._last_token = time.perf_counter()
 
     def count_round(self, outcome: Outcome, accepted: int, result: StepResult, wall: float) -> None:
@@ -92,7 +93,7 @@ class Generation:
         """Take the target's tokens one at a time, up to the first that ends the request."""
         self._last_token = time.perf_counter()
         if len(self.tokens) == self.prompt_len:
-            self._first_token = self._last_token
+            self._first_token, self._first_count = self._last_token, accepted + 1
         for depth, token in enumerate(outcome.tokens[: accepted + 1]):
             self.tokens.append(token)
             self._round_tokens += in_round
@@ -121,7 +122,8 @@ class Generation:
         ]
         stats.ttft_s = self._first_token - self._arrived
         if self._last_token > self._first_token:
-            stats.decode_tokens_per_s = (len(output) - 1) / (self._last_token - self._first_token)
+            seconds = self._last_token - self._first_token
+            stats.decode_tokens_per_s = (len(output) - self._first_count) / seconds
         delta.finish_reason = reason
         delta.result = Result(
             finish_reason=reason,

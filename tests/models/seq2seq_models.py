@@ -98,7 +98,7 @@ def model(family, noise=0.0):
 
 
 @cache
-def folder(family, noise=0.0, pickled=False):
+def folder(family, noise=0.0, pickled=0):
     path = Path(tempfile.mkdtemp(prefix="seq2seq-"))
     atexit.register(shutil.rmtree, path, ignore_errors=True)
     made = model(family, noise)
@@ -106,7 +106,10 @@ def folder(family, noise=0.0, pickled=False):
     tokenizer(family).save_pretrained(path)
     if pickled:  # as NLLB's is, with every tied copy of the embedding
         (path / "model.safetensors").unlink()
-        torch.save(made.state_dict(), path / "pytorch_model.bin")
+        items = list(made.state_dict().items())
+        for n in range(pickled):  # the number of files
+            name = f"-{n + 1:05}-of-{pickled:05}" * (pickled > 1)
+            torch.save(dict(items[n::pickled]), path / f"pytorch_model{name}.bin")
     return path
 
 

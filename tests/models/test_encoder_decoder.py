@@ -9,7 +9,7 @@ from dist_specdec.checkpoint.files import Folder
 from dist_specdec.kernels.native.build import load_library
 from dist_specdec.models.encoder_decoder import Encoder
 from dist_specdec.spec.memory import kv_bytes
-from tests.builders import local, plan, threaded, variant
+from tests.builders import local, plan, read_tensors, threaded, variant
 from tests.models import seq2seq_models as small
 from tests.models.seq2seq_models import LANGUAGES, SOURCES
 from tests.support import GEMMA, GEMMA_HEAD, skip_unless
@@ -35,12 +35,12 @@ def tokens(results):
 @pytest.mark.parametrize(
     ("family", "pickled", "options"),
     [
-        ("m2m_100", False, {"tp": 1}),
-        ("m2m_100", False, {"tp": 2, "kernels": "torch"}),
-        ("m2m_100", True, {"tp": 1}),
-        ("m2m_100", True, {"tp": 2}),
-        ("t5", False, {"tp": 1, "kernels": "torch"}),
-        ("t5-gated", False, {"tp": 2}),
+        ("m2m_100", 0, {"tp": 1}),
+        ("m2m_100", 0, {"tp": 2, "kernels": "torch"}),
+        ("m2m_100", 1, {"tp": 1}),
+        ("m2m_100", 3, {"tp": 2}),
+        ("t5", 0, {"tp": 1, "kernels": "torch"}),
+        ("t5-gated", 0, {"tp": 2}),
     ],
 )
 def test_a_batch_of_sources_has_transformers_logits_and_output(
@@ -242,6 +242,15 @@ def test_a_drafter_that_cannot_serve_is_refused_by_name(target, options, words):
 
     with pytest.raises(ConfigError, match=words):
         plan(located(target), **{key: located(value) for key, value in options.items()})
+
+
+def test_copies_of_the_embedding_must_be_equal(tmp_path):
+    source, name = small.folder("t5"), "encoder.embed_tokens.weight"
+    table = read_tensors(source)["shared.weight"].clone()
+    assert plan(variant(source, tmp_path / "tied", tensors={name: table})).target.shape.encoder
+    table[-1, -1] += 1
+    with pytest.raises(CheckpointError, match=f"{name} and shared.weight differ, but must be tied"):
+        plan(variant(source, tmp_path / "untied", tensors={name: table}))
 
 
 FLAN_SOURCES = [
