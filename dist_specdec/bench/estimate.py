@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from dist_specdec.errors import ConfigError
+from dist_specdec.spec.caches import CacheGroup
 from dist_specdec.spec.memory import (
     gib,
     kv_bytes,
@@ -65,7 +66,11 @@ def estimate(plan: Plan, memory: int, bandwidth: float, context: int) -> Estimat
         read: float = shard_bytes(checkpoint, plan.dtype, 0, len(ranks), rows)
         part = _part_of_kv_read(checkpoint.shape, context, rows)
         for group, pages in zip(plan.groups, held, strict=True):
-            read += part * pages * group.page_bytes[ranks[0]] if group.draft == draft else 0
+            if group.draft == draft:
+                read += part * pages * group.page_bytes[ranks[0]]
+            elif draft and checkpoint.shape.borrows_kv:
+                times = _layers_in(group, checkpoint.shape) / _layers_in(group, plan.target.shape)
+                read += times * pages * group.page_bytes[ranks[0]]
         return read / bandwidth
 
     chain = 0
@@ -83,6 +88,10 @@ def estimate(plan: Plan, memory: int, bandwidth: float, context: int) -> Estimat
         chain=chain,
         rounds_per_s=1 / (seconds(False, 1 + chain) + passes * seconds(True)) if chain else 0.0,
     )
+
+
+def _layers_in(group: CacheGroup, shape: ModelShape) -> int:
+    return sum(layer.window == group.window for layer in shape.layers)
 
 
 def _part_of_kv_read(shape: ModelShape, context: int, rows: int) -> float:

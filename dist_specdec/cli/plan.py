@@ -2,6 +2,7 @@
 
 import json
 from dataclasses import asdict
+from pathlib import Path
 from typing import Annotated
 
 import typer
@@ -13,6 +14,7 @@ from dist_specdec.client.starting import plan_for
 from dist_specdec.errors import ConfigError
 from dist_specdec.spec.memory import gib
 from dist_specdec.spec.options import Options, load_options
+from dist_specdec.spec.plan import Plan
 
 
 @flags_of(Options, "engine", "Engine", omit=["load_format"])
@@ -24,18 +26,40 @@ def plan(
     as_json: Json = False,
     config: Config = None,
 ) -> None:
-    """Say from configs alone what each rank holds and what fits. Exits 1 if it does not."""
+    """Say what each rank holds and what fits, without loading weights. Exits 1 if it does not."""
     try:
         size = TypeAdapter(ByteSize).validate_python(memory)
     except ValidationError:
         raise ConfigError(f"--memory takes a size such as 80GB or 24GiB, not {memory!r}") from None
     if not 0 < bandwidth < float("inf"):
         raise ConfigError(f"--bandwidth must be a positive number of GB/s, not {bandwidth:g}")
-    options = load_options(config, {**engine, "load_format": "random"})
-    found = estimate(plan_for(options, needs_tokenizer=False), size, bandwidth * 1e9, context)
-    print(json.dumps(asdict(found)) if as_json else _describe(found, size, bandwidth))
+    options = load_options(config, engine)
+    if not all(map(_at_hand, filter(None, [options.target, options.draft]))):
+        options = options.model_copy(update={"load_format": "random"})
+    laid = plan_for(options, needs_tokenizer=False)
+    found, caveat = estimate(laid, size, bandwidth * 1e9, context), _caveat(laid)
+    if as_json:
+        print(json.dumps(asdict(found) | {"caveat": caveat}))
+    else:
+        print(_describe(found, size, bandwidth) + (f"\n{caveat}" if caveat else ""))
     if not found.fits:
         raise typer.Exit(1)
+
+
+def _at_hand(source: str) -> bool:
+    """Then its header can be read for free. Shards may be on their way, so they do not count."""
+    return Path(source, "model.safetensors").expanduser().is_file()
+
+
+def _caveat(laid: Plan) -> str | None:
+    """ExecuTorch exports Gemma 4 with the config of the plain model."""
+    known = any(tensor.file or tensor.quantization for tensor in laid.target.tensors.values())
+    if known or laid.target.shape.architecture != "gemma4":
+        return None
+    return (
+        f"The target is counted in {laid.dtype}, since a config does not show ExecuTorch's "
+        "quantization. To count that, give the target and the draft as local folders."
+    )
 
 
 def _describe(found: Estimate, memory: int, bandwidth: float) -> str:

@@ -1,6 +1,7 @@
 """`plan` on gemma4-31B's config, against figures worked out by hand."""
 
 import json
+import shutil
 
 import pytest
 
@@ -44,6 +45,27 @@ def test_the_table_has_every_rank_and_calls_the_speed_an_estimate(planning, tmp_
 def test_a_chain_is_cut_to_what_the_drafter_can_propose(run):
     pair = "--target", GEMMA, "--draft", CHECKPOINTS / "gemma4-tiny-dflash"  # a block of 8 rows
     assert json.loads(run("plan", *pair, "--chain", 16, "--json").out)["chain"] == 7
+
+
+def test_an_assistants_passes_read_the_targets_kv(run):
+    def extra_bytes(context):
+        pair = "--target", GEMMA, "--draft", CHECKPOINTS / "gemma4-tiny-assistant"
+        found = json.loads(run("plan", *pair, "--chain", 3, "--context", context, "--json").out)
+        return 3000e9 * (1 / found["rounds_per_s"] - 1 / found["plain_tokens_per_s"])
+
+    # A row of either kind has 64 keys and 64 values. Two layers see 32 rows, and one sees all.
+    rows = (2 * 32 + 1024) - 3 * 16
+    assert extra_bytes(1024) - extra_bytes(16) == pytest.approx(3 * rows * 128 * 2)
+
+
+def test_an_executorch_folder_is_counted_from_its_header_or_the_output_says_so(run, tmp_path):
+    folder = CHECKPOINTS / "gemma4-tiny-int4"
+    found = json.loads(run("plan", "--target", folder, "--json").out)
+    size = (folder / "model.safetensors").stat().st_size
+    assert found["ranks"][0]["target_bytes"] == pytest.approx(size, rel=0.05)
+    assert found["caveat"] is None
+    shutil.copy(folder / "config.json", tmp_path)
+    assert "counted in bfloat16" in run("plan", "--target", tmp_path).out
 
 
 @pytest.mark.parametrize(
