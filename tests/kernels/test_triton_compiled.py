@@ -66,7 +66,8 @@ def chip(request):
         def built(self, name):
             return [built.asm for (kernel, _), built in self._built.items() if kernel == name]
 
-    with torch.device("meta"):
+    with torch.device("meta"), triton.knobs.compilation.scope():
+        triton.knobs.compilation.disable_line_info = True  # only a profiler reads it
         yield Compiling
 
 

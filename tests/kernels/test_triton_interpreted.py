@@ -8,6 +8,7 @@ import os
 import subprocess
 import sys
 import traceback
+from contextlib import contextmanager
 from importlib.util import find_spec
 from unittest.mock import patch
 
@@ -16,7 +17,7 @@ import torch
 
 from dist_specdec.gpu_check.kernels import cases
 from tests.builders import local
-from tests.support import GEMMA, GEMMA_HEAD, ROOT, expected_cases, skip_unless
+from tests.support import CHECKPOINTS, GEMMA, GEMMA_HEAD, ROOT, expected_cases, skip_unless
 
 CASES = dict(cases(torch.device("cpu"), full=False))
 
@@ -30,17 +31,51 @@ def crowded_attention():
         CASES["attend 16 wide, float32"]()
 
 
+@contextmanager
+def interpreted_engine(target, **options):
+    """The interpreter's time goes by the program, so this runs few. `CASES` have the real grids."""
+    from dist_specdec.kernels.triton import attention, launching, matmul
+
+    def one_tile(rows, matrix, dtype, real=matmul._tile):
+        return real(rows, matrix, dtype)._replace(outputs=launching.power_of_two(matrix.outputs))
+
+    with (
+        patch.object(matmul, "_tile", one_tile),
+        patch.object(attention, "_SPREAD", 1),
+        local(target, kernels="triton", max_seq_len=64, **options) as engine,
+    ):
+        assert engine.status().ranks[0].kernels == "triton"
+        yield engine
+
+
 def engine_reproduces_tokens_and_proposals():
     case = expected_cases(GEMMA_HEAD)[0]
-    with local(GEMMA, draft=GEMMA_HEAD, chain=3, kernels="triton") as engine:
-        assert engine.status().ranks[0].kernels == "triton"
+    with interpreted_engine(GEMMA, draft=GEMMA_HEAD, chain=3) as engine:
         result = engine.generate(case["prompt_ids"], max_tokens=6, trace=True)
     assert result.token_ids == case["token_ids"][:6]
     assert result.trace[:2] == case["rounds"][:2]
 
 
+def quantized_engine_reproduces_tokens_and_logprobs():
+    folder = CHECKPOINTS / "gemma4-tiny-int4"
+    case = expected_cases(folder)[0]
+    with interpreted_engine(folder) as engine, local(folder, kernels="torch") as reference:
+        found, exact = (
+            each.generate(case["prompt_ids"], max_tokens=2, logprobs=8)
+            for each in (engine, reference)
+        )
+    assert found.token_ids == case["token_ids"][:2]
+    for ours, theirs in zip(found.logprobs, exact.logprobs, strict=True):
+        assert ours.top == pytest.approx(theirs.top, abs=1e-3)
+
+
 CHECKS = CASES | {
-    f.__name__: f for f in (crowded_attention, engine_reproduces_tokens_and_proposals)
+    check.__name__: check
+    for check in (
+        crowded_attention,
+        engine_reproduces_tokens_and_proposals,
+        quantized_engine_reproduces_tokens_and_logprobs,
+    )
 }
 
 

@@ -112,7 +112,11 @@ def test_a_round_reads_the_device_once_and_a_captured_pass_never(draft, monkeypa
         passes.append(mode.made)
         return capture(graphs, run, device)
 
-    monkeypatch.setattr(TritonKernels, "_launch", lambda *_, **__: None)
+    def launch(_, kernel, grid, *arguments, **constants):
+        """A kernel sees bare pointers, and the interpreter would take the host's too."""
+        assert all(x.is_meta and x.is_contiguous() for x in arguments if torch.is_tensor(x)), kernel
+
+    monkeypatch.setattr(TritonKernels, "_launch", launch)
     monkeypatch.setattr(
         "dist_specdec.rank.loading.choose_kernels",
         lambda options, shape, device, dtype: TritonKernels(device, dtype, True),

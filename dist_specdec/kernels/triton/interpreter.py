@@ -6,11 +6,13 @@ Its fp32 dot also rounds differently with the tile's shape, which a tensor core 
 
 from dataclasses import replace
 from functools import cache
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
 import torch
 import triton.language as tl
+from triton.runtime import interpreter
 from triton.runtime.interpreter import TensorHandle, interpreter_builder
 
 
@@ -30,7 +32,13 @@ def _dot(a: Any, b: Any, total: Any, *precision: Any) -> Any:
 @cache
 def mend() -> None:
     builder: Any = interpreter_builder
-    plain_cast = builder.cast_impl
+    plain_cast, patch_language = builder.cast_impl, interpreter._patch_lang
+
+    @cache
+    def patch_once(function: Any) -> Any:
+        """It would redo this at every call. Only a process that also compiles needs it undone."""
+        patch_language(function)
+        return SimpleNamespace(restore=lambda: None)
 
     def cast(x: Any, to: Any) -> Any:
         if to.scalar == tl.bfloat16:
@@ -41,5 +49,6 @@ def mend() -> None:
         return plain_cast(x, to)
 
     builder.cast_impl, builder.create_dot = cast, _dot
+    interpreter._patch_lang = patch_once
     # It would compute an overflow check for each integer operation, and then drop it.
     builder.options = replace(builder.options, sanitize_overflow=False)
