@@ -31,6 +31,10 @@ def behind(work: Sequence[Work]) -> list[Work]:
     return sorted((w for w in work if w.draft_end > w.draft_start), key=lambda w: -w.chain)
 
 
+def rows_of(states: Sequence[Tensor], rows: list[int]) -> Sequence[Tensor]:
+    return [take_rows(state, rows) for state in states if rows]
+
+
 class ChainDrafter:
     """`run(*carried, data)` gives the head's input, then whatever a row carries to the next."""
 
@@ -44,9 +48,9 @@ class ChainDrafter:
     def observe(self, work: Sequence[Work], taps: Tensor) -> None:
         pass
 
-    def catch_up(self, work: Sequence[Work], data: Tensor) -> tuple[Tensor, ...]:
-        """Run committed rows. The result is read only if some `work` has a chain."""
-        return self._run(data)
+    def catch_up(self, work: Sequence[Work], data: Tensor, wanted: list[int]) -> Sequence[Tensor]:
+        """Run committed rows. Gives the states of the `wanted` ones, from which chains start."""
+        return rows_of(self._run(data), wanted)
 
     def propose(self, work: Sequence[Work], sequences: Sequences) -> Tensor:
         active = behind(work)
@@ -63,8 +67,8 @@ class ChainDrafter:
             )
             for w in active
         ]
-        states = self.catch_up(active, pack_rows(runs, self._device))
-        last_rows = [end - 1 for end in accumulate(len(tokens) for _, _, tokens in runs)]
+        ends = accumulate(w.draft_end - w.draft_start for w in active if w.chain)
+        states = self.catch_up(active, pack_rows(runs, self._device), [end - 1 for end in ends])
         chains = dict(zip((w.slot for w in active), table, strict=True))
         for depth in range(longest):
             active = [w for w in active if w.chain > depth]
@@ -73,8 +77,6 @@ class ChainDrafter:
                 data = pack_rows(runs, self._device)
                 data[0] = table[: len(active), depth - 1]
                 states = self._run(*(state[: len(active)] for state in states[1:]), data)
-            else:
-                states = tuple(take_rows(state, last_rows[: len(active)]) for state in states)
             table[: len(active), depth] = self._sampler.sample(
                 self._vocabulary.logits(states[0]),
                 [Row(sequences[w.slot], depth, chains[w.slot]) for w in active],

@@ -6,7 +6,8 @@ import torch
 from torch import Tensor
 
 from dist_specdec.cache.kv import KvCache
-from dist_specdec.drafters.base import ChainDrafter
+from dist_specdec.cache.sequence import take_rows
+from dist_specdec.drafters.base import ChainDrafter, rows_of
 from dist_specdec.drafters.taps import TapBuffer
 from dist_specdec.kernels.interface import Batch
 from dist_specdec.layers.attention import Rotary
@@ -16,6 +17,7 @@ from dist_specdec.layers.shard import Shard
 from dist_specdec.layers.vocabulary import Vocabulary
 from dist_specdec.models.llama import LlamaLayer
 from dist_specdec.protocol import Work
+from dist_specdec.spec.options import MAX_CHAIN
 from dist_specdec.spec.plan import Draft
 
 
@@ -82,12 +84,16 @@ class Eagle3(ChainDrafter):
         # Projected later, which spares the rejected rows, and a resting drafter most passes.
         self._taps.put(work, taps)
 
-    def catch_up(self, work: Sequence[Work], data: Tensor) -> tuple[Tensor, ...]:
+    def catch_up(self, work: Sequence[Work], data: Tensor, wanted: list[int]) -> Sequence[Tensor]:
         features = self._taps.take(work)
         features = self._project(features) if self._project else features
-        if any(each.chain for each in work):
-            return self._run(features, data)
-        return self._forward(features, data, keys_only=True)
+        if wanted and all(w.draft_end - w.draft_start <= 1 + MAX_CHAIN for w in work):
+            return rows_of(self._run(features, data), wanted)
+        # Of a prompt or a backlog, only the rows that start chains need more than their keys.
+        self._forward(features, data, keys_only=True)
+        if not wanted:
+            return ()
+        return self._run(take_rows(features, wanted), take_rows(data.T, wanted).T.contiguous())
 
     def _forward(self, state: Tensor, data: Tensor, keys_only: bool = False) -> tuple[Tensor, ...]:
         """The head's input, and the state that stands in for the next row's feature.

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from dist_specdec.cache.kv import KvCache
 from dist_specdec.cache.sequence import SequenceState, pack_rows, take_rows
-from dist_specdec.drafters.base import ChainDrafter, Drafter, Sequences, behind
+from dist_specdec.drafters.base import ChainDrafter, Drafter, Sequences, behind, rows_of
 from dist_specdec.drafters.shift import History, Windows, shift_windows
 from dist_specdec.drafters.taps import TapBuffer
 from dist_specdec.kernels.interface import Batch, PagedKv
@@ -68,8 +68,8 @@ class Repeated(ChainDrafter):
     def observe(self, work: Sequence[Work], taps: Tensor) -> None:
         self._taps.put(work, taps)
 
-    def catch_up(self, work: Sequence[Work], data: Tensor) -> tuple[Tensor, ...]:
-        return self._run(self._taps.take(work), data)
+    def catch_up(self, work: Sequence[Work], data: Tensor, wanted: list[int]) -> Sequence[Tensor]:
+        return rows_of(self._run(self._taps.take(work), data), wanted)
 
 
 @dataclass
