@@ -25,6 +25,7 @@ _IMPATIENT = {
 }
 # Ranks wait for one another, so whatever takes a core from one of them stalls them all.
 _IDLE = {
+    "RAY_worker_niceness": "0",  # by default, any other process comes before a rank
     "RAY_enable_metrics_collection": "0",
     "RAY_raylet_report_resources_period_milliseconds": "1000",
     "REPORTER_UPDATE_INTERVAL_MS": "600000",
