@@ -23,3 +23,11 @@ class QueueFullError(RequestError):
 
 class EngineError(Error):
     """The engine is closed or has failed."""
+
+
+SCHEMA_FAILED = "json_schema failed"  # begins the error of an output that its schema cut off
+
+
+def raised_for(error: str) -> Error:
+    """For a request that ended with this `Result.error`."""
+    return (RequestError if error.startswith(SCHEMA_FAILED) else EngineError)(error)

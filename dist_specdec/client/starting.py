@@ -28,7 +28,7 @@ def start(
 
 
 def connect(name: str, address: str | None = None) -> Engine:
-    """Attach to the engine that `dist-specdec start --name` left running on a Ray cluster."""
+    """Attach to the engine that `dist-specdec start NAME` left running on a Ray cluster."""
     from dist_specdec.runtime.ray.launch import attach
 
     with ExitStack() as stack:

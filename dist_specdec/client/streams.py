@@ -9,7 +9,7 @@ from typing import Self
 
 from dist_specdec.driver.generation import Deliver
 from dist_specdec.driver.loop import Cancel
-from dist_specdec.errors import EngineError, Error
+from dist_specdec.errors import Error, raised_for
 from dist_specdec.results import Delta, Result
 
 Submit = Callable[[Deliver], Cancel]
@@ -36,7 +36,7 @@ class _Open:
     def _take(self, delta: Delta) -> Delta:
         self.result = delta.result
         if delta.result and delta.result.error:
-            raise EngineError(delta.result.error)
+            raise raised_for(delta.result.error)
         return delta
 
 

@@ -10,10 +10,9 @@ from typing import Any
 
 from tokenizers import Tokenizer
 
-from dist_specdec.errors import RequestError
+from dist_specdec.errors import SCHEMA_FAILED, RequestError
 from dist_specdec.spec.plan import Checkpoint
 
-FAILED = "json_schema failed"  # begins the error of an output that its schema cannot continue
 PROMPT_TAIL = 4  # a template that opens or closes a thought does so in its last tokens
 _THOUGHT_MARKS = [("<|channel>", "<channel|>"), ("<think>", "</think>")]
 _STACK_BYTES = 256 << 20  # several times what the longest schema that is allowed can use
@@ -108,7 +107,7 @@ class Grammar:
     def prepare(self) -> str | None:
         """Work out the next mask, after a round's tokens. Returns why there is none, if so."""
         self._next = self._mask(self._phase) or b""
-        return None if self._next else f"{FAILED}: {self._problem()}"
+        return None if self._next else f"{SCHEMA_FAILED}: {self._problem()}"
 
     def masks(self, drafts: Sequence[int]) -> list[bytes]:
         """For the next token, and after each draft until one is illegal or ends the answer."""

@@ -7,9 +7,8 @@ from collections import deque
 from collections.abc import Callable, Sequence
 from functools import partial
 
-from dist_specdec.driver.grammar import FAILED
 from dist_specdec.driver.loop import Cancel, DriverApi
-from dist_specdec.errors import EngineError, RequestError
+from dist_specdec.errors import raised_for
 from dist_specdec.results import Delta, Result
 from dist_specdec.spec.request import Request
 
@@ -58,8 +57,8 @@ class Choices:
             if result := delta.result:
                 self.unfinished -= 1
                 self._cancels.pop(index, None)
-                if error := result.error:  # a 503 for a bad schema would be retried
-                    raise (RequestError if error.startswith(FAILED) else EngineError)(error)
+                if result.error:
+                    raise raised_for(result.error)
         return {index: _joined(deltas) for index, deltas in parts.items()}
 
     async def rest(self, interval: float) -> None:

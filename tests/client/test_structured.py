@@ -6,7 +6,7 @@ import random
 import jsonschema
 import pytest
 
-from dist_specdec import EngineError, RequestError
+from dist_specdec import RequestError
 from dist_specdec.driver import grammar
 from tests.builders import local, threaded
 from tests.support import GEMMA, GEMMA_HEAD
@@ -129,7 +129,7 @@ def test_a_grammar_that_fails_midway_ends_its_own_request_alone(gemma, monkeypat
     schema = {"type": "array", "minItems": 3}
     failed, free = gemma.generate_many([{"prompt": "A", "json_schema": schema}, "A"], max_tokens=9)
     assert (failed.finish_reason, len(failed.token_ids), free.error) == ("error", 1, None)
-    with pytest.raises(EngineError, match="json_schema failed"):
+    with pytest.raises(RequestError, match="json_schema failed"):
         gemma.generate("A", json_schema=schema)
 
 
