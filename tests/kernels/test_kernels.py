@@ -50,6 +50,20 @@ def test_a_product_is_right_and_the_same_among_any_rows(backend, dtype, size):
 
 
 @pytest.mark.parametrize("backend", NATIVE)
+def test_a_large_output_is_reused_only_once_no_view_of_it_is_left(backend):
+    kernels, x = make(backend), torch.randn(64, 8192)
+    replay = kernels.replayable(lambda x, data: (kernels.add(x, x),), Group())
+    replay(x, torch.zeros(3, 64))
+    held = kernels.add(x, x)[1:]
+    kernels.add(-x, -x)
+    replay(-x, torch.zeros(3, 64))
+    assert torch.equal(held, 2 * x[1:])
+    address = held.untyped_storage().data_ptr()
+    del held
+    assert kernels.add(x, x).data_ptr() == address
+
+
+@pytest.mark.parametrize("backend", NATIVE)
 @pytest.mark.parametrize("rows", [1, 5, 6, 200])
 def test_twelve_bit_storage_gives_back_every_bit(backend, rows):
     kernels = make(backend)

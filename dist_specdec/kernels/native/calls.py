@@ -15,6 +15,7 @@ from dist_specdec.kernels.interface import Pass
 
 _CALL_BYTES = 24 * 8  # the size of `Call` in team.c
 _MAX_REPLAYED_ROWS = 64  # beyond this, Python's share of a pass is too small to matter
+_LARGE = 1 << 18  # floats
 
 
 @dataclass
@@ -29,7 +30,7 @@ class Caller:
         self._library, self.threads = library, torch.get_num_threads()
         self._addresses: dict[str, int] = {}
         self._recording: _Recording | None = None
-        self._free_blocks: defaultdict[int, list[np.ndarray]] = defaultdict(list)
+        self._free_blocks: defaultdict[tuple[int, bool], list[np.ndarray]] = defaultdict(list)
 
     def constant(self, name: str) -> int:
         return ctypes.c_int64.in_dll(self._library, name).value
@@ -60,11 +61,12 @@ class Caller:
 
         A recorded call's address must outlive the tensor, so it comes from blocks that are kept. A
         block is reused as soon as its tensor is dropped, which keeps a pass in the CPU's caches.
+        Other large buffers have blocks too, apart from those, or each would fault its pages in.
         """
-        if not self._recording:
+        if not self._recording and rows * width < _LARGE:
             return torch.empty(rows, width, dtype=torch.float32)
         size = 1 << (rows * width).bit_length()
-        free = self._free_blocks[size]
+        free = self._free_blocks[size, bool(self._recording)]
         block = free.pop() if free else torch.empty(size, dtype=torch.float32).numpy()
         view = block[: rows * width].reshape(rows, width)
         weakref.finalize(view, free.append, block).atexit = False

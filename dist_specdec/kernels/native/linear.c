@@ -5,7 +5,8 @@
 #include "panels.h"
 
 #define BLOCK_ROWS 264  // rows whose accumulators are kept at once
-#define AHEAD 4096      // bytes by which prefetching leads, beyond a chunk
+#define MANY_TILES 24   // see multiply_tile
+#define AHEAD 4096      // bytes by which prefetching leads; a chunk more if there are several loops
 #ifdef __SSE4A__
 #define LOCALITY 0  // on AMD, weights that bypass L2 stream about 5% faster
 #else
@@ -54,21 +55,26 @@ INLINE void decode(const int format, Floats out[4], const Chunk *c, int64_t step
   }
 }
 
-// `x` is [rows, CHUNK] words and `totals` is [rows, PANEL].
-INLINE void multiply_tile(const int format, const int rows, Chunk *c, const float *x, float *totals,
-                          int fresh) {
+// `x` is [rows, CHUNK] words and `totals` is [rows, PANEL]. A tile that is one of `many` has
+// little to prefetch, and does that at once, which leaves its loop to the arithmetic.
+INLINE void multiply_tile(const int format, const int rows, const int many, Chunk *c,
+                          const float *x, float *totals, int fresh) {
   const int group = format >= FLOAT8 ? GROUP : 1;
   const uint32_t *patch = c->patches;
   Floats sums[TILE_ROWS][TILE_VECTORS], w[4];
   UNROLL for (int r = 0; r < rows; r++)
     UNROLL for (int v = 0; v < TILE_VECTORS; v++)
       sums[r][v] = fresh ? splat(0) : load(totals + r * PANEL + v * LANES);
+  for (int64_t at = 0; many && at < c->steps * c->prefetch_stride; at += 64)
+    __builtin_prefetch(c->prefetch + at, 0, LOCALITY);
+#pragma GCC unroll 2
   for (int64_t step = 0; step < c->steps; step += group) {
     if (format >= FLOAT8) decode(format, w, c, step, &patch);
     else UNROLL for (int v = 0; v < TILE_VECTORS; v++)
       w[v] = load(c->weights + 4 * (step * PANEL + v * LANES));
     UNROLL for (int g = 0; g < group; g++) {
-      prefetch_step(c->prefetch + (step + g) * c->prefetch_stride, c->prefetch_stride);
+      if (many) __builtin_prefetch(x + rows * CHUNK + step * rows, 0, 3);  // the next tile's
+      else prefetch_step(c->prefetch + (step + g) * c->prefetch_stride, c->prefetch_stride);
       UNROLL for (int r = 0; r < rows; r++) {
         const Floats word = splat(x[r * CHUNK + step + g]), *own = w + g * TILE_VECTORS;
         UNROLL for (int v = 0; v < TILE_VECTORS; v++)
@@ -118,7 +124,7 @@ INLINE void multiply_panel(const int format, const Linear *a, int64_t panel, int
     Chunk c = {.weights = a->weights + (panel * a->steps + chunk * CHUNK) * bytes,
                .steps = lesser(CHUNK, a->steps - chunk * CHUNK),
                .prefetch_stride = stride};
-    c.prefetch = c.weights + CHUNK * bytes + AHEAD;
+    c.prefetch = c.weights + AHEAD + (loops > 1) * CHUNK * bytes;
     if (format == BFLOAT12) {
       const int64_t *starts = a->patch_starts + panel * chunks + chunk;
       c.floors = a->per_output + column;
@@ -130,8 +136,10 @@ INLINE void multiply_panel(const int format, const Linear *a, int64_t panel, int
       count = rows - row == 7 || rows - row == 8 ? 4 : lesser(TILE_ROWS, rows - row);
       const float *x = a->staged + (chunk * a->rows + first + row) * CHUNK;
       float *own = totals + row * PANEL;
-      if (expands) WITH_ROWS(count, multiply_tile(BFLOAT16, ROWS, &c, x, own, !chunk))
-      else WITH_ROWS(count, multiply_tile(format, ROWS, &c, x, own, !chunk))
+      if (expands && count == TILE_ROWS && tiles >= MANY_TILES)
+        multiply_tile(BFLOAT16, TILE_ROWS, 1, &c, x, own, !chunk);
+      else if (expands) WITH_ROWS(count, multiply_tile(BFLOAT16, ROWS, 0, &c, x, own, !chunk))
+      else WITH_ROWS(count, multiply_tile(format, ROWS, 0, &c, x, own, !chunk))
     }
   }
   const int64_t width = lesser(PANEL, a->outputs - column);

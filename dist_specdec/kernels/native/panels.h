@@ -3,7 +3,7 @@
 #include "team.h"
 
 #define PANEL (LANES * TILE_VECTORS)  // outputs
-#define CHUNK 32                      // steps kept in L1 while every row passes over them
+#define CHUNK 64                      // steps kept in L1 while every row passes over them
 #define GROUP (4 / TILE_VECTORS)      // steps that compressed formats store together
 
 enum { FLOAT32, BFLOAT16, FLOAT8, BFLOAT12 };
