@@ -4,14 +4,13 @@ Every step of a chain stands at the newest token's position, and sees the rows b
 """
 
 from collections.abc import Sequence
-from itertools import accumulate
 
 import torch
 from torch import Tensor
 
 from dist_specdec.cache.kv import KvCache
 from dist_specdec.cache.sequence import take_rows
-from dist_specdec.drafters.base import Sequences, behind
+from dist_specdec.drafters.base import Sequences, behind, chain_starts
 from dist_specdec.drafters.taps import TapBuffer
 from dist_specdec.kernels.interface import Batch
 from dist_specdec.kernels.transfer import upload
@@ -53,8 +52,7 @@ class Assistant:
         states = self._taps.take(lagging) if lagging else None
         if states is None or not (active := [w for w in lagging if w.chain]):
             return torch.empty(0, dtype=torch.int32, device=device)
-        ends = accumulate(w.draft_end - w.draft_start for w in active)
-        states = take_rows(states, [end - 1 for end in ends])  # it needs only the newest of each
+        states = take_rows(states, chain_starts(active))  # it needs only the newest of each
         columns = [
             (sequences[w.slot].tokens[w.draft_end], w.draft_end, w.slot, w.draft_end - 1)
             for w in active

@@ -31,6 +31,11 @@ def behind(work: Sequence[Work]) -> list[Work]:
     return sorted((w for w in work if w.draft_end > w.draft_start), key=lambda w: -w.chain)
 
 
+def chain_starts(lagging: Sequence[Work]) -> list[int]:
+    """The newest row of each that has a chain, among the packed rows of what `behind` gave."""
+    return [end - 1 for end in accumulate(w.draft_end - w.draft_start for w in lagging if w.chain)]
+
+
 def rows_of(states: Sequence[Tensor], rows: list[int]) -> Sequence[Tensor]:
     return [take_rows(state, rows) for state in states if rows]
 
@@ -67,8 +72,7 @@ class ChainDrafter:
             )
             for w in active
         ]
-        ends = accumulate(w.draft_end - w.draft_start for w in active if w.chain)
-        states = self.catch_up(active, pack_rows(runs, self._device), [end - 1 for end in ends])
+        states = self.catch_up(active, pack_rows(runs, self._device), chain_starts(active))
         chains = dict(zip((w.slot for w in active), table, strict=True))
         for depth in range(longest):
             active = [w for w in active if w.chain > depth]
