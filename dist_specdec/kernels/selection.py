@@ -9,6 +9,7 @@ from pathlib import Path
 import torch
 
 from dist_specdec.errors import ConfigError
+from dist_specdec.folders import is_writable, writable_cache
 from dist_specdec.kernels.interface import Kernels
 from dist_specdec.kernels.native.backend import NativeKernels
 from dist_specdec.kernels.native.build import Unavailable, load_library
@@ -65,4 +66,15 @@ def _triton_kernels(
         headers = sysconfig.get_path("include", "posix_prefix")
         if not Path(headers, "Python.h").exists():
             raise Unavailable("Triton needs Python's C headers; install python3-dev")
+        _provide_triton_cache()
     return TritonKernels(device, dtype, exact)
+
+
+def _provide_triton_cache() -> None:
+    """Point Triton at the package's cache if it could not write its own, under `~/.triton`."""
+    chosen = "TRITON_CACHE_DIR" in os.environ or "TRITON_HOME" in os.environ
+    if not (chosen or is_writable(os.path.expanduser("~/.triton/cache"))):
+        try:
+            os.environ["TRITON_CACHE_DIR"] = str(writable_cache() / "triton")
+        except OSError as error:
+            raise Unavailable(f"Triton needs a cache: {error}") from None

@@ -38,12 +38,14 @@ class LinkedRanks:
         self._selector = selectors.PollSelector()
         self._healthy = False
         self._awaited: dict[int, float] = {}  # since when a rank has owed a sign of life
+        self._said: set[str] = set()  # warnings shown since the start; ranks repeat each other's
 
     def spawn(self, progress: Callable[[float], None]) -> Sequence[Endpoint]:
         raise NotImplementedError
 
     def start(self, progress: Callable[[float], None]) -> list[RankInfo]:
         self._infos, self._progress = [], progress
+        self._said.clear()
         for rank, endpoint in enumerate(self.spawn(progress)):
             try:
                 self._links.append(dial(endpoint, self._timeout))
@@ -138,7 +140,8 @@ class LinkedRanks:
             if not isinstance(message, Notice):
                 messages.append((key.data, message))
                 self._awaited.pop(key.data, None)
-            elif key.data == 0:
+            elif message.message not in self._said:
+                self._said.add(message.message)
                 log.warning("%s", message.message)
         return messages
 
