@@ -6,12 +6,13 @@
 import re
 from collections.abc import Mapping
 from dataclasses import replace
+from pathlib import Path
 from typing import Any, Literal
 
 from pydantic import BaseModel, PositiveInt
-from safetensors import safe_open
 
 from dist_specdec.checkpoint.parts import FLOATS, settle_group, take, unsupported
+from dist_specdec.checkpoint.tensor_file import TensorFile
 from dist_specdec.errors import CheckpointError
 from dist_specdec.spec.plan import Quantization, StoredTensor
 from dist_specdec.spec.validation import validate
@@ -140,7 +141,7 @@ def _problem(group: _Group) -> str | None:
     return "quantized output_activations" if group.output_activations else None
 
 
-def join(stored: dict[str, StoredTensor], config: Config) -> None:
+def join(stored: dict[str, StoredTensor], config: Config, files: Mapping[Path, TensorFile]) -> None:
     """Replace the parts of each quantized matrix with one tensor."""
     endings = ".weight_scale", ".weight_packed"
     if isinstance(config, _Fp8Config):  # despite their name, these scales multiply the codes too
@@ -149,14 +150,16 @@ def join(stored: dict[str, StoredTensor], config: Config) -> None:
     for module in dict.fromkeys(n.rpartition(".")[0] for n in stored if n.endswith(endings)):
         if (scheme := config.scheme(module)) is None:
             raise CheckpointError(f"{module} is quantized, but quantization_config leaves it out")
-        stored[f"{module}.weight"] = _matrix(stored, module, scheme)
+        stored[f"{module}.weight"] = _matrix(stored, module, scheme, files)
 
 
-def _matrix(stored: dict[str, StoredTensor], module: str, scheme: _Weights) -> StoredTensor:
+def _matrix(
+    stored: dict[str, StoredTensor], module: str, scheme: _Weights, files: Mapping[Path, TensorFile]
+) -> StoredTensor:
     if scheme.dtype == "I4":
         size = take(stored, f"{module}.weight_shape", ("I64", "I32"), (2,))
-        with safe_open(size.file, framework="numpy") as opened:
-            outputs, inputs = (max(1, each) for each in opened.get_tensor(size.name).tolist())
+        assert size.file
+        outputs, inputs = (max(1, each) for each in files[size.file].integers(size.name).tolist())
         codes = take(stored, f"{module}.weight_packed", ("I32",), (outputs, -(-inputs // 8)))
     else:
         codes = take(stored, f"{module}.weight", ("F8_E4M3",))

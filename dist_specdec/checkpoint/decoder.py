@@ -18,6 +18,7 @@ from dist_specdec.checkpoint import (
 from dist_specdec.checkpoint.config import section
 from dist_specdec.checkpoint.files import Folder, match_tensors, naming
 from dist_specdec.checkpoint.mtp_layout import Modules
+from dist_specdec.checkpoint.tensor_file import same_values
 from dist_specdec.spec.plan import Checkpoint, StoredTensor
 from dist_specdec.spec.shapes import ModelShape
 
@@ -35,6 +36,7 @@ FAMILIES = {
     "qwen3": qwen3,
     "t5": t5,
 }
+_EMBEDDING, _OUTPUT = "embed_tokens.weight", "lm_head.weight"
 _HEAD = "this is a draft head, not a language model; pass it as the draft"
 _HEAD_KEYS = ("speculators_model_type", "eagle_config", "draft_vocab_size", "dflash_config")
 
@@ -64,8 +66,9 @@ def read_decoder(folder: Folder) -> Checkpoint:
     stored = {name: tensor for name, tensor in everything.items() if not modules.owns(name)}
     if any(name.startswith(("midlayer.", "eagle_linear.")) for name in stored):
         raise folder.error(_HEAD)
-    # Fine-tuning can untie a head and leave the config as it was.
-    if "lm_head.weight" in stored and family.rename("lm_head.weight"):
+    stores_head = bool(_OUTPUT in stored and family.rename(_OUTPUT))
+    called_tied = shape.tied_head
+    if stores_head:  # fine-tuning can untie a head and leave the config as it was
         shape = replace(shape, tied_head=False)
 
     configs = [
@@ -76,6 +79,11 @@ def read_decoder(folder: Folder) -> Checkpoint:
     stop_ids = frozenset(token for each in configs for token in _ids(each.get("eos_token_id")))
     bos = [token for config in configs for token in _ids(config.get("bos_token_id"))]
     tensors = match_tensors(folder, stored, family.tensors(shape), family.rename)
+    tied_copy = None
+    if stores_head and called_tied and same_values(tensors[_OUTPUT], tensors[_EMBEDDING]):
+        # Quantizers save a tied matrix under both names. The 31B's is 2.8 GB, so hold it once.
+        tied_copy = tensors.pop(_OUTPUT)
+        shape = replace(shape, tied_head=True)
     return Checkpoint(
         shape=shape,
         tensors=order_rows(shape, tensors),
@@ -83,6 +91,7 @@ def read_decoder(folder: Folder) -> Checkpoint:
         required_bos=bos[0] if bos and family.NEEDS_BOS else None,
         chat_template=family.chat_template(stop_ids),
         has_drafter=len(stored) < len(everything),
+        tied_copy=tied_copy,
     )
 
 

@@ -1,8 +1,7 @@
 """Finding a checkpoint's files, and checking its tensors without reading them."""
 
-import hashlib
 import json
-import mmap
+import os
 import re
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
@@ -10,10 +9,9 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from safetensors import SafetensorError, safe_open
-
 from dist_specdec.checkpoint import compressed_tensors, executorch, mistral_layout, pickled
 from dist_specdec.checkpoint.parts import FLOATS, refuse_foreign
+from dist_specdec.checkpoint.tensor_file import TensorFile, same_values
 from dist_specdec.errors import CheckpointError
 from dist_specdec.spec.plan import StoredTensor
 
@@ -35,7 +33,7 @@ class Folder:
 
     def __init__(self, source: str, random: bool = False, pickles: bool = False) -> None:
         self.random, self._pickles = random, pickles
-        local = Path(source).expanduser()
+        local = Path(os.path.expanduser(source))
         self._on_hub = not local.is_dir()
         if self._on_hub and (local.exists() or not _HUB_ID.fullmatch(source)):
             raise CheckpointError(f"{source} is neither a checkpoint folder nor a hub id")
@@ -104,19 +102,20 @@ class Folder:
             )
         names = sorted(set(files.values())) or [f"{self._stem}.safetensors"]
         found: dict[str, StoredTensor] = {}
-        headers = [self._header(folder, name) for name in names]
-        for tensors, _ in headers:
-            for tensor in tensors:
+        opened = {folder / name: self._open(folder, name) for name in names}
+        for path, file in opened.items():
+            for name, entry in file.entries.items():
+                tensor = StoredTensor(self.source, path, name, entry.shape, entry.dtype)
                 key = mistral_layout.tensor_name(tensor.name) if self._mistral else tensor.name
                 if key and found.setdefault(key, tensor) is not tensor:
                     raise self.error(f"tensor {tensor.name} is stored twice")
         with naming(self):
             refuse_foreign(found)
             if config:
-                compressed_tensors.join(found, config)
-            for _, metadata in headers:
-                if "tensor_names" in metadata:
-                    executorch.join(found, metadata)
+                compressed_tensors.join(found, config, opened)
+            for file in opened.values():
+                if "tensor_names" in file.metadata:
+                    executorch.join(found, file.metadata)
         return found
 
     def quantization(self) -> compressed_tensors.Config | None:
@@ -125,38 +124,17 @@ class Folder:
         with naming(self):
             return compressed_tensors.read_config(raw)
 
-    def _header(self, folder: Path, name: str) -> tuple[list[StoredTensor], dict[str, str]]:
+    def _open(self, folder: Path, name: str) -> TensorFile:
         file = folder / name
         if file.parent != folder or not file.is_file():
             raise self.error(f"{name} is missing; only safetensors weights are read")
-        try:
-            with safe_open(file, framework="numpy") as opened:
-                parts = {key: opened.get_slice(key) for key in opened.offset_keys()}
-                return [
-                    StoredTensor(self.source, file, key, tuple(part.get_shape()), part.get_dtype())
-                    for key, part in parts.items()
-                ], opened.metadata() or {}
-        except (SafetensorError, OSError) as error:
-            raise self.error(f"{name} is truncated or damaged; fetch it again ({error})") from None
+        with naming(self):
+            return TensorFile(file)
 
     def _download(self, patterns: list[str]) -> Path:
-        from huggingface_hub import snapshot_download  # slow to import
-        from huggingface_hub.utils.tqdm import tqdm
+        from dist_specdec.checkpoint.hub import download  # slow to import
 
-        class Bar(tqdm):
-            """Stays hidden when the files are already in the cache."""
-
-            def __init__(self, *arguments: Any, **settings: Any) -> None:
-                super().__init__(*arguments, **settings | {"delay": 2})
-
-        try:
-            return Path(snapshot_download(self.source, allow_patterns=patterns, tqdm_class=Bar))
-        except Exception as error:  # the hub client raises many kinds, its transport's included
-            reason = str(error).strip().partition("\n")[0]
-            raise CheckpointError(
-                f"{self.source} is not a folder here, and the hub did not serve it "
-                f"(a gated model needs HF_TOKEN): {reason}"
-            ) from None
+        return download(self.source, patterns)
 
 
 @contextmanager
@@ -180,7 +158,7 @@ def match_tensors(
     for key, tensor in stored.items():
         if (name := rename(key)) is not None:
             twin = found.setdefault(name, tensor)
-            if twin is not tensor and _digest(twin) != _digest(tensor):
+            if twin is not tensor and not same_values(twin, tensor):
                 raise folder.error(
                     f"tensors {twin.name} and {tensor.name} differ, but must be tied"
                 )
@@ -218,15 +196,6 @@ def _stand_ins(
             with naming(folder):
                 made[name] = compressed_tensors.as_configured(made[name], config)
     return made
-
-
-def _digest(tensor: StoredTensor) -> bytes:
-    """Of its bytes as stored, which safetensors gives only through torch if they are bf16."""
-    assert tensor.file
-    with tensor.file.open("rb") as file, mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ) as whole:
-        data = 8 + int.from_bytes(whole[:8], "little")
-        start, end = json.loads(whole[8:data])[tensor.name]["data_offsets"]
-        return hashlib.sha256(memoryview(whole)[data + start : data + end]).digest()
 
 
 def _some(names: list[str]) -> str:

@@ -6,11 +6,11 @@ from typing import Any
 
 import numpy as np
 from pydantic import BaseModel, Field, PositiveFloat, PositiveInt, StrictInt
-from safetensors import safe_open
 
 from dist_specdec.checkpoint.decoder import FAMILIES
 from dist_specdec.checkpoint.draft_model import DraftSettings
 from dist_specdec.checkpoint.files import Folder, Shapes, match_tensors
+from dist_specdec.checkpoint.tensor_file import TensorFile
 from dist_specdec.errors import CheckpointError, ConfigError
 from dist_specdec.spec.options import MAX_CHAIN
 from dist_specdec.spec.plan import FINAL, Checkpoint, StoredTensor
@@ -153,9 +153,8 @@ def match_head(
 def _target_ids(folder: Folder, d2t: StoredTensor | None, rows: int, vocab: int) -> tuple[int, ...]:
     """Without a map, as with random weights, the head has the target's first tokens."""
     ids = np.arange(rows)
-    if d2t is not None:
-        with safe_open(d2t.file, framework="numpy") as opened:
-            ids += opened.get_tensor(d2t.name)  # d2t holds offsets, not ids
+    if d2t and d2t.file:
+        ids += TensorFile(d2t.file).integers(d2t.name)  # d2t holds offsets, not ids
     if ids.min() < 0 or ids.max() >= vocab:
         raise folder.error(f"d2t maps draft tokens outside the target's {vocab} ids")
     return tuple(ids.tolist())

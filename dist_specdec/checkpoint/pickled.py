@@ -5,13 +5,14 @@ A process of its own does the reading, so that torch stays out of the client and
 
 import hashlib
 import logging
-import os
 import subprocess
 import sys
 import tempfile
 from pathlib import Path
 
+from dist_specdec.checkpoint.tensor_file import TensorFile
 from dist_specdec.errors import CheckpointError
+from dist_specdec.folders import usual_cache, writable_cache
 
 log = logging.getLogger(__name__)
 
@@ -43,12 +44,11 @@ def converted(folder: Path) -> Path:
         return folder
     versions = [(str(f.resolve()), f.stat().st_size, f.stat().st_mtime_ns) for f in files]
     key = hashlib.sha256(repr(versions).encode())
-    cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "dist-specdec"
-    copy = cache / f"weights-{key.hexdigest()[:20]}" / "model.safetensors"
-    if copy.is_file():
-        return copy.parent
-    log.info("Converting %s to %s", folder / NAME, copy)
+    name = Path(f"weights-{key.hexdigest()[:20]}", "model.safetensors")
     try:
+        if _is_whole(copy := usual_cache() / name) or _is_whole(copy := writable_cache() / name):
+            return copy.parent
+        log.info("Converting %s to %s", folder / NAME, copy)
         copy.parent.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=copy.parent) as scratch:  # others may be at it too
             partial = Path(scratch, copy.name)
@@ -60,5 +60,13 @@ def converted(folder: Path) -> Path:
                 raise CheckpointError(f"cannot convert {NAME}: {reason}")
             partial.replace(copy)
     except OSError as error:
-        raise CheckpointError(f"cannot convert {NAME} into {cache}: {error}") from None
+        raise CheckpointError(f"cannot convert {NAME} into the cache: {error}") from None
     return copy.parent
+
+
+def _is_whole(copy: Path) -> bool:
+    try:
+        TensorFile(copy)
+    except CheckpointError:
+        return False
+    return True

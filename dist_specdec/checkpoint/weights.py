@@ -1,28 +1,39 @@
 """Reading slices of checked tensors."""
 
+import os
+import socket
 from collections.abc import Callable
 from pathlib import Path
 
 import torch
-from safetensors import safe_open
 from torch import Tensor
 
 from dist_specdec.checkpoint import random_values
 from dist_specdec.checkpoint.cuts import group_within
 from dist_specdec.checkpoint.files import Folder
 from dist_specdec.checkpoint.quantized import Quantized
+from dist_specdec.checkpoint.tensor_file import TensorFile
 from dist_specdec.errors import ConfigError
+from dist_specdec.notices import announced_if_slow
 from dist_specdec.spec.plan import Checkpoint, StoredTensor
+
+_TYPES = random_values.FLOAT_TYPES | {
+    "U8": torch.uint8,
+    "I8": torch.int8,
+    "F8_E4M3": torch.float8_e4m3fn,
+    "I32": torch.int32,
+    "I64": torch.int64,
+}
 
 
 class Weights:
-    """One checkpoint's tensors. On the meta device no file is opened."""
+    """One checkpoint's tensors. `on_read` precedes each read. The meta device opens no file."""
 
     def __init__(
         self, checkpoint: Checkpoint, device: torch.device, on_read: Callable[[StoredTensor], None]
     ) -> None:
         self._tensors, self._device, self._on_read = checkpoint.tensors, device, on_read
-        self._folders: dict[str, Path] = {}
+        self._files: dict[Path, TensorFile] = {}
 
     def __contains__(self, name: str) -> bool:
         return name in self._tensors
@@ -31,15 +42,15 @@ class Weights:
         return self._tensors[name]
 
     def read(self, name: str, dtype: torch.dtype, *spans: range) -> Tensor:
-        """The given spans of the leading dimensions. Only those parts of the file are touched."""
+        """The given spans of the leading dimensions. Only those are held in memory."""
         stored = self._tensors[name]
         if stored.quantization:
             raise ConfigError(f"{stored.source}: a quantized {name} is not implemented")
+        self._on_read(stored)
         if self._invents(stored):
             part = random_values.plain(stored, dtype, self._device, *_complete(stored, spans))
         else:
-            part = self._own(self._view(stored, *spans), dtype)
-        self._on_read(stored)
+            part = self._place(self._slice(stored, *spans), dtype)
         return part[_ordered(stored, len(part))] if stored.row_order else part
 
     def matrix(self, name: str, dtype: torch.dtype, *spans: range) -> Tensor | Quantized:
@@ -51,6 +62,7 @@ class Weights:
         if (group := group_within(stored, inputs)) is None:
             raise ConfigError(f"this many ranks would cut the quantized {name} inside a group")
         groups = _covering(inputs, how.group)
+        self._on_read(stored)
         if self._invents(stored):
             codes, scales, zeros = random_values.parts(stored, self._device, rows, inputs, groups)
         else:
@@ -59,7 +71,6 @@ class Weights:
         if len(starts) > len(groups):
             repeated = [start // how.group - groups.start for start in starts]
             scales, zeros = scales[:, repeated], None if zeros is None else zeros[:, repeated]
-        self._on_read(stored)
         matrix = Quantized(codes, scales, zeros, group)
         return matrix[_ordered(stored, len(rows))] if stored.row_order else matrix
 
@@ -70,45 +81,47 @@ class Weights:
         how, nibbles = stored.quantization, stored.dtype == "I4"
         assert how
         columns = _covering(inputs, 1 + nibbles)
-        codes = self._view(stored, rows)
+        codes = self._slice(stored, rows)
         codes = (codes.view(torch.uint8) if nibbles else codes)[:, columns.start : columns.stop]
         zeros = None
         if how.dialect == "executorch" and how.zeros:
             scales, zeros = (
-                self._view(part, groups, rows).T if nibbles else self._view(part, rows, groups)
+                self._slice(part, groups, rows).T if nibbles else self._slice(part, rows, groups)
                 for part in (how.scales, how.zeros)
             )
             zeros = zeros if nibbles or zeros.any() else None
         else:
             outputs = torch.arange(rows.start, rows.stop)
-            grid = self._view(how.scales).view(-(-stored.shape[0] // how.tile), -1)
+            grid = self._slice(how.scales).view(-(-stored.shape[0] // how.tile), -1)
             scales = grid[outputs // how.tile, groups.start : groups.stop]
             if how.zeros:  # eight outputs to a word
-                words = self._view(how.zeros)[outputs // 8, groups.start : groups.stop]
+                words = self._slice(how.zeros)[outputs // 8, groups.start : groups.stop]
                 zeros = words >> (4 * (outputs % 8))[:, None].int() & 15
-        zeros = None if zeros is None else self._own(zeros, scales.dtype)
-        return self._own(codes, codes.dtype), self._own(scales, scales.dtype), zeros
+        zeros = None if zeros is None else self._place(zeros, scales.dtype)
+        return self._place(codes, codes.dtype), self._place(scales, scales.dtype), zeros
 
     def _invents(self, stored: StoredTensor) -> bool:
         return stored.file is None or self._device.type == "meta"
 
-    def _view(self, stored: StoredTensor, *spans: range) -> Tensor:
-        """Of a mapping per tensor: one that stayed open would keep every page it had read."""
-        with safe_open(self._file(stored), framework="pt") as opened:
-            index = tuple(slice(span.start, span.stop) for span in spans)
-            view: Tensor = opened.get_slice(stored.name)[index or ...]
-        return view
+    def _slice(self, stored: StoredTensor, *spans: range) -> Tensor:
+        """A part of a tensor as its file has it: on the CPU, and in the stored type."""
+        file = self._file(stored)
+        values = torch.from_numpy(file.read(stored.name, *spans))
+        return values.view(_TYPES[file.entries[stored.name].dtype])
 
-    def _own(self, view: Tensor, dtype: torch.dtype) -> Tensor:
-        return view.to(self._device, dtype, copy=True, memory_format=torch.contiguous_format)
+    def _place(self, values: Tensor, dtype: torch.dtype) -> Tensor:
+        """On the device, with row-major strides. It is copied only if it has to be."""
+        return values.to(self._device, dtype).reshape(-1).view(values.shape)
 
-    def _file(self, stored: StoredTensor) -> Path:
+    def _file(self, stored: StoredTensor) -> TensorFile:
         assert stored.file
-        if stored.file.exists():
-            return stored.file
-        if stored.source not in self._folders:  # another host planned this, with its own hub cache
-            self._folders[stored.source] = Folder(stored.source, pickles=True).weights_path
-        return self._folders[stored.source] / stored.file.name
+        if stored.file not in self._files:
+            path = stored.file
+            if not os.path.exists(path):  # another host planned this, with its own hub cache
+                with announced_if_slow(f"{socket.gethostname()} is downloading {stored.source}"):
+                    path = Folder(stored.source, pickles=True).weights_path / path.name
+            self._files[stored.file] = TensorFile(path)
+        return self._files[stored.file]
 
 
 def _ordered(stored: StoredTensor, rows: int) -> Tensor:

@@ -21,7 +21,8 @@ class Vocabulary:
         self.mine = shard.share(len(self.ids))
         held = shard.share(shape.vocab)
         self._first = held.start
-        read, head = cache(shard.matrix), "embed_tokens" if shape.tied_head else "lm_head"
+        head = "embed_tokens" if shape.tied_head else "lm_head"
+        read = cache(shard.matrix) if shape.tied_head else shard.matrix  # a tied one is read once
         self._head = shard.once(
             [head],
             ("head", self.mine, shard.quantize),

@@ -6,6 +6,7 @@ import socket
 import time
 import zlib
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 
 import psutil
 import torch
@@ -17,6 +18,7 @@ from dist_specdec.spec.memory import (
     gib,
     kv_bytes,
     room_for_kv,
+    shard_bytes,
     weight_bytes,
     working_bytes,
 )
@@ -24,7 +26,7 @@ from dist_specdec.spec.plan import Plan
 
 log = logging.getLogger(__name__)
 
-_PACKED = 0.75  # the least that the CPU kernels make of a matrix
+_PACKED = 0.75  # the least that the CPU kernels make of a plain matrix
 _RELEASE_S = 60  # less than the ranks wait for each other when they form groups
 _POLL_S = 0.5
 
@@ -72,7 +74,7 @@ def fit(plans: Sequence[Plan], world: Group, device: torch.device) -> Sequence[P
         return fit_gpus(plans, free)
     for host in dict.fromkeys(hosts):  # KV is not counted: it is taken only as it fills
         ranks = [rank for rank, own in enumerate(hosts) if own == host]
-        needed = _PACKED * sum(_weights(plans, rank) for rank in ranks)
+        needed = sum(_least_on_cpu(plans, rank) for rank in ranks)
         if needed > (most := max(free[rank] for rank in ranks)):
             raise ConfigError(
                 f"the weights need at least {gib(needed)} on rank {ranks[0]}'s host, which has "
@@ -101,6 +103,15 @@ def _fits(plans: Sequence[Plan], rank: int, free: int) -> bool:
     weights, automatic = _weights(plans, rank), plans[0].options.kv_cache_memory is None
     room = room_for_kv(plans[0], free, weights) if automatic else free - weights
     return _kv(plans, rank) <= room
+
+
+def _least_on_cpu(plans: Sequence[Plan], rank: int) -> float:
+    """The least memory that a rank's weights take. Packing does not shrink quantized ones."""
+    plan = plans[0]
+    tensors = {name: tensor for name, tensor in plan.target.tensors.items() if tensor.quantization}
+    quantized, ranks = replace(plan.target, tensors=tensors), plan.placement.target
+    fixed = shard_bytes(quantized, plan.dtype, rank, len(ranks)) if rank in ranks else 0
+    return fixed + _PACKED * (_weights(plans, rank) - fixed)
 
 
 def _kv(plans: Sequence[Plan], rank: int) -> int:

@@ -21,6 +21,7 @@ from dist_specdec.kernels.selection import choose_kernels
 from dist_specdec.layers.shard import Shard
 from dist_specdec.models import ARCHITECTURES
 from dist_specdec.models.encoder_decoder import Encoder
+from dist_specdec.notices import announced_if_slow
 from dist_specdec.parallel.group import Group, form_groups
 from dist_specdec.protocol import Step, StepResult
 from dist_specdec.rank.encoding import Encoding
@@ -35,6 +36,8 @@ from dist_specdec.spec.plan import Checkpoint, Plan, StoredTensor
 from dist_specdec.spec.shapes import ModelShape
 
 Progress = Callable[[float], None]
+# How often freed memory is returned during a load: enough to precede each of the largest tensors.
+_TRIMS = 32
 
 
 def choose_device(wanted: str, local_rank: int = 0) -> torch.device:
@@ -113,7 +116,8 @@ class Rank:
                 _add_encoder(runner, own, draft.checkpoint.shape, draft=True)
         _return_freed_memory()
         if device.type == "cuda":
-            self.warm_up()
+            with announced_if_slow("Compiling the GPU kernels and capturing graphs"):
+                self.warm_up()
             for group in groups.values():
                 group.set_timeout(plan.options.step_timeout)
         self.info = RankInfo(
@@ -172,7 +176,7 @@ def _counter(checkpoints: list[Checkpoint], progress: Progress) -> Callable[[Sto
     def on_read(tensor: StoredTensor) -> None:
         nonlocal done
         before, done = done, done + math.prod(tensor.shape)
-        if 16 * before // total != 16 * done // total:
+        if _TRIMS * before // total != _TRIMS * done // total:
             _return_freed_memory()
         progress(min(1.0, done / total))
 

@@ -57,6 +57,7 @@ class Checkpoint:
     required_bos: int | None = None  # set if the model needs one whatever its tokenizer does
     chat_template: str | None = None  # for when the tokenizer's folder has none
     has_drafter: bool = False  # its files also hold modules for multi-token prediction
+    tied_copy: StoredTensor | None = None  # a stored head that equals the embedding; never loaded
 
 
 @dataclass(frozen=True)

@@ -98,10 +98,11 @@ def test_eight_bit_weights_keep_four_bits_of_mantissa(backend, rows):
 
 @pytest.mark.parametrize("backend", BACKENDS)
 @pytest.mark.parametrize("dtype", DTYPES)
-def test_a_table_gives_its_own_rows_and_zeros_for_the_rest(backend, dtype):
+@pytest.mark.parametrize(("tied", "width"), [(True, 36), (True, 37), (False, 36), (False, 37)])
+def test_a_table_gives_its_own_rows_and_zeros_for_the_rest(backend, dtype, tied, width):
     kernels = make(backend, dtype)
-    weight = torch.randn(70, 36).to(dtype)
-    table = kernels.pack_table(weight, kernels.pack(weight))
+    weight = torch.randn(70, width).to(dtype)
+    table = kernels.pack_table(weight, kernels.pack(weight) if tied else None)
     found = kernels.embed(torch.tensor([9, 10, 79, 80], dtype=torch.int32), table, 10, 2.0)
     assert torch.equal(found, F.pad(2 * weight[[0, 69]].float(), (0, 0, 1, 1)))
 

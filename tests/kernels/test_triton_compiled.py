@@ -24,6 +24,8 @@ from dist_specdec.spec.caches import PAGE
 from dist_specdec.spec.sharding import head_share
 from tests.support import skip_unless
 
+pytestmark = pytest.mark.slow
+
 # The most that a program may have. sm_86 and sm_89 take sm_80's path, and allow 99 KiB, not 163.
 SHARED_BYTES = {80: 99 << 10, 90: 227 << 10}
 BF16_MMA = r"(\w*mma)\.\S*m\d+n\d+k16\S*\.f32\.bf16\.bf16"

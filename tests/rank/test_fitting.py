@@ -5,6 +5,7 @@ import torch
 
 from dist_specdec import ConfigError
 from dist_specdec.checkpoint.weights import Weights
+from dist_specdec.gpu_check.models import Gemma
 from dist_specdec.parallel.group import Group
 from dist_specdec.rank import fitting, loading
 from dist_specdec.spec import caches
@@ -69,3 +70,11 @@ def test_weights_that_cannot_fit_the_host_are_refused_before_any_is_read(monkeyp
     monkeypatch.setattr(Weights, "read", lambda *_: pytest.fail("a weight was read"))
     with pytest.raises(ConfigError, match=r"weights need at least .* has 1\.0 MiB free"):
         local(GEMMA)
+
+
+def test_quantized_weights_are_not_expected_to_shrink(monkeypatch):
+    laid = Gemma(int4=True).plan()
+    codes = sum(tensor.nbytes for tensor in laid.target.tensors.values() if tensor.quantization)
+    monkeypatch.setattr(fitting, "free_memory", lambda _: codes + 2**30)
+    with pytest.raises(ConfigError, match="weights need at least"):
+        fitting.fit([laid], Group(), torch.device("cpu"))

@@ -41,7 +41,7 @@ class NativeKernels(Kernels):
     def pack_table(self, weight: Tensor | Quantized, packed: Any = None) -> Packed | PackedCodes:
         if isinstance(weight, Quantized):
             return packed or self._pack_codes(weight)
-        return packed if packed and packed.format != Format.FLOAT8 else self._packer.plain(weight)
+        return packed if packed and packed.format != Format.FLOAT8 else self._packer.table(weight)
 
     def linear(self, x: Tensor, weight: Packed | PackedCodes) -> Tensor:
         rows, w = x.shape[0], weight
@@ -64,7 +64,8 @@ class NativeKernels(Kernels):
         if isinstance(table, PackedCodes):
             self._call("embed_codes", *table.fields, y, tokens, len(y), first, float(scale))
         else:
-            layout = table.outputs, first, table.steps, table.format
+            panel = 1 if table.row_major else self._packer.panel
+            layout = table.outputs, first, table.steps, table.format, panel
             self._call("embed", y, tokens, *table.tensors, *y.shape, *layout, float(scale))
         return y
 

@@ -190,6 +190,7 @@ typedef struct {
   const uint32_t *patches;
   const int64_t *patch_starts;
   int64_t rows, width, vocab, first, steps, format;
+  int64_t panel;  // outputs in a panel: PANEL, or 1 for a table that lies row after row
   double scale;
 } Embed;
 
@@ -226,10 +227,11 @@ void embed(const Embed *a, Part *part) {
       embed_bfloat12(a, y, id);
       continue;
     }
-    const void *entry = a->weights + 4 * (id / PANEL * a->steps * PANEL + id % PANEL);
+    const int64_t panel = a->panel;
+    const void *entry = a->weights + 4 * (id / panel * a->steps * panel + id % panel);
     for (int64_t i = 0; i < a->width; i++)
       y[i] = scale * (a->format == FLOAT32
-                          ? ((const float *)entry)[i * PANEL]
-                          : from_bf16(((const Bf16 *)entry)[i / 2 * 2 * PANEL + i % 2]));
+                          ? ((const float *)entry)[i * panel]
+                          : from_bf16(((const Bf16 *)entry)[i / 2 * 2 * panel + i % 2]));
   }
 }

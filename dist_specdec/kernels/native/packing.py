@@ -45,6 +45,7 @@ class Packed:
     )
     patches: Tensor | None = None  # place in a chunk of steps << 16 | bf16 value
     patch_starts: Tensor | None = None  # by panel and chunk
+    row_major: bool = False  # its panels have one output each; it serves only as an embedding
 
     @property
     def steps(self) -> int:
@@ -64,7 +65,7 @@ class Packer:
 
     def __init__(self, call: Caller) -> None:
         self._call = call
-        self._panel, self.chunk = call.constant("panel_width"), call.constant("chunk_steps")
+        self.panel, self.chunk = call.constant("panel_width"), call.constant("chunk_steps")
         self._room = torch.empty(0, dtype=torch.uint8)
 
     def plain(self, weight: Tensor) -> Packed:
@@ -73,6 +74,13 @@ class Packer:
         for part, target in parts:
             target.view(torch.int32).copy_(self._by_step(part.view(torch.int32)))
         return Packed(form, len(weight), weight.shape[1], data)
+
+    def table(self, weight: Tensor) -> Packed:
+        """An embedding, left where it is: a copy would double gigabytes at the end of loading."""
+        form = Format.FLOAT32 if weight.dtype == torch.float32 else Format.BFLOAT16
+        odd = form == Format.BFLOAT16 and weight.shape[1] % 2
+        data = F.pad(weight, (0, 1)) if odd else weight.contiguous()
+        return Packed(form, len(weight), weight.shape[1], data, row_major=True)
 
     def lossy(self, weight: Tensor) -> Packed:
         """A byte a weight, `seeemmmm`, and a scale per output. Two vectors share one's lanes."""
@@ -93,8 +101,8 @@ class Packer:
         outputs, inputs = weight.shape
         if weight.dtype != torch.bfloat16 or inputs % 4:
             return self.plain(weight)
-        panels, chunks = -(-outputs // self._panel), -(-inputs // (2 * self.chunk))
-        floors = torch.zeros(panels * self._panel, dtype=torch.int32)
+        panels, chunks = -(-outputs // self.panel), -(-inputs // (2 * self.chunk))
+        floors = torch.zeros(panels * self.panel, dtype=torch.int32)
         starts = torch.zeros(panels * chunks + 1, dtype=torch.int64)
         self._call("survey", weight, floors, starts, None, None, outputs, inputs)
         starts = starts.cumsum(0)
@@ -118,11 +126,11 @@ class Packer:
     def _parts(self, weight: Tensor, bits: int) -> tuple[Tensor, Iterator[tuple[Tensor, Tensor]]]:
         """Room for the matrix; and its parts, padded to whole panels and steps, with theirs."""
         spare = weight.shape[1] % 2 if weight.dtype == torch.bfloat16 else 0
-        inputs, panel = weight.shape[1] + spare, self._panel
+        inputs, panel = weight.shape[1] + spare, self.panel
         rows = max(1, _WEIGHTS_AT_ONCE // (panel * inputs)) * panel
         data = self.allocate(-(-len(weight) // panel) * panel * inputs * bits // 8)
         parts = (F.pad(part, (0, spare, 0, -len(part) % panel)) for part in weight.split(rows))
         return data, zip(parts, data.split(rows * inputs * bits // 8), strict=True)
 
     def _by_step(self, part: Tensor) -> Tensor:
-        return part.view(-1, self._panel, part.shape[1]).transpose(1, 2).reshape(-1)
+        return part.view(-1, self.panel, part.shape[1]).transpose(1, 2).reshape(-1)
