@@ -8,6 +8,7 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Protocol
 
+from dist_specdec.driver.deadline import tokens_per_step
 from dist_specdec.driver.generation import Deliver, Generation
 from dist_specdec.driver.grammar import Grammar, Grammars
 from dist_specdec.driver.prompts import PromptEncoder
@@ -152,6 +153,8 @@ class Driver:
                 try:
                     self._infos = self._ranks.start(self._on_progress)
                     self._adopt(as_settled(self._plans, self._infos[0].kv_cache_memory))
+                    for scheduler in self._schedulers:
+                        scheduler.tokens_per_step = tokens_per_step(self._plans[0], self._infos)
                     self._state = "ready"
                     self._started.set()
                     self._serve()

@@ -25,6 +25,7 @@ class Scheduler:
         self._policy = ChainPolicy(plan.draft)
         self._odds, self._watch = MatchOdds(), CollapseWatch()
         self.pools = [PagePool(group.pages) for group in plan.groups]
+        self.tokens_per_step = plan.options.max_batch_tokens  # the driver lowers it for slow ranks
         self.waiting: deque[Generation] = deque()
         self.running: list[Sequence] = []
         self._slots = list(reversed(range(plan.options.max_batch)))
@@ -38,7 +39,7 @@ class Scheduler:
     def schedule(self) -> Step:
         """`step.work[i]` belongs to `running[i]`."""
         step = Step(self._index)
-        budget, draft_budget = self._plan.options.max_batch_tokens, self._plan.draft_budget
+        budget, draft_budget = self.tokens_per_step, self._plan.draft_budget
         chains = self._chains()
         while budget > 0:
             if len(step.work) == len(self.running) and not self._admit(step):

@@ -1,0 +1,35 @@
+"""How many tokens a step may take on, so that healthy ranks finish it within `step_timeout`."""
+
+import math
+from collections.abc import Sequence
+
+from dist_specdec.results import RankInfo
+from dist_specdec.spec.plan import Checkpoint, Plan
+
+# Floating-point operations a second that one CPU thread is trusted to reach. The native kernels do
+# several times as many, which leaves room for attention, the drafter and a busy host.
+_THREAD_FLOPS = 20e9
+
+
+def tokens_per_step(plan: Plan, ranks: Sequence[RankInfo]) -> int:
+    """`max_batch_tokens`, or fewer for a large target on few CPU threads.
+
+    A full prefill chunk of gemma4-31B takes two cores longer than the default timeout, so every
+    long prompt would be taken for a hang. The size of a chunk never changes the output.
+    """
+    options = plan.options
+    threads = sum(r.threads for r in ranks if r.device == "cpu" and r.rank in plan.placement.target)
+    if not threads:
+        return options.max_batch_tokens
+    affordable = options.step_timeout * threads * _THREAD_FLOPS / _flops_per_token(plan.target)
+    return max(1, min(options.max_batch_tokens, int(affordable)))
+
+
+def _flops_per_token(target: Checkpoint) -> float:
+    """A multiplication and an addition for each weight that a token meets."""
+    routed = next(filter(None, target.shape.experts), None)
+    chosen_share = routed.chosen / routed.count if routed else 1
+    return sum(
+        2 * math.prod(tensor.shape) * (chosen_share if ".experts." in name else 1)
+        for name, tensor in target.tensors.items()
+    )
