@@ -14,12 +14,13 @@ from pathlib import Path
 from typing import Any
 
 import typer
-from ray.scripts.scripts import cli as ray_cli
 
 import dist_specdec
 from dist_specdec.cli.console import say
 from dist_specdec.cli.main import app
 from dist_specdec.errors import ConfigError
+from dist_specdec.runtime.ray.preflight import check_job_server
+from dist_specdec.runtime.ray.private import run_command
 from dist_specdec.spec.options import load_options
 
 _COMMANDS = ("generate", "serve", "start", "status", "stop")
@@ -63,7 +64,8 @@ def _submit(command: str, /, **given: Any) -> None:
         flags = [f"--{key.replace('_', '-')}={value}" for key, value in overrides.items()]
         submit = ["job", "submit", "--address", server, "--working-dir", folder]
         try:
-            ray_cli.main([*submit, "--", *_ENTRYPOINT, *sys.argv[1:], *flags], prog_name="ray")
+            check_job_server(server)
+            run_command([*submit, "--", *_ENTRYPOINT, *sys.argv[1:], *flags])
         except ConnectionError as error:  # a refused token is one too
             raise ConfigError(f"cannot use Ray's job server at {server}: {error}") from None
 

@@ -19,17 +19,13 @@ RAY_AUTH_TOKEN=$(python -c 'import secrets; print(secrets.token_hex())')
 export RAY_AUTH_MODE=token RAY_AUTH_TOKEN RAY_USAGE_STATS_ENABLED=0
 
 # Runs one Ray node until SIGTERM, on free ports and with only what Slurm gave the job here.
-# Prints the cluster's address once the node is up. Two servers have no switch and are patched out:
-# the client server needs a fixed port, and the API server contacts Ray's statistics host and cloud
-# metadata hosts even with usage statistics off.
+# Prints the cluster's address once the node is up.
 ray_node() {
   scratch=$(mktemp -d "${RAY_TMPDIR:-/tmp}/job.XXXXXX") || exit
   # Ray has nothing to save, and its own shutdown can outlast the time that Slurm allows.
   trap 'trap "" TERM; kill -KILL -- -$! 2>/dev/null || true; wait 2>/dev/null; rm -rf "$scratch"' EXIT
   trap 'exit 0' TERM
-  setsid python -c 'from ray._private.node import Node; from ray.scripts.scripts import main
-Node.start_api_server = Node.start_ray_client_server = lambda *_, **__: None
-main()' start --block --temp-dir "$scratch" "$@" \
+  setsid python -m dist_specdec.runtime.ray.node --block --temp-dir "$scratch" "$@" \
     --num-cpus "$SLURM_CPUS_ON_NODE" --num-gpus "${SLURM_GPUS_ON_NODE:-0}" \
     --object-store-memory $((80 << 20)) --min-worker-port 0 --max-worker-port 0 \
     --dashboard-agent-listen-port 0 >"$scratch/log" 2>&1 &

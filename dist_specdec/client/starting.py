@@ -8,7 +8,7 @@ from typing import Any
 from dist_specdec.checkpoint.planning import make_plan
 from dist_specdec.client.engine import Engine
 from dist_specdec.driver.loop import DriverApi
-from dist_specdec.runtime.selection import open_driver, settle_runtime
+from dist_specdec.runtime.selection import check_host, open_driver, settle_runtime
 from dist_specdec.spec.options import Options, load_options
 from dist_specdec.spec.plan import Plan
 
@@ -22,7 +22,7 @@ def start(
     **options: Any,
 ) -> Engine:
     """Load an engine and return once it is ready. Options override the YAML file `config`."""
-    plan = plan_for(load_options(config, {"target": target, **options}))
+    plan = plan_to_run(load_options(config, {"target": target, **options}))
     with ExitStack() as stack:
         return Engine(launch([plan], stack), stack.pop_all())
 
@@ -37,6 +37,16 @@ def connect(name: str, address: str | None = None) -> Engine:
 
 def plan_for(options: Options, needs_tokenizer: bool = True) -> Plan:
     return make_plan(settle_runtime(options), needs_tokenizer)
+
+
+def plan_to_run(options: Options) -> Plan:
+    """The plan of an engine that is about to start here.
+
+    The host is checked first, since planning may download the weights.
+    """
+    settled = settle_runtime(options)
+    check_host(settled)
+    return make_plan(settled)
 
 
 def launch(plans: Sequence[Plan], stack: ExitStack, progress: Progress | None = None) -> DriverApi:

@@ -38,6 +38,18 @@ def settle_runtime(options: Options) -> Options:
     return options.model_copy(update={"runtime": runtime, "tp": tp})
 
 
+def check_host(options: Options) -> None:
+    """Refuse settled options that need a GPU or a cluster which is not there."""
+    if options.runtime == "ray":
+        from dist_specdec.runtime.ray.preflight import check_options
+
+        check_options(options)
+    elif options.device == "cuda":
+        from dist_specdec.rank.loading import choose_device
+
+        choose_device(options.device, int(os.environ.get("LOCAL_RANK", 0)))
+
+
 def open_driver(plans: Sequence[Plan], stack: ExitStack) -> DriverApi:
     """Closing `stack` stops everything. Importing late keeps torch and Ray where they belong."""
     name = _MODULES[str(plans[0].options.runtime)]

@@ -81,6 +81,15 @@ def test_a_job_server_that_is_not_there_is_reported_plainly(lab):
     assert job.err.startswith("error: cannot use Ray's job server at http://127.0.0.1:8265")
 
 
+@pytest.mark.parametrize(
+    ("address", "reason"),
+    [("10.77.0.9:6379", "nothing answers"), ("127.0.0.1:8265", "not a Ray head")],
+)
+def test_an_address_that_is_not_the_heads_is_one_line(lab, address, reason):
+    asked = lab.n1.run(*CLI, "status", "chat", "--address", address, code=2)
+    assert reason in asked.err and asked.err.count("\n") == 1
+
+
 def test_a_job_that_wants_too_much_fails_in_time_stating_wanted_and_available(lab, work):
     job = lab.n1.start(
         *[SCRIPT, "generate", "--config", work.config, "--prompt", "Hi"],
@@ -128,6 +137,9 @@ class TestNamedEngine:
             return "chat: ready" in asked.out and "1 restarts" in asked.out
 
         wait_for(recovered, "the restart")
+
+    def test_the_head_is_also_found_as_localhost(self, lab):
+        assert "chat: " in lab.n1.run(*CLI, "status", "chat", "--address", "localhost:6379").out
 
     def test_a_name_is_taken_once(self, lab, work):
         again = lab.n1.run(*CLI, "start", "chat", "--config", work.config, code=2)

@@ -2,6 +2,7 @@
 
 import logging
 import os
+import secrets
 import tempfile
 import threading
 from collections.abc import Callable, Iterator
@@ -13,23 +14,13 @@ from unittest import mock
 import ray
 
 from dist_specdec.errors import ConfigError
+from dist_specdec.folders import is_writable
+from dist_specdec.runtime.ray import private
+from dist_specdec.runtime.ray.preflight import cannot_join, check_cluster, cluster_address
 
 _QUIET: dict[str, Any] = {"logging_level": logging.ERROR, "log_to_driver": False}
-# Ray's switch for single-host use, which binds every service to loopback; and no usage report.
-_PRIVATE = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0", "RAY_USAGE_STATS_ENABLED": "0"}
-_IMPATIENT = {
-    # A frozen rank's replacement waits until Ray resorts to SIGKILL, and ranks save nothing.
-    "RAY_kill_worker_timeout_milliseconds": "1000",
-    # Told of one CPU, Ray would start the ranks one after another.
-    "RAY_worker_maximum_startup_concurrency": str(os.cpu_count() or 1),
-}
-# Ranks wait for one another, so whatever takes a core from one of them stalls them all.
-_IDLE = {
-    "RAY_worker_niceness": "0",  # by default, any other process comes before a rank
-    "RAY_enable_metrics_collection": "0",
-    "RAY_raylet_report_resources_period_milliseconds": "1000",
-    "REPORTER_UPDATE_INTERVAL_MS": "600000",
-}
+_SOCKET_PATH_BYTES = 107  # the most that Linux allows
+_SHORT_FOLDERS = ("/tmp", "/var/tmp", "/dev/shm")
 
 
 class _Connection:
@@ -46,11 +37,11 @@ class _Connection:
         """Yields whether the cluster is embedded. A connection that the caller made stays open."""
         with self._lock:
             if not ray.is_initialized():
-                self._address, self._ours = address or os.environ.get("RAY_ADDRESS"), True
-                # Ray would print each worker's death among the results on stdout.
-                with mock.patch("ray._private.worker.listen_error_messages"):
+                private.check()
+                self._address, self._ours = cluster_address(address), True
+                with private.quiet_client():
                     _join(self._address) if self._address else _on_lasting_thread(_embed)
-            elif self._ours and address not in (None, self._address):
+            elif self._ours and address and cluster_address(address) != self._address:
                 raise ConfigError(f"this process already uses another Ray cluster than {address}")
             self._users += 1
         try:
@@ -68,14 +59,7 @@ connection = _Connection()
 
 def scratch_folder() -> tempfile.TemporaryDirectory[str]:
     """Inside the folder of this run of Ray, where even a killed engine leaves no litter."""
-    node: Any = ray._private.worker._global_node
-    return tempfile.TemporaryDirectory(dir=node.get_session_dir_path())
-
-
-def die_with_parent() -> None:
-    """Ray's workers watch for their parent's end themselves, which a frozen one cannot."""
-    if ray._private.utils.detect_fate_sharing_support_linux():
-        ray._private.utils.set_kill_on_parent_death_linux()
+    return tempfile.TemporaryDirectory(dir=private.session_folder())
 
 
 def _on_lasting_thread(action: Callable[[], object]) -> None:
@@ -98,21 +82,41 @@ def _on_lasting_thread(action: Callable[[], object]) -> None:
 
 
 def _embed() -> None:
-    with (
-        mock.patch.dict(os.environ, _PRIVATE | _IMPATIENT | _IDLE),
-        mock.patch("ray._private.ray_constants.ENABLE_RAY_CLUSTER", False),
-        # The API server asks cloud metadata hosts where it runs, and has no switch to stop that.
-        mock.patch("ray._private.node.Node.start_api_server"),
-        mock.patch("ray._private.node.Node.start_log_monitor"),  # it would poll for no reader
-    ):
+    _provide_token()
+    with private.loopback_cluster(), mock.patch.dict(os.environ, RAY_TMPDIR=_temporary_folder()):
         # Ray starts an idle worker for each CPU it is told of, and these ranks reserve none.
         ray.init(
             "local", num_cpus=1, include_dashboard=False, object_store_memory=80 << 20, **_QUIET
         )
 
 
+def _provide_token() -> None:
+    """Make up a token where Ray could neither read its own from `~/.ray` nor store one there.
+
+    It stays in the environment, since Ray keeps a process's first token for all later clusters.
+    """
+    stored = os.path.expanduser("~/.ray/auth_token")
+    named = os.environ.get("RAY_AUTH_TOKEN") or os.environ.get("RAY_AUTH_TOKEN_PATH")
+    if not (named or os.access(stored, os.R_OK) or is_writable(os.path.dirname(stored))):
+        os.environ["RAY_AUTH_TOKEN"] = secrets.token_hex()
+
+
+def _temporary_folder() -> str:
+    """The first choice for RAY_TMPDIR that is writable, and short enough to hold Ray's sockets."""
+    choices = [os.environ.get("RAY_TMPDIR"), os.environ.get("TMPDIR"), *_SHORT_FOLDERS]
+    for folder in map(os.path.abspath, filter(None, choices)):
+        socket = os.fsencode(os.path.join(folder, private.LONGEST_SOCKET))
+        if len(socket) <= _SOCKET_PATH_BYTES and is_writable(os.path.join(folder, "ray")):
+            return folder
+    longest = _SOCKET_PATH_BYTES - len(private.LONGEST_SOCKET) - 1
+    raise ConfigError(
+        f"Ray needs a writable folder with a path of at most {longest} bytes; set RAY_TMPDIR to one"
+    )
+
+
 def _join(address: str) -> None:
+    check_cluster(address)
     try:
         ray.init(address, **_QUIET)
     except (ConnectionError, ValueError, ray.exceptions.RayError) as error:
-        raise ConfigError(f"cannot join the Ray cluster at {address}: {error}") from None
+        raise cannot_join(address, error) from None

@@ -29,7 +29,7 @@ def open_driver(plans: Sequence[Plan], stack: ExitStack) -> DriverApi:
 
 def open_detached(plans: Sequence[Plan], name: str, stack: ExitStack, undo: ExitStack) -> DriverApi:
     """An engine that outlives `stack` and this process. Closing `undo` stops it."""
-    stack.enter_context(connection.use(plans[0].options.address or "auto"))
+    stack.enter_context(connection.use(plans[0].options.address))
     try:
         actor = _create(plans, None, name=name, namespace=_NAMESPACE, lifetime="detached")
     except ray.exceptions.ActorAlreadyExistsError:

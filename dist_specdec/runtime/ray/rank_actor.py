@@ -8,7 +8,7 @@ import ray
 
 from dist_specdec.runtime.host import use_interface_of
 from dist_specdec.runtime.link import LOOPBACK, Endpoint, Listener, forward_warnings
-from dist_specdec.runtime.ray.cluster import die_with_parent
+from dist_specdec.runtime.ray.private import die_with_parent
 from dist_specdec.spec.plan import Plan
 
 if TYPE_CHECKING:
