@@ -12,6 +12,8 @@ from dist_specdec.errors import (
 )
 from dist_specdec.results import Delta, DraftRequest, Result, Translation
 
+__version__ = "0.2.0"  # also in pyproject.toml; a Ray job gets the package without its metadata
+
 __all__ = [
     "CheckpointError",
     "ConfigError",
@@ -24,6 +26,7 @@ __all__ = [
     "RequestError",
     "Result",
     "Translation",
+    "__version__",
     "connect",
     "start",
 ]

@@ -5,8 +5,10 @@ import json
 import os
 import platform
 import socket
+from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import asdict
+from functools import partial
 from pathlib import Path
 from typing import Annotated
 
@@ -18,7 +20,7 @@ from dist_specdec.bench.sweep import PLAIN, Arm, spread, sweep
 from dist_specdec.cli.console import progress_bar, say
 from dist_specdec.cli.flags import Config, Json, Values, flags_of
 from dist_specdec.client.prompts_file import read_prompts
-from dist_specdec.client.starting import launch, plan_for
+from dist_specdec.client.starting import launch, plan_to_run
 from dist_specdec.driver.prompts import PromptEncoder
 from dist_specdec.errors import ConfigError, RequestError
 from dist_specdec.results import RankInfo
@@ -55,7 +57,7 @@ def bench(
     drafters = _drafters(options, draft)
     memory = options.kv_cache_memory
     share = {"kv_cache_memory": memory and ByteSize(memory // len(drafters))}
-    plans = [plan_for(options.model_copy(update=each | share)) for each in drafters.values()]
+    plans = [plan_to_run(options.model_copy(update=each | share)) for each in drafters.values()]
     encoder = PromptEncoder(min(plans, key=lambda plan: plan.max_seq_len))
     for entry in entries:
         try:
@@ -86,14 +88,22 @@ def bench(
         "trials": report.raw_trials(trials),
     }
     text = json.dumps(document, indent=1, default=str)
-    if as_json:
-        print(text)
-    else:
-        display.print_tables(rows, ceiling)
-    if output:
-        output.write_text(text + "\n")
-    if plot:
-        display.plot(rows, plot)
+    with ExitStack() as destinations:  # each gets the results, whichever of the others fails
+        if plot:
+            destinations.callback(_save, plot, partial(display.plot, rows))
+        if output:
+            destinations.callback(_save, output, lambda path: path.write_text(text + "\n"))
+        if as_json:
+            print(text)
+        else:
+            display.print_tables(rows, ceiling)
+
+
+def _save(path: Path, write: Callable[[Path], object]) -> None:
+    try:
+        write(path)
+    except OSError as error:
+        raise ConfigError(f"cannot write {path}: {error.strerror}") from None
 
 
 def _drafters(options: Options, drafts: list[str] | None) -> dict[str, Values]:

@@ -20,7 +20,7 @@ from dist_specdec.bench.sweep import spread
 from dist_specdec.cli.console import progress_bar
 from dist_specdec.cli.flags import Config, Json, Values, flags_of
 from dist_specdec.client.prompts_file import read_prompts
-from dist_specdec.client.starting import launch, plan_for
+from dist_specdec.client.starting import launch, plan_to_run
 from dist_specdec.driver.prompts import PromptEncoder
 from dist_specdec.errors import ConfigError, RequestError
 from dist_specdec.spec.options import Options, load_options
@@ -92,7 +92,7 @@ def _plans(options: Options) -> list[Plan]:
         k: v for k, v in options.draft_option.items() if not (options.boost and k == "min_match")
     }
     options = options.model_copy(update={"boost": False, "draft_option": own})
-    draft = plan_for(options).draft
+    draft = plan_to_run(options).draft
     assert draft
     if draft.checkpoint.shape.encoder:
         raise ConfigError("check is not implemented for encoder-decoder models; use bench")
@@ -102,7 +102,7 @@ def _plans(options: Options) -> list[Plan]:
     logging.disable(logging.INFO)  # how it was read has been said, and the rewirings would confuse
     try:
         return [
-            plan_for(options.model_copy(update={"draft_option": own | each} | share))
+            plan_to_run(options.model_copy(update={"draft_option": own | each} | share))
             for each in changes
         ]
     finally:

@@ -1,18 +1,72 @@
-"""Progress and messages, all on standard error."""
+"""The standard streams: progress and messages on stderr, and a stdout that may fill up."""
 
+import io
+import logging
+import os
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, redirect_stdout
+from typing import Any, TextIO, cast
 
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeElapsedColumn
 
+from dist_specdec.errors import ConfigError
 from dist_specdec.runtime.selection import torchrun_rank
 
 
 def say(message: str) -> None:
-    """Text as it is: a user's brackets are never markup."""
-    print(message, file=sys.stderr, flush=True)
+    """Print a message as it is: a user's brackets are never markup. A full log stops no work."""
+    try:
+        print(message, file=sys.stderr, flush=True)
+    except OSError:
+        _discard(sys.stderr)
+
+
+class LogHandler(logging.Handler):
+    """Shows log records through `say`, so that they appear above a progress bar."""
+
+    def emit(self, record: logging.LogRecord) -> None:
+        say(self.format(record))
+
+
+class _Stdout:
+    """Standard output that is flushed at every write, where a failure becomes a `ConfigError`."""
+
+    def __init__(self, stream: TextIO) -> None:
+        self._stream = stream
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._stream, name)
+
+    def write(self, text: str) -> int:
+        try:
+            written = self._stream.write(text)
+            self._stream.flush()
+        except OSError as error:
+            _discard(self._stream)
+            if isinstance(error, BrokenPipeError):  # as after `| head`; typer then exits quietly
+                raise
+            raise ConfigError(f"cannot write to standard output: {error.strerror}") from None
+        return written
+
+
+@contextmanager
+def guarded_stdout() -> Iterator[None]:
+    """A context in which printing a result either works or raises an error that says why."""
+    if sys.stdout is None:  # closed by the caller, who then wants none
+        yield
+        return
+    if isinstance(sys.stdout, io.TextIOWrapper):  # its encoding may lack a generated character
+        sys.stdout.reconfigure(errors="backslashreplace")
+    with redirect_stdout(cast(TextIO, _Stdout(sys.stdout))):
+        yield
+
+
+def _discard(stream: TextIO) -> None:
+    """Send a failed stream to the null device, or Python would try it again as it exits."""
+    with open(os.devnull, "wb") as null:
+        os.dup2(null.fileno(), stream.fileno())
 
 
 @contextmanager

@@ -11,8 +11,10 @@ import typer
 import yaml
 from pydantic import BaseModel
 from pydantic.fields import FieldInfo
+from typer.core import TyperCommand
 
 from dist_specdec.errors import ConfigError
+from dist_specdec.spec import vllm_names
 
 Command = Callable[..., None]
 Values = dict[str, Any]
@@ -26,6 +28,26 @@ _SPELLINGS = {
     "trace": ["--trace"],
     "ignore_eos": ["--ignore-eos"],
 }
+
+
+class HintingCommand(TyperCommand):
+    """A command that answers vLLM's flags, and its `serve MODEL`, with the names used here."""
+
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        words = list(args)  # the parser uses `args` up
+        flags = {flag for parameter in self.params for flag in parameter.opts}
+        takes_argument = any(not flag.startswith("-") for flag in flags)
+        if words and not words[0].startswith("-") and "--target" in flags and not takes_argument:
+            raise ConfigError(f"unexpected argument {words[0]!r}; a model is given as --target")
+        try:
+            return super().parse_args(ctx, args)
+        except Exception as error:  # typer's releases differ in where NoSuchOption is defined
+            flag = getattr(error, "option_name", "")
+            if flag == "-t" and "-tp" in words:  # read as two short flags
+                flag = "--tensor-parallel-size"
+            if flag not in flags and (advice := vllm_names.advice(flag)):
+                raise ConfigError(f"unknown option {flag}; {advice}") from None
+            raise
 
 
 def flags_of(

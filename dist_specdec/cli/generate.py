@@ -17,7 +17,7 @@ from dist_specdec.cli.flags import Config, Json, Values, flags_of
 from dist_specdec.cli.output_file import OutputFile, fingerprints
 from dist_specdec.client.batch import as_finished
 from dist_specdec.client.prompts_file import Entry, read_prompts
-from dist_specdec.client.starting import launch, plan_for
+from dist_specdec.client.starting import launch, plan_to_run
 from dist_specdec.client.streams import Stream
 from dist_specdec.driver.loop import DriverApi
 from dist_specdec.driver.prompts import PromptEncoder
@@ -52,13 +52,13 @@ def generate(
         raise ConfigError("give either --prompt TEXT or --prompts FILE")
     with ExitStack() as stack:
         if torchrun_rank():  # this process only serves, and exits inside
-            launch([plan_for(options)], stack)
+            launch([plan_to_run(options)], stack)
         entries = (
             read_prompts(prompts, params)
             if prompts
             else [Entry(1, make_request(prompt or "", params))]
         )
-        plan = plan_for(options)
+        plan = plan_to_run(options)
         if not prompts:
             PromptEncoder(plan).encode(entries[0].request)  # refuse it before loading anything
         file, todo = None, dict(enumerate(entries))

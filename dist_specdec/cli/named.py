@@ -9,9 +9,10 @@ import typer
 
 from dist_specdec.cli.console import progress_bar, say
 from dist_specdec.cli.flags import Config, Json, Values, flags_of
-from dist_specdec.client.starting import await_ready, connect, plan_for
+from dist_specdec.client.starting import await_ready, connect, plan_to_run
 from dist_specdec.errors import ConfigError
 from dist_specdec.results import Status
+from dist_specdec.runtime.selection import settle_runtime
 from dist_specdec.spec.options import Options, load_options
 
 Name = Annotated[str, typer.Argument(help="The engine's name.")]
@@ -25,9 +26,10 @@ def start(name: Name, engine: Values, config: Config = None) -> None:
     """Load an engine on a Ray cluster and leave it running under a name."""
     from dist_specdec.runtime.ray.launch import open_detached
 
-    plan = plan_for(load_options(config, engine))
-    if plan.options.runtime != "ray" or not name:
+    options = load_options(config, engine)
+    if settle_runtime(options).runtime != "ray" or not name:
         raise ConfigError("an engine that stays up needs a name and the ray runtime")
+    plan = plan_to_run(options.model_copy(update={"address": options.address or "auto"}))
     with ExitStack() as stack, ExitStack() as undo, progress_bar("Loading") as progress:
         await_ready(open_detached([plan], name, stack, undo), progress)
         undo.pop_all()

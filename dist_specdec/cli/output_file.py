@@ -3,8 +3,10 @@
 import contextlib
 import fcntl
 import hashlib
+import io
 import json
 import os
+import re
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any, BinaryIO
@@ -26,7 +28,7 @@ def fingerprints(plan: Plan, requests: Iterable[Request]) -> list[str]:
     model = hashlib.sha256(plan.dtype.encode())
     if plan.options.kv_cache_dtype != "auto":
         model.update(plan.options.kv_cache_dtype.encode())
-    tensors = plan.target.tensors.values()
+    tensors = [*plan.target.tensors.values(), *filter(None, [plan.target.tied_copy])]
     if plan.options.load_format == "random":
         model.update(repr([plan.target.shape, [(t.dtype, t.nbytes) for t in tensors]]).encode())
     for path in sorted({tensor.file for tensor in tensors if tensor.file}):
@@ -52,10 +54,7 @@ class OutputFile:
         try:
             self._file = self._open(path)
             self._file.seek(0)
-            content = self._file.read()
-            kept = b"".join(self._keep(content))
-            if kept != content:
-                self._rewrite(kept)
+            self._tidy(self._file.read())
         except OSError as error:
             raise ConfigError(f"cannot write {path}: {error.strerror}") from None
 
@@ -64,20 +63,42 @@ class OutputFile:
         try:
             _write(self._file, json.dumps(header | record).encode() + b"\n")
         except OSError as error:
-            raise ConfigError(f"cannot write {self._path}: {error.strerror}") from None
+            raise ConfigError(
+                f"cannot write {self._path}: {error.strerror}; the same command resumes it"
+            ) from None
 
     def close(self) -> None:
         with contextlib.suppress(OSError):  # `append` has reported it
             self._file.close()
 
-    def _keep(self, content: bytes) -> list[bytes]:
-        lines, kept = content.split(b"\n"), []
+    def _tidy(self, content: bytes) -> None:
+        """Leave only the finished results in the file. That needs no free space."""
+        lines = io.BytesIO(content).readlines()
+        stale = self._sort_out(lines)
+        self._remove_staged_copies()
+        while len(lines) - 1 in stale:
+            lines.pop()
+            stale.remove(len(lines))
+        if (size := sum(map(len, lines))) < len(content):
+            self._file.truncate(size)
+        if stale:
+            try:
+                self._replace(b"".join(line for at, line in enumerate(lines) if at not in stale))
+            except OSError:  # no room for a copy, or no right to make one in that folder
+                self._blank(lines, stale)
+        if lines and not lines[-1].endswith(b"\n"):
+            _write(self._file, b"\n")
+
+    def _sort_out(self, lines: list[bytes]) -> set[int]:
+        """Fill `finished`. Returns the places of blank, torn, failed and repeated lines."""
+        stale = set(range(len(lines)))
         for number, line in enumerate(lines, 1):
             try:
                 record = json.loads(line)
                 version, index, request = record["format"], record["index"], record["request"]
             except (ValueError, KeyError, TypeError):
-                torn = number == len(lines) and _OPENING.startswith(line[: len(_OPENING)])
+                opening = line.lstrip(b" ")[: len(_OPENING)]
+                torn = not line.endswith(b"\n") and _OPENING.startswith(opening)
                 if torn or not line.strip():
                     continue
                 raise self._refusal(number, "is not a result") from None
@@ -91,18 +112,41 @@ class OutputFile:
                 )
             if not record.get("error") and index not in self.finished:
                 self.finished.add(index)
-                kept.append(line + b"\n")
-        return kept
+                stale.remove(number - 1)
+        return stale
 
-    def _rewrite(self, content: bytes) -> None:
-        """In one step, so that a kill at this moment loses nothing."""
+    def _replace(self, content: bytes) -> None:
+        """Swap the file for a copy with this content, in one step, so that a kill loses nothing."""
         path = self._path.resolve()
         staged = path.with_name(f"{path.name}.{os.getpid()}.partial")
-        old, self._file = self._file, self._open(staged)
-        with old:
-            os.fchmod(self._file.fileno(), os.fstat(old.fileno()).st_mode)
-            _write(self._file, content)
+        copy = self._open(staged)
+        try:
+            os.fchmod(copy.fileno(), os.fstat(self._file.fileno()).st_mode)
+            _write(copy, content)
             staged.replace(path)
+            copy, self._file = self._file, copy
+        finally:
+            staged.unlink(missing_ok=True)
+            with contextlib.suppress(OSError):  # closing repeats a failed write
+                copy.close()
+
+    def _blank(self, lines: list[bytes], stale: set[int]) -> None:
+        """Overwrite stale lines with spaces, which JSON allows before the next result."""
+        with self._path.open("r+b") as file:
+            for at, line in enumerate(lines):
+                if at in stale:
+                    _write(file, b" " * len(line))
+                else:
+                    file.seek(len(line), os.SEEK_CUR)
+
+    def _remove_staged_copies(self) -> None:
+        """Those of runs that were killed in `_replace`. They hold nothing that the file lacks."""
+        path = self._path.resolve()
+        staged = re.compile(re.escape(path.name) + r"\.\d+\.partial")
+        with contextlib.suppress(OSError):
+            for each in path.parent.iterdir():
+                if staged.fullmatch(each.name):
+                    each.unlink()
 
     def _open(self, path: Path) -> BinaryIO:
         if path.exists() and not path.is_file():

@@ -1,8 +1,8 @@
 """`dist-specdec plan`."""
 
 import json
+import os
 from dataclasses import asdict
-from pathlib import Path
 from typing import Annotated
 
 import typer
@@ -48,7 +48,7 @@ def plan(
 
 def _at_hand(source: str) -> bool:
     """Then its header can be read for free. Shards may be on their way, so they do not count."""
-    return Path(source, "model.safetensors").expanduser().is_file()
+    return os.path.isfile(os.path.expanduser(f"{source}/model.safetensors"))
 
 
 def _caveat(laid: Plan) -> str | None:

@@ -12,7 +12,7 @@ import typer
 
 from dist_specdec.cli.console import progress_bar, say
 from dist_specdec.cli.flags import Config, Values, flags_of
-from dist_specdec.client.starting import launch, plan_for
+from dist_specdec.client.starting import launch, plan_to_run
 from dist_specdec.driver.loop import DriverApi
 from dist_specdec.errors import ConfigError
 from dist_specdec.runtime.selection import open_driver, torchrun_rank
@@ -41,7 +41,7 @@ def serve(
     with ExitStack() as stack:
         if torchrun_rank():  # this process only computes, and exits inside
             _on_signals(_stay_for_the_drain())
-            launch([plan_for(load_options(config, engine))], stack)
+            launch([plan_to_run(load_options(config, engine))], stack)
         from dist_specdec.server.lifecycle import Server, base_url, listen
 
         options, key = validate(ServerOptions, http, ConfigError, "option"), read_api_key()
@@ -68,7 +68,7 @@ def _check_attach(engine: Values, config: Path | None) -> None:
 
 def _open(engine: Values, config: Path | None, name: str | None, stack: ExitStack) -> DriverApi:
     if name is None:
-        return open_driver([plan_for(load_options(config, engine))], stack)
+        return open_driver([plan_to_run(load_options(config, engine))], stack)
     from dist_specdec.runtime.ray.launch import attach
 
     return attach(name, engine.get("address"), stack)

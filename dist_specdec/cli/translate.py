@@ -14,7 +14,7 @@ import typer
 from dist_specdec.cli.console import progress_bar, say
 from dist_specdec.cli.flags import Config, Json, Values, flags_of
 from dist_specdec.client.live import LiveSession, check_live
-from dist_specdec.client.starting import launch, plan_for
+from dist_specdec.client.starting import launch, plan_to_run
 from dist_specdec.driver.prompts import PromptEncoder
 from dist_specdec.errors import RequestError
 from dist_specdec.results import Translation
@@ -37,7 +37,7 @@ def translate(
     config: Config = None,
 ) -> None:
     """Translate standard input live. A line is the sentence so far; a blank line ends it."""
-    plan = plan_for(load_options(config, engine))
+    plan = plan_to_run(load_options(config, engine))
     check_live(plan)
     with ExitStack() as stack:
         if torchrun_rank():  # this process only serves, and exits inside

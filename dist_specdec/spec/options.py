@@ -6,13 +6,15 @@ from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
 import yaml
-from pydantic import BeforeValidator, ByteSize, Field, model_validator
+from pydantic import BeforeValidator, ByteSize, Field, field_validator, model_validator
 
 from dist_specdec.errors import ConfigError
+from dist_specdec.spec import vllm_names
 from dist_specdec.spec.textfile import read_text
 from dist_specdec.spec.validation import Settings, validate
 
 MAX_CHAIN = 16
+_SHORT_TYPES = {"bf16": "bfloat16", "fp32": "float32", "fp8": "float8", "fp8_e4m3": "float8"}
 
 
 def _chain(value: Any) -> int | str:
@@ -54,7 +56,7 @@ class Options(Settings):
     address: str | None = Field(None, description="A Ray cluster to use; embedded by default.")
     device: Literal["auto", "cpu", "cuda"] = Field("auto", description="auto, cpu or cuda.")
     dtype: Literal["auto", "bfloat16", "float32"] = Field(
-        "auto", description="auto, bfloat16 or float32."
+        "auto", description="auto, bfloat16 (bf16) or float32 (fp32)."
     )
     threads: int | None = Field(None, ge=1, description="CPU threads per rank.")
     kernels: Literal["auto", "native", "triton", "torch"] = Field(
@@ -72,7 +74,7 @@ class Options(Settings):
         None, description="KV per rank, such as 8GiB; by default what a GPU has free, else 2GiB."
     )
     kv_cache_dtype: Literal["auto", "float8"] = Field(
-        "auto", description="auto (the engine's dtype), or float8, which changes the output."
+        "auto", description="auto (the engine's dtype), or float8 (fp8), which changes the output."
     )
     prefix_cache: bool = Field(True, description="Reuse the KV of earlier prompts.")
     max_batch: int = Field(32, ge=1, le=4096, description="Sequences that run at once.")
@@ -94,6 +96,11 @@ class Options(Settings):
             return 1
         drafted = self.method == "mtp" or (self.draft and self.method != "none")
         return (self.draft_tp or self.tp) if drafted else 0
+
+    @field_validator("dtype", "kv_cache_dtype", mode="before")
+    @classmethod
+    def _spell_out_type(cls, value: Any) -> Any:
+        return _SHORT_TYPES.get(value, value) if isinstance(value, str) else value
 
     @model_validator(mode="after")
     def _check_together(self) -> Self:
@@ -119,7 +126,9 @@ class Options(Settings):
 def load_options(config: str | os.PathLike[str] | None, overrides: Mapping[str, Any]) -> Options:
     """Options from a YAML file, if any, with `overrides` on top."""
     stored = _read_yaml(Path(config)) if config else {}
-    return validate(Options, _spell(stored) | _spell(overrides), ConfigError, "option")
+    values = _spell(stored) | _spell(overrides)
+    vllm_names.refuse(values)
+    return validate(Options, values, ConfigError, "option")
 
 
 def _spell(values: Mapping[str, Any]) -> dict[str, Any]:

@@ -65,3 +65,10 @@ def test_chains_beyond_a_drafters_block_are_one_arm_under_the_length_that_ran(cl
 def test_a_mistake_is_found_before_the_measuring(cli, prompts, arguments, message):
     run = cli("bench", "--prompts", prompts, *arguments)
     assert run.code == 2 and message in run.err and "Loading" not in run.err
+
+
+def test_a_report_that_cannot_be_stored_is_still_printed_and_drawn(cli, prompts, tmp_path):
+    sweep = ["--prompts", prompts, "--chain", 3, "--max-tokens", 4, "--plot", tmp_path / "a.png"]
+    run = cli("bench", *sweep, "--output", "/dev/full", "--json")
+    assert run.code == 2 and run.err.endswith("cannot write /dev/full: No space left on device\n")
+    assert json.loads(run.out)["rows"] and (tmp_path / "a.png").stat().st_size
