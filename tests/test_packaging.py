@@ -1,36 +1,56 @@
-import json
-import os
-import subprocess
-import sys
+"""What the package promises about itself. .ci/newcomer.py installs and runs the wheel."""
+
+import re
+import tomllib
 
 import pytest
+import ray
+from packaging.requirements import Requirement
 
-from tests.support import GEMMA, GEMMA_HEAD, ROOT, expected_cases
+import dist_specdec
+from dist_specdec.runtime.ray import private
+from tests.support import GEMMA, ROOT
+
+PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+EXTRAS = PROJECT["optional-dependencies"]
+RUNTIME = [Requirement(each) for each in PROJECT["dependencies"] + EXTRAS["serve"] + EXTRAS["plot"]]
 
 
-@pytest.mark.cluster
-def test_a_wheel_runs_the_main_job_outside_the_checkout(tmp_path):
-    site = tmp_path / "site"
-    install = [
-        "pip",
-        "install",
-        "--no-deps",
-        "--no-build-isolation",
-        "--no-index",
-        "--target",
-        site,
-    ]
-    subprocess.run([sys.executable, "-m", *install, ROOT], check=True)
-    case = expected_cases(GEMMA_HEAD)[1]
-    engine = ["--target", GEMMA, "--draft", GEMMA_HEAD, "--tp", "2", "--dtype", "float32"]
-    request = ["--prompt", case["prompt"], "--max-tokens", str(case["max_tokens"]), "--json"]
+def test_the_version_is_the_wheels():
+    assert dist_specdec.__version__ == PROJECT["version"]
 
-    def python(*arguments):
-        environment = os.environ | {"PYTHONPATH": str(site)}
-        return subprocess.check_output([sys.executable, *arguments], cwd=tmp_path, env=environment)
 
-    assert python("-c", "import dist_specdec; print(dist_specdec.__file__)").startswith(bytes(site))
-    answer = python("-m", "dist_specdec", "generate", *engine, *request)
-    assert json.loads(answer)["token_ids"] == case["token_ids"]
-    native = "dist_specdec/kernels/native"
-    assert {f.name for f in (ROOT / native).glob("*.[ch]")} <= set(os.listdir(site / native))
+def test_the_public_names_are_these_and_are_documented():
+    errors = ["CheckpointError", "ConfigError", "EngineError", "QueueFullError", "RequestError"]
+    types = ["Delta", "DraftRequest", "Engine", "Error", "Result", "Translation"]
+    assert set(dist_specdec.__all__) == {*errors, *types, "__version__", "connect", "start"}
+    page = (ROOT / "docs" / "python.md").read_text()
+    assert [name for name in dist_specdec.__all__ if not re.search(rf"[`.]{name}\b", page)] == []
+
+
+@pytest.mark.parametrize("requirement", RUNTIME, ids=lambda requirement: requirement.name)
+def test_every_runtime_dependency_has_a_floor_and_a_ceiling(requirement):
+    assert {bound.operator for bound in requirement.specifier} == {">=", "<"}
+
+
+def test_rays_range_is_the_release_whose_private_names_are_known():
+    (allowed,) = (each.specifier for each in RUNTIME if each.name == "ray")
+    major, minor = map(int, private.TESTED_RELEASE.split("."))
+    assert [f"{major}.{minor + step}.0" in allowed for step in (-1, 0, 1)] == [False, True, False]
+
+
+def test_rays_private_names_stand_in_one_module():
+    sources = [*ROOT.glob("dist_specdec/**/*.py"), *ROOT.glob("launch/*"), *ROOT.glob("slurm/*")]
+    name = re.compile(r"\bray\.(?:_[a-z]|scripts)[\w.]*")
+    found = {path.name: name.findall(path.read_text()) for path in sources if path.is_file()}
+    assert [file for file, names in found.items() if names] == ["private.py"]
+    assert set(found["private.py"]) - set(private.NAMES) == {"ray.scripts.scripts.cli"}
+
+
+@pytest.mark.parametrize("name", private.NAMES)
+def test_a_ray_that_lacks_a_private_name_is_refused_with_the_tested_release(name, monkeypatch):
+    private.check()
+    monkeypatch.delattr(name)
+    monkeypatch.setattr(ray, "init", lambda *_, **__: pytest.fail("Ray was started"))
+    with pytest.raises(dist_specdec.ConfigError, match=f"has no {name}.*tested with Ray 2.61"):
+        dist_specdec.start(GEMMA)
