@@ -4,7 +4,7 @@ import pytest
 
 import dist_specdec
 from dist_specdec.checkpoint.files import Folder
-from tests.support import GEMMA, GEMMA_HEAD, SMOL, skip_unless
+from tests.support import GEMMA, GEMMA_HEAD, SMOL, native_library, skip_unless
 
 os.environ.pop("RAY_ADDRESS", None)  # never run on a cluster that the developer happens to use
 
@@ -22,6 +22,13 @@ def pytest_collection_modifyitems(items):
     """The files with cluster tests are the long ones. They go first, so workers end together."""
     long = {item.path for item in items if item.get_closest_marker("cluster")}
     items.sort(key=lambda item: item.path not in long)
+
+
+def pytest_runtest_setup(item):
+    """Without a C compiler, tests that are marked `native` or ask for those kernels are skipped."""
+    kernels = item.callspec.params.get("kernels") if hasattr(item, "callspec") else None
+    if kernels == "native" or item.get_closest_marker("native"):
+        native_library()
 
 
 @pytest.fixture(scope="session")

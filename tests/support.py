@@ -6,6 +6,8 @@ from pathlib import Path
 
 import pytest
 
+from dist_specdec.kernels.native.build import Unavailable, load_library
+
 ROOT = Path(__file__).parents[1]
 CHECKPOINTS = ROOT / "tests" / "checkpoints"
 GEMMA = CHECKPOINTS / "gemma4-tiny"
@@ -22,3 +24,11 @@ def skip_unless(available, reason):
     """Skip for want of a program or a model, except in CI, where nothing may be skipped."""
     if not available:
         (pytest.fail if os.environ.get("DIST_SPECDEC_NO_SKIPS") else pytest.skip)(reason)
+
+
+def native_library(*machine):
+    """The native kernels' library, or a skip where it cannot be built."""
+    try:
+        return load_library(*machine)
+    except Unavailable as reason:
+        skip_unless(False, str(reason))

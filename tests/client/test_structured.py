@@ -57,6 +57,7 @@ def random_requests(count):
     ]
 
 
+@pytest.mark.native
 def test_200_constrained_outputs_equal_plain_decoding_and_validate():
     requests = random_requests(200)
     with local(GEMMA, draft=GEMMA_HEAD, dtype="bfloat16", chain=4) as engine:

@@ -8,6 +8,7 @@ from tests.support import GEMMA, GEMMA_HEAD, expected_cases
 
 
 @pytest.mark.parametrize("draft", [GEMMA, GEMMA_HEAD], ids=["model", "eagle3"])
+@pytest.mark.native
 def test_an_8_bit_draft_proposes_nearly_what_the_unquantized_one_does(draft):
     prompts, runs = [case["prompt_ids"] for case in expected_cases(GEMMA_HEAD)], []
     prompts += [prompt[:-2] for prompt in prompts]  # only rounds that stay in step can be compared

@@ -70,6 +70,7 @@ def test_auto_returns_when_a_drafter_that_was_slow_speeds_up(drafter):
 
 
 @pytest.mark.parametrize("draft", [GEMMA, GEMMA_HEAD], ids=["model", "eagle3"])
+@pytest.mark.native
 def test_a_drafter_that_rested_proposes_what_an_uninterrupted_one_does(draft, monkeypatch):
     """Rests of 5 and 150 rounds: within the lag that may wait, and through two flushes."""
     script = iter([2] * 5 + [0] * 5 + [2] * 5 + [0] * 150 + [2] * 300)

@@ -44,6 +44,7 @@ def test_at_its_real_size_the_check_tells_rounding_from_a_window_that_is_one_sho
     [(lambda y: y.roll(1, 1), ["reference"]), (lambda y: y + 1e-3 * len(y), ["graphs", "specul"])],
     ids=["wrong", "not row-invariant"],
 )
+@pytest.mark.native
 def test_the_engine_checks_catch_a_faulty_kernel(fault, failures, monkeypatch, capsys):
     gated = NativeKernels.gated
     monkeypatch.setattr(NativeKernels, "gated", lambda *arguments: fault(gated(*arguments)))

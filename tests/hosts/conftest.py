@@ -3,17 +3,13 @@ from types import SimpleNamespace
 
 import pytest
 
-from dist_specdec.kernels.native.build import Unavailable, load_library
-from tests.support import skip_unless
+from tests.support import native_library
 
 
 @pytest.fixture
 def compiler(tmp_path):
     """A `CC` that hands out this machine's built kernels at once, and counts its runs."""
-    try:
-        built = load_library()._name
-    except Unavailable as reason:
-        skip_unless(False, str(reason))
+    built = native_library()._name
     script, runs = tmp_path / "cc", tmp_path / "runs"
     runs.touch()
     script.write_text(

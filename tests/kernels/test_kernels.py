@@ -9,13 +9,12 @@ from scipy import stats
 
 from dist_specdec.kernels.interface import Batch, Heads, PagedKv, key_ids
 from dist_specdec.kernels.native.backend import NativeKernels
-from dist_specdec.kernels.native.build import Unavailable, load_library
 from dist_specdec.kernels.native.packing import Format
 from dist_specdec.kernels.torch_backend import TorchKernels
 from dist_specdec.parallel.group import Group
 from dist_specdec.spec.caches import PAGE
 from dist_specdec.spec.shapes import AttentionShape, Rope
-from tests.support import skip_unless
+from tests.support import native_library
 
 NATIVE = ["native", "haswell"]  # this machine's vectors, and AVX2
 BACKENDS = [*NATIVE, "torch", "torch without oneDNN"]
@@ -25,10 +24,7 @@ DTYPES = [torch.float32, torch.bfloat16]
 def make(backend, dtype=torch.bfloat16):
     torch.manual_seed(0)
     if backend in NATIVE:
-        try:
-            return NativeKernels(dtype, load_library(backend))
-        except Unavailable as reason:
-            skip_unless(False, str(reason))
+        return NativeKernels(dtype, native_library(backend))
     kernels = TorchKernels(torch.device("cpu"), dtype)
     kernels._onednn &= backend == "torch"
     return kernels

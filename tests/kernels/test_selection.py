@@ -1,6 +1,9 @@
+import os
 import sys
+from importlib import import_module
 from importlib.util import find_spec
 from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 import torch
@@ -49,9 +52,13 @@ def test_asking_for_native_kernels_without_a_compiler_is_an_error(no_compiler):
 
 
 @pytest.fixture
-def choose_for_gpu(monkeypatch):
+def choose_for_gpu(monkeypatch, tmp_path):
     """Choosing touches no GPU, beyond asking for its generation."""
     skip_unless(find_spec("triton"), "Triton is not installed")
+    import_module("dist_specdec.kernels.triton.backend")
+    (tmp_path / "Python.h").touch()  # nothing is compiled, so the machine needs no tools
+    monkeypatch.setattr(selection.sysconfig, "get_path", lambda *names: str(tmp_path))
+    monkeypatch.setenv("CC", sys.executable)
 
     def choose(kernels="auto", capability=(9, 0), head_dim=512):
         monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: capability)
@@ -78,6 +85,13 @@ def test_a_gpu_that_triton_cannot_serve_says_why(choose_for_gpu, monkeypatch, ca
     assert choose_for_gpu(**machine) == "torch" and cause in caplog.text
     with pytest.raises(dist_specdec.ConfigError, match=cause):
         choose_for_gpu("triton", **machine)
+
+
+def test_without_a_home_triton_is_given_a_cache(choose_for_gpu, monkeypatch, tmp_path):
+    home = {"HOME": "/proc/self/home", "XDG_CACHE_HOME": str(tmp_path), "CC": sys.executable}
+    with mock.patch.dict(os.environ, home, clear=True):
+        assert choose_for_gpu() == "triton"
+        assert import_module("triton").knobs.cache.dir == str(tmp_path / "dist-specdec" / "triton")
 
 
 def test_triton_on_a_cpu_needs_its_interpreter():

@@ -1,3 +1,4 @@
+from contextlib import suppress
 from functools import cache
 
 import pytest
@@ -6,7 +7,7 @@ import torch
 import dist_specdec
 from dist_specdec import CheckpointError, ConfigError, RequestError
 from dist_specdec.checkpoint.files import Folder
-from dist_specdec.kernels.native.build import load_library
+from dist_specdec.kernels.native.build import Unavailable, load_library
 from dist_specdec.models.encoder_decoder import Encoder
 from dist_specdec.spec.memory import kv_bytes
 from tests.builders import local, plan, read_tensors, threaded, variant
@@ -47,7 +48,8 @@ def test_a_batch_of_sources_has_transformers_logits_and_output(
     family, pickled, options, tmp_path_factory, monkeypatch
 ):
     if pickled:  # for the converted copy
-        load_library()
+        with suppress(Unavailable):  # or the kernels would be compiled again
+            load_library()
         monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.getbasetemp()))
     target = small.folder(family, pickled=pickled)
     with threaded(target, **options) as (engine, _):

@@ -14,6 +14,7 @@ def on_ray(*values):
 
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+@pytest.mark.native
 def test_a_long_greedy_output_equals_plain_decoding_at_every_chain_length(dtype, gemma_oracle):
     request = {"prompt": CASES[1]["prompt_ids"], "max_tokens": 500, "ignore_eos": True}
     with local(GEMMA, dtype=dtype) as engine:
