@@ -110,6 +110,7 @@ def check_server(user: Newcomer) -> None:
     case, _ = first_case(TINY_HEAD)
     chat = {"model": "tiny", "messages": [{"role": "user", "content": case["prompt"]}]}
     chat |= {"temperature": 0, "max_tokens": case["max_tokens"]}
+    chat |= {"chat_template_kwargs": {"enable_thinking": False}}
     schema = {"name": "answer", "schema": {"enum": ["only this"]}}
     options = ["--dtype", "fp32", "--device", "cpu", "--port", 0, "--served-model-name", "tiny"]
     with user.start("serve", *TINY, "--tp", 2, *options) as server:

@@ -22,14 +22,14 @@ _LARGEST_SCHEMA = 1 << 17
 _Listed = BeforeValidator(lambda value: [value] if isinstance(value, str | int) else value)
 
 
-def _plain(value: Any, depth: int = 0) -> Any:
+def _plain(value: Any, *, depth: int = 0) -> Any:
     """A copy in built-in types. Anything else may break the link to a driver in another process."""
     if depth > _DEEPEST:
         raise ValueError(f"it is nested more than {_DEEPEST} deep")
     if isinstance(value, Mapping):
-        return {_plain(str(key)): _plain(each, depth + 1) for key, each in value.items()}
+        return {_plain(str(key)): _plain(each, depth=depth + 1) for key, each in value.items()}
     if isinstance(value, list | tuple):
-        return [_plain(each, depth + 1) for each in value]
+        return [_plain(each, depth=depth + 1) for each in value]
     if value is None or isinstance(value, str | int | float):
         return json.loads(json.dumps(value))  # sheds any subclass
     raise ValueError(f"it holds a {type(value).__name__}, which is not JSON data")

@@ -51,7 +51,7 @@ def test_a_file_of_one_conversation_is_one_prompt(tmp_path):
 
 
 def test_every_bad_line_is_reported_by_number(tmp_path):
-    lines = ['{"prompt": "a",}', "", LINES[0], '{"promt": "a"}', '{"prompt": "a", "top_p": 2}', "7"]
+    lines = ['{prompt: "a"}', "", LINES[0], '{"promt": "a"}', '{"prompt": "a", "top_p": 2}', "7"]
     with pytest.raises(ConfigError) as caught:
         read(tmp_path, "\n".join(lines))
     assert [line.partition(", ")[2][:48] for line in str(caught.value).splitlines()] == [
