@@ -6,19 +6,17 @@ import tempfile
 from pathlib import Path
 
 _NAME = "dist-specdec"
+_ROOM = 4 << 20  # enough for the kernel library, or for the logs of Ray's start
 
 
-def is_writable(folder: str | Path) -> bool:
-    """Whether a byte can be stored in this folder, which is created if need be.
-
-    A relative path never counts: that is what `~` stays for a user who has no home.
-    """
-    if not os.path.isabs(folder):
+def is_writable(folder: str | Path, room: int = _ROOM) -> bool:
+    """Whether `room` bytes can be stored in this folder, which is created if need be."""
+    if str(folder).startswith("~"):  # left unexpanded, for a user who has no home
         return False
     try:
         os.makedirs(folder, exist_ok=True)
-        with tempfile.TemporaryFile(dir=folder, buffering=0) as file:
-            file.write(b"\0")
+        with tempfile.TemporaryFile(dir=folder) as file:
+            file.write(bytes(room))
     except OSError:
         return False
     return True
@@ -31,7 +29,8 @@ def usual_cache() -> Path:
 
 def writable_cache() -> Path:
     """The usual cache, or else a private folder among the temporary files. Raises `OSError`."""
-    if is_writable(usual := usual_cache()):
+    usual = usual_cache()
+    if is_writable(usual) and not os.statvfs(usual).f_flag & os.ST_NOEXEC:
         return usual
     folder = Path(tempfile.gettempdir(), f"{_NAME}-{os.getuid()}")
     folder.mkdir(mode=0o700, exist_ok=True)
@@ -39,6 +38,6 @@ def writable_cache() -> Path:
     # Code is loaded from here, and any user can make a folder of this name first.
     if found.st_uid != os.getuid() or found.st_mode & (stat.S_IWGRP | stat.S_IWOTH):
         raise PermissionError(
-            f"{usual} cannot be written, and {folder} is open to another user; set XDG_CACHE_HOME"
+            f"{usual} cannot be used, and {folder} is open to another user; set XDG_CACHE_HOME"
         )
     return folder

@@ -34,12 +34,12 @@ class Folder:
     def __init__(self, source: str, random: bool = False, pickles: bool = False) -> None:
         self.random, self._pickles = random, pickles
         local = Path(os.path.expanduser(source))
-        self._on_hub = not local.is_dir()
-        if self._on_hub and (local.exists() or not _HUB_ID.fullmatch(source)):
+        self._on_hub = not os.path.isdir(local)
+        if self._on_hub and (os.path.exists(local) or not _HUB_ID.fullmatch(source)):
             raise CheckpointError(f"{source} is neither a checkpoint folder nor a hub id")
         self.source = source if self._on_hub else str(local.absolute())
         self.path = self._download(_SMALL_FILES) if self._on_hub else local.absolute()
-        has = [(self.path / name).exists() for name in ("config.json", mistral_layout.PARAMS)]
+        has = [os.path.exists(self.path / name) for name in ("config.json", mistral_layout.PARAMS)]
         self._mistral = has == [False, True]
         self._stem = mistral_layout.WEIGHTS if self._mistral else "model"
         self._index = f"{self._stem}.safetensors.index.json"
@@ -126,7 +126,7 @@ class Folder:
 
     def _open(self, folder: Path, name: str) -> TensorFile:
         file = folder / name
-        if file.parent != folder or not file.is_file():
+        if file.parent != folder or not os.path.isfile(file):
             raise self.error(f"{name} is missing; only safetensors weights are read")
         with naming(self):
             return TensorFile(file)

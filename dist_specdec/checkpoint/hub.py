@@ -16,7 +16,8 @@ from dist_specdec.folders import is_writable, writable_cache
 
 log = logging.getLogger(__name__)
 
-_NO_ROOM = (errno.ENOSPC, errno.EDQUOT)
+_CANNOT_STORE = (errno.ENOSPC, errno.EDQUOT, errno.EACCES, errno.EROFS)
+_CACHE_VARIABLES = ("HF_HOME", "HF_HUB_CACHE", "HUGGINGFACE_HUB_CACHE")
 
 
 class _Bar(tqdm):
@@ -33,7 +34,8 @@ def download(repository: str, patterns: list[str]) -> Path:
         fetch = functools.partial(
             snapshot_download, repository, allow_patterns=patterns, token=_token(), tqdm_class=_Bar
         )
-        if is_writable(cache):
+        # A cache that was chosen, or is only full, is kept: it may hold most of a large download.
+        if any(map(os.environ.get, _CACHE_VARIABLES)) or is_writable(cache, room=0):
             return Path(fetch())
         if os.path.isdir(os.path.join(cache, f"models--{repository.replace('/', '--')}")):
             with contextlib.suppress(OSError):  # a read-only cache may already have every file
@@ -41,9 +43,9 @@ def download(repository: str, patterns: list[str]) -> Path:
         return Path(fetch(cache_dir=_spare_cache()))
     except Exception as error:  # the hub client raises many kinds, its transport's included
         reason = str(error).strip().partition("\n")[0]
-        if getattr(error, "errno", None) in _NO_ROOM:
+        if getattr(error, "errno", None) in _CANNOT_STORE:
             raise CheckpointError(
-                f"cannot store {repository}; free some space or set HF_HOME: {reason}"
+                f"cannot store {repository}; set HF_HOME to a writable folder with room: {reason}"
             ) from None
         raise CheckpointError(
             f"{repository} is not a folder here, and the hub did not serve it "

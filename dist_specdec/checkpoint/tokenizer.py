@@ -1,5 +1,7 @@
 """Reading a checkpoint's tokenizer."""
 
+import os
+
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 from dist_specdec.checkpoint.decoder import read_shape
@@ -7,7 +9,7 @@ from dist_specdec.checkpoint.files import Folder
 
 
 def has_tokenizer(folder: Folder) -> bool:
-    return (folder.path / "tokenizer.json").is_file()
+    return os.path.isfile(folder.path / "tokenizer.json")
 
 
 def read_tokenizer(folder: Folder) -> Tokenizer:

@@ -132,7 +132,9 @@ def _concurrencies(text: str, options: Options) -> list[int]:
 def _check_destinations(output: Path | None, plot: Path | None) -> None:
     """Now, not after the measuring."""
     for path in filter(None, (output, plot)):
-        if path.is_dir() or not os.access(path if path.exists() else path.parent, os.W_OK):
+        if os.path.isdir(path) or not os.access(
+            path if os.path.exists(path) else path.parent, os.W_OK
+        ):
             raise ConfigError(f"cannot write {path}")
     if plot and plot.suffix.lower() not in _PLOT_TYPES:
         raise ConfigError(f"--plot must end in one of {', '.join(_PLOT_TYPES)}")

@@ -28,26 +28,29 @@ _SPELLINGS = {
     "trace": ["--trace"],
     "ignore_eos": ["--ignore-eos"],
 }
+_NOT_POSITIONAL = {"--target": "a model is given as --target", "--prompt": "text as --prompt"}
 
 
 class HintingCommand(TyperCommand):
     """A command that answers vLLM's flags, and its `serve MODEL`, with the names used here."""
 
+    allow_extra_args = True  # so that they are refused here
+
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
-        words = list(args)  # the parser uses `args` up
         flags = {flag for parameter in self.params for flag in parameter.opts}
-        takes_argument = any(not flag.startswith("-") for flag in flags)
-        if words and not words[0].startswith("-") and "--target" in flags and not takes_argument:
-            raise ConfigError(f"unexpected argument {words[0]!r}; a model is given as --target")
         try:
-            return super().parse_args(ctx, args)
+            extra = super().parse_args(ctx, list(args))  # the parser uses its list up
         except Exception as error:  # typer's releases differ in where NoSuchOption is defined
             flag = getattr(error, "option_name", "")
-            if flag == "-t" and "-tp" in words:  # read as two short flags
+            if flag == "-t" and "-tp" in args:  # read as two short flags
                 flag = "--tensor-parallel-size"
             if flag not in flags and (advice := vllm_names.advice(flag)):
                 raise ConfigError(f"unknown option {flag}; {advice}") from None
             raise
+        if extra:
+            hints = [hint for flag, hint in _NOT_POSITIONAL.items() if flag in flags]
+            raise ConfigError("; ".join([f"unexpected argument {extra[0]!r}", *hints]))
+        return extra
 
 
 def flags_of(

@@ -72,7 +72,7 @@ class OutputFile:
             self._file.close()
 
     def _tidy(self, content: bytes) -> None:
-        """Leave only the finished results in the file. That needs no free space."""
+        """Leave only the finished results in the file, without needing room for a copy."""
         lines = io.BytesIO(content).readlines()
         stale = self._sort_out(lines)
         self._remove_staged_copies()
@@ -85,7 +85,8 @@ class OutputFile:
             try:
                 self._replace(b"".join(line for at, line in enumerate(lines) if at not in stale))
             except OSError:  # no room for a copy, or no right to make one in that folder
-                self._blank(lines, stale)
+                with contextlib.suppress(OSError):  # a copy-on-write disk has no room for this
+                    self._blank(lines, stale)
         if lines and not lines[-1].endswith(b"\n"):
             _write(self._file, b"\n")
 
@@ -97,9 +98,7 @@ class OutputFile:
                 record = json.loads(line)
                 version, index, request = record["format"], record["index"], record["request"]
             except (ValueError, KeyError, TypeError):
-                opening = line.lstrip(b" ")[: len(_OPENING)]
-                torn = not line.endswith(b"\n") and _OPENING.startswith(opening)
-                if torn or not line.strip():
+                if _is_torn(line) or not line.strip():
                     continue
                 raise self._refusal(number, "is not a result") from None
             if version != FORMAT:
@@ -167,6 +166,13 @@ class OutputFile:
             f"cannot resume {self._path}: line {line} {problem}. "
             "The file is unchanged; choose another --output"
         )
+
+
+def _is_torn(line: bytes) -> bool:
+    """Whether a line that does not parse is a result whose writing or blanking was cut short."""
+    if line.endswith(b"\n"):
+        return line.startswith(b" ") and line.endswith(b"}\n")
+    return _OPENING.startswith(line.strip(b" \0")[: len(_OPENING)])  # a power cut leaves zeros
 
 
 def _write(file: BinaryIO, data: bytes) -> None:

@@ -1,10 +1,13 @@
 """How many tokens a step may take on, so that healthy ranks finish it within `step_timeout`."""
 
+import logging
 import math
 from collections.abc import Sequence
 
 from dist_specdec.results import RankInfo
 from dist_specdec.spec.plan import Checkpoint, Plan
+
+log = logging.getLogger(__name__)
 
 # Floating-point operations a second that one CPU thread is trusted to reach. The native kernels do
 # several times as many, which leaves room for attention, the drafter and a busy host.
@@ -22,7 +25,12 @@ def tokens_per_step(plan: Plan, ranks: Sequence[RankInfo]) -> int:
     if not threads:
         return options.max_batch_tokens
     affordable = options.step_timeout * threads * _THREAD_FLOPS / _flops_per_token(plan.target)
-    return max(1, min(options.max_batch_tokens, int(affordable)))
+    tokens = max(1, min(options.max_batch_tokens, int(affordable)))
+    if tokens < options.max_batch_tokens and "max_batch_tokens" in options.model_fields_set:
+        log.warning(
+            "Steps take %d tokens, not max_batch_tokens; raise step_timeout for more", tokens
+        )
+    return tokens
 
 
 def _flops_per_token(target: Checkpoint) -> float:

@@ -153,8 +153,9 @@ class Driver:
                 try:
                     self._infos = self._ranks.start(self._on_progress)
                     self._adopt(as_settled(self._plans, self._infos[0].kv_cache_memory))
+                    tokens = tokens_per_step(self._plans[0], self._infos)
                     for scheduler in self._schedulers:
-                        scheduler.tokens_per_step = tokens_per_step(self._plans[0], self._infos)
+                        scheduler.tokens_per_step = tokens
                     self._state = "ready"
                     self._started.set()
                     self._serve()

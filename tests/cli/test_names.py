@@ -24,6 +24,8 @@ def test_h_is_help(run, command):
     [
         ("generate --model m", "unknown option --model; use --target"),
         ("serve org/model --tp 2", "unexpected argument 'org/model'; a model is given as --target"),
+        ("serve --tp 2 org/model", "a model is given as --target"),
+        ("generate hello --target m", "text as --prompt"),
         ("serve --target m --tensor-parallel-size 2", "use --tp"),
         ("bench --tensor_parallel_size=2", "use --tp"),
         ("start chat --target m -tp 2", "use --tp"),

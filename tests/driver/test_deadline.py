@@ -32,3 +32,10 @@ def test_slow_ranks_get_smaller_chunks_and_give_the_same_bits(monkeypatch):
     monkeypatch.setattr(deadline, "_THREAD_FLOPS", 1e6)
     largest, found = run()
     assert largest < 100 < whole and found == wanted
+
+
+def test_a_chunk_size_that_was_asked_for_is_not_lowered_in_silence(caplog):
+    rank = RankInfo(0, "target", "host", 1, "cpu", "any", 2, 0)
+    assert deadline.tokens_per_step(Gemma().plan(), [rank]) == 78 and "Steps" not in caplog.text
+    assert deadline.tokens_per_step(Gemma().plan(max_batch_tokens=256), [rank]) == 78
+    assert "Steps take 78 tokens" in caplog.text

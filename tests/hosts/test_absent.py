@@ -4,13 +4,14 @@ import re
 import socket
 import threading
 from contextlib import contextmanager
+from unittest import mock
 
 import pytest
 import ray
 
 import dist_specdec
 from dist_specdec import ConfigError
-from dist_specdec.runtime.ray import preflight, private
+from dist_specdec.runtime.ray import cluster, preflight, private
 
 SETTINGS_FRAME = b"\0\0\0\x04\0\0\0\0\0"
 
@@ -94,6 +95,17 @@ def test_an_address_with_no_cluster_to_join_is_one_line(reply, reason, way, monk
 def test_an_address_of_another_form_is_refused(address):
     with pytest.raises(ConfigError, match=r"cannot join .*(HOST:PORT|'port')"):
         dist_specdec.connect("chat", address)
+
+
+def test_a_named_engine_is_not_sought_on_a_cluster_of_the_moment():
+    with pytest.raises(ConfigError, match="needs a running Ray cluster"):
+        dist_specdec.connect("chat", "local")
+
+
+def test_a_ray_that_cannot_start_names_its_logs(monkeypatch):
+    monkeypatch.setattr(ray, "init", mock.Mock(side_effect=Exception("The node timed out")))
+    with pytest.raises(dist_specdec.EngineError, match=r"logs in /.*/ray: The node timed out"):
+        cluster._Connection().use(None).__enter__()
 
 
 def test_a_silent_job_server_is_given_up(monkeypatch):

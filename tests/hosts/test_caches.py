@@ -1,5 +1,6 @@
 """Cached files that are damaged, and homes in which none can be kept."""
 
+import errno
 import os
 import subprocess
 import sys
@@ -9,10 +10,11 @@ import threading
 import pytest
 import torch
 
-from dist_specdec import folders, notices
-from dist_specdec.checkpoint import pickled
+from dist_specdec import CheckpointError, folders, notices
+from dist_specdec.checkpoint import hub, pickled
 from dist_specdec.checkpoint.tensor_file import TensorFile
 from dist_specdec.kernels.native.build import Unavailable, load_library
+from tests.hosts.namespaces import run_isolated
 from tests.support import SMOL, skip_unless
 
 UNWRITABLE = "/proc/self/home"  # even for root
@@ -105,6 +107,30 @@ def test_without_a_home_a_hub_model_is_downloaded_elsewhere(tmp_path):
     )
     assert run.returncode == 0 and "set HF_HOME" in run.stderr, run.stderr
     assert list(tmp_path.glob("dist-specdec-*/hub/*/snapshots/*/config.json"))
+
+
+@pytest.mark.parametrize("chosen", ["relative/hub", UNWRITABLE])
+def test_a_hub_cache_that_the_user_chose_is_never_replaced(chosen, monkeypatch):
+    def full(*_, **settings):
+        assert "cache_dir" not in settings
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    monkeypatch.setenv("HF_HUB_CACHE", chosen)
+    monkeypatch.setattr(hub.constants, "HF_HUB_CACHE", chosen)
+    monkeypatch.setattr(hub, "snapshot_download", full)
+    with pytest.raises(CheckpointError, match=r"cannot store .* set HF_HOME.* No space left"):
+        hub.download(SMOL, ["config.json"])
+
+
+@pytest.mark.cluster
+@pytest.mark.parametrize("mounted", ["size=48k", "noexec"])
+def test_a_cache_that_could_not_serve_a_library_is_passed_over(mounted, cache, tmp_path):
+    cache.mkdir()
+    mount = ["sh", "-ec", f'mount -t tmpfs -o {mounted} none "$0"; exec "$@"', cache]
+    code = "from dist_specdec.kernels.native.build import *; print(load_library()._name)"
+    environment = os.environ | {"TMPDIR": str(tmp_path)}
+    run = run_isolated([*mount, sys.executable, "-c", code], env=environment)
+    assert run.stdout.startswith(str(tmp_path / "dist-specdec-")), run.stderr
 
 
 def test_a_wait_is_announced_only_once_it_is_long(monkeypatch):

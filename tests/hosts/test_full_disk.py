@@ -63,6 +63,20 @@ def test_a_file_resumes_with_no_room_for_a_copy(content, tmp_path):
         assert again.finished == {0, 1, 2, 3}
 
 
+@pytest.mark.parametrize(
+    "content",
+    [
+        line(0) + " " * 99 + line(1, error="a rank died")[99:] + line(2),
+        line(0) + line(2) + line(1)[:5] + "\0" * 99,
+    ],
+    ids=["half blanked", "zeros at the end"],
+)
+def test_a_write_that_was_cut_short_costs_no_result(content, tmp_path):
+    (path := tmp_path / "out.jsonl").write_text(content)
+    OutputFile(path, MARKS).close()
+    assert path.read_text() == line(0) + line(2)
+
+
 def test_copies_that_killed_runs_left_are_removed_and_nothing_else(tmp_path):
     others = ["out[1].jsonl", "out[1].jsonl.my.partial", "out1.jsonl.77.partial"]
     for name in [*others, "out[1].jsonl.77.partial"]:

@@ -68,3 +68,19 @@ def test_under_uv_run_nothing_is_uploaded(environment, tmp_path):
     run = run_isolated([*uv, "python", *JOB], env=environment, cwd=tmp_path)
     assert run.returncode == 0, run.stderr
     assert json.loads(run.stdout)["token_ids"] == CASE["token_ids"]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ("plan --target locked", "cannot read config.json: [Errno 13] Permission denied"),
+        ("plan --target ./locked/model", "is neither a checkpoint folder"),
+        ("plan --target ~/model", "is neither a checkpoint folder"),
+        ("bench --target m --prompts p --output locked/report.json", "cannot write locked/report"),
+    ],
+)
+def test_a_folder_that_the_user_may_not_enter_is_one_line(arguments, message, stranger, tmp_path):
+    (tmp_path / "locked").mkdir(mode=0)
+    program = [*stranger, "env", f"HOME={tmp_path}/locked", sys.executable, "-m", "dist_specdec"]
+    run = run_isolated([*program, *arguments.split()], cwd=tmp_path)
+    assert (run.returncode, run.stderr.count("\n")) == (2, 1) and message in run.stderr, run.stderr

@@ -13,7 +13,7 @@ from unittest import mock
 
 import ray
 
-from dist_specdec.errors import ConfigError
+from dist_specdec.errors import ConfigError, EngineError
 from dist_specdec.folders import is_writable
 from dist_specdec.runtime.ray import private
 from dist_specdec.runtime.ray.preflight import cannot_join, check_cluster, cluster_address
@@ -83,11 +83,17 @@ def _on_lasting_thread(action: Callable[[], object]) -> None:
 
 def _embed() -> None:
     _provide_token()
-    with private.loopback_cluster(), mock.patch.dict(os.environ, RAY_TMPDIR=_temporary_folder()):
-        # Ray starts an idle worker for each CPU it is told of, and these ranks reserve none.
-        ray.init(
-            "local", num_cpus=1, include_dashboard=False, object_store_memory=80 << 20, **_QUIET
-        )
+    folder = _temporary_folder()
+    with private.loopback_cluster(), mock.patch.dict(os.environ, RAY_TMPDIR=folder):
+        try:
+            # Ray starts an idle worker for each CPU it is told of, and these ranks reserve none.
+            ray.init(
+                "local", num_cpus=1, include_dashboard=False, object_store_memory=80 << 20, **_QUIET
+            )
+        except Exception as error:  # Ray raises plain ones too
+            raise EngineError(
+                f"Ray did not start; see its logs in {folder}/ray: {error}"
+            ) from error
 
 
 def _provide_token() -> None:
@@ -97,7 +103,8 @@ def _provide_token() -> None:
     """
     stored = os.path.expanduser("~/.ray/auth_token")
     named = os.environ.get("RAY_AUTH_TOKEN") or os.environ.get("RAY_AUTH_TOKEN_PATH")
-    if not (named or os.access(stored, os.R_OK) or is_writable(os.path.dirname(stored))):
+    readable = os.access(stored, os.R_OK) and os.path.getsize(stored) > 0
+    if not (named or readable or is_writable(os.path.dirname(stored))):
         os.environ["RAY_AUTH_TOKEN"] = secrets.token_hex()
 
 

@@ -29,7 +29,7 @@ def open_driver(plans: Sequence[Plan], stack: ExitStack) -> DriverApi:
 
 def open_detached(plans: Sequence[Plan], name: str, stack: ExitStack, undo: ExitStack) -> DriverApi:
     """An engine that outlives `stack` and this process. Closing `undo` stops it."""
-    stack.enter_context(connection.use(plans[0].options.address))
+    stack.enter_context(connection.use(_lasting(plans[0].options.address)))
     try:
         actor = _create(plans, None, name=name, namespace=_NAMESPACE, lifetime="detached")
     except ray.exceptions.ActorAlreadyExistsError:
@@ -55,8 +55,17 @@ def _create(plans: Sequence[Plan], scratch: str | None, **naming: Any) -> Any:
     return actor_class.remote(plans, scratch)
 
 
+def _lasting(address: str | None) -> str:
+    """The address of a named engine's cluster, which must outlive this process."""
+    if address == "local":
+        raise ConfigError("a named engine needs a running Ray cluster, not the address 'local'")
+    return address or "auto"
+
+
 def _find(name: str, address: str | None, stack: ExitStack) -> Any:
-    stack.enter_context(connection.use(address or (None if ray.is_initialized() else "auto")))
+    stack.enter_context(
+        connection.use(None if ray.is_initialized() and not address else _lasting(address))
+    )
     try:
         return ray.get_actor(name, _NAMESPACE)
     except ValueError:

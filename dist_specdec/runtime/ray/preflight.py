@@ -45,7 +45,7 @@ def check_cluster(address: str) -> None:
             _greet(url.hostname, url.port or _CLIENT_PORT)
             return
         if url.scheme or not url.port:
-            raise ValueError("give the head's HOST:PORT; only launch/ray-job takes an http address")
+            raise ValueError(f"give the head's HOST:PORT, such as node1:6379, not {dialled}")
         _greet(url.hostname, url.port)
         if not private.has_local_node():
             raise ValueError("this host is not one of its nodes; run this on one, or as a Ray job")
