@@ -103,7 +103,7 @@ def test_a_float8_cache_matches_rounded_latents(made, monkeypatch):
     assert_runs_like(folder, model, kv_cache_dtype="float8")
 
 
-@pytest.mark.native
+@pytest.mark.native  # on this prompt the torch kernels, like transformers in bf16, are 0.44 off
 def test_bf16_logits_stay_close(made):
     folder, model = made("v3")
     with local(folder, dtype="bfloat16") as engine:
