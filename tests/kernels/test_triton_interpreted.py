@@ -92,6 +92,7 @@ def failures():
     return json.loads(finished.stdout)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", CHECKS)
 def test_interpreted(failures, name):
     assert failures[name] is None, failures[name]
