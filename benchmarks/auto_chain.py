@@ -14,16 +14,16 @@ from statistics import median
 
 import torch
 
-from dist_specdec.bench.sweep import spread
 from dist_specdec.client.prompts_file import Entry, read_prompts
 from dist_specdec.client.starting import plan_for
+from dist_specdec.config.options import load_options
+from dist_specdec.config.plan import Plan
 from dist_specdec.driver.generation import Generation
-from dist_specdec.driver.prompts import PromptEncoder
 from dist_specdec.driver.scheduler import Scheduler
-from dist_specdec.driver.text import TextStream, special_ids
 from dist_specdec.rank.loading import Rank
-from dist_specdec.spec.options import load_options
-from dist_specdec.spec.plan import Plan
+from dist_specdec.text.prompts import PromptEncoder
+from dist_specdec.text.stream import TextStream, special_ids
+from dist_specdec.tools.bench.sweep import spread
 
 
 class Arm:

@@ -10,9 +10,9 @@ from statistics import median
 import torch
 
 import dist_specdec
-from dist_specdec.checkpoint.decoder import read_decoder
-from dist_specdec.checkpoint.files import Folder
+from dist_specdec.checkpoint.folder import Folder
 from dist_specdec.checkpoint.weights import Weights
+from dist_specdec.models.reading import read_decoder
 
 TURNS, STEPS = 13, 12
 FUSED = (

@@ -9,8 +9,8 @@ import sys
 from pathlib import Path
 
 import dist_specdec
-from dist_specdec.bench.sweep import spread
 from dist_specdec.client.prompts_file import read_prompts
+from dist_specdec.tools.bench.sweep import spread
 
 TOKENS = 128
 

@@ -19,9 +19,9 @@ from functools import partial
 
 import dist_specdec
 from dist_specdec.client.starting import launch, plan_for
+from dist_specdec.config.options import load_options
 from dist_specdec.server.lifecycle import Server, listen
 from dist_specdec.server.options import ServerOptions
-from dist_specdec.spec.options import load_options
 
 TOKENS = {1: 96, 16: 48}  # by streams; short runs put a pair close together in time
 PARAMS = {"temperature": 0, "ignore_eos": True}

@@ -11,9 +11,9 @@ import time
 
 import torch
 
-from dist_specdec.checkpoint.quantized import Quantized
 from dist_specdec.kernels.native.backend import NativeKernels
 from dist_specdec.kernels.native.build import load_library
+from dist_specdec.kernels.quantized import Quantized
 
 OUTPUTS, INPUTS, COPIES = 21504, 5376, 4
 ROWS = (1, 4, 64)

@@ -18,10 +18,10 @@ import typer
 import dist_specdec
 from dist_specdec.cli.console import say
 from dist_specdec.cli.main import app
+from dist_specdec.config.options import load_options
 from dist_specdec.errors import ConfigError
 from dist_specdec.runtime.ray.preflight import check_job_server
 from dist_specdec.runtime.ray.private import run_command
-from dist_specdec.spec.options import load_options
 
 _COMMANDS = ("generate", "serve", "start", "status", "stop")
 _CHECKPOINTS = ("target", "draft", "tokenizer_path")

@@ -14,10 +14,10 @@ from safetensors.torch import load_file, save_file
 
 import dist_specdec
 from dist_specdec.client.starting import launch, plan_for
+from dist_specdec.config.options import load_options
 from dist_specdec.driver.loop import Driver
 from dist_specdec.parallel.group import Group
 from dist_specdec.rank import loading
-from dist_specdec.spec.options import load_options
 from tests.support import GEMMA
 
 DROP = object()

@@ -3,7 +3,7 @@ import os
 import pytest
 
 import dist_specdec
-from dist_specdec.checkpoint.files import Folder
+from dist_specdec.checkpoint.folder import Folder
 from tests.support import GEMMA, GEMMA_HEAD, SMOL, native_library, skip_unless
 
 os.environ.pop("RAY_ADDRESS", None)  # never run on a cluster that the developer happens to use

@@ -6,12 +6,12 @@ from collections.abc import Sequence
 
 import torch
 
+from dist_specdec.config.caches import BUCKETS, page_shape, pages_for, state_words
+from dist_specdec.config.plan import Plan
 from dist_specdec.kernels.interface import Kernels, PagedKv
 from dist_specdec.kernels.transfer import upload
 from dist_specdec.parallel.group import Group
 from dist_specdec.protocol import NewPages
-from dist_specdec.spec.caches import BUCKETS, page_shape, pages_for, state_words
-from dist_specdec.spec.plan import Plan
 
 
 class KvCache:

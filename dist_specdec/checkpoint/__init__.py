@@ -1,1 +1,1 @@
-"""Reading checkpoints. On-disk dialects end here; only `weights` loads torch."""
+"""A checkpoint's files: finding them, checking their tensors and reading slices of them."""

@@ -5,9 +5,9 @@ from typing import Any, Literal
 
 from pydantic import BaseModel, Field, PositiveFloat, PositiveInt
 
-from dist_specdec.checkpoint.parts import unsupported
+from dist_specdec.checkpoint.quantization.checks import unsupported
+from dist_specdec.config.validation import validate
 from dist_specdec.errors import CheckpointError
-from dist_specdec.spec.validation import validate
 
 PARAMS, WEIGHTS = "params.json", "consolidated"
 MODEL_TYPE = "mistral_large_3"

@@ -6,7 +6,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from dist_specdec.spec.plan import StoredTensor
+from dist_specdec.config.plan import StoredTensor
 
 FLOAT_TYPES = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32}
 _AT_ONCE = 1 << 22

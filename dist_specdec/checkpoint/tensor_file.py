@@ -17,8 +17,8 @@ from pathlib import Path
 import numpy as np
 from pydantic import BaseModel, NonNegativeInt, TypeAdapter
 
+from dist_specdec.config.plan import StoredTensor
 from dist_specdec.errors import CheckpointError
-from dist_specdec.spec.plan import StoredTensor
 
 _LENGTH_BYTES = 8
 _LONGEST_HEADER = 100_000_000  # the format's own limit

@@ -9,13 +9,13 @@ import torch
 from torch import Tensor
 
 from dist_specdec.checkpoint import random_values
-from dist_specdec.checkpoint.cuts import group_within
-from dist_specdec.checkpoint.files import Folder
-from dist_specdec.checkpoint.quantized import Quantized
+from dist_specdec.checkpoint.folder import Folder
+from dist_specdec.checkpoint.quantization.slicing import group_within
 from dist_specdec.checkpoint.tensor_file import TensorFile
+from dist_specdec.config.plan import Checkpoint, StoredTensor
 from dist_specdec.errors import ConfigError
+from dist_specdec.kernels.quantized import Quantized
 from dist_specdec.notices import announced_if_slow
-from dist_specdec.spec.plan import Checkpoint, StoredTensor
 
 _TYPES = random_values.FLOAT_TYPES | {
     "U8": torch.uint8,

@@ -15,17 +15,17 @@ from typing import Annotated
 import typer
 from pydantic import ByteSize
 
-from dist_specdec.bench import display, report
-from dist_specdec.bench.sweep import PLAIN, Arm, spread, sweep
 from dist_specdec.cli.console import progress_bar, say
 from dist_specdec.cli.flags import Config, Json, Values, flags_of
 from dist_specdec.client.prompts_file import read_prompts
 from dist_specdec.client.starting import launch, plan_to_run
-from dist_specdec.driver.prompts import PromptEncoder
+from dist_specdec.config.options import MAX_CHAIN, Options, load_options
+from dist_specdec.config.request import Params, make_params
 from dist_specdec.errors import ConfigError, RequestError
 from dist_specdec.results import RankInfo
-from dist_specdec.spec.options import MAX_CHAIN, Options, load_options
-from dist_specdec.spec.request import Params, make_params
+from dist_specdec.text.prompts import PromptEncoder
+from dist_specdec.tools.bench import display, report
+from dist_specdec.tools.bench.sweep import PLAIN, Arm, spread, sweep
 
 _PLOT_TYPES = (".png", ".svg", ".pdf")
 
@@ -144,7 +144,7 @@ def _check_destinations(output: Path | None, plot: Path | None) -> None:
 
 def _ceiling(ranks: list[RankInfo]) -> float | None:
     """For all of the target's ranks together, if they ran on this host."""
-    from dist_specdec.bench.bandwidth import measure_ceiling  # loads torch
+    from dist_specdec.tools.bench.bandwidth import measure_ceiling  # loads torch
 
     if any(rank.host != socket.gethostname() for rank in ranks):
         return None

@@ -14,18 +14,18 @@ from rich import box
 from rich.console import Console
 from rich.table import Table
 
-from dist_specdec.bench.diagnosis import Findings, diagnose
-from dist_specdec.bench.probing import PROMPTS, probe
-from dist_specdec.bench.sweep import spread
 from dist_specdec.cli.console import progress_bar
 from dist_specdec.cli.flags import Config, Json, Values, flags_of
 from dist_specdec.client.prompts_file import read_prompts
 from dist_specdec.client.starting import launch, plan_to_run
-from dist_specdec.driver.prompts import PromptEncoder
+from dist_specdec.config.options import Options, load_options
+from dist_specdec.config.plan import Plan
+from dist_specdec.config.request import Params, Request, make_request
 from dist_specdec.errors import ConfigError, RequestError
-from dist_specdec.spec.options import Options, load_options
-from dist_specdec.spec.plan import Plan
-from dist_specdec.spec.request import Params, Request, make_request
+from dist_specdec.text.prompts import PromptEncoder
+from dist_specdec.tools.bench.sweep import spread
+from dist_specdec.tools.check.diagnosis import Findings, diagnose
+from dist_specdec.tools.check.probing import PROMPTS, probe
 
 FORMAT = 1
 

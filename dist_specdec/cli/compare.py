@@ -4,10 +4,10 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from dist_specdec.client.batch import as_finished
+from dist_specdec.config.request import Request
 from dist_specdec.driver.loop import DriverApi
 from dist_specdec.errors import EngineError
 from dist_specdec.results import Result
-from dist_specdec.spec.request import Request
 
 
 @dataclass(frozen=True)

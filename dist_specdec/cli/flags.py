@@ -13,8 +13,8 @@ from pydantic import BaseModel
 from pydantic.fields import FieldInfo
 from typer.core import TyperCommand
 
+from dist_specdec.config import vllm_names
 from dist_specdec.errors import ConfigError
-from dist_specdec.spec import vllm_names
 
 Command = Callable[..., None]
 Values = dict[str, Any]

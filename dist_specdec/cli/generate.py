@@ -19,13 +19,13 @@ from dist_specdec.client.batch import as_finished
 from dist_specdec.client.prompts_file import Entry, read_prompts
 from dist_specdec.client.starting import launch, plan_to_run
 from dist_specdec.client.streams import Stream
+from dist_specdec.config.options import Options, load_options
+from dist_specdec.config.request import Params, Request, make_request
 from dist_specdec.driver.loop import DriverApi
-from dist_specdec.driver.prompts import PromptEncoder
 from dist_specdec.errors import ConfigError, EngineError, RequestError
 from dist_specdec.results import Result
 from dist_specdec.runtime.selection import torchrun_rank
-from dist_specdec.spec.options import Options, load_options
-from dist_specdec.spec.request import Params, Request, make_request
+from dist_specdec.text.prompts import PromptEncoder
 
 
 @flags_of(Params, "params", "Request", omit=["chain"])

@@ -15,7 +15,7 @@ def gpu_check(
 
     if not torch.cuda.is_available():
         raise ConfigError("gpu-check needs a CUDA GPU, and torch sees none")
-    from dist_specdec.gpu_check.run import check_gpus
+    from dist_specdec.tools.gpu_check.run import check_gpus
 
     if not check_gpus(timing):
         raise typer.Exit(1)

@@ -10,10 +10,10 @@ import typer
 from dist_specdec.cli.console import progress_bar, say
 from dist_specdec.cli.flags import Config, Json, Values, flags_of
 from dist_specdec.client.starting import await_ready, connect, plan_to_run
+from dist_specdec.config.options import Options, load_options
 from dist_specdec.errors import ConfigError
 from dist_specdec.results import Status
 from dist_specdec.runtime.selection import settle_runtime
-from dist_specdec.spec.options import Options, load_options
 
 Name = Annotated[str, typer.Argument(help="The engine's name.")]
 Address = Annotated[

@@ -11,9 +11,9 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any, BinaryIO
 
+from dist_specdec.config.plan import Plan
+from dist_specdec.config.request import Request
 from dist_specdec.errors import ConfigError
-from dist_specdec.spec.plan import Plan
-from dist_specdec.spec.request import Request
 
 FORMAT = 1
 _SAMPLES = 256

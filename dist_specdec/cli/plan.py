@@ -8,13 +8,13 @@ from typing import Annotated
 import typer
 from pydantic import ByteSize, TypeAdapter, ValidationError
 
-from dist_specdec.bench.estimate import Estimate, estimate
 from dist_specdec.cli.flags import Config, Json, Values, flags_of
 from dist_specdec.client.starting import plan_for
+from dist_specdec.config.options import Options, load_options
+from dist_specdec.config.plan import Plan
 from dist_specdec.errors import ConfigError
-from dist_specdec.spec.memory import gib
-from dist_specdec.spec.options import Options, load_options
-from dist_specdec.spec.plan import Plan
+from dist_specdec.planning.estimate import Estimate, estimate
+from dist_specdec.planning.memory import gib
 
 
 @flags_of(Options, "engine", "Engine", omit=["load_format"])

@@ -2,8 +2,8 @@
 
 from collections.abc import Sequence
 
-from dist_specdec.bench.pooling import pooled_alpha, pooled_tau
 from dist_specdec.results import Result, Stats
+from dist_specdec.tools.bench.pooling import pooled_alpha, pooled_tau
 
 
 def speculation(stats: Sequence[Stats]) -> str:

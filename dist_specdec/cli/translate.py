@@ -15,12 +15,12 @@ from dist_specdec.cli.console import progress_bar, say
 from dist_specdec.cli.flags import Config, Json, Values, flags_of
 from dist_specdec.client.live import LiveSession, check_live
 from dist_specdec.client.starting import launch, plan_to_run
-from dist_specdec.driver.prompts import PromptEncoder
+from dist_specdec.config.options import Options, load_options
+from dist_specdec.config.request import Params, make_request
 from dist_specdec.errors import RequestError
 from dist_specdec.results import Translation
 from dist_specdec.runtime.selection import torchrun_rank
-from dist_specdec.spec.options import Options, load_options
-from dist_specdec.spec.request import Params, make_request
+from dist_specdec.text.prompts import PromptEncoder
 
 _UNUSED = ["chain", "chat_template_kwargs", "json_schema", "logprobs", "raw", "trace"]
 

@@ -6,10 +6,10 @@ from collections import deque
 from collections.abc import Iterable, Iterator
 from functools import partial
 
+from dist_specdec.config.request import Request
 from dist_specdec.driver.loop import Cancel, DriverApi
 from dist_specdec.errors import Error, QueueFullError
 from dist_specdec.results import Delta, Result
-from dist_specdec.spec.request import Request
 
 _RETRY_S = 0.1
 

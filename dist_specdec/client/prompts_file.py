@@ -6,9 +6,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from dist_specdec.config.request import PROMPT_KEYS, Request, make_params, make_request
+from dist_specdec.config.textfile import read_text
 from dist_specdec.errors import ConfigError, RequestError
-from dist_specdec.spec.request import PROMPT_KEYS, Request, make_params, make_request
-from dist_specdec.spec.textfile import read_text
 
 _MOST_PROBLEMS = 10
 

@@ -4,8 +4,8 @@ import logging
 import math
 from collections.abc import Sequence
 
+from dist_specdec.config.plan import Checkpoint, Plan
 from dist_specdec.results import RankInfo
-from dist_specdec.spec.plan import Checkpoint, Plan
 
 log = logging.getLogger(__name__)
 

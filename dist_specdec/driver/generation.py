@@ -5,12 +5,12 @@ import time
 from collections.abc import Callable
 from typing import Any
 
-from dist_specdec.driver.grammar import Grammar
-from dist_specdec.driver.text import TextStream
+from dist_specdec.config.plan import Plan
+from dist_specdec.config.request import Request
 from dist_specdec.protocol import Outcome, Sampling, StepResult
 from dist_specdec.results import Delta, FinishReason, Logprob, Result, Stats
-from dist_specdec.spec.plan import Plan
-from dist_specdec.spec.request import Request
+from dist_specdec.text.grammar import Grammar
+from dist_specdec.text.stream import TextStream
 
 Deliver = Callable[[Delta], None]
 _COLDEST = 1e-5  # below this, dividing by the temperature is greedy or overflows

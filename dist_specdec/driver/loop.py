@@ -8,19 +8,19 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Protocol
 
+from dist_specdec.config.plan import Plan
+from dist_specdec.config.request import Request
 from dist_specdec.driver.deadline import tokens_per_step
 from dist_specdec.driver.generation import Deliver, Generation
-from dist_specdec.driver.grammar import Grammar, Grammars
-from dist_specdec.driver.prompts import PromptEncoder
 from dist_specdec.driver.rounds import run_round
 from dist_specdec.driver.scheduler import Scheduler
-from dist_specdec.driver.text import TextStream, special_ids
 from dist_specdec.errors import EngineError, Error, QueueFullError
+from dist_specdec.planning.memory import as_settled
 from dist_specdec.protocol import Step, StepResult
 from dist_specdec.results import Delta, RankInfo, State, Status
-from dist_specdec.spec.memory import as_settled
-from dist_specdec.spec.plan import Plan
-from dist_specdec.spec.request import Request
+from dist_specdec.text.grammar import Grammar, Grammars
+from dist_specdec.text.prompts import PromptEncoder
+from dist_specdec.text.stream import TextStream, special_ids
 
 log = logging.getLogger(__name__)
 

@@ -3,8 +3,8 @@
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
-from dist_specdec.driver.grammar import Grammar
 from dist_specdec.protocol import Step, StepResult, Work
+from dist_specdec.text.grammar import Grammar
 
 
 def run_round(

@@ -2,17 +2,17 @@
 
 from collections import deque
 
-from dist_specdec.driver.chain import ChainPolicy
-from dist_specdec.driver.collapse import CollapseWatch
+from dist_specdec.config.options import MAX_CHAIN
+from dist_specdec.config.plan import Plan
+from dist_specdec.drafters.suffix.automaton import MatchOdds
 from dist_specdec.driver.generation import Generation, count_accepted
-from dist_specdec.driver.guess import follow
-from dist_specdec.driver.pages import PagePool
+from dist_specdec.driver.page_pool import PagePool
 from dist_specdec.driver.sequence import Sequence
-from dist_specdec.driver.suffix import MatchOdds
+from dist_specdec.driver.speculation.auto_chain import ChainPolicy
+from dist_specdec.driver.speculation.collapse import CollapseWatch
+from dist_specdec.driver.speculation.guess import follow
 from dist_specdec.protocol import Admission, Step, StepResult, Work
 from dist_specdec.results import FinishReason
-from dist_specdec.spec.options import MAX_CHAIN
-from dist_specdec.spec.plan import Plan
 
 MAX_LAG = 64  # rows of taps that may wait for a resting drafter, per sequence
 

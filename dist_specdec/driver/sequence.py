@@ -2,14 +2,14 @@
 
 from collections.abc import Sequence as Many
 
+from dist_specdec.config.caches import PAGE, pages_for
+from dist_specdec.config.options import MAX_CHAIN
+from dist_specdec.config.plan import Plan
+from dist_specdec.drafters.suffix.automaton import SuffixAutomaton
+from dist_specdec.driver.block_table import BlockTable, PageKeys, longest_hit
 from dist_specdec.driver.generation import Generation
-from dist_specdec.driver.pages import PagePool
-from dist_specdec.driver.suffix import SuffixAutomaton
-from dist_specdec.driver.tables import BlockTable, PageKeys, longest_hit
+from dist_specdec.driver.page_pool import PagePool
 from dist_specdec.protocol import Work
-from dist_specdec.spec.caches import PAGE, pages_for
-from dist_specdec.spec.options import MAX_CHAIN
-from dist_specdec.spec.plan import Plan
 
 
 class Sequence:

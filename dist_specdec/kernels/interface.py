@@ -15,9 +15,9 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
-from dist_specdec.checkpoint.quantized import Quantized
+from dist_specdec.config.shapes import Activation, AttentionShape
+from dist_specdec.kernels.quantized import Quantized
 from dist_specdec.parallel.group import Group
-from dist_specdec.spec.shapes import Activation, AttentionShape
 
 Pass = Callable[..., tuple[Tensor, ...]]
 Keys = TypeVar("Keys", Tensor, int)

@@ -9,8 +9,8 @@ from collections.abc import Iterable, Iterator
 import torch
 from torch import Tensor
 
+from dist_specdec.config.caches import PAGE
 from dist_specdec.kernels.interface import Batch, PagedKv, key_ids, rank_keys
-from dist_specdec.spec.caches import PAGE
 
 _KEYS_AT_ONCE = 2048
 _VALUES_AT_ONCE = 1 << 23  # in any one temporary

@@ -8,14 +8,14 @@ from pathlib import Path
 
 import torch
 
+from dist_specdec.config.options import Options
+from dist_specdec.config.shapes import ModelShape
 from dist_specdec.errors import ConfigError
 from dist_specdec.folders import is_writable, writable_cache
 from dist_specdec.kernels.interface import Kernels
 from dist_specdec.kernels.native.backend import NativeKernels
 from dist_specdec.kernels.native.build import Unavailable, load_library
 from dist_specdec.kernels.torch_backend import TorchKernels
-from dist_specdec.spec.options import Options
-from dist_specdec.spec.shapes import ModelShape
 
 log = logging.getLogger(__name__)
 

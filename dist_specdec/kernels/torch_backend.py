@@ -13,12 +13,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from dist_specdec.checkpoint.quantized import Quantized
+from dist_specdec.config.caches import PAGE
+from dist_specdec.config.shapes import Activation
 from dist_specdec.kernels.interface import Batch, Heads, Kernels, PagedKv, rank_keys
+from dist_specdec.kernels.quantized import Quantized
 from dist_specdec.kernels.transfer import upload
 from dist_specdec.parallel.group import Group
-from dist_specdec.spec.caches import PAGE
-from dist_specdec.spec.shapes import Activation
 
 _MAX_SCORES = 1 << 25  # attention scores held at once
 _MAX_EXPANDED = 1 << 22  # quantized weights expanded at once

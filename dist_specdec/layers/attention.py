@@ -5,11 +5,11 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
+from dist_specdec.config.shapes import AttentionShape, Rope
+from dist_specdec.config.sharding import head_share
 from dist_specdec.kernels.interface import Batch, Heads, PagedKv
 from dist_specdec.layers.linear import ColumnParallel, RowParallel
 from dist_specdec.layers.shard import Shard
-from dist_specdec.spec.shapes import AttentionShape, Rope
-from dist_specdec.spec.sharding import head_share
 
 
 class Rotary:

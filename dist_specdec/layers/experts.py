@@ -3,10 +3,10 @@
 import torch
 from torch import Tensor
 
+from dist_specdec.config.shapes import ExpertsShape, ModelShape
 from dist_specdec.kernels.transfer import download
 from dist_specdec.layers.linear import ColumnParallel, GatedMlp, SquaredReluMlp
 from dist_specdec.layers.shard import Shard
-from dist_specdec.spec.shapes import ExpertsShape, ModelShape
 
 
 class Router:

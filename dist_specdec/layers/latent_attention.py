@@ -8,12 +8,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from dist_specdec.config.shapes import AttentionShape, IndexerShape
 from dist_specdec.kernels import latent
 from dist_specdec.kernels.interface import Batch, PagedKv
 from dist_specdec.layers.linear import ColumnParallel, RowParallel
 from dist_specdec.layers.norm import RmsNorm
 from dist_specdec.layers.shard import Shard
-from dist_specdec.spec.shapes import AttentionShape, IndexerShape
 
 _EPS = 1e-6  # of the norms inside, whatever the model's others have
 

@@ -6,9 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from dist_specdec.checkpoint.quantized import Quantized
+from dist_specdec.config.shapes import ModelShape
+from dist_specdec.kernels.quantized import Quantized
 from dist_specdec.layers.shard import Shard
-from dist_specdec.spec.shapes import ModelShape
 
 
 class ColumnParallel:

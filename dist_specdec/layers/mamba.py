@@ -9,12 +9,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from dist_specdec.config.caches import state_parts
+from dist_specdec.config.options import MAX_CHAIN
+from dist_specdec.config.shapes import MambaShape
 from dist_specdec.kernels.interface import Batch, PagedKv
 from dist_specdec.layers.linear import ColumnParallel, RowParallel
 from dist_specdec.layers.shard import Shard
-from dist_specdec.spec.caches import state_parts
-from dist_specdec.spec.options import MAX_CHAIN
-from dist_specdec.spec.shapes import MambaShape
 
 
 class Mamba:

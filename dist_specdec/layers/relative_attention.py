@@ -10,11 +10,11 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from dist_specdec.config.caches import PAGE, pages_for
+from dist_specdec.config.shapes import AttentionShape, EncoderShape
 from dist_specdec.kernels.interface import Batch, PagedKv
 from dist_specdec.layers.linear import ColumnParallel, RowParallel
 from dist_specdec.layers.shard import Shard
-from dist_specdec.spec.caches import PAGE, pages_for
-from dist_specdec.spec.shapes import AttentionShape, EncoderShape
 
 
 @dataclass(frozen=True)

@@ -15,13 +15,13 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from dist_specdec.cache.sequence import SequenceState, take_rows
+from dist_specdec.config.sharding import share
 from dist_specdec.kernels.interface import key_ids, key_scores, rank_keys
 from dist_specdec.kernels.transfer import upload
 from dist_specdec.layers.shard import Shard
 from dist_specdec.layers.vocabulary import Vocabulary
 from dist_specdec.protocol import Sampling
 from dist_specdec.results import Logprob
-from dist_specdec.spec.sharding import share
 
 _LEAST_KEY = -(2**63)
 _ROWS_AT_ONCE = 32  # bounds the memory that sorting whole rows takes

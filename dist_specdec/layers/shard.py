@@ -7,11 +7,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from dist_specdec.checkpoint.quantized import Quantized
 from dist_specdec.checkpoint.weights import Weights
+from dist_specdec.config.sharding import share
 from dist_specdec.kernels.interface import Kernels, Pass
+from dist_specdec.kernels.quantized import Quantized
 from dist_specdec.parallel.group import Group
-from dist_specdec.spec.sharding import share
 
 
 @dataclass(frozen=True)

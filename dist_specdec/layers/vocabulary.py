@@ -5,8 +5,8 @@ from functools import cache
 import torch
 from torch import Tensor
 
+from dist_specdec.config.shapes import ModelShape
 from dist_specdec.layers.shard import Shard
-from dist_specdec.spec.shapes import ModelShape
 
 
 class Vocabulary:

@@ -1,21 +1,5 @@
-"""A file per architecture."""
+"""Target models, a folder for each family. `registry.py` lists them.
 
-from dist_specdec.models.decoder import Decoder
-from dist_specdec.models.encoder_decoder import SourceDecoder
-from dist_specdec.models.gemma4 import Gemma4
-from dist_specdec.models.llama import Llama
-from dist_specdec.models.nemotron_h import NemotronH
-
-ARCHITECTURES: dict[str, type[Decoder]] = {
-    "deepseek_v3": Llama,
-    "deepseek_v32": Llama,
-    "exaone_moe": Llama,
-    "gemma4": Gemma4,
-    "glm4_moe": Llama,
-    "llama": Llama,
-    "m2m_100": SourceDecoder,
-    "mistral_large_3": Llama,
-    "nemotron_h": NemotronH,
-    "qwen3": Llama,
-    "t5": SourceDecoder,
-}
+A folder's `config.py` reads the checkpoint's config and lists its tensors, without torch. Its
+`model.py` has the arithmetic, unless Llama's serves. docs/extending.md shows how to add one.
+"""

@@ -3,8 +3,8 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from dist_specdec.drafters.base import Sequences
-from dist_specdec.models.encoder_decoder import Encoder
+from dist_specdec.drafters.common.chain import Sequences
+from dist_specdec.models.encoder_decoder.model import Encoder
 from dist_specdec.protocol import Step
 
 

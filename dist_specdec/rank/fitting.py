@@ -11,9 +11,10 @@ from dataclasses import replace
 import psutil
 import torch
 
+from dist_specdec.config.plan import Plan
 from dist_specdec.errors import ConfigError
 from dist_specdec.parallel.group import Group
-from dist_specdec.spec.memory import (
+from dist_specdec.planning.memory import (
     as_settled,
     gib,
     kv_bytes,
@@ -22,7 +23,6 @@ from dist_specdec.spec.memory import (
     weight_bytes,
     working_bytes,
 )
-from dist_specdec.spec.plan import Plan
 
 log = logging.getLogger(__name__)
 

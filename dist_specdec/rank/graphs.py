@@ -10,8 +10,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from dist_specdec.config.caches import BUCKETS
 from dist_specdec.kernels.interface import Pass
-from dist_specdec.spec.caches import BUCKETS
 
 Replay = Callable[[], tuple[Tensor, ...]]
 _alive: "weakref.WeakSet[Graphs]" = weakref.WeakSet()

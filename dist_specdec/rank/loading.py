@@ -14,13 +14,16 @@ import torch.distributed as dist
 
 from dist_specdec.cache.kv import KvCache
 from dist_specdec.checkpoint.weights import Weights
-from dist_specdec.drafters import DRAFTERS
+from dist_specdec.config.options import Options
+from dist_specdec.config.plan import Checkpoint, Plan, StoredTensor
+from dist_specdec.config.shapes import ModelShape
+from dist_specdec.drafters.registry import DRAFTERS
 from dist_specdec.errors import ConfigError
 from dist_specdec.kernels.interface import Kernels, Pass
 from dist_specdec.kernels.selection import choose_kernels
 from dist_specdec.layers.shard import Shard
-from dist_specdec.models import ARCHITECTURES
-from dist_specdec.models.encoder_decoder import Encoder
+from dist_specdec.models.encoder_decoder.model import Encoder
+from dist_specdec.models.registry import ARCHITECTURES
 from dist_specdec.notices import announced_if_slow
 from dist_specdec.parallel.group import Group, form_groups
 from dist_specdec.protocol import Step, StepResult
@@ -31,9 +34,6 @@ from dist_specdec.rank.runner import Runner
 from dist_specdec.rank.verifier import Verifier
 from dist_specdec.rank.warmup import warm_up_steps
 from dist_specdec.results import RankInfo
-from dist_specdec.spec.options import Options
-from dist_specdec.spec.plan import Checkpoint, Plan, StoredTensor
-from dist_specdec.spec.shapes import ModelShape
 
 Progress = Callable[[float], None]
 # How often freed memory is returned during a load: enough to precede each of the largest tensors.

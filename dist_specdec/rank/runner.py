@@ -8,14 +8,14 @@ from torch import Tensor
 
 from dist_specdec.cache.kv import KvCache
 from dist_specdec.cache.sequence import SequenceState
-from dist_specdec.drafters.base import Drafter
+from dist_specdec.config.plan import Plan
+from dist_specdec.drafters.common.chain import Drafter
 from dist_specdec.kernels.transfer import download
 from dist_specdec.parallel.group import Group
 from dist_specdec.protocol import Step, StepResult, Work
 from dist_specdec.rank.clock import Clock
 from dist_specdec.rank.encoding import Encoding
 from dist_specdec.rank.verifier import Verifier, read_outcomes
-from dist_specdec.spec.plan import Plan
 
 
 @dataclass

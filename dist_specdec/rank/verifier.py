@@ -10,12 +10,12 @@ from torch import Tensor
 
 from dist_specdec.cache.kv import KvCache
 from dist_specdec.cache.sequence import pack_rows, take_rows
-from dist_specdec.drafters.base import Sequences
+from dist_specdec.config.plan import Plan
+from dist_specdec.drafters.common.chain import Sequences
 from dist_specdec.kernels.transfer import download, upload
 from dist_specdec.layers.sampler import Row, Sampler
-from dist_specdec.models.decoder import Decoder
+from dist_specdec.models.common.decoder import Decoder
 from dist_specdec.protocol import NO_DRAFT, Outcome, Work
-from dist_specdec.spec.plan import Plan
 
 
 @dataclass(frozen=True)

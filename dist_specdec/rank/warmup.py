@@ -2,10 +2,10 @@
 
 from collections.abc import Iterator
 
+from dist_specdec.config.caches import BUCKETS
+from dist_specdec.config.options import MAX_CHAIN
+from dist_specdec.config.plan import Plan
 from dist_specdec.protocol import Admission, Sampling, Step, Work
-from dist_specdec.spec.caches import BUCKETS
-from dist_specdec.spec.options import MAX_CHAIN
-from dist_specdec.spec.plan import Plan
 
 
 def warm_up_steps(plan: Plan) -> Iterator[Step]:

@@ -5,11 +5,11 @@ from contextlib import ExitStack
 
 import torch
 
+from dist_specdec.config.plan import Plan
 from dist_specdec.driver.loop import Driver, DriverApi
 from dist_specdec.protocol import Step, StepResult
 from dist_specdec.rank.loading import Rank, choose_device
 from dist_specdec.results import RankInfo
-from dist_specdec.spec.plan import Plan
 
 
 class LocalRanks:

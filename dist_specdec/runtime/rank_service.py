@@ -8,6 +8,7 @@ from collections.abc import Callable, Sequence
 import torch
 import torch.distributed as dist
 
+from dist_specdec.config.plan import Plan
 from dist_specdec.errors import Error
 from dist_specdec.parallel.group import leave_groups
 from dist_specdec.protocol import Failure, Loading
@@ -15,7 +16,6 @@ from dist_specdec.rank.graphs import release_graphs
 from dist_specdec.rank.loading import Rank, choose_device
 from dist_specdec.runtime.link import Link, Listener
 from dist_specdec.runtime.linked_ranks import PING
-from dist_specdec.spec.plan import Plan
 
 log = logging.getLogger(__name__)
 

@@ -10,14 +10,14 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from functools import partial
 from typing import Any
 
+from dist_specdec.config.plan import Plan
+from dist_specdec.config.request import Request
 from dist_specdec.driver.generation import Deliver
 from dist_specdec.driver.loop import Cancel, Driver
 from dist_specdec.errors import EngineError, Error
 from dist_specdec.protocol import Notice
 from dist_specdec.results import Delta, Result, Status
 from dist_specdec.runtime.link import Endpoint, Link, Listener, dial
-from dist_specdec.spec.plan import Plan
-from dist_specdec.spec.request import Request
 
 log = logging.getLogger(__name__)
 

@@ -5,10 +5,10 @@ import os
 from collections.abc import Sequence
 from contextlib import ExitStack
 
+from dist_specdec.config.options import Options
+from dist_specdec.config.plan import Plan
 from dist_specdec.driver.loop import DriverApi
 from dist_specdec.errors import ConfigError
-from dist_specdec.spec.options import Options
-from dist_specdec.spec.plan import Plan
 
 _MODULES = {"local": "local", "torchrun": "torchrun", "ray": "ray.launch"}
 

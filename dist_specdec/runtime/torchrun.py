@@ -19,13 +19,13 @@ from datetime import timedelta
 
 import torch.distributed as dist
 
+from dist_specdec.config.plan import Plan
 from dist_specdec.driver.loop import Driver, DriverApi, RankLost
 from dist_specdec.errors import ConfigError, EngineError
 from dist_specdec.runtime.host import default_threads, use_interface_of
 from dist_specdec.runtime.link import LOOPBACK, Endpoint, Link, Listener
 from dist_specdec.runtime.linked_ranks import LinkedRanks
 from dist_specdec.runtime.rank_service import serve_rank
-from dist_specdec.spec.plan import Plan
 
 _ARRIVAL_S = 600  # a node may have to download the checkpoints first
 _STORE_S = 5

@@ -5,13 +5,13 @@ import secrets
 import time
 from typing import Any, cast
 
-from dist_specdec.driver.grammar import PROMPT_TAIL
+from dist_specdec.config.request import Request
 from dist_specdec.results import Delta, Logprob, Result
 from dist_specdec.server.fields import Job
 from dist_specdec.server.messages import Json
 from dist_specdec.server.model import Model
 from dist_specdec.server.replies import ReplyParser
-from dist_specdec.spec.request import Request
+from dist_specdec.text.grammar import PROMPT_TAIL
 
 _PROMPT_END = 16  # tokens; enough for the opening of a thought
 _IMPOSSIBLE = -9999.0  # OpenAI's stand-in for minus infinity, which JSON lacks

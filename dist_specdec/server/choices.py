@@ -7,10 +7,10 @@ from collections import deque
 from collections.abc import Callable, Sequence
 from functools import partial
 
+from dist_specdec.config.request import Request
 from dist_specdec.driver.loop import Cancel, DriverApi
 from dist_specdec.errors import raised_for
 from dist_specdec.results import Delta, Result
-from dist_specdec.spec.request import Request
 
 _LARGEST_TAKE = 256  # deltas; what a slow reader has let pile up is rendered a part at a time
 

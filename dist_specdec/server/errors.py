@@ -5,8 +5,8 @@ import re
 import traceback
 from typing import Any
 
-from dist_specdec.driver.prompts import PromptTooLong
 from dist_specdec.errors import EngineError, QueueFullError, RequestError
+from dist_specdec.text.prompts import PromptTooLong
 
 log = logging.getLogger(__name__)
 

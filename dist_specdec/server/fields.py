@@ -5,12 +5,12 @@ import json
 from dataclasses import dataclass, replace
 from typing import Any, NoReturn
 
+from dist_specdec.config.request import Params, Request, make_params, make_request
 from dist_specdec.server.calls import CALL_CLOSE, CALL_MARKS
 from dist_specdec.server.errors import ApiError, invalid, unsupported
 from dist_specdec.server.messages import Json, read_messages, read_tools
 from dist_specdec.server.model import Model
 from dist_specdec.server.options import MAX_N, MAX_PROMPTS, MAX_TOP_LOGPROBS
-from dist_specdec.spec.request import Params, Request, make_params, make_request
 
 _PARAMS = Params.model_fields.keys() - {"logprobs", "raw", "trace"}
 _HARMLESS = {

@@ -5,13 +5,13 @@ import time
 from collections.abc import Callable
 from functools import lru_cache
 
-from dist_specdec.driver.prompts import PromptEncoder
-from dist_specdec.driver.text import special_ids
+from dist_specdec.config.plan import Plan
 from dist_specdec.errors import RequestError
 from dist_specdec.server.calls import CALL_MARKS, CALL_OPEN
 from dist_specdec.server.messages import Json, fold_results
 from dist_specdec.server.replies import THOUGHTS
-from dist_specdec.spec.plan import Plan
+from dist_specdec.text.prompts import PromptEncoder
+from dist_specdec.text.stream import special_ids
 
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
 # Byte-level BPE spells a printable byte as itself, and the others as U+0100 onwards.

@@ -4,8 +4,8 @@ import os
 
 from pydantic import ByteSize, Field
 
+from dist_specdec.config.validation import Settings
 from dist_specdec.errors import ConfigError
-from dist_specdec.spec.validation import Settings
 
 KEY_VARIABLE = "DIST_SPECDEC_API_KEY"
 

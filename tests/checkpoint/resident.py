@@ -8,7 +8,7 @@ import torch
 from dist_specdec.checkpoint.weights import Weights
 from dist_specdec.kernels.selection import choose_kernels
 from dist_specdec.layers.shard import Shard
-from dist_specdec.models import ARCHITECTURES
+from dist_specdec.models.registry import ARCHITECTURES
 from dist_specdec.parallel.group import Group
 
 

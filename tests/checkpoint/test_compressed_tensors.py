@@ -4,8 +4,8 @@ import pytest
 import torch
 
 from dist_specdec import CheckpointError, ConfigError
-from dist_specdec.checkpoint.quantized import Quantized
 from dist_specdec.checkpoint.weights import Weights
+from dist_specdec.kernels.quantized import Quantized
 from tests.builders import (
     DROP,
     local,

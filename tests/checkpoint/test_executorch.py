@@ -8,8 +8,8 @@ from safetensors import safe_open
 from safetensors.torch import save_file
 
 from dist_specdec import CheckpointError, RequestError
-from dist_specdec.driver.prompts import PromptEncoder
-from dist_specdec.spec.request import Params, Request
+from dist_specdec.config.request import Params, Request
+from dist_specdec.text.prompts import PromptEncoder
 from tests.builders import DROP, edit_json, local, plan, read_tensors, threaded, variant
 from tests.checkpoint.resident import matrix_bytes
 from tests.support import CHECKPOINTS, GEMMA, GEMMA_HEAD, expected_cases

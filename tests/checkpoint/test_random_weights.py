@@ -6,10 +6,10 @@ import pytest
 import torch
 
 from dist_specdec.checkpoint import random_values
-from dist_specdec.checkpoint.files import Folder
+from dist_specdec.checkpoint.folder import Folder
 from dist_specdec.checkpoint.weights import Weights
 from dist_specdec.cli.output_file import fingerprints
-from dist_specdec.spec.request import Params, Request
+from dist_specdec.config.request import Params, Request
 from tests.builders import edit_json, local, plan, threaded
 from tests.checkpoint.quantizing import group
 from tests.support import GEMMA, GEMMA_HEAD

@@ -15,7 +15,7 @@ from dist_specdec import CheckpointError
 from dist_specdec.checkpoint import tensor_file
 from dist_specdec.checkpoint.tensor_file import TensorFile
 from dist_specdec.cli.output_file import fingerprints
-from dist_specdec.spec.request import make_request
+from dist_specdec.config.request import make_request
 from tests.builders import EMBEDDING, edit_json, local, plan, read_tensors, variant
 from tests.support import GEMMA, GEMMA_HEAD, expected_cases
 

@@ -9,11 +9,11 @@ import numpy as np
 import pytest
 import torch
 
-from dist_specdec.bench.diagnosis import compare, diagnose
-from dist_specdec.bench.probing import PROMPTS, probe
 from dist_specdec.client.batch import as_finished
 from dist_specdec.client.starting import launch
-from dist_specdec.spec.request import Request, make_params, make_request
+from dist_specdec.config.request import Request, make_params, make_request
+from dist_specdec.tools.check.diagnosis import compare, diagnose
+from dist_specdec.tools.check.probing import PROMPTS, probe
 from tests.builders import plan, random_ids, random_llama, random_qwen3, threaded, variant
 from tests.drafters.random_heads import Design, RandomHead
 from tests.models import oracles

@@ -5,8 +5,8 @@ import re
 import pytest
 
 import dist_specdec
-from dist_specdec.spec import vllm_names
-from dist_specdec.spec.options import Options, load_options
+from dist_specdec.config import vllm_names
+from dist_specdec.config.options import Options, load_options
 
 
 def test_version(run):

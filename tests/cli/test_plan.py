@@ -5,7 +5,7 @@ import shutil
 
 import pytest
 
-from dist_specdec.gpu_check.models import Gemma
+from dist_specdec.tools.gpu_check.models import Gemma
 from tests.support import CHECKPOINTS, GEMMA
 
 

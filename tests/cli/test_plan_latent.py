@@ -5,7 +5,7 @@ import math
 
 import pytest
 
-from dist_specdec.spec.memory import shard_bytes
+from dist_specdec.planning.memory import shard_bytes
 from tests.builders import plan
 
 LATENT = {

@@ -5,7 +5,7 @@ from itertools import pairwise, takewhile
 import pytest
 
 import dist_specdec
-from dist_specdec.driver.guess import follow
+from dist_specdec.driver.speculation.guess import follow
 from tests.builders import local
 from tests.models import seq2seq_models as small
 from tests.models.seq2seq_models import LANGUAGES

@@ -7,7 +7,7 @@ import jsonschema
 import pytest
 
 from dist_specdec import RequestError
-from dist_specdec.driver import grammar
+from dist_specdec.text import grammar
 from tests.builders import local, threaded
 from tests.support import GEMMA, GEMMA_HEAD
 

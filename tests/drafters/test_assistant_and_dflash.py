@@ -6,10 +6,10 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from dist_specdec.driver.chain import ChainPolicy
+from dist_specdec.driver.speculation.auto_chain import ChainPolicy
 from dist_specdec.kernels.torch_backend import TorchKernels
 from dist_specdec.layers.sampler import noise_stream
-from dist_specdec.spec.memory import weight_bytes
+from dist_specdec.planning.memory import weight_bytes
 from tests.builders import local, plan, random_ids, threaded
 from tests.drafters.logit_oracles import (
     ASSISTANT,

@@ -6,7 +6,7 @@ import logging
 import pytest
 import torch
 
-from dist_specdec.driver.chain import ChainPolicy
+from dist_specdec.driver.speculation.auto_chain import ChainPolicy
 from tests.builders import DROP, local, random_llama, read_tensors, threaded, variant
 from tests.models import oracles
 from tests.models.oracles import EagleHead, proposals

@@ -5,7 +5,7 @@ import itertools
 import pytest
 import torch
 
-from dist_specdec.driver.chain import ChainPolicy
+from dist_specdec.driver.speculation.auto_chain import ChainPolicy
 from tests.builders import EMBEDDING, local, read_tensors, threaded, variant
 from tests.models import oracles
 from tests.models.oracles import proposals

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from dist_specdec import CheckpointError, ConfigError
-from dist_specdec.driver.chain import ChainPolicy
+from dist_specdec.driver.speculation.auto_chain import ChainPolicy
 from tests.builders import DROP, local, plan, random_ids, read_tensors, threaded, variant
 from tests.drafters.watching import HOT, assert_logits_match, assert_rounds_vary, watched
 from tests.models.latent_models import to_fp8

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import torch
 
-from dist_specdec.drafters.shift import History, Windows, shift_windows
+from dist_specdec.drafters.mtp.shift import History, Windows, shift_windows
 from tests.support import ROOT
 
 VECTORS = ROOT.parent / "shared" / "vectors" / "multi_layer_shift.json"

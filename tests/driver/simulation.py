@@ -9,16 +9,16 @@ from dataclasses import dataclass, field, replace
 
 from tokenizers import Tokenizer, models
 
-from dist_specdec.checkpoint.planning import lay_out
+from dist_specdec.config.caches import PAGE
+from dist_specdec.config.options import Options
+from dist_specdec.config.plan import Checkpoint, Draft
+from dist_specdec.config.request import make_request
+from dist_specdec.config.shapes import AttentionShape, ModelShape, Rope
 from dist_specdec.driver.generation import Generation
 from dist_specdec.driver.scheduler import Scheduler
-from dist_specdec.driver.text import TextStream
+from dist_specdec.planning.planner import lay_out
 from dist_specdec.protocol import Outcome, StepResult
-from dist_specdec.spec.caches import PAGE
-from dist_specdec.spec.options import Options
-from dist_specdec.spec.plan import Checkpoint, Draft
-from dist_specdec.spec.request import make_request
-from dist_specdec.spec.shapes import AttentionShape, ModelShape, Rope
+from dist_specdec.text.stream import TextStream
 
 VOCAB = 200
 EOS = 0

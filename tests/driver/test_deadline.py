@@ -3,8 +3,8 @@
 import pytest
 
 from dist_specdec.driver import deadline
-from dist_specdec.gpu_check.models import Gemma
 from dist_specdec.results import RankInfo
+from dist_specdec.tools.gpu_check.models import Gemma
 from tests.builders import random_ids, threaded
 from tests.support import GEMMA, GEMMA_HEAD
 

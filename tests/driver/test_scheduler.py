@@ -5,12 +5,12 @@ from dataclasses import replace
 
 import pytest
 
+from dist_specdec.config.caches import PAGE, CacheGroup
 from dist_specdec.driver import scheduler as scheduling
-from dist_specdec.driver.pages import PagePool
+from dist_specdec.driver.block_table import BlockTable, PageKeys
+from dist_specdec.driver.page_pool import PagePool
 from dist_specdec.driver.scheduler import MAX_LAG
 from dist_specdec.driver.sequence import Sequence
-from dist_specdec.driver.tables import BlockTable, PageKeys
-from dist_specdec.spec.caches import PAGE, CacheGroup
 from tests.driver.simulation import KINDS, VOCAB, Costs, Simulation, plain_output, simulated_plan
 
 DRAFTERS = [None, "eagle3", "model"]

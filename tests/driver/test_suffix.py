@@ -5,7 +5,7 @@ import random
 import pytest
 
 from dist_specdec import ConfigError
-from dist_specdec.driver.suffix import SuffixAutomaton
+from dist_specdec.drafters.suffix.automaton import SuffixAutomaton
 from tests.builders import local, plan, threaded
 from tests.driver import simulation
 from tests.driver.simulation import Costs, Simulation, simulated_plan

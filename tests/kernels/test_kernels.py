@@ -7,13 +7,13 @@ import torch
 import torch.nn.functional as F
 from scipy import stats
 
+from dist_specdec.config.caches import PAGE
+from dist_specdec.config.shapes import AttentionShape, Rope
 from dist_specdec.kernels.interface import Batch, Heads, PagedKv, key_ids
 from dist_specdec.kernels.native.backend import NativeKernels
 from dist_specdec.kernels.native.packing import Format
 from dist_specdec.kernels.torch_backend import TorchKernels
 from dist_specdec.parallel.group import Group
-from dist_specdec.spec.caches import PAGE
-from dist_specdec.spec.shapes import AttentionShape, Rope
 from tests.support import native_library
 
 NATIVE = ["native", "haswell"]  # this machine's vectors, and AVX2

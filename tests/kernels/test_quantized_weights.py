@@ -4,11 +4,11 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from dist_specdec.checkpoint.quantized import Quantized
+from dist_specdec.config.caches import PAGE
+from dist_specdec.config.shapes import AttentionShape, Rope
 from dist_specdec.kernels.interface import Batch, Heads, PagedKv
 from dist_specdec.kernels.native.packing import Format
-from dist_specdec.spec.caches import PAGE
-from dist_specdec.spec.shapes import AttentionShape, Rope
+from dist_specdec.kernels.quantized import Quantized
 from tests.builders import local
 from tests.kernels.test_kernels import DTYPES, NATIVE, make
 from tests.support import GEMMA, GEMMA_HEAD, expected_cases

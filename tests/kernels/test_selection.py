@@ -9,9 +9,9 @@ import pytest
 import torch
 
 import dist_specdec
+from dist_specdec.config.options import Options
 from dist_specdec.kernels import selection
 from dist_specdec.kernels.native.build import load_library
-from dist_specdec.spec.options import Options
 from tests.builders import local
 from tests.support import GEMMA, GEMMA_HEAD, expected_cases, skip_unless
 

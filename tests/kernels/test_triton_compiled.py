@@ -10,7 +10,10 @@ from importlib.util import find_spec
 import pytest
 import torch
 
-from dist_specdec.gpu_check.kernels import (
+from dist_specdec.config.caches import PAGE
+from dist_specdec.config.sharding import head_share
+from dist_specdec.kernels.interface import Batch, Heads, PagedKv
+from dist_specdec.tools.gpu_check.kernels import (
     FORMATS,
     GLOBAL,
     HIDDEN,
@@ -19,9 +22,6 @@ from dist_specdec.gpu_check.kernels import (
     VOCAB,
     random_matrix,
 )
-from dist_specdec.kernels.interface import Batch, Heads, PagedKv
-from dist_specdec.spec.caches import PAGE
-from dist_specdec.spec.sharding import head_share
 from tests.support import skip_unless
 
 pytestmark = pytest.mark.slow

@@ -15,7 +15,7 @@ from unittest.mock import patch
 import pytest
 import torch
 
-from dist_specdec.gpu_check.kernels import cases
+from dist_specdec.tools.gpu_check.kernels import cases
 from tests.builders import local
 from tests.support import CHECKPOINTS, GEMMA, GEMMA_HEAD, ROOT, expected_cases, skip_unless
 

@@ -11,12 +11,12 @@ import transformers
 from scipy.stats import chi2, chisquare
 
 from dist_specdec.cache.sequence import SequenceState
+from dist_specdec.config.sharding import share
 from dist_specdec.driver.generation import count_accepted
 from dist_specdec.kernels.torch_backend import TorchKernels
 from dist_specdec.layers.sampler import Row, Sampler, noise_stream
 from dist_specdec.parallel.group import Group
 from dist_specdec.protocol import Outcome, Sampling
-from dist_specdec.spec.sharding import share
 
 KERNELS = TorchKernels(torch.device("cpu"), torch.float32, True)
 

@@ -6,10 +6,10 @@ import torch
 
 import dist_specdec
 from dist_specdec import CheckpointError, ConfigError, RequestError
-from dist_specdec.checkpoint.files import Folder
+from dist_specdec.checkpoint.folder import Folder
 from dist_specdec.kernels.native.build import Unavailable, load_library
-from dist_specdec.models.encoder_decoder import Encoder
-from dist_specdec.spec.memory import kv_bytes
+from dist_specdec.models.encoder_decoder.model import Encoder
+from dist_specdec.planning.memory import kv_bytes
 from tests.builders import local, plan, read_tensors, threaded, variant
 from tests.models import seq2seq_models as small
 from tests.models.seq2seq_models import LANGUAGES, SOURCES

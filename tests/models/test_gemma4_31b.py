@@ -8,12 +8,12 @@ import pytest
 import torch
 from transformers import Gemma4ForCausalLM, Gemma4TextConfig
 
-from dist_specdec.checkpoint.planning import lay_out
 from dist_specdec.checkpoint.weights import Weights
 from dist_specdec.kernels.torch_backend import TorchKernels
 from dist_specdec.layers.shard import Shard
-from dist_specdec.models.gemma4 import Gemma4
+from dist_specdec.models.gemma4.model import Gemma4
 from dist_specdec.parallel.group import Group
+from dist_specdec.planning.planner import lay_out
 from dist_specdec.rank.loading import Rank
 from tests.builders import edit_json, plan, read_json, variant
 from tests.checkpoint.quantizing import group

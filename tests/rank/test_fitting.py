@@ -5,11 +5,11 @@ import torch
 
 from dist_specdec import ConfigError
 from dist_specdec.checkpoint.weights import Weights
-from dist_specdec.gpu_check.models import Gemma
+from dist_specdec.config import caches
 from dist_specdec.parallel.group import Group
+from dist_specdec.planning.memory import kv_bytes, weight_bytes, working_bytes
 from dist_specdec.rank import fitting, loading
-from dist_specdec.spec import caches
-from dist_specdec.spec.memory import kv_bytes, weight_bytes, working_bytes
+from dist_specdec.tools.gpu_check.models import Gemma
 from tests.builders import local, plan, random_ids, random_llama
 from tests.support import GEMMA, GEMMA_HEAD
 

@@ -15,10 +15,10 @@ import torch.distributed as dist
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from dist_specdec import ConfigError
-from dist_specdec.gpu_check.models import Gemma
 from dist_specdec.parallel.group import form_groups
 from dist_specdec.rank import fitting, loading
 from dist_specdec.rank.graphs import Graphs
+from dist_specdec.tools.gpu_check.models import Gemma
 
 MIB, GIB, GPU = 2**20, 2**30, torch.device("cuda", 0)
 

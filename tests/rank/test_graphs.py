@@ -4,11 +4,11 @@ import pytest
 import torch
 from torch.overrides import TorchFunctionMode
 
+from dist_specdec.config.caches import BUCKETS
 from dist_specdec.kernels.interface import Kernels
 from dist_specdec.rank import verifier
 from dist_specdec.rank.graphs import Graphs
 from dist_specdec.rank.loading import Rank
-from dist_specdec.spec.caches import BUCKETS
 from tests.builders import local, random_ids, threaded
 from tests.drafters.logit_oracles import ASSISTANT, DFLASH
 from tests.models.oracles import assert_reproduces

@@ -5,9 +5,9 @@ import itertools
 import pytest
 import torch
 
-from dist_specdec.drafters import DRAFTERS
-from dist_specdec.driver.chain import ChainPolicy
-from dist_specdec.spec.caches import PAGE
+from dist_specdec.config.caches import PAGE
+from dist_specdec.drafters.registry import DRAFTERS
+from dist_specdec.driver.speculation.auto_chain import ChainPolicy
 from tests.builders import EMBEDDING, local, random_ids, read_tensors, threaded, variant
 from tests.models import oracles
 from tests.models.oracles import WHOLE_ROWS, assert_matches

@@ -10,8 +10,8 @@ import psutil
 
 import dist_specdec
 from dist_specdec.client.starting import await_ready, plan_for
+from dist_specdec.config.options import load_options
 from dist_specdec.runtime.selection import open_driver
-from dist_specdec.spec.options import load_options
 from tests.support import GEMMA, GEMMA_HEAD, expected_cases
 
 OPTIONS = {

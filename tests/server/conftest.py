@@ -1,7 +1,7 @@
 import pytest
 
 from dist_specdec.client.starting import plan_for
-from dist_specdec.spec.options import load_options
+from dist_specdec.config.options import load_options
 from tests.server.servers import scripted
 from tests.support import GEMMA
 

@@ -15,14 +15,14 @@ import openai
 import psutil
 from prometheus_client.parser import text_string_to_metric_families
 
-from dist_specdec.checkpoint.files import Folder
-from dist_specdec.checkpoint.tokenizer import read_tokenizer
+from dist_specdec.checkpoint.folder import Folder
 from dist_specdec.driver.generation import Generation
-from dist_specdec.driver.text import TextStream, special_ids
 from dist_specdec.protocol import Outcome
 from dist_specdec.results import Logprob, Status
 from dist_specdec.server.lifecycle import Server, base_url, listen
 from dist_specdec.server.options import KEY_VARIABLE, ServerOptions
+from dist_specdec.text.stream import TextStream, special_ids
+from dist_specdec.text.tokenizer import read_tokenizer
 from tests.support import GEMMA
 
 KEY, MODEL = "open-sesame", "tiny"

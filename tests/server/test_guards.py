@@ -9,15 +9,15 @@ from concurrent.futures import ThreadPoolExecutor
 
 import openai
 import pytest
+from tests.driver.test_text import byte_fallback_that_strips_a_leading_space
 from tokenizers import Tokenizer
 
 from dist_specdec import EngineError, QueueFullError
-from dist_specdec.driver.grammar import Grammar, Grammars
 from dist_specdec.server import exchange, service
 from dist_specdec.server.lifecycle import listen
 from dist_specdec.server.model import Model
 from dist_specdec.server.options import KEY_VARIABLE, ServerOptions
-from tests.driver.test_text import byte_fallback_that_strips_a_leading_space
+from dist_specdec.text.grammar import Grammar, Grammars
 from tests.runtime.faults import eventually
 from tests.server.servers import (
     CHAT,

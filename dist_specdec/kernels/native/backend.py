@@ -8,14 +8,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from dist_specdec.checkpoint.quantized import Quantized
+from dist_specdec.config.shapes import Activation
 from dist_specdec.kernels.interface import Batch, Heads, Kernels, PagedKv, Pass
 from dist_specdec.kernels.native.calls import Caller
 from dist_specdec.kernels.native.packing import Format, Packed, Packer
 from dist_specdec.kernels.native.quantized import PackedCodes, pack_codes
+from dist_specdec.kernels.quantized import Quantized
 from dist_specdec.parallel.group import Group
 from dist_specdec.parallel.shared_memory import LINE_WORDS, SLOT_BYTES
-from dist_specdec.spec.shapes import Activation
 
 _SMALL = 1 << 13
 _NO_WINDOW = 2**31 - 1

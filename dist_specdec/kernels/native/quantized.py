@@ -12,7 +12,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from dist_specdec.checkpoint.quantized import Quantized
+from dist_specdec.kernels.quantized import Quantized
 
 BLOCK = 8
 _KINDS = (torch.uint8, torch.int8, torch.float8_e4m3fn)

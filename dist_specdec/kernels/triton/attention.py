@@ -13,10 +13,10 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from dist_specdec.config.caches import PAGE
 from dist_specdec.kernels.interface import Batch, Heads, PagedKv
 from dist_specdec.kernels.triton import float8
 from dist_specdec.kernels.triton.launching import BUSY, TYPES, Launch, blocks, power_of_two
-from dist_specdec.spec.caches import PAGE
 
 SCRATCH_BYTES = 256 << 20  # for the lanes' sums; more rows than fit are taken in turns
 _SPAN = 128

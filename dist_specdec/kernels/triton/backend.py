@@ -8,12 +8,12 @@ import torch
 import triton
 from torch import Tensor
 
-from dist_specdec.checkpoint.quantized import Quantized
+from dist_specdec.config.shapes import Activation
 from dist_specdec.kernels.interface import Batch, Heads, Kernels, PagedKv
+from dist_specdec.kernels.quantized import Quantized
 from dist_specdec.kernels.triton import attention, matmul, rotary, rowwise, sampling
 from dist_specdec.kernels.triton.matrices import Matrix, lay_out, to_int8
 from dist_specdec.parallel.group import Group
-from dist_specdec.spec.shapes import Activation
 
 INTERPRETED = triton.knobs.runtime.interpret  # as it was when the kernels were decorated
 

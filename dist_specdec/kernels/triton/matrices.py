@@ -10,7 +10,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from dist_specdec.checkpoint.quantized import Quantized
+from dist_specdec.kernels.quantized import Quantized
 from dist_specdec.kernels.triton import float8
 from dist_specdec.kernels.triton.launching import blocks
 

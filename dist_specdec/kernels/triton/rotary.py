@@ -4,10 +4,10 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from dist_specdec.config.caches import PAGE
 from dist_specdec.kernels.interface import Batch, Heads, PagedKv
 from dist_specdec.kernels.triton import float8
 from dist_specdec.kernels.triton.launching import Launch, blocks, power_of_two
-from dist_specdec.spec.caches import PAGE
 
 
 def rotation(launch: Launch, positions: Tensor, frequencies: Tensor, scale: float) -> Tensor:

@@ -6,8 +6,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from dist_specdec.config.shapes import Activation
 from dist_specdec.kernels.triton.launching import Launch, blocks, power_of_two
-from dist_specdec.spec.shapes import Activation
 
 _BLOCK = 1024
 

@@ -8,12 +8,12 @@ from typing import Any
 import ray
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
+from dist_specdec.config.plan import Plan
 from dist_specdec.driver.loop import DriverApi
 from dist_specdec.errors import ConfigError, EngineError
 from dist_specdec.runtime.ray.cluster import connection, scratch_folder
 from dist_specdec.runtime.ray.driver_actor import DriverActor
 from dist_specdec.runtime.remote import RemoteDriver
-from dist_specdec.spec.plan import Plan
 
 _NAMESPACE = "dist_specdec"
 _START_S = 120

@@ -8,9 +8,9 @@ from urllib.request import urlopen
 
 import ray
 
+from dist_specdec.config.options import Options
 from dist_specdec.errors import ConfigError
 from dist_specdec.runtime.ray import private
-from dist_specdec.spec.options import Options
 
 _ANSWER_S = 5
 _CLIENT_PORT = 10001  # of a ray:// address that names none

@@ -11,15 +11,15 @@ import ray
 from ray.util.placement_group import PlacementGroup, placement_group
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
+from dist_specdec.config.plan import Plan
 from dist_specdec.driver.loop import RankLost
 from dist_specdec.errors import ConfigError
+from dist_specdec.planning.memory import as_settled
 from dist_specdec.results import RankInfo
 from dist_specdec.runtime.host import default_threads
 from dist_specdec.runtime.link import Endpoint
 from dist_specdec.runtime.linked_ranks import POLL_S, LinkedRanks
 from dist_specdec.runtime.ray.rank_actor import RankActor
-from dist_specdec.spec.memory import as_settled
-from dist_specdec.spec.plan import Plan
 
 _PLACEMENT_S = 15
 

@@ -1,0 +1,62 @@
+"""What the quantized dialects share: checking a matrix's parts, and naming foreign ones."""
+
+from collections.abc import Iterable
+
+from dist_specdec.config.plan import StoredTensor
+from dist_specdec.errors import CheckpointError
+
+FLOATS = ("BF16", "F16", "F32")
+GROUP_STEP = 16  # the kernels take groups of a multiple of this many inputs
+SUPPORTED = (
+    "supported: ExecuTorch's INT4/INT8 directory, compressed-tensors W4A16 and FP8, "
+    "and quant_method fp8"
+)
+
+_FOREIGN = {  # by the end of a tensor's name
+    (".qweight", ".qzeros"): "GPTQ or AWQ",
+    (".absmax", ".SCB"): "bitsandbytes",
+    (".weight_global_scale", ".weight_scale_2"): "NVFP4",
+    (".W_q",): "HQQ's own format",
+    ("g_idx",): "activation ordering (g_idx)",
+    ("act_pre_scale",): "activation smoothing (act_pre_scale)",
+    (".k_scale", ".v_scale", ".kv_scale"): "a calibrated KV cache (KV scales)",
+    (".bitmask",): "sparsity",
+}
+
+
+def unsupported(what: str) -> CheckpointError:
+    return CheckpointError(f"{what} is not implemented; {SUPPORTED}")
+
+
+def refuse_foreign(names: Iterable[str]) -> None:
+    names = list(names)
+    for endings, scheme in _FOREIGN.items():
+        if name := next((name for name in names if name.endswith(endings)), None):
+            raise unsupported(f"tensor {name} belongs to {scheme}, which")
+
+
+def take(
+    stored: dict[str, StoredTensor], name: str, dtypes: tuple[str, ...], *shapes: tuple[int, ...]
+) -> StoredTensor:
+    """Remove a part from `stored`. It must have one of the `shapes`, or else be any matrix."""
+    if (part := stored.pop(name, None)) is None:
+        raise CheckpointError(f"missing tensor {name}")
+    if part.dtype not in dtypes:
+        raise CheckpointError(f"tensor {name} is {part.dtype}, not {'/'.join(dtypes)}")
+    if not (part.shape in shapes if shapes else len(part.shape) == 2 and all(part.shape)):
+        wanted = list(shapes[0]) if shapes else "a matrix"
+        raise CheckpointError(
+            f"tensor {name} has shape {list(part.shape)}, but its quantization implies {wanted}"
+        )
+    return part
+
+
+def settle_group(module: str, dtype: str, inputs: int, group: int) -> int:
+    """The group size as `Quantization` has it, if the kernels can use this matrix."""
+    if dtype == "I4" and inputs % 2:
+        raise CheckpointError(f"{module}: INT4 with an odd width ({inputs}) is not implemented")
+    if group < inputs and group % GROUP_STEP:
+        raise CheckpointError(
+            f"{module}: groups of {group} are not implemented, only multiples of {GROUP_STEP}"
+        )
+    return min(group, inputs)

@@ -1,0 +1,164 @@
+"""Engine options: the same as flags, YAML keys and keyword arguments."""
+
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
+
+import yaml
+from pydantic import BeforeValidator, ByteSize, Field, field_validator, model_validator
+
+from dist_specdec.config import vllm_names
+from dist_specdec.config.textfile import read_text
+from dist_specdec.config.validation import Settings, validate
+from dist_specdec.errors import ConfigError
+
+MAX_CHAIN = 16
+_SHORT_TYPES = {"bf16": "bfloat16", "fp32": "float32", "fp8": "float8", "fp8_e4m3": "float8"}
+
+
+def _chain(value: Any) -> int | str:
+    text = str(value)
+    if text == "auto":
+        return text
+    if not text.isdecimal() or int(text) > MAX_CHAIN:
+        raise ValueError(f"use 'auto' or a number from 0 to {MAX_CHAIN}")
+    return int(text)
+
+
+def _path(value: Any) -> Any:
+    return os.fspath(value) if isinstance(value, os.PathLike) else value
+
+
+Chain = Annotated[int | Literal["auto"], BeforeValidator(_chain)]
+Source = Annotated[str, Field(min_length=1), BeforeValidator(_path)]
+
+
+class Options(Settings):
+    target: Source = Field(description="The target model: a folder or hub id.")
+    draft: Source | None = Field(None, description="The drafter: a folder or hub id.")
+    method: str = Field(
+        "auto",
+        description="auto (from the checkpoint), none, eagle3, eagle, model, assistant, dflash, "
+        "pard, mtp, suffix, or module:Class.",
+    )
+    boost: bool = Field(False, description="Let suffix matches stand in for the drafter's chains.")
+    draft_option: dict[str, Any] = Field({}, description="A drafter's own setting, as KEY=VALUE.")
+    chain: Chain = Field("auto", description="Drafts per round: a number, or auto.")
+    tp: int = Field(1, ge=1, description="The target's tensor-parallel degree.")
+    draft_tp: int | None = Field(None, ge=1, description="The draft's degree; --tp by default.")
+    draft_placement: Literal["colocated", "dedicated"] = Field(
+        "colocated", description="colocated, or dedicated for draft ranks of their own."
+    )
+    runtime: Literal["ray", "torchrun", "local"] | None = Field(
+        None, description="ray (default), torchrun (detected) or local (one process)."
+    )
+    address: str | None = Field(None, description="A Ray cluster to use; embedded by default.")
+    device: Literal["auto", "cpu", "cuda"] = Field("auto", description="auto, cpu or cuda.")
+    dtype: Literal["auto", "bfloat16", "float32"] = Field(
+        "auto", description="auto, bfloat16 (bf16) or float32 (fp32)."
+    )
+    threads: int | None = Field(None, ge=1, description="CPU threads per rank.")
+    kernels: Literal["auto", "native", "triton", "torch"] = Field(
+        "auto", description="auto, native (C, for x86-64), triton (for GPUs) or torch."
+    )
+    graphs: bool = Field(True, description="Replay recorded passes, as CUDA graphs on a GPU.")
+    load_format: Literal["auto", "random"] = Field(
+        "auto", description="auto, or random to time a model from its config alone."
+    )
+    exact: bool = Field(True, description="Use only kernels that are row-invariant.")
+    max_seq_len: int | None = Field(
+        None, ge=2, description="Prompt plus output; by default what model and KV memory allow."
+    )
+    kv_cache_memory: ByteSize | None = Field(
+        None, description="KV per rank, such as 8GiB; by default what a GPU has free, else 2GiB."
+    )
+    kv_cache_dtype: Literal["auto", "float8"] = Field(
+        "auto", description="auto (the engine's dtype), or float8 (fp8), which changes the output."
+    )
+    prefix_cache: bool = Field(True, description="Reuse the KV of earlier prompts.")
+    max_batch: int = Field(32, ge=1, le=4096, description="Sequences that run at once.")
+    max_batch_tokens: int = Field(512, ge=1, description="Tokens per pass, not counting drafts.")
+    max_queue: int = Field(1024, ge=0, description="Requests that may wait beyond --max-batch.")
+    step_timeout: float = Field(
+        120, gt=0, le=86400, description="Seconds until a rank counts as hung."
+    )
+    max_restarts: int = Field(3, ge=0, description="Rebuilds allowed after a rank fails.")
+    tokenizer_path: Source | None = Field(None, description="For a target with no tokenizer.")
+
+    @property
+    def external(self) -> bool:
+        return ":" in self.method
+
+    @property
+    def draft_ranks(self) -> int:
+        if self.external:
+            return 1
+        drafted = self.method == "mtp" or (self.draft and self.method != "none")
+        return (self.draft_tp or self.tp) if drafted else 0
+
+    @field_validator("dtype", "kv_cache_dtype", mode="before")
+    @classmethod
+    def _spell_out_type(cls, value: Any) -> Any:
+        return _SHORT_TYPES.get(value, value) if isinstance(value, str) else value
+
+    @model_validator(mode="after")
+    def _check_together(self) -> Self:
+        if (
+            self.draft is None
+            and self.method not in ("auto", "none", "mtp", "suffix")
+            and not self.external
+        ):
+            raise ValueError(f"method {self.method!r} needs a draft checkpoint; set draft")
+        if self.draft_option and self.method == "auto" and not (self.draft or self.boost):
+            raise ValueError("draft_option has no drafter to apply to; set draft or method")
+        if self.draft and self.method == "suffix":
+            raise ValueError("method 'suffix' takes no draft; set boost to use both")
+        if self.draft and self.method == "mtp":
+            raise ValueError("method 'mtp' takes no draft: its modules are the target's own")
+        if self.external and (self.draft_tp or 1) > 1:
+            raise ValueError("a drafter of your own runs on one rank; leave draft_tp unset")
+        if self.address and self.runtime not in (None, "ray"):
+            raise ValueError(f"address names a Ray cluster, but runtime is {self.runtime!r}")
+        return self
+
+
+def load_options(config: str | os.PathLike[str] | None, overrides: Mapping[str, Any]) -> Options:
+    """Options from a YAML file, if any, with `overrides` on top."""
+    stored = _read_yaml(Path(config)) if config else {}
+    values = _spell(stored) | _spell(overrides)
+    vllm_names.refuse(values)
+    return validate(Options, values, ConfigError, "option")
+
+
+def _spell(values: Mapping[str, Any]) -> dict[str, Any]:
+    """Accept a key as its flag is written: `max-batch`, `no-exact`. None means the default."""
+    spelt = {}
+    for written, value in values.items():
+        key = str(written).lstrip("-").replace("-", "_")
+        if key in ("no_exact", "no_graphs", "no_prefix_cache") and isinstance(value, bool):
+            key, value = key.removeprefix("no_"), not value
+        if value is not None or key not in Options.model_fields:
+            spelt[key] = value
+    return spelt
+
+
+def _read_yaml(path: Path) -> dict[str, Any]:
+    text = read_text(path)
+    try:
+        values, tree = yaml.safe_load(text), yaml.compose(text, yaml.SafeLoader)
+    except yaml.YAMLError as error:
+        mark = getattr(error, "problem_mark", None)
+        place = f"{path}, line {mark.line + 1}" if mark else path
+        raise ConfigError(f"{place}: not valid YAML: {getattr(error, 'problem', error)}") from None
+    if values is None or tree is None:
+        return {}
+    if not isinstance(values, dict):
+        raise ConfigError(f"{path} must hold `option: value` lines")
+    seen = set()
+    for key, _ in tree.value:
+        name = key.value.replace("-", "_")
+        if name in seen:
+            raise ConfigError(f"{path}, line {key.start_mark.line + 1}: {name!r} is set twice")
+        seen.add(name)
+    return values

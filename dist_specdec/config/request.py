@@ -1,0 +1,156 @@
+"""A request: a prompt and its parameters."""
+
+import json
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from numbers import Integral
+from typing import Annotated, Any, Self
+
+from pydantic import AfterValidator, BeforeValidator, Field, StrictInt, model_validator
+
+from dist_specdec.config.options import Chain
+from dist_specdec.config.validation import Settings, unknown, validate
+from dist_specdec.errors import RequestError
+
+Prompt = str | Sequence[int] | Sequence[Mapping[str, Any]]
+PROMPT_KEYS = ("prompt", "prompt_token_ids", "messages", "turns")
+# Labels that Spec-Bench and people's own files carry. They do not affect generation.
+LABEL_KEYS = ("question_id", "category", "reference", "id")
+
+_DEEPEST = 64
+_LARGEST_SCHEMA = 1 << 17
+_Listed = BeforeValidator(lambda value: [value] if isinstance(value, str | int) else value)
+
+
+def _plain(value: Any, *, depth: int = 0) -> Any:
+    """A copy in built-in types. Anything else may break the link to a driver in another process."""
+    if depth > _DEEPEST:
+        raise ValueError(f"it is nested more than {_DEEPEST} deep")
+    if isinstance(value, Mapping):
+        return {_plain(str(key)): _plain(each, depth=depth + 1) for key, each in value.items()}
+    if isinstance(value, list | tuple):
+        return [_plain(each, depth=depth + 1) for each in value]
+    if value is None or isinstance(value, str | int | float):
+        return json.loads(json.dumps(value))  # sheds any subclass
+    raise ValueError(f"it holds a {type(value).__name__}, which is not JSON data")
+
+
+def _schema(value: Any) -> Any:
+    """A mapping, or one in JSON text."""
+    if isinstance(value, str):
+        try:
+            value = json.loads(value)
+        except (ValueError, RecursionError) as error:
+            raise ValueError(f"it is not JSON: {error}") from None
+    value = _plain(value)
+    if len(json.dumps(value)) > _LARGEST_SCHEMA:
+        raise ValueError(f"it is longer than {_LARGEST_SCHEMA:,} characters")
+    return value
+
+
+class Params(Settings):
+    max_tokens: int = Field(256, ge=1, description="The most tokens to generate.")
+    min_tokens: int = Field(0, ge=0, description="Do not stop before this many tokens.")
+    temperature: float = Field(0, ge=0, le=1000, description="0 is greedy.")
+    top_k: int = Field(0, ge=-1, description="Keep the k likeliest tokens; 0 or -1 keeps all.")
+    top_p: float = Field(1, gt=0, le=1, description="Keep the likeliest tokens up to this mass.")
+    min_p: float = Field(0, ge=0, le=1, description="Drop tokens below this share of the best.")
+    seed: int | None = Field(None, ge=-(2**63), lt=2**64, description="Drawn if not given.")
+    stop: Annotated[list[Annotated[str, Field(min_length=1, max_length=1024)]], _Listed] = Field(
+        [], max_length=64, description="End before this text."
+    )
+    stop_token_ids: Annotated[list[StrictInt], _Listed] = Field([], description="End at this id.")
+    ignore_eos: bool = Field(False, description="Run on past the model's end-of-text tokens.")
+    repetition_penalty: float = Field(1, ge=0.01, le=100, description="Over prompt and output.")
+    presence_penalty: float = Field(0, ge=-2, le=2, description="Once per distinct output token.")
+    frequency_penalty: float = Field(0, ge=-2, le=2, description="Per occurrence in the output.")
+    logprobs: int | None = Field(None, ge=0, le=1024, description="Report this many top tokens.")
+    json_schema: Annotated[dict[str, Any] | None, BeforeValidator(_schema)] = Field(
+        None, description="The output is JSON that fits this schema."
+    )
+    chat_template_kwargs: Annotated[dict[str, Any], AfterValidator(_plain)] = Field(
+        {}, description="For the template, as KEY=VALUE."
+    )
+    source_lang: str | None = Field(None, description="For NLLB, the prompt's, such as eng_Latn.")
+    target_lang: str | None = Field(None, description="For NLLB, the output's, such as deu_Latn.")
+    chain: Chain | None = Field(None, description="Overrides the engine's; 0 decodes plainly.")
+    raw: bool = Field(False, description="Do not apply the chat template to a text prompt.")
+    trace: bool = Field(False, description="Record each round's proposals.")
+
+    @model_validator(mode="after")
+    def _check_together(self) -> Self:
+        if self.min_tokens > self.max_tokens:
+            raise ValueError(
+                f"min_tokens ({self.min_tokens}) exceeds max_tokens ({self.max_tokens})"
+            )
+        if self.json_schema is not None and (self.min_tokens or self.ignore_eos):
+            raise ValueError(
+                "json_schema ends the output, so min_tokens and ignore_eos cannot apply"
+            )
+        return self
+
+
+@dataclass(frozen=True)
+class Request:
+    prompt: str | list[int] | list[dict[str, Any]]
+    params: Params
+    streams: bool = False  # deliver every round's delta, not only the last
+    plan: int = 0
+    marks: tuple[str, ...] = ()  # special tokens to keep in the text, for a server to parse
+    script: tuple[int, ...] = ()  # see `Sampling`
+    guess: tuple[int, ...] = ()  # at the output, which serves as a free draft
+
+
+def make_params(values: Mapping[str, Any]) -> Params:
+    """None stands for a parameter's default."""
+    known = Params.model_fields
+    given = {key: value for key, value in values.items() if value is not None or key not in known}
+    return validate(Params, given, RequestError, "parameter")
+
+
+def make_request(item: Prompt | Mapping[str, Any], defaults: Mapping[str, Any]) -> Request:
+    """From a prompt, or from a mapping that holds a prompt and parameters of its own."""
+    if not isinstance(item, Mapping):
+        return Request(_checked(item), make_params(defaults))
+    known = {*PROMPT_KEYS, *LABEL_KEYS, *Params.model_fields}
+    for key in item:
+        if key not in known:
+            raise RequestError(unknown("key", key, known))
+    present = [key for key in PROMPT_KEYS if item.get(key) is not None]
+    if len(present) != 1:
+        raise RequestError(f"give exactly one of {', '.join(PROMPT_KEYS)}")
+    prompt = item[present[0]]
+    if present != ["prompt"] and not (isinstance(prompt, list | tuple) and prompt):
+        raise RequestError(f"{present[0]!r} must be a list that is not empty")
+    own = {k: v for k, v in item.items() if k not in PROMPT_KEYS + LABEL_KEYS and v is not None}
+    first = prompt[0] if present == ["turns"] else prompt
+    return Request(_checked(first), make_params({**defaults, **own}))
+
+
+def _checked(prompt: Any) -> str | list[int] | list[dict[str, Any]]:
+    if hasattr(prompt, "tolist"):
+        prompt = prompt.tolist()
+    if isinstance(prompt, str):
+        return _plain(prompt)
+    if isinstance(prompt, list | tuple):
+        if all(isinstance(each, Integral) and not isinstance(each, bool) for each in prompt):
+            return [int(each) for each in prompt]
+        if all(isinstance(each, Mapping) for each in prompt):
+            return [_message(each, number) for number, each in enumerate(prompt, 1)]
+    raise RequestError(
+        f"a prompt is a string, a list of token ids or a list of messages, not {prompt!r:.80}"
+    )
+
+
+def _message(message: Mapping[str, Any], number: int) -> dict[str, Any]:
+    content = message.get("content")
+    if isinstance(content, list) and all(
+        isinstance(part, Mapping) and isinstance(part.get("text"), str) for part in content
+    ):
+        content = "".join(part["text"] for part in content)
+    if not isinstance(message.get("role"), str) or not isinstance(content, str):
+        raise RequestError(f"message {number} needs a 'role' and a 'content', both text")
+    try:
+        return dict(_plain({**message, "content": content}))
+    except ValueError as error:
+        raise RequestError(f"message {number} cannot be used: {error}") from None

@@ -1,0 +1,1 @@
+"""Gemma 4's assistant: a small model that attends to the target's own KV cache."""

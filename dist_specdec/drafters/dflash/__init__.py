@@ -1,0 +1,1 @@
+"""DFlash: a block of drafts from one pass over the target's hidden states."""

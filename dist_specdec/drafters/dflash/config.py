@@ -1,0 +1,182 @@
+"""DFlash checkpoints, in z-lab's layout and in speculators'."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+from pydantic import BaseModel, Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
+
+from dist_specdec.checkpoint.folder import Folder, Shapes, naming
+from dist_specdec.config.options import MAX_CHAIN
+from dist_specdec.config.plan import FINAL, Checkpoint, Draft
+from dist_specdec.config.shapes import ModelShape
+from dist_specdec.config.validation import validate
+from dist_specdec.drafters.common import draft_heads as heads
+from dist_specdec.errors import CheckpointError, ConfigError
+from dist_specdec.models.common.config import layer_tensors, refuse_features, section
+from dist_specdec.models.qwen3 import config as qwen3
+
+# Relatives that keep DFlash's layout and add modules to it, with the keys that give them away.
+_RELATIVES = {
+    "DFlash2": ("conv_kernel_size", "selector_rank"),
+    "DSpark": ("markov_rank", "enable_confidence_head"),
+}
+
+
+@dataclass(frozen=True)
+class DFlashSettings:
+    quantize: str
+    mask_token: int
+    first_row: int  # of the block, whose logits give the first draft
+    causal: tuple[bool, ...]  # by layer: whether a row is blind to the rest of its block
+    anchored: bool  # windows count back from a block's first row, not from each row
+    embedding_scale: float
+    output_multiplier: float
+    target_ids: tuple[int, ...]  # of the head's output rows
+
+
+class _Config(BaseModel):
+    """The keys of both layouts, wherever each nests them."""
+
+    block_size: int = Field(ge=2)
+    mask_token_id: NonNegativeInt
+    is_causal: bool | None = None
+    input_embedding_scale: PositiveFloat = 1.0
+    output_multiplier: PositiveFloat = 1.0
+    final_logit_softcapping: NonNegativeFloat = 0.0
+    # z-lab's
+    target_layer_ids: list[int] | None = Field(None, min_length=1)
+    num_target_layers: PositiveInt | None = None
+    # speculators'
+    aux_hidden_state_layer_ids: list[int] = []
+    draft_vocab_size: PositiveInt | None = None
+    target_hidden_size: PositiveInt | None = None
+    sliding_window_non_causal: bool = False
+    sample_from_anchor: bool = False
+    speculators_config: heads.SpeculatorsSection = heads.SpeculatorsSection()
+
+    def causal(self, window: int | None) -> bool:
+        if self.is_causal is None:
+            return bool(window) and not self.sliding_window_non_causal
+        return self.is_causal
+
+
+def recognises(config: Mapping[str, Any]) -> bool:
+    if "speculators_model_type" in config:
+        return bool(config["speculators_model_type"] == "dflash")
+    named = str(config.get("architectures"))
+    return "dflash_config" in config or any(name in named for name in ("DFlash", *_RELATIVES))
+
+
+def read(folder: Folder, target: Checkpoint, options: Mapping[str, Any]) -> Draft:
+    settings = validate(heads.HeadSettings, options, ConfigError, "draft option")
+    raw = folder.json("config.json")
+    dialect = "speculators" if "speculators_model_type" in raw else "z-lab"
+    with naming(folder):
+        config, shape = _read_config(raw, dialect)
+        configured = sorted(config.aux_hidden_state_layer_ids)
+        if dialect == "z-lab":
+            configured = _z_lab_taps(config, len(shape.layers), len(target.shape.layers))
+        taps = heads.choose_taps(settings, configured, target.shape)
+        if not taps:
+            raise CheckpointError("it lists no aux_hidden_state_layer_ids; set draft option taps")
+        reads = config.target_hidden_size or shape.hidden
+        config.speculators_config.check_target(target.shape, reads, shape.vocab, taps)
+    if configured and len(taps) != len(configured):
+        raise ConfigError(f"this drafter reads {len(configured)} taps, not {list(taps)}")
+    body = _tensors(shape, len(taps) * reads)
+    head = heads.match_head(folder, target, body, shape.hidden, config.draft_vocab_size)
+
+    own = DFlashSettings(
+        quantize=settings.quantize,
+        mask_token=config.mask_token_id,
+        first_row=0 if config.sample_from_anchor else 1,
+        causal=tuple(config.causal(layer.window) for layer in shape.layers),
+        anchored=dialect == "speculators",
+        embedding_scale=settings.embedding_scale or config.input_embedding_scale,
+        output_multiplier=config.output_multiplier,
+        target_ids=head.target_ids,
+    )
+    longest = min(config.block_size - own.first_row, MAX_CHAIN)
+    suggests = config.speculators_config.proposal_methods
+    return Draft(
+        method="dflash",
+        checkpoint=Checkpoint(shape, head.tensors),
+        settings=own,
+        suggested_chain=min(config.speculators_config.suggested_chain if suggests else 7, longest),
+        taps=taps,
+        lookahead=1,
+        longest_chain=longest,
+        parallel=True,
+        block=config.block_size,
+        wiring={
+            "dialect": dialect,
+            "taps": heads.describe_taps(taps),
+            "block": f"{config.block_size} rows, mask token {own.mask_token}, "
+            f"drafts from row {own.first_row}",
+            **head.wiring,
+            "embedding": f"{head.wiring['embedding']}, times {own.embedding_scale:.4g}",
+        },
+        rewirings=heads.tap_rewirings(taps, target.shape)
+        | _other_scales(own.embedding_scale, target.shape),
+    )
+
+
+def _read_config(raw: Mapping[str, Any], dialect: str) -> tuple[_Config, ModelShape]:
+    layers = dict(raw) if dialect == "z-lab" else section(raw, "transformer_layer_config")
+    nested = section(raw, "dflash_config")
+    given = {k: v for part in (layers, raw, nested) for k, v in part.items() if v is not None}
+    for name, keys in _RELATIVES.items():
+        if name in str(raw.get("architectures")) or any(map(given.get, keys)):
+            raise CheckpointError(f"{name} drafters are not implemented")
+    refuse_features(given, "fc_norm", "norm_before_fc")
+    if unknown := sorted(set(nested) - set(_Config.model_fields)):
+        raise CheckpointError(f"config key dflash_config.{unknown[0]} is not implemented")
+    given.setdefault("block_size", 16 if dialect == "z-lab" else 8)
+    config = validate(_Config, given, CheckpointError, "config key")
+
+    # The layers are always Qwen3's. speculators may describe them with Llama's config class.
+    if (kind := layers.get("model_type", "qwen3")) not in ("qwen3", "llama"):
+        raise CheckpointError(f"a DFlash drafter with {kind!r} layers is not implemented")
+    if kind == "llama":
+        layers = {"head_dim": None} | layers
+    shape = qwen3.read_shape(layers, default_theta=None)
+    if config.mask_token_id >= shape.vocab:
+        raise CheckpointError(f"mask_token_id {config.mask_token_id} is outside the vocabulary")
+    if any(layer.window and layer.window < config.block_size for layer in shape.layers):
+        raise CheckpointError("a sliding_window shorter than block_size is not implemented")
+    if dialect == "speculators":  # its window leaves the anchor out of the count
+        wider = (replace(each, window=each.window and each.window + 1) for each in shape.layers)
+        shape = replace(shape, layers=tuple(wider))
+    return config, replace(shape, tied_head=False, soft_cap=config.final_logit_softcapping or None)
+
+
+def _z_lab_taps(config: _Config, layers: int, depth: int) -> list[int]:
+    """Its ids name layer outputs as transformers reports them, which is the last one normed."""
+    if config.num_target_layers not in (None, depth):
+        raise CheckpointError(
+            f"this drafter was made for another target: one of {config.num_target_layers} layers, "
+            f"and this one has {depth}"
+        )
+    ids = config.target_layer_ids or [depth // 2]
+    if not config.target_layer_ids and layers > 1:  # one for each layer, evenly spread
+        ids = [round(1 + index * (depth - 4) / (layers - 1)) for index in range(layers)]
+    return [FINAL if each + 1 == depth else each + 1 for each in ids]
+
+
+def _other_scales(scale: float, target: ModelShape) -> heads.Rewirings:
+    usual = heads.scale_rewirings(scale, target) | heads.scale_rewirings(1, target)
+    return {
+        name: options
+        for name, options in usual.items()
+        if not math.isclose(options["embedding_scale"], scale, rel_tol=0.01)
+    }
+
+
+def _tensors(shape: ModelShape, tap_width: int) -> Shapes:
+    tensors: Shapes = {"fc.weight": (shape.hidden, tap_width)}
+    tensors |= dict.fromkeys(("hidden_norm.weight", "norm.weight"), (shape.hidden,))
+    for index in range(len(shape.layers)):
+        tensors |= layer_tensors(shape, index, qwen3.NORMS)
+    return tensors

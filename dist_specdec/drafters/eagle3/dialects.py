@@ -1,0 +1,115 @@
+"""An EAGLE-3 config.json in the speculators, SafeAILab, SpecForge or NVIDIA dialect."""
+
+from collections.abc import Collection, Mapping
+from dataclasses import replace
+from typing import Any, Literal
+
+from pydantic import BaseModel, PositiveInt
+
+from dist_specdec.config.plan import FINAL
+from dist_specdec.config.shapes import ModelShape
+from dist_specdec.config.validation import validate
+from dist_specdec.drafters.common.draft_heads import SpeculatorsSection
+from dist_specdec.errors import CheckpointError
+from dist_specdec.models.common.config import refuse_features, section
+from dist_specdec.models.deepseek import config as deepseek
+from dist_specdec.models.llama import config as llama
+from dist_specdec.models.qwen3 import config as qwen3
+
+_TAPS = "eagle_aux_hidden_state_layer_ids"
+_LAYER = "transformer_layer_config"
+_FLAT_THETA = 10_000.0  # what SafeAILab's trainer uses when the config has none
+
+
+class Flags(BaseModel):
+    """From the top level, or else from `eagle_config`."""
+
+    speculators_config: SpeculatorsSection = SpeculatorsSection()
+    draft_vocab_size: PositiveInt | None = None
+    target_hidden_size: PositiveInt | None = None
+    eagle_aux_hidden_state_layer_ids: list[int] | None = None
+    use_aux_hidden_state: bool = True
+    norm_before_fc: bool = False
+    fc_norm: bool = False
+    bias: bool = False  # of `fc`
+    eh_proj_before_attn: bool = False
+    eh_proj_bias: bool = False
+    next_layer_regular: bool = True
+    norm_before_residual: bool = False
+    norm_output: bool = False
+    return_hidden_post_norm: bool = False
+    # Any other value would change the arithmetic.
+    use_input_layernorm_in_first_layer: Literal[True] = True
+    use_last_layernorm: Literal[True] = True
+    parallel_draft_step: Literal[1] = 1
+    logit_scale: Literal[1] = 1
+
+
+def flat_dialect(raw: Mapping[str, Any]) -> str | None:
+    """Who wrote a config that has its sizes at the top level, if it shows that it is a head's."""
+    names = str(raw.get("architectures")).lower()
+    nested = raw.get("eagle_config")
+    if isinstance(nested, dict) and set(nested) - {_TAPS, "use_aux_hidden_state"}:
+        return "NVIDIA"
+    if "llamaforcausallmeagle3" in names:
+        return "SpecForge"
+    if nested:
+        return "NVIDIA"
+    return "SafeAILab" if "eagle3" in names or raw.get("draft_vocab_size") else None
+
+
+class HeadConfig:
+    """`names` are those of the stored tensors, which settle what a config leaves open."""
+
+    def __init__(self, raw: Mapping[str, Any], names: Collection[str]) -> None:
+        self.flat = "speculators_model_type" not in raw
+        self.dialect = (flat_dialect(raw) or "SafeAILab") if self.flat else "speculators"
+        self._nested_taps = raw.get(_TAPS) is None
+        merged = {**section(raw, "eagle_config"), **{k: v for k, v in raw.items() if v is not None}}
+        refuse_features(merged, "use_mtp_layernorm", "parallel_drafting", "use_aux_norm")
+        self.flags = validate(Flags, merged, CheckpointError, "config key")
+        layer = dict(raw) if self.flat else dict(section(raw, _LAYER))
+        self.attention_bias = bool(layer.pop("attention_bias", False))
+        self.mlp_bias = bool(layer.pop("mlp_bias", False))
+        ropes = (layer, section(layer, "rope_parameters"), section(layer, "rope_scaling"))
+        self.assumes_theta = self.flat and not any(each.get("rope_theta") for each in ropes)
+        self.shape = replace(self._read_shape(layer, names), tied_head=False)  # `lm_head` decides
+
+    def _read_shape(self, layer: dict[str, Any], names: Collection[str]) -> ModelShape:
+        theta = _FLAT_THETA if self.flat else None
+        if layer.get("kv_lora_rank"):  # its MLPs are dense, whatever it says of experts
+            refuse_features(layer, "index_topk")
+            return deepseek.read_layers(layer, theta)
+        normed = any(name.endswith("q_norm.weight") for name in names)
+        kind = layer.get("model_type") or ("qwen3" if normed else "llama")
+        if kind not in ("llama", "llama4_text", "qwen3"):
+            raise CheckpointError(f"a head with {kind!r} layers is not implemented")
+        # A flat config may inherit its model_type from the target, and have Llama layers even so.
+        if kind == "qwen3" and (normed or not (self.flat and names)):
+            return qwen3.read_shape(layer, theta)
+        if kind == "llama4_text":
+            layer["intermediate_size"] = layer.get("intermediate_size_mlp")
+        count = layer.get("num_hidden_layers")
+        if layer.get("use_sliding_window") and layer.get("sliding_window") and type(count) is int:
+            layer["layer_types"] = layer.get("layer_types") or ["sliding_attention"] * count
+        return llama.read_layers(layer, theta)
+
+    @property
+    def fused_layers(self) -> int:
+        """How many of the first layers attend over the embedding beside the state."""
+        if self.flags.eh_proj_before_attn:
+            return 0
+        return 1 if self.flags.next_layer_regular else len(self.shape.layers)
+
+    def taps(self, depth: int) -> tuple[list[int], str]:
+        """As inputs of a target with `depth` layers, and where they came from."""
+        if not self.flags.use_aux_hidden_state:
+            return [FINAL], "use_aux_hidden_state is false"
+        if not (ids := self.flags.eagle_aux_hidden_state_layer_ids):
+            return sorted([2, depth // 2, depth - 3]), "the default"
+        layers, final = sorted(each for each in ids if each != FINAL), [FINAL] * ids.count(FINAL)
+        # SpecForge and NVIDIA number layers' outputs. Ids that reach the depth cannot be such.
+        if self.flat and self._nested_taps and all(0 <= layer < depth for layer in layers):
+            shifted = [layer + 1 for layer in layers]
+            return shifted + final, f"the config's {ids}, read as outputs"
+        return layers + final, "from the config"

@@ -1,0 +1,1 @@
+"""A user's own drafter class, named as `module:Class`."""

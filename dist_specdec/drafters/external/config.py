@@ -1,0 +1,50 @@
+"""A drafter from outside the package, named as `module:Class`."""
+
+import importlib.util
+import sys
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+from pydantic import BaseModel, Field, StrictInt
+
+from dist_specdec.config.options import Options
+from dist_specdec.config.plan import Checkpoint, Draft
+from dist_specdec.config.validation import validate
+from dist_specdec.drafters.common.draft_heads import check_taps
+from dist_specdec.errors import ConfigError
+
+
+@dataclass(frozen=True)
+class ExternalSettings:
+    module: str
+    name: str
+    arguments: dict[str, Any]
+    quantize: str = "none"
+
+
+class _Taps(BaseModel):
+    taps: list[StrictInt] = Field([], max_length=1024)
+
+
+def read(options: Options, target: Checkpoint, own: Mapping[str, Any]) -> Draft:
+    """The class is imported on its rank only, since it may need torch."""
+    module, _, name = options.method.partition(":")
+    if not all(part.isidentifier() for part in (*module.split("."), name)):
+        raise ConfigError(f"method {options.method!r} is not of the form module:Class")
+    top = module.partition(".")[0]  # `find_spec` raises for a script's `__main__`
+    if not (options.address or top in sys.modules or importlib.util.find_spec(top)):
+        raise ConfigError(f"method {options.method!r}: no such module is on the Python path")
+    check_taps(taps := validate(_Taps, own, ConfigError, "draft option").taps, target.shape)
+    arguments = {key: value for key, value in own.items() if key != "taps"}
+    if options.draft:
+        arguments["draft"] = options.draft
+    return Draft(
+        method="external",
+        checkpoint=Checkpoint(replace(target.shape, layers=(), mixers=(), mamba=None), {}),
+        settings=ExternalSettings(module, name, arguments),
+        taps=tuple(taps),
+        lookahead=1,
+        needs_every_tap=bool(taps),
+        wiring={"class": options.method},
+    )

@@ -1,0 +1,1 @@
+"""Multi-token prediction: the draft modules inside the target's checkpoint."""

@@ -1,0 +1,1 @@
+"""Suffix drafting: what followed the text's ending before. It runs in the driver."""

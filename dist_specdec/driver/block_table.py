@@ -1,0 +1,96 @@
+"""Block tables: which pages hold one sequence's rows, and finding them in the prefix cache."""
+
+import hashlib
+from array import array
+from collections.abc import Hashable, Sequence
+
+from dist_specdec.config.caches import PAGE, CacheGroup
+from dist_specdec.driver.page_pool import PagePool
+from dist_specdec.protocol import NewPages
+
+
+class PageKeys:
+    """Names a page by every token that its rows depend on. `tokens` may grow."""
+
+    def __init__(self, tokens: list[int]) -> None:
+        self._tokens = tokens
+        self._digests = [b""]
+
+    def key(self, index: int, lookahead: int) -> Hashable:
+        while len(self._digests) <= index + 1:
+            start = (len(self._digests) - 1) * PAGE
+            content = array("i", self._tokens[start : start + PAGE]).tobytes()
+            self._digests.append(hashlib.sha256(self._digests[-1] + content).digest())
+        end = (index + 1) * PAGE
+        return self._digests[index + 1], *self._tokens[end : end + lookahead]
+
+
+class BlockTable:
+    """One sequence's pages in one group. Those before `first` have left the window."""
+
+    def __init__(
+        self, index: int, group: CacheGroup, pool: PagePool, keys: PageKeys | None
+    ) -> None:
+        self.index, self.group, self.pool, self._keys = index, group, pool, keys
+        self.pages: list[int] = []
+        self.first = 0
+        self._published = 0
+        self._announced = 0  # entries that the ranks have
+
+    def hits(self, limit: int) -> list[bool]:
+        """For 0 to `limit` pages: could the sequence start there, on cached pages alone?"""
+        usable, last_miss = [True], -1
+        for index in range(limit):
+            if not self._keys or self.pool.find(self._key(index)) is None:
+                last_miss = index
+            usable.append(last_miss < self.group.first_needed((index + 1) * PAGE))
+        return usable
+
+    def adopt(self, count: int) -> None:
+        """Start after `count` pages, for which `hits` was true."""
+        self.first = self._announced = self.group.first_needed(count * PAGE)
+        self.pages = [-1] * self.first
+        self.pages += [self.pool.share(self._key(index)) for index in range(self.first, count)]
+        self._published = count
+
+    def lacks(self, rows: int) -> int:
+        return max(0, self.group.covering(rows) - len(self.pages))
+
+    def grow(self, rows: int, slot: int) -> list[NewPages]:
+        """Make room for `rows` rows, and return what the ranks have yet to hear."""
+        self.pages += [self.pool.allocate() for _ in range(self.lacks(rows))]
+        first, self._announced = self._announced, len(self.pages)
+        fresh = self.pages[first:]
+        return [NewPages(self.index, slot, first, fresh)] if fresh else []
+
+    def commit(self, length: int) -> None:
+        """Keep the rows below `length`.
+
+        Only final rows are published or move the window, so a rejection evicts nothing.
+        """
+        final = max(0, length - self.group.rewrites)
+        if self._keys:
+            for index in range(self._published, final // PAGE):
+                self.pool.publish(self.pages[index], self._key(index))
+                self._published = index + 1
+        while len(self.pages) > self.group.covering(length):
+            self.pool.release(self.pages.pop())
+        self._announced = min(self._announced, len(self.pages))
+        for index in range(self.first, self.group.first_needed(final)):
+            self.pool.release(self.pages[index])
+            self.first = index + 1
+
+    def release(self) -> None:
+        for page in reversed(self.pages[self.first :]):  # the tail is the first to be evicted
+            self.pool.release(page)
+        self.pages, self.first = [], 0
+
+    def _key(self, index: int) -> Hashable:
+        assert self._keys
+        return self._keys.key(index, self.group.lookahead)
+
+
+def longest_hit(tables: Sequence[BlockTable], limit: int) -> int:
+    """The most pages, up to `limit`, that all of these tables can take from the cache."""
+    usable = [table.hits(limit) for table in tables]
+    return next(count for count in range(limit, -1, -1) if all(each[count] for each in usable))

@@ -1,1 +1,0 @@
-"""Checks of the GPU path against the reference, for any machine that has a GPU."""

@@ -1,0 +1,55 @@
+"""The stack that all decoder-only families share."""
+
+from typing import ClassVar, Protocol
+
+from torch import Tensor
+
+from dist_specdec.cache.kv import KvCache
+from dist_specdec.config.plan import FINAL
+from dist_specdec.config.shapes import ModelShape
+from dist_specdec.kernels.interface import Batch, PagedKv
+from dist_specdec.layers.attention import Rotary
+from dist_specdec.layers.norm import RmsNorm
+from dist_specdec.layers.shard import Shard
+from dist_specdec.layers.vocabulary import Vocabulary
+
+
+class Layer(Protocol):
+    def __init__(self, shard: Shard, shape: ModelShape, index: int) -> None: ...
+
+    def __call__(self, x: Tensor, rotation: Tensor, kv: PagedKv, batch: Batch) -> Tensor: ...
+
+
+class Decoder:
+    layer: ClassVar[type[Layer]]
+
+    def __init__(self, shard: Shard, shape: ModelShape, ids: Tensor | None = None) -> None:
+        """`ids` limits the head to the first tokens of the vocabulary."""
+        self.shard = shard
+        # First, because packing the largest matrix needs the most room.
+        self.vocabulary = Vocabulary(shard, shape, ids, self.embedding_scale(shape))
+        self._layers = [self.layer(shard, shape, index) for index in range(len(shape.layers))]
+        self._ropes = [layer.rope for layer in shape.layers]
+        self._rotaries = {rope: Rotary(shard, rope) for rope in dict.fromkeys(self._ropes)}
+        self._norm = RmsNorm(shard, "norm", shape.eps)
+
+    def embedding_scale(self, shape: ModelShape) -> float:
+        return 1.0
+
+    def forward(self, cache: KvCache, taps: tuple[int, ...], data: Tensor) -> tuple[Tensor, ...]:
+        """The normed states `[rows, hidden]` and, if any, the taps `[rows, taps x hidden]`.
+
+        Tap k is the input of layer k, and `FINAL` is the normed state.
+        """
+        batch = Batch(data)
+        rotations = {rope: rotary(batch) for rope, rotary in self._rotaries.items()}
+        x = self.vocabulary.embed(batch.tokens)
+        tapped = {0: x} if 0 in taps else {}
+        for index, layer in enumerate(self._layers):
+            x = layer(x, rotations[self._ropes[index]], cache.layers[index], batch)
+            if index + 1 in taps:
+                tapped[index + 1] = x
+        hidden = tapped[FINAL] = self._norm(x)
+        if not taps:
+            return (hidden,)
+        return hidden, self.shard.kernels.concat([tapped[tap] for tap in taps])

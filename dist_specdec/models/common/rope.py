@@ -1,0 +1,101 @@
+"""RoPE settings, reduced to a frequency per pair."""
+
+import math
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+from pydantic import BaseModel, ConfigDict, Field, PositiveFloat, PositiveInt
+
+from dist_specdec.config.shapes import Rope
+from dist_specdec.config.validation import validate
+from dist_specdec.errors import CheckpointError
+
+
+class _Settings(BaseModel):
+    model_config = ConfigDict(extra="forbid")
+
+    rope_type: str = "default"
+    rope_theta: float = Field(gt=1)
+    factor: PositiveFloat | None = None
+    partial_rotary_factor: float = Field(1.0, gt=0, le=1)
+    original_max_position_embeddings: PositiveInt
+    low_freq_factor: PositiveFloat | None = None
+    high_freq_factor: PositiveFloat | None = None
+    attention_factor: PositiveFloat | None = None
+    beta_fast: PositiveFloat = 32
+    beta_slow: PositiveFloat = 1
+    mscale: float | None = None
+    mscale_all_dim: float | None = None
+    truncate: bool = True
+    finetuned: bool = False
+
+    def required(self, key: str) -> float:
+        if getattr(self, key) is None:
+            raise CheckpointError(f"RoPE type {self.rope_type!r} needs {key}")
+        return float(getattr(self, key))
+
+
+def read_rope(parameters: Mapping[str, Any], head_dim: int, max_positions: int) -> Rope:
+    given = {key: value for key, value in parameters.items() if value is not None}
+    given.setdefault("rope_type", given.pop("type", "default"))
+    given.setdefault("original_max_position_embeddings", max_positions)
+    if (scaling := _SCALINGS.get(str(given["rope_type"]))) is None:
+        raise CheckpointError(f"RoPE type {given['rope_type']!r} is not implemented")
+    settings = validate(_Settings, given, CheckpointError, "RoPE key")
+    if head_dim % 2:
+        raise CheckpointError(f"RoPE needs an even head_dim, not {head_dim}")
+    if settings.partial_rotary_factor != 1 and scaling is not _proportional:
+        raise CheckpointError("partial_rotary_factor is implemented for proportional RoPE only")
+    frequencies, scale = scaling(
+        settings.rope_theta ** -(np.arange(0, head_dim, 2) / head_dim), settings
+    )
+    return Rope(tuple(frequencies.tolist()), scale)
+
+
+_Scaled = tuple[np.ndarray, float]
+
+
+def _proportional(base: np.ndarray, settings: _Settings) -> _Scaled:
+    turning = np.arange(len(base)) < int(settings.partial_rotary_factor * len(base))
+    return base * turning / (settings.factor or 1), 1.0
+
+
+def _llama3(base: np.ndarray, settings: _Settings) -> _Scaled:
+    """Slow pairs are stretched, fast ones kept, and those between blended."""
+    low, high = settings.required("low_freq_factor"), settings.required("high_freq_factor")
+    turns = base * settings.original_max_position_embeddings / math.tau
+    kept = np.interp(turns, [low, high], [0, 1])
+    return base * (kept + (1 - kept) / settings.required("factor")), 1.0
+
+
+def _yarn(base: np.ndarray, settings: _Settings) -> _Scaled:
+    factor = settings.required("factor")
+
+    def pair_that_makes(turns: float) -> float:
+        wavelength = settings.original_max_position_embeddings / turns
+        return len(base) * math.log(wavelength / math.tau, settings.rope_theta)
+
+    def gain(weight: float) -> float:
+        return 1 + 0.1 * weight * math.log(max(factor, 1))
+
+    first, last = pair_that_makes(settings.beta_fast), pair_that_makes(settings.beta_slow)
+    if settings.truncate:
+        first, last = math.floor(first), math.ceil(last)
+    first, last = max(first, 0), min(last, 2 * len(base) - 1)
+    stretched = np.clip((np.arange(len(base)) - first) / (last - first or 1e-3), 0, 1)
+    scale = gain(1)
+    if settings.mscale and settings.mscale_all_dim:
+        scale = gain(settings.mscale) / gain(settings.mscale_all_dim)
+    return base * (1 - stretched + stretched / factor), settings.attention_factor or scale
+
+
+_SCALINGS: dict[str, Callable[[np.ndarray, _Settings], _Scaled]] = {
+    "default": lambda base, _: (base, 1.0),
+    # Dynamic scaling acts only past max_position_embeddings, where no sequence here goes.
+    "dynamic": lambda base, _: (base, 1.0),
+    "linear": lambda base, settings: (base / settings.required("factor"), 1.0),
+    "llama3": _llama3,
+    "proportional": _proportional,
+    "yarn": _yarn,
+}

@@ -1,0 +1,1 @@
+"""DeepSeek-V3 and V3.2."""

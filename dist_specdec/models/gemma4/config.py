@@ -1,0 +1,143 @@
+"""Gemma 4 checkpoints: the dense text stack, alone or inside the multimodal model."""
+
+from collections.abc import Mapping
+from typing import Any, Literal
+
+from pydantic import BaseModel, ConfigDict, PositiveFloat, PositiveInt
+
+from dist_specdec.checkpoint.folder import Shapes
+from dist_specdec.config.shapes import AttentionShape, ModelShape
+from dist_specdec.config.validation import validate
+from dist_specdec.errors import CheckpointError
+from dist_specdec.models.common.config import (
+    ActivationName,
+    DecoderConfig,
+    activation,
+    decoder_tensors,
+    refuse_features,
+    section,
+)
+from dist_specdec.models.common.rope import read_rope
+
+NEEDS_BOS = True
+_END_OF_TURN = 106
+# ExecuTorch's export leaves out generation_config.json and the chat template. These stand in.
+GENERATION = {"eos_token_id": [1, _END_OF_TURN, 50]}
+_CHAT = """
+{%- set names = {'system': 'system', 'user': 'user', 'assistant': 'model', 'model': 'model'} %}
+{%- set thought = '<|think|>\\n' if enable_thinking else '' %}
+{%- if thought and messages[0].role != 'system' %}
+    {{- '<|turn>system\\n' ~ thought ~ '<turn|>\\n' }}
+{%- endif %}
+{%- for turn in messages %}
+    {%- if tools or turn.tool_calls or turn.role not in names or turn.content is not string %}
+        {{- raise_exception('the built-in Gemma 4 format takes only text from system, user and '
+            'assistant; for more, add chat_template.jinja to the checkpoint') }}
+    {%- endif %}
+    {%- set opening = thought if loop.first and turn.role == 'system' else '' %}
+    {{- '<|turn>' ~ names[turn.role] ~ '\\n' ~ opening ~ turn.content.strip() ~ '<turn|>\\n' }}
+{%- endfor %}
+{%- if add_generation_prompt %}
+    {{- '<|turn>model\\n' ~ ('' if thought else '<|channel>thought\\n<channel|>') }}
+{%- endif %}"""
+_NORMS = tuple(
+    f"{place}_layernorm"
+    for place in ("input", "post_attention", "pre_feedforward", "post_feedforward")
+)
+_MEDIA = ("model.vision_tower.", "model.embed_vision.", "model.audio_tower.", "model.embed_audio.")
+
+
+class _Heads(BaseModel):
+    model_config = ConfigDict(extra="forbid")
+
+    head_dim: PositiveInt | None = None
+    num_key_value_heads: PositiveInt | None = None
+
+
+class _Config(DecoderConfig):
+    head_dim: PositiveInt
+    num_key_value_heads: PositiveInt
+    layer_types: list[Literal["sliding_attention", "full_attention"]]
+    sliding_window: PositiveInt
+    rope_parameters: dict[str, dict[str, Any]]
+    hidden_activation: ActivationName = "gelu_pytorch_tanh"
+    final_logit_softcapping: PositiveFloat | None = None
+    attention_k_eq_v: bool = False
+    tie_word_embeddings: bool = True
+    use_bidirectional_attention: Literal["vision"] | None = None
+    # The full layers' heads, in either of two spellings.
+    global_head_dim: PositiveInt = 512
+    num_global_key_value_heads: PositiveInt | None = None
+    per_layer_config: dict[int, dict[str, Any]] | None = None
+
+
+def read_shape(raw: Mapping[str, Any]) -> ModelShape:
+    text = section(raw, "text_config") or raw
+    config = validate(_Config, text, CheckpointError, "config key")
+    refuse_features(
+        text,
+        "attention_bias",
+        "attn_logit_softcapping",
+        "enable_moe_block",
+        "hidden_size_per_layer_input",
+        "num_kv_shared_layers",
+        "rope_scaling",
+    )
+    count = config.num_hidden_layers
+    if len(config.layer_types) != count or config.layer_types[-1] != "full_attention":
+        raise CheckpointError(f"layer_types must list {count} layers and end with full_attention")
+    return ModelShape(
+        architecture="gemma4",
+        vocab=config.vocab_size,
+        hidden=config.hidden_size,
+        intermediate=config.intermediate_size,
+        layers=tuple(_attention(config, index) for index in range(count)),
+        eps=config.rms_norm_eps,
+        activation=activation(config.hidden_activation),
+        max_positions=config.max_position_embeddings,
+        tied_head=raw.get("tie_word_embeddings", config.tie_word_embeddings),
+        soft_cap=config.final_logit_softcapping,
+    )
+
+
+def _attention(config: _Config, index: int) -> AttentionShape:
+    kind = config.layer_types[index]
+    full = kind == "full_attention"
+    own = _Heads()
+    if config.per_layer_config is not None:
+        overrides = config.per_layer_config.get(index, {})
+        own = validate(_Heads, overrides, CheckpointError, "per_layer_config key")
+    elif full:
+        shared = config.num_global_key_value_heads if config.attention_k_eq_v else None
+        own = _Heads(head_dim=config.global_head_dim, num_key_value_heads=shared)
+    head_dim = own.head_dim or config.head_dim
+    kv_heads = own.num_key_value_heads or config.num_key_value_heads
+    config.check_kv_heads(kv_heads)
+    rope = config.rope_parameters.get(kind, {})
+    return AttentionShape(
+        heads=config.num_attention_heads,
+        kv_heads=kv_heads,
+        head_dim=head_dim,
+        rope=read_rope(rope, head_dim, config.max_position_embeddings),
+        scale=1.0,
+        window=None if full else config.sliding_window,
+        head_norms=True,
+        value_norm=True,
+        values_from_keys=full and config.attention_k_eq_v,
+    )
+
+
+def tensors(shape: ModelShape) -> Shapes:
+    scalars: Shapes = {f"layers.{index}.layer_scalar": (1,) for index in range(len(shape.layers))}
+    return decoder_tensors(shape, _NORMS) | scalars
+
+
+def chat_template(stop_ids: frozenset[int]) -> str | None:
+    """A base model, which does not stop at the end of a turn, has none."""
+    return _CHAT if _END_OF_TURN in stop_ids else None
+
+
+def rename(stored: str) -> str | None:
+    if stored.startswith(_MEDIA):
+        return None
+    return stored.removeprefix("model.").removeprefix("language_model.")

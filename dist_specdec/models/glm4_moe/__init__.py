@@ -1,0 +1,1 @@
+"""GLM-4.5 and its successors."""

@@ -1,0 +1,1 @@
+"""Llama, whose layer most other families use too."""

@@ -1,0 +1,94 @@
+"""Llama checkpoints."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any, Literal
+
+from pydantic import PositiveInt
+
+from dist_specdec.checkpoint.folder import Shapes
+from dist_specdec.config.shapes import AttentionShape, ModelShape
+from dist_specdec.config.validation import validate
+from dist_specdec.errors import CheckpointError
+from dist_specdec.models.common.config import (
+    ActivationName,
+    DecoderConfig,
+    activation,
+    decoder_tensors,
+    refuse_features,
+)
+from dist_specdec.models.common.rope import read_rope
+
+NEEDS_BOS = False
+GENERATION: dict[str, Any] = {}
+NORMS = ("input_layernorm", "post_attention_layernorm")
+
+
+class _Config(DecoderConfig):
+    hidden_act: ActivationName = "silu"
+    tie_word_embeddings: bool = False
+    rope_parameters: dict[str, Any] | None = None
+    rope_scaling: dict[str, Any] | None = None
+    layer_types: list[Literal["full_attention", "sliding_attention"]] | None = None
+    sliding_window: PositiveInt | None = None
+
+    def windows(self) -> list[int | None]:
+        kinds = self.layer_types or ["full_attention"] * self.num_hidden_layers
+        if len(kinds) != self.num_hidden_layers:
+            raise CheckpointError(
+                f"layer_types lists {len(kinds)} layers, not {self.num_hidden_layers}"
+            )
+        if "sliding_attention" in kinds and not self.sliding_window:
+            raise CheckpointError("layer_types has sliding layers, but sliding_window is not set")
+        return [self.sliding_window if kind == "sliding_attention" else None for kind in kinds]
+
+
+def read_shape(raw: Mapping[str, Any]) -> ModelShape:
+    refuse_features(raw, "sliding_window")  # transformers' Llama ignores it, and others do not
+    return read_layers(raw, default_theta=10_000.0)  # what configs without the key meant
+
+
+def read_layers(raw: Mapping[str, Any], default_theta: float | None = None) -> ModelShape:
+    """Llama's layers, as other families and draft heads use them: some may have a window."""
+    refuse_features(raw, "attention_bias", "mlp_bias", "rope_interleaved")
+    config = validate(_Config, raw, CheckpointError, "config key")
+    heads = config.num_attention_heads
+    head_dim = config.head_dim or config.hidden_size // heads
+    rope = {
+        "rope_theta": raw.get("rope_theta") or default_theta,
+        "partial_rotary_factor": raw.get("partial_rotary_factor"),
+        **(config.rope_scaling or config.rope_parameters or {}),
+    }
+    if original := raw.get("original_max_position_embeddings"):  # wins, as in transformers
+        rope["original_max_position_embeddings"] = original
+    layer = AttentionShape(
+        heads=heads,
+        kv_heads=config.num_key_value_heads or heads,
+        head_dim=head_dim,
+        rope=read_rope(rope, head_dim, config.max_position_embeddings),
+        scale=head_dim**-0.5,
+    )
+    return ModelShape(
+        architecture="llama",
+        vocab=config.vocab_size,
+        hidden=config.hidden_size,
+        intermediate=config.intermediate_size,
+        layers=tuple(replace(layer, window=window) for window in config.windows()),
+        eps=config.rms_norm_eps,
+        activation=activation(config.hidden_act),
+        max_positions=config.max_position_embeddings,
+        tied_head=config.tie_word_embeddings,
+    )
+
+
+def tensors(shape: ModelShape) -> Shapes:
+    return decoder_tensors(shape, NORMS)
+
+
+def chat_template(stop_ids: frozenset[int]) -> str | None:
+    """Llama models have no format in common."""
+    return None
+
+
+def rename(stored: str) -> str | None:
+    return None if stored.endswith("rotary_emb.inv_freq") else stored.removeprefix("model.")

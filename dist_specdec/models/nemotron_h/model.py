@@ -1,0 +1,45 @@
+"""Nemotron-H, each of whose layers is one norm and one mixer: attention, Mamba-2 or an MLP."""
+
+from collections.abc import Callable
+
+from torch import Tensor
+
+from dist_specdec.config.shapes import ModelShape
+from dist_specdec.kernels.interface import Batch, PagedKv
+from dist_specdec.layers.attention import Attention
+from dist_specdec.layers.experts import Experts
+from dist_specdec.layers.linear import SquaredReluMlp
+from dist_specdec.layers.mamba import Mamba
+from dist_specdec.layers.norm import RmsNorm
+from dist_specdec.layers.shard import Shard
+from dist_specdec.models.common.decoder import Decoder
+
+
+class NemotronHLayer:
+    def __init__(self, shard: Shard, shape: ModelShape, index: int) -> None:
+        self._add, self._mix = shard.kernels.add, _mixer(shard, shape, index)
+        self._norm = RmsNorm(shard, f"layers.{index}.norm", shape.eps)
+
+    def __call__(self, x: Tensor, rotation: Tensor, kv: PagedKv, batch: Batch) -> Tensor:
+        return self._add(x, self._mix(self._norm(x), rotation, kv, batch))
+
+
+def _mixer(
+    shard: Shard, shape: ModelShape, index: int
+) -> Callable[[Tensor, Tensor, PagedKv, Batch], Tensor]:
+    name = f"layers.{index}"
+    if shape.attends(index):
+        return Attention(shard, f"{name}.self_attn", shape.layers[index], shape.eps)
+    if recurrent := shape.mamba_at(index):
+        mamba = Mamba(shard, f"{name}.mamba", recurrent, shape.eps)
+        return lambda x, rotation, kv, batch: mamba(x, kv, batch)
+    mlp = (
+        Experts(shard, f"{name}.mlp", shape, experts)
+        if (experts := shape.experts_at(index))
+        else SquaredReluMlp(shard, f"{name}.mlp", shape)
+    )
+    return lambda x, rotation, kv, batch: mlp(x)
+
+
+class NemotronH(Decoder):
+    layer = NemotronHLayer

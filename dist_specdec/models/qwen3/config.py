@@ -1,0 +1,40 @@
+"""Dense Qwen3 checkpoints: Llama's layers, with normed query and key heads."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+from pydantic import BaseModel, NonNegativeInt, PositiveInt
+
+from dist_specdec.config.shapes import ModelShape
+from dist_specdec.config.validation import validate
+from dist_specdec.errors import CheckpointError
+from dist_specdec.models.llama import config as llama
+
+NEEDS_BOS = False
+GENERATION: dict[str, Any] = {}
+NORMS = llama.NORMS
+tensors, rename, chat_template = llama.tensors, llama.rename, llama.chat_template
+
+
+class _Config(BaseModel):
+    """The keys that Llama lacks, or whose defaults differ from its."""
+
+    num_hidden_layers: PositiveInt
+    head_dim: PositiveInt | None = 128
+    layer_types: list[str] | None = None
+    sliding_window: PositiveInt | None = 4096
+    use_sliding_window: bool = False
+    max_window_layers: NonNegativeInt = 28  # despite its name, the first layer with a window
+
+
+def read_shape(raw: Mapping[str, Any], default_theta: float | None = 10_000.0) -> ModelShape:
+    config = validate(_Config, raw, CheckpointError, "config key")
+    slides = config.use_sliding_window and config.sliding_window
+    config.layer_types = config.layer_types or [
+        "sliding_attention" if slides and index >= config.max_window_layers else "full_attention"
+        for index in range(config.num_hidden_layers)
+    ]
+    shape = llama.read_layers({**raw, **config.model_dump()}, default_theta)
+    layers = tuple(replace(layer, head_norms=True) for layer in shape.layers)
+    return replace(shape, architecture="qwen3", layers=layers)

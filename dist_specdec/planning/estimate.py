@@ -1,0 +1,117 @@
+"""What fits in a given memory, and how fast its bandwidth allows decoding to be."""
+
+from dataclasses import dataclass
+
+from dist_specdec.config.caches import CacheGroup
+from dist_specdec.config.plan import Plan
+from dist_specdec.config.shapes import ModelShape
+from dist_specdec.errors import ConfigError
+from dist_specdec.planning.memory import (
+    gib,
+    kv_bytes,
+    room_for_kv,
+    shard_bytes,
+    weight_bytes,
+    with_kv_memory,
+    working_bytes,
+)
+
+
+@dataclass(frozen=True)
+class RankBytes:
+    rank: int
+    role: str
+    target_bytes: int
+    draft_bytes: int
+    kv_bytes: int
+    work_bytes: int
+
+
+@dataclass(frozen=True)
+class Estimate:
+    ranks: list[RankBytes]
+    fits: bool
+    problem: str | None = None
+    max_seq_len: int = 0
+    context: int = 0
+    batch: int = 0  # sequences of `context` tokens that run without preemption
+    plain_tokens_per_s: float = 0.0  # upper bounds, for one stream at `context`
+    chain: int = 0
+    rounds_per_s: float = 0.0
+
+
+def estimate(plan: Plan, memory: int, bandwidth: float, context: int) -> Estimate:
+    """`memory` and `bandwidth`, in bytes a second, are each rank's."""
+    world = plan.placement.world
+    weights = max(weight_bytes(plan, r, False) + weight_bytes(plan, r, True) for r in world)
+    room = room_for_kv(plan, memory, weights)
+    wanted = plan.options.kv_cache_memory
+    try:
+        if not room:
+            raise ConfigError("nothing is left for KV; raise tp or use a quantized checkpoint")
+        plan = with_kv_memory(plan, wanted or room)
+        if max(kv_bytes(plan, rank) for rank in world) > room:
+            raise ConfigError(f"{gib(room)} is left for KV; lower kv_cache_memory")
+    except ConfigError as error:
+        return Estimate(_ranks(plan), fits=False, problem=str(error))
+
+    context = min(context, plan.max_seq_len)
+    # A decoding sequence holds its window and the page that it writes.
+    held = [group.covering(context) - group.first_needed(context - 1) for group in plan.groups]
+    batch = min(group.pages // pages for group, pages in zip(plan.groups, held, strict=True))
+
+    def seconds(draft: bool, rows: int = 1) -> float:
+        checkpoint = plan.draft.checkpoint if draft and plan.draft else plan.target
+        ranks = plan.placement.draft if draft else plan.placement.target
+        read: float = shard_bytes(checkpoint, plan.dtype, 0, len(ranks), rows)
+        part = _part_of_kv_read(checkpoint.shape, context, rows)
+        for group, pages in zip(plan.groups, held, strict=True):
+            if group.draft == draft:
+                read += part * pages * group.page_bytes[ranks[0]]
+            elif draft and checkpoint.shape.borrows_kv:
+                times = _layers_in(group, checkpoint.shape) / _layers_in(group, plan.target.shape)
+                read += times * pages * group.page_bytes[ranks[0]]
+        return read / bandwidth
+
+    chain = 0
+    if draft := plan.draft:
+        asked = plan.options.chain
+        chain = min(draft.suggested_chain if asked == "auto" else asked, draft.longest_chain)
+    passes = 1 if plan.draft and plan.draft.parallel else chain
+    return Estimate(
+        _ranks(plan),
+        fits=True,
+        max_seq_len=plan.max_seq_len,
+        context=context,
+        batch=min(batch, plan.options.max_batch),
+        plain_tokens_per_s=1 / seconds(False),
+        chain=chain,
+        rounds_per_s=1 / (seconds(False, 1 + chain) + passes * seconds(True)) if chain else 0.0,
+    )
+
+
+def _layers_in(group: CacheGroup, shape: ModelShape) -> int:
+    return sum(layer.window == group.window for layer in shape.layers)
+
+
+def _part_of_kv_read(shape: ModelShape, context: int, rows: int) -> float:
+    """An indexer reads all of its own keys, and attention then reads only the rows it chose."""
+    latent = next((layer.latent for layer in shape.layers), None)
+    if not (latent and latent.indexer):
+        return 1.0
+    skipped = max(0.0, 1 - latent.indexer.chosen / context) ** rows
+    return 1 - skipped * (latent.rank + latent.rope_dim) / latent.width
+
+
+def _ranks(plan: Plan) -> list[RankBytes]:
+    return [
+        RankBytes(
+            rank,
+            plan.placement.role(rank),
+            weight_bytes(plan, rank, draft=False),
+            weight_bytes(plan, rank, draft=True),
+            kv_bytes(plan, rank),
+            working_bytes(plan),
+        )
+        for rank in plan.placement.world
+    ]

@@ -1,1 +1,0 @@
-"""Torch-free descriptions: options, model shapes, who owns which heads, cache groups."""

@@ -1,0 +1,1 @@
+"""What the diagnostic commands run. An engine that serves requests uses none of it."""

@@ -1,0 +1,1 @@
+"""`dist-specdec bench`: timing drafters against plain decoding."""
