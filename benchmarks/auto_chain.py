@@ -9,6 +9,7 @@ emitted the fewest tokens steps next. Times include prefill and the scheduler.
 
 import argparse
 import time
+from dataclasses import replace
 from pathlib import Path
 from statistics import median
 
@@ -29,7 +30,8 @@ from dist_specdec.tools.bench.sweep import spread
 class Arm:
     def __init__(self, plan: Plan, index: int) -> None:
         self._plan, self._encoder = plan, PromptEncoder(plan)
-        self.scheduler = Scheduler(plan, index)
+        self.scheduler = Scheduler(plan)
+        self._index = index
         self.generations: list[Generation] = []
         self.seconds: list[float] = []  # for each set of prompts
 
@@ -49,6 +51,7 @@ class Arm:
         self.seconds.append(0.0)
 
     def step(self, rank: Rank) -> None:
+        rank.use_variant(self._index)
         began = time.perf_counter()
         step = self.scheduler.schedule()
         result = rank.step(step)
@@ -74,7 +77,8 @@ def main() -> None:
     options = {"target": args.target, "draft": args.draft, "runtime": "local", "device": "cpu"}
     options |= {"prefix_cache": False, "max_batch": size}
     plans = [plan_for(load_options(None, options | {"chain": chain})) for chain in chains]
-    rank = Rank(plans, 0, torch.device("cpu"), None, lambda share: None)
+    loaded = replace(plans[0], alternatives=tuple(plans[1:]))
+    rank = Rank(loaded, 0, torch.device("cpu"), None, lambda share: None)
     arms = [Arm(plan, index) for index, plan in enumerate(plans)]
     entries = spread(read_prompts(args.prompts, {"max_tokens": args.max_tokens}), args.sets * size)
     sets = [entries[first : first + size] for first in range(0, len(entries), size)]

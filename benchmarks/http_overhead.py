@@ -67,7 +67,7 @@ def main(
     options = ServerOptions(port=0)
     with ExitStack() as stack:
         client = stack.enter_context(ProcessPoolExecutor(1, multiprocessing.get_context("spawn")))
-        driver = launch([plan], stack)
+        driver = launch(plan, stack)
         listener = stack.enter_context(listen(options, None))
         port = listener.getsockname()[1]
         stack.enter_context(Server(driver, listener, options, None)).load(lambda share: None)

@@ -2,7 +2,14 @@
 
 
 class Error(Exception):
-    """Base class. The message names the cause and, where there is one, the remedy."""
+    """Base class. The message names the cause and, where there is one, the remedy.
+
+    Code tells errors apart by their class and by `param`, never by their wording.
+    """
+
+    def __init__(self, *arguments: object, param: str | None = None) -> None:
+        super().__init__(*arguments)
+        self.param = param  # the option or request parameter at fault, if it is one
 
 
 class ConfigError(Error):
@@ -23,11 +30,3 @@ class QueueFullError(RequestError):
 
 class EngineError(Error):
     """The engine is closed or has failed."""
-
-
-SCHEMA_FAILED = "json_schema failed"  # begins the error of an output that its schema cut off
-
-
-def raised_for(error: str) -> Error:
-    """For a request that ended with this `Result.error`."""
-    return (RequestError if error.startswith(SCHEMA_FAILED) else EngineError)(error)

@@ -23,8 +23,8 @@ class Sampling:
     banned: tuple[int, ...] = ()  # may not be sampled at positions below `banned_until`
     banned_until: int = 0
     logprobs: int | None = None
-    # For `check`: the output is dictated, and a drafter is scored on what it would have said.
-    script: tuple[int, ...] = ()
+    # The dictated output, which only ranks with `Plan.teacher_forcing` read: see rank/forcing.py.
+    forced_tokens: tuple[int, ...] = ()
 
     @property
     def penalises(self) -> bool:
@@ -86,7 +86,6 @@ class Work:
 
 @dataclass(slots=True)
 class Step:
-    plan: int = 0  # which of the loaded plans; only the benchmark loads more than one
     admissions: list[Admission] = field(default_factory=list)
     pages: list[NewPages] = field(default_factory=list)
     work: list[Work] = field(default_factory=list)
@@ -100,7 +99,7 @@ class Outcome:
     drafts: list[int]
     tokens: list[int]
     logprobs: list[Logprob] | None = None
-    scores: list[list[float]] | None = None  # under a script, each draft's `SequenceState.scores`
+    scores: list[list[float]] | None = None  # by draft, under teacher forcing
 
 
 @dataclass(slots=True)
@@ -111,6 +110,13 @@ class StepResult:
     draft_collectives_s: float = 0.0
     verify_collectives_s: float = 0.0
     encode_s: float = 0.0  # with its collectives; no part of the others
+
+
+@dataclass(slots=True)
+class UseVariant:
+    """Run the steps that follow under this one of `Plan.variants`. It gets no answer."""
+
+    index: int
 
 
 @dataclass(slots=True)

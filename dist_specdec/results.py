@@ -3,6 +3,8 @@
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
+from dist_specdec.errors import Error
+
 FinishReason = Literal["stop", "length", "cancelled", "error"]
 State = Literal["loading", "ready", "recovering", "failed", "closed"]
 
@@ -60,6 +62,13 @@ class Delta:
     logprobs: list[Logprob] | None = None
     finish_reason: FinishReason | None = None
     result: Result | None = None
+
+
+@dataclass(slots=True)
+class FailedDelta(Delta):
+    """The last delta of a request that failed. A stream raises `error` in its place."""
+
+    error: Error = field(kw_only=True)
 
 
 @dataclass(frozen=True, slots=True)

@@ -119,11 +119,12 @@ def local(target, **options):
 def sharing_ranks(plans):
     """A handle for each plan. They have one target and placement, so one set of ranks serves."""
     with ExitStack() as stack:
-        driver = launch(plans, stack)
+        driver = launch(replace(plans[0], alternatives=tuple(plans[1:])), stack)
 
         def handle(index):
             def submit(request, deliver):
-                return driver.submit(replace(request, plan=index), deliver)
+                driver.use_variant(index)
+                return driver.submit(request, deliver)
 
             view = SimpleNamespace(submit=submit, status=driver.status)
             return stack.enter_context(dist_specdec.Engine(view, ExitStack()))
@@ -169,7 +170,7 @@ class ThreadRanks:
 
     def start(self, progress):
         def load(rank):
-            return loading.Rank([self.plan], rank, torch.device("cpu"), None, progress)
+            return loading.Rank(self.plan, rank, torch.device("cpu"), None, progress)
 
         self._pool = ThreadPoolExecutor(len(self.plan.placement.world))
         with _one_native_thread(), mock.patch.object(loading, "form_groups", self._groups):
@@ -180,6 +181,10 @@ class ThreadRanks:
         self.steps.append(step)
         self.answers.append(list(self._pool.map(lambda rank: rank.step(step), self._ranks)))
         return self.answers[-1][0]
+
+    def use_variant(self, index):
+        for rank in self._ranks:
+            rank.use_variant(index)
 
     def check(self):
         pass
@@ -195,7 +200,7 @@ class ThreadRanks:
 def threaded(target, kind=ThreadRanks, **options):
     """Yields a handle and its `ThreadRanks`."""
     ranks = kind(plan(target, **options))
-    driver, stack = Driver([ranks.plan], ranks), ExitStack()
+    driver, stack = Driver(ranks.plan, ranks), ExitStack()
     stack.callback(driver.close)
     with dist_specdec.Engine(driver, stack) as engine:
         assert driver.wait_until_ready(120)

@@ -7,7 +7,7 @@ import platform
 import socket
 from collections.abc import Callable
 from contextlib import ExitStack
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from functools import partial
 from pathlib import Path
 from typing import Annotated
@@ -72,7 +72,7 @@ def bench(
 
     with ExitStack() as stack:
         with progress_bar("Loading") as progress:
-            driver = launch(plans, stack, progress)
+            driver = launch(replace(plans[0], alternatives=tuple(plans[1:])), stack, progress)
         ranks = [rank for rank in driver.status().ranks if "target" in rank.role]
         with progress_bar("Measuring") as progress:
             trials = list(sweep(driver, entries, arms, sizes, repeats, progress))

@@ -4,7 +4,7 @@ import json
 import logging
 import shlex
 from contextlib import ExitStack
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Annotated
 
@@ -61,7 +61,7 @@ def check(
 
     with ExitStack() as stack:
         with progress_bar("Loading") as progress:
-            driver = launch(plans, stack, progress)
+            driver = launch(replace(plans[0], alternatives=tuple(plans[1:])), stack, progress)
         with progress_bar("Measuring") as progress:
             asked = [request for _, request in requests]
             probes = probe(driver, asked, len(plans), chain, max_context, progress)
@@ -102,7 +102,10 @@ def _plans(options: Options) -> list[Plan]:
     logging.disable(logging.INFO)  # how it was read has been said, and the rewirings would confuse
     try:
         return [
-            plan_to_run(options.model_copy(update={"draft_option": own | each} | share))
+            replace(
+                plan_to_run(options.model_copy(update={"draft_option": own | each} | share)),
+                teacher_forcing=True,
+            )
             for each in changes
         ]
     finally:

@@ -52,7 +52,7 @@ def generate(
         raise ConfigError("give either --prompt TEXT or --prompts FILE")
     with ExitStack() as stack:
         if torchrun_rank():  # this process only serves, and exits inside
-            launch([plan_to_run(options)], stack)
+            launch(plan_to_run(options), stack)
         entries = (
             read_prompts(prompts, params)
             if prompts
@@ -71,7 +71,7 @@ def generate(
         if not todo and torchrun_rank() is None:  # under torchrun the other ranks are waiting
             return
         with progress_bar("Loading") as progress:
-            driver = launch([plan], stack, progress)
+            driver = launch(plan, stack, progress)
         run = _Run(driver, file, as_json, compare)
         if prompts:
             run.many(todo)

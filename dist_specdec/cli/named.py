@@ -31,7 +31,7 @@ def start(name: Name, engine: Values, config: Config = None) -> None:
         raise ConfigError("an engine that stays up needs a name and the ray runtime")
     plan = plan_to_run(options.model_copy(update={"address": options.address or "auto"}))
     with ExitStack() as stack, ExitStack() as undo, progress_bar("Loading") as progress:
-        await_ready(open_detached([plan], name, stack, undo), progress)
+        await_ready(open_detached(plan, name, stack, undo), progress)
         undo.pop_all()
     say(f"{name} is ready")
 

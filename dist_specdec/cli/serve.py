@@ -41,7 +41,7 @@ def serve(
     with ExitStack() as stack:
         if torchrun_rank():  # this process only computes, and exits inside
             _on_signals(_stay_for_the_drain())
-            launch([plan_to_run(load_options(config, engine))], stack)
+            launch(plan_to_run(load_options(config, engine)), stack)
         from dist_specdec.server.lifecycle import Server, base_url, listen
 
         options, key = validate(ServerOptions, http, ConfigError, "option"), read_api_key()
@@ -68,7 +68,7 @@ def _check_attach(engine: Values, config: Path | None) -> None:
 
 def _open(engine: Values, config: Path | None, name: str | None, stack: ExitStack) -> DriverApi:
     if name is None:
-        return open_driver([plan_to_run(load_options(config, engine))], stack)
+        return open_driver(plan_to_run(load_options(config, engine)), stack)
     from dist_specdec.runtime.ray.launch import attach
 
     return attach(name, engine.get("address"), stack)

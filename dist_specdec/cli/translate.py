@@ -41,12 +41,12 @@ def translate(
     check_live(plan)
     with ExitStack() as stack:
         if torchrun_rank():  # this process only serves, and exits inside
-            launch([plan], stack)
+            launch(plan, stack)
         if sys.stdin is None:
             raise RequestError("standard input is closed; send it the text to translate")
         PromptEncoder(plan).encode(make_request(prefix + "a", params))  # refuse before loading
         with progress_bar("Loading") as progress:
-            session = LiveSession(launch([plan], stack, progress), prefix, params)
+            session = LiveSession(launch(plan, stack, progress), prefix, params)
         if isinstance(sys.stdin, io.TextIOWrapper):  # so that a bad byte spoils only its own line
             sys.stdin.reconfigure(errors="surrogateescape")
         if refused := _follow(session, sys.stdin, as_json):

@@ -1,7 +1,7 @@
 """Getting a handle."""
 
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from contextlib import ExitStack
 from typing import Any
 
@@ -24,7 +24,7 @@ def start(
     """Load an engine and return once it is ready. Options override the YAML file `config`."""
     plan = plan_to_run(load_options(config, {"target": target, **options}))
     with ExitStack() as stack:
-        return Engine(launch([plan], stack), stack.pop_all())
+        return Engine(launch(plan, stack), stack.pop_all())
 
 
 def connect(name: str, address: str | None = None) -> Engine:
@@ -49,8 +49,8 @@ def plan_to_run(options: Options) -> Plan:
     return make_plan(settled)
 
 
-def launch(plans: Sequence[Plan], stack: ExitStack, progress: Progress | None = None) -> DriverApi:
-    return await_ready(open_driver(plans, stack), progress)
+def launch(plan: Plan, stack: ExitStack, progress: Progress | None = None) -> DriverApi:
+    return await_ready(open_driver(plan, stack), progress)
 
 
 def await_ready(driver: DriverApi, progress: Progress | None) -> DriverApi:

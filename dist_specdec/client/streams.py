@@ -9,8 +9,8 @@ from typing import Self
 
 from dist_specdec.driver.generation import Deliver
 from dist_specdec.driver.loop import Cancel
-from dist_specdec.errors import Error, raised_for
-from dist_specdec.results import Delta, Result
+from dist_specdec.errors import Error
+from dist_specdec.results import Delta, FailedDelta, Result
 
 Submit = Callable[[Deliver], Cancel]
 
@@ -35,8 +35,8 @@ class _Open:
 
     def _take(self, delta: Delta) -> Delta:
         self.result = delta.result
-        if delta.result and delta.result.error:
-            raise raised_for(delta.result.error)
+        if isinstance(delta, FailedDelta):
+            raise delta.error
         return delta
 
 

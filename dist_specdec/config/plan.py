@@ -3,12 +3,14 @@
 import math
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Generic, Literal, TypeVar
 
 from dist_specdec.config.caches import CacheGroup
 from dist_specdec.config.options import MAX_CHAIN, Options
 from dist_specdec.config.shapes import ModelShape
 from dist_specdec.config.sharding import Placement
+
+Settings = TypeVar("Settings")
 
 FINAL = -1  # the tap for the target's last state, after its final norm
 _BITS = {"I4": 4, "I8": 8, "F8_E4M3": 8, "BF16": 16, "F16": 16, "F32": 32, "I32": 32, "I64": 64}
@@ -61,35 +63,45 @@ class Checkpoint:
 
 
 @dataclass(frozen=True)
-class Draft:
-    """A drafter, as far as the driver and the rank need to know it."""
+class Draft(Generic[Settings]):
+    """A drafter as the driver and the ranks know it: its weights, and how it uses its KV cache.
+
+    Its method's `config.py` makes one. Nothing outside that folder asks which method it is.
+    """
 
     method: str
     checkpoint: Checkpoint
-    settings: Any  # the method's own; only its drafter reads them
-    suggested_chain: int = 3
-    taps: tuple[int, ...] = ()  # target layers whose inputs it reads, in this order
-    lookahead: int = 0  # its row t reads token t + lookahead
+    settings: Settings  # read by this method's own drafter alone
+    quantize: bool = False  # the kernels may keep its bf16 matrices in 8 bits
+    suggested_chain: int = 3  # drafts a round, until `chain: auto` has measured something
     longest_chain: int = MAX_CHAIN
-    parallel: bool = False  # one pass proposes the whole chain
-    block: int = 0  # if set, that pass writes this many rows whatever the chain
+    flat_cost: bool = False  # a long chain takes it about as long as a short one
+
+    # What it reads.
+    taps: tuple[int, ...] = ()  # target layers whose input states it reads, in this order
+    lookahead: int = 0  # its row t reads token t + lookahead
+    needs_every_tap: bool = False  # it keeps no pages, so a cached prefix would leave it a gap
+
+    # What proposing does to its KV cache. The driver's `DraftCursor` acts on these.
+    keeps_drafts: bool = False  # the rows of accepted drafts are right as they stand
+    block: int = 0  # if set, proposing writes this many rows whatever the chain
     # Its last so many rows read drafts, so it writes them again when it next catches up. It then
     # writes nothing past them, and a finished row t has read token t + lookahead + rewrites.
     rewrites: int = 0
-    needs_every_tap: bool = False  # it has no pages, so a cached prefix would leave it a gap
-    wiring: dict[str, str] = field(default_factory=dict)  # how it was read, for people
-    # Other plausible readings, for `check`: by description, the draft options that select each.
+
+    # For `check`: how the checkpoint was read, in words, and other plausible readings of it, each
+    # with the draft options that select it.
+    wiring: dict[str, str] = field(default_factory=dict)
     rewirings: dict[str, dict[str, Any]] = field(default_factory=dict)
 
     @property
     def reads_target(self) -> bool:
-        """Then only the target's pass can feed it."""
+        """Whether it reads the target's hidden states, so that only a target pass can feed it."""
         return bool(self.taps)
 
-    @property
-    def keeps_guesses(self) -> bool:
-        """Whether the rows of accepted drafts are what catching up would have written."""
-        return not (self.taps or self.parallel)
+    def passes(self, chain: int) -> int:
+        """What proposing `chain` drafts costs, in passes of the drafter."""
+        return min(chain, 1) if self.flat_cost else chain
 
     def scratch(self, chain: int) -> int:
         """The rows that proposing writes past the committed ones. The last draft is never fed."""
@@ -97,19 +109,40 @@ class Draft:
 
 
 @dataclass(frozen=True)
+class SuffixMatching:
+    """The shortest suffix matches whose continuations the driver may propose as drafts."""
+
+    shortest: int = 1  # under `chain: auto`, which weighs each match's odds
+    shortest_for_fixed_chain: int = 1
+
+
+@dataclass(frozen=True)
 class Plan:
+    """An engine as it will run: the checked checkpoints, who holds what, and the KV pools' sizes.
+
+    The planner makes it before any process starts. The driver and every rank get the same one.
+    """
+
     options: Options
     target: Checkpoint
     draft: Draft | None
     tokenizer_source: str
     dtype: str
     placement: Placement
-    groups: tuple[CacheGroup, ...]
+    groups: tuple[CacheGroup, ...]  # of the target and of the drafter
     max_seq_len: int
     draft_budget: int  # rows that the drafter may catch up on in one step
-    min_match: int = 0  # the shortest suffix match that may be proposed; 0 turns that off
-    min_fixed_match: int = 0  # the same, for a request whose chain is a number
+    suffix: SuffixMatching | None = None  # set if suffix matches may be proposed
+    teacher_forcing: bool = False  # for `check`: the ranks obey `Sampling.forced_tokens`
+    # Plans with the same target and placement but other drafters, which the ranks load as well.
+    # `bench` and `check` switch between them, and so compare drafters on one copy of the target.
+    alternatives: tuple["Plan", ...] = ()
+
+    @property
+    def variants(self) -> tuple["Plan", ...]:
+        """This plan, and then its alternatives."""
+        return self, *self.alternatives
 
     @property
     def speculates(self) -> bool:
-        return bool(self.draft or self.min_match)
+        return bool(self.draft or self.suffix)

@@ -95,9 +95,8 @@ class Request:
     prompt: str | list[int] | list[dict[str, Any]]
     params: Params
     streams: bool = False  # deliver every round's delta, not only the last
-    plan: int = 0
     marks: tuple[str, ...] = ()  # special tokens to keep in the text, for a server to parse
-    script: tuple[int, ...] = ()  # see `Sampling`
+    forced_tokens: tuple[int, ...] = ()  # see `Sampling`
     guess: tuple[int, ...] = ()  # at the output, which serves as a free draft
 
 

@@ -54,5 +54,6 @@ def validate(model: type[M], values: Mapping[str, Any], error: type[Error], kind
     if problem["type"] == "missing":
         raise error(f"the {kind} {problem['loc'][-1]!r} is required")
     raise error(
-        f"{kind} {key!r} cannot be {problem['input']!r:.80}: {reason[0].lower()}{reason[1:]}"
+        f"{kind} {key!r} cannot be {problem['input']!r:.80}: {reason[0].lower()}{reason[1:]}",
+        param=str(key),
     )

@@ -7,8 +7,9 @@ from typing import Any
 
 from dist_specdec.config.plan import Plan
 from dist_specdec.config.request import Request
+from dist_specdec.errors import Error
 from dist_specdec.protocol import Outcome, Sampling, StepResult
-from dist_specdec.results import Delta, FinishReason, Logprob, Result, Stats
+from dist_specdec.results import Delta, FailedDelta, FinishReason, Logprob, Result, Stats
 from dist_specdec.text.grammar import Grammar
 from dist_specdec.text.stream import TextStream
 
@@ -37,10 +38,9 @@ class Generation:
         self.source, prompt = (prompt, start) if start else ([], prompt)
         self.guess = request.guess
         self.grammar = grammar
-        self._error: str | None = None
+        self._error: Error | None = None
         params = self._params = request.params
         self._streams, self._text, self._deliver = request.streams, text, deliver
-        self.plan_index = request.plan
         self.tokens, self.prompt_len = list(prompt), len(prompt)
         self.limit = min(plan.max_seq_len, len(prompt) + params.max_tokens)
         self.chain = plan.options.chain if params.chain is None else params.chain
@@ -60,7 +60,7 @@ class Generation:
             banned=tuple(self._stop_ids),
             banned_until=len(prompt) + params.min_tokens,
             logprobs=params.logprobs,
-            script=request.script,
+            forced_tokens=request.forced_tokens,
         )
         self.stats = Stats()
         self.finished = False
@@ -113,7 +113,7 @@ class Generation:
         if self._streams:
             self._deliver(self._delta(final=False))
 
-    def finish(self, reason: FinishReason, error: str | None = None) -> None:
+    def finish(self, reason: FinishReason, error: Error | None = None) -> None:
         self.finished = True
         delta, stats, output = self._delta(final=True), self.stats, self.tokens[self.prompt_len :]
         stats.tau = self._round_tokens / stats.rounds if stats.rounds else 0.0
@@ -124,6 +124,8 @@ class Generation:
         if self._last_token > self._first_token:
             seconds = self._last_token - self._first_token
             stats.decode_tokens_per_s = (len(output) - self._first_count) / seconds
+        if error := error or self._error:
+            delta = FailedDelta(delta.text, delta.token_ids, delta.logprobs, error=error)
         delta.finish_reason = reason
         delta.result = Result(
             finish_reason=reason,
@@ -132,7 +134,7 @@ class Generation:
             prompt_token_ids=self.source or self.tokens[: self.prompt_len],
             seed=self.sampling.seed,
             logprobs=None if self.sampling.logprobs is None else self._logprobs,
-            error=error or self._error,
+            error=str(error) if error else None,
             stats=stats,
             trace=self._trace if self._params.trace else None,
         )

@@ -14,7 +14,7 @@ from dist_specdec.driver.deadline import tokens_per_step
 from dist_specdec.driver.generation import Deliver, Generation
 from dist_specdec.driver.rounds import run_round
 from dist_specdec.driver.scheduler import Scheduler
-from dist_specdec.errors import EngineError, Error, QueueFullError
+from dist_specdec.errors import EngineError, Error, QueueFullError, RequestError
 from dist_specdec.planning.memory import as_settled
 from dist_specdec.protocol import Step, StepResult
 from dist_specdec.results import Delta, RankInfo, State, Status
@@ -42,6 +42,7 @@ class Ranks(Protocol):
 
     def start(self, progress: Callable[[float], None]) -> list[RankInfo]: ...
     def step(self, step: Step) -> StepResult: ...
+    def use_variant(self, index: int) -> None: ...
     def check(self) -> None: ...
     def stop(self) -> None: ...
 
@@ -59,6 +60,9 @@ class DriverApi(Protocol):
 
     def plan(self) -> Plan: ...
 
+    def use_variant(self, index: int) -> None:
+        """Run later requests under this one of `Plan.variants`. None may be open."""
+
     def wait_until_ready(self, timeout: float) -> bool:
         """Raises what made the start fail."""
 
@@ -69,13 +73,31 @@ class _Closing(Exception):
     pass
 
 
+class _Variant:
+    """What the driver keeps for one of `Plan.variants`. An engine that serves has only one."""
+
+    def __init__(self, index: int, plan: Plan) -> None:
+        self.index = index
+        self.plan = plan
+        self.encoder = PromptEncoder(plan)
+        self.scheduler = Scheduler(plan)
+
+    def fit_to(self, ranks: Sequence[RankInfo]) -> None:
+        """Adopt the KV pools that these ranks settled on, and size steps for their speed."""
+        if (settled := as_settled(self.plan, ranks[0].kv_cache_memory)) is not self.plan:
+            self.plan = settled
+            self.encoder = PromptEncoder(settled)
+            self.scheduler.forget_ranks(settled)
+        self.scheduler.tokens_per_step = tokens_per_step(self.plan, ranks)
+
+
 class Driver:
-    def __init__(self, plans: Sequence[Plan], ranks: Ranks) -> None:
-        self._plans, self._options, self._ranks = plans, plans[0].options, ranks
-        self._encoders = [PromptEncoder(plan) for plan in plans]
-        self._special = special_ids(self._encoders[0].tokenizer)
-        self._grammars = Grammars(self._encoders[0].tokenizer, plans[0].target)
-        self._schedulers = [Scheduler(plan, index) for index, plan in enumerate(plans)]
+    def __init__(self, plan: Plan, ranks: Ranks) -> None:
+        self._options, self._ranks = plan.options, ranks
+        self._variants = [_Variant(index, each) for index, each in enumerate(plan.variants)]
+        self._active = self._variants[0]
+        self._special = special_ids(self._active.encoder.tokenizer)
+        self._grammars = Grammars(self._active.encoder.tokenizer, plan.target)
         # Other threads reach the schedulers only through this. Its `put` is safe in a finaliser.
         self._inbox: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
         self._lock = threading.Lock()  # for `_open`, and for `_state` against `submit`
@@ -96,9 +118,9 @@ class Driver:
                     self._open -= 1
             deliver(delta)
 
-        encoder, scheduler = self._encoders[request.plan], self._schedulers[request.plan]
+        encoder, scheduler = self._active.encoder, self._active.scheduler
         text = TextStream(encoder.tokenizer, self._special, request.params.stop, request.marks)
-        plan = self._plans[request.plan]
+        plan = self._active.plan
         prompt, schema = encoder.encode(request), request.params.json_schema
         grammar = None if schema is None else Grammar(self._grammars, schema, prompt)
         start = encoder.sources.start(request.params)
@@ -116,8 +138,7 @@ class Driver:
         return partial(self._inbox.put, partial(scheduler.end, generation, "cancelled"))
 
     def status(self) -> Status:
-        running = sum(len(scheduler.running) for scheduler in self._schedulers)
-        pools = [pool for scheduler in self._schedulers for pool in scheduler.pools]
+        running, pools = len(self._active.scheduler.running), self._active.scheduler.pools
         return Status(
             state=self._state,
             ranks=self._infos,
@@ -126,14 +147,25 @@ class Driver:
             running=running,
             waiting=max(0, self._open - running),
             kv_usage=max(1 - pool.free / pool.size for pool in pools),
-            max_seq_len=self._plans[0].max_seq_len,
+            max_seq_len=self._active.plan.max_seq_len,
             max_batch=self._options.max_batch,
             error=str(self._failure) if self._failure else None,
             silent_ranks=self._ranks.silent(),
         )
 
     def plan(self) -> Plan:
-        return self._plans[0]
+        return self._active.plan
+
+    def use_variant(self, index: int) -> None:
+        with self._lock:
+            if self._open:
+                raise RequestError("the drafter cannot be switched while requests are open")
+            self._active = self._variants[index]
+            self._inbox.put(self._announce_variant)
+
+    def _announce_variant(self) -> None:
+        if self._state == "ready":  # ranks that are still loading hear of it when they are done
+            self._ranks.use_variant(self._active.index)
 
     def wait_until_ready(self, timeout: float) -> bool:
         started = self._started.wait(timeout)
@@ -152,11 +184,10 @@ class Driver:
             while True:
                 try:
                     self._infos = self._ranks.start(self._on_progress)
-                    self._adopt(as_settled(self._plans, self._infos[0].kv_cache_memory))
-                    tokens = tokens_per_step(self._plans[0], self._infos)
-                    for scheduler in self._schedulers:
-                        scheduler.tokens_per_step = tokens
+                    for variant in self._variants:
+                        variant.fit_to(self._infos)
                     self._state = "ready"
+                    self._announce_variant()
                     self._started.set()
                     self._serve()
                 except RankLost as lost:
@@ -171,25 +202,17 @@ class Driver:
         finally:
             self._shut_down()
 
-    def _adopt(self, plans: Sequence[Plan]) -> None:
-        """GPU ranks size their pools from free memory, never below the first plan's."""
-        if plans is not self._plans:
-            self._plans, self._encoders = plans, [PromptEncoder(plan) for plan in plans]
-            for scheduler, plan in zip(self._schedulers, plans, strict=True):
-                scheduler.forget_ranks(plan)
-
     def _serve(self) -> None:
         mark = time.perf_counter()
         while not self._closing:
             self._drain_inbox()
-            busy = [scheduler for scheduler in self._schedulers if scheduler.busy]
-            for scheduler in busy:
+            if (scheduler := self._active.scheduler).busy:
                 step = scheduler.schedule()
                 grammars = [sequence.generation.grammar for sequence in scheduler.running]
                 result = run_round(step, grammars, self._ranks.step)
                 began, mark = mark, time.perf_counter()
                 scheduler.complete(step, result, mark - began)
-            if not busy:
+            else:
                 try:
                     self._inbox.get(timeout=_IDLE_CHECK_S)()
                 except queue.Empty:
@@ -208,17 +231,17 @@ class Driver:
         log.warning("%s; restart %d of %d", lost, self._restarts, self._options.max_restarts)
         self._state = "recovering" if self._started.is_set() else "loading"
         self._ranks.stop()
-        for scheduler in self._schedulers:
-            scheduler.forget_ranks()
+        for variant in self._variants:
+            variant.scheduler.forget_ranks()
 
     def _shut_down(self) -> None:
         with self._lock:
             self._state = "failed" if self._failure else "closed"
         self._started.set()
         self._drain_inbox()
-        for scheduler in self._schedulers:
-            for generation in [*(s.generation for s in scheduler.running), *scheduler.waiting]:
-                scheduler.end(generation, "error", self._reason())
+        scheduler = self._active.scheduler
+        for generation in [*(s.generation for s in scheduler.running), *scheduler.waiting]:
+            scheduler.end(generation, "error", EngineError(self._reason()))
         self._ranks.stop()
 
     def _drain_inbox(self) -> None:

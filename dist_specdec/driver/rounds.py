@@ -18,7 +18,7 @@ def run_round(
         return send(step)
 
     proposal = send(replace(step, verifies=False))
-    second = Step(step.plan)
+    second = Step()
     for (work, grammar), outcome in zip(pairs, proposal.outcomes, strict=True):
         rest = replace(work, new_tokens=[], draft_start=work.draft_end, chain=0, scratch=0)
         rest.given = outcome.drafts

@@ -11,6 +11,7 @@ from dist_specdec.driver.sequence import Sequence
 from dist_specdec.driver.speculation.auto_chain import ChainPolicy
 from dist_specdec.driver.speculation.collapse import CollapseWatch
 from dist_specdec.driver.speculation.guess import follow
+from dist_specdec.errors import Error
 from dist_specdec.protocol import Admission, Step, StepResult, Work
 from dist_specdec.results import FinishReason
 
@@ -20,8 +21,8 @@ MAX_LAG = 64  # rows of taps that may wait for a resting drafter, per sequence
 class Scheduler:
     """Oldest first. When pages run out the youngest is preempted, so the oldest always finishes."""
 
-    def __init__(self, plan: Plan, index: int = 0) -> None:
-        self._plan, self._index = plan, index
+    def __init__(self, plan: Plan) -> None:
+        self._plan = plan
         self._policy = ChainPolicy(plan.draft)
         self._odds, self._watch = MatchOdds(), CollapseWatch()
         self.pools = [PagePool(group.pages) for group in plan.groups]
@@ -38,7 +39,7 @@ class Scheduler:
 
     def schedule(self) -> Step:
         """`step.work[i]` belongs to `running[i]`."""
-        step = Step(self._index)
+        step = Step()
         budget, draft_budget = self.tokens_per_step, self._plan.draft_budget
         chains = self._chains()
         while budget > 0:
@@ -89,7 +90,7 @@ class Scheduler:
             elif work.samples:
                 generation.report()
 
-    def end(self, generation: Generation, reason: FinishReason, error: str | None = None) -> None:
+    def end(self, generation: Generation, reason: FinishReason, error: Error | None = None) -> None:
         """End a request early, between steps."""
         if generation.finished:
             return
@@ -138,11 +139,12 @@ class Scheduler:
     def _matched(self, sequence: Sequence, chains: dict[int, int]) -> list[int]:
         """Drafts from the sequence's own text, if they are to stand in for the drafter's."""
         (match, following), generation = sequence.match, sequence.generation
-        if not (sequence.decoding and following and match >= self._plan.min_match):
+        suffix = self._plan.suffix
+        if not (suffix and sequence.decoding and following and match >= suffix.shortest):
             return []
         following = following[: generation.limit - len(sequence.tokens) - 1]
         if generation.chain != "auto":
-            return following[: generation.chain] if match >= self._plan.min_fixed_match else []
+            return following[: generation.chain] if match >= suffix.shortest_for_fixed_chain else []
         price, rival = self._policy.terms(len(self.running), chains.get(sequence.slot, 0))
         return following[: self._odds.best_count(match, len(following), price, rival)]
 

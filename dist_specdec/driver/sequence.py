@@ -28,7 +28,7 @@ class Sequence:
             self.drafting = False
         self.announced = 0  # tokens that the ranks have
 
-        searches = plan.min_match and generation.chain and has_rounds
+        searches = plan.suffix and generation.chain and has_rounds
         self.automaton = SuffixAutomaton(self.tokens) if searches else None
         self.match: tuple[int, list[int]] = (0, [])  # its length, and what followed it
 
@@ -88,7 +88,7 @@ class Sequence:
             self.match = self.automaton.match(MAX_CHAIN)
         if self.drafting:
             assert self._draft
-            kept = min(accepted, work.scratch) if self._draft.keeps_guesses else 0
+            kept = min(accepted, work.scratch) if self._draft.keeps_drafts else 0
             self.draft_length = min(work.draft_end + kept, known)
         for table in self.tables:
             if not table.group.source:

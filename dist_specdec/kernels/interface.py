@@ -8,42 +8,19 @@ row's result does not depend, by a single bit, on the rows beside it.
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import cached_property
-from itertools import groupby
 from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 
 from dist_specdec.config.shapes import Activation, AttentionShape
+from dist_specdec.kernels.batch import Batch
 from dist_specdec.kernels.quantized import Quantized
 from dist_specdec.parallel.group import Group
 
 Pass = Callable[..., tuple[Tensor, ...]]
 Keys = TypeVar("Keys", Tensor, int)
 _LOW = 0xFFFFFFFF
-
-
-class Batch:
-    """The packed rows of one pass: int32 `[3, rows]`. A sequence's rows are adjacent, in order.
-
-    A row's horizon is the last position it attends to: its own, unless `data` has a fourth row.
-    Horizons never fall within a sequence. A window counts back from the row's position.
-    """
-
-    def __init__(self, data: Tensor) -> None:
-        self.tokens, self.positions, self.slots, *horizons = data
-        self.horizons = horizons[0] if horizons else self.positions
-
-    @cached_property
-    def runs(self) -> list[tuple[int, range]]:
-        """Each sequence's slot and positions, read back to the host."""
-        positions, runs, row = self.positions.tolist(), [], 0
-        for slot, members in groupby(self.slots.tolist()):
-            count = len(list(members))
-            runs.append((slot, range(positions[row], positions[row] + count)))
-            row += count
-        return runs
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,8 @@ import torch
 from torch import Tensor
 
 from dist_specdec.config.caches import PAGE
-from dist_specdec.kernels.interface import Batch, PagedKv, key_ids, rank_keys
+from dist_specdec.kernels.batch import Batch
+from dist_specdec.kernels.interface import PagedKv, key_ids, rank_keys
 
 _KEYS_AT_ONCE = 2048
 _VALUES_AT_ONCE = 1 << 23  # in any one temporary

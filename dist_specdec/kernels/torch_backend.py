@@ -15,7 +15,8 @@ from torch import Tensor
 
 from dist_specdec.config.caches import PAGE
 from dist_specdec.config.shapes import Activation
-from dist_specdec.kernels.interface import Batch, Heads, Kernels, PagedKv, rank_keys
+from dist_specdec.kernels.batch import Batch
+from dist_specdec.kernels.interface import Heads, Kernels, PagedKv, rank_keys
 from dist_specdec.kernels.quantized import Quantized
 from dist_specdec.kernels.transfer import upload
 from dist_specdec.parallel.group import Group

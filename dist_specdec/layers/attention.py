@@ -7,7 +7,8 @@ from torch import Tensor
 
 from dist_specdec.config.shapes import AttentionShape, Rope
 from dist_specdec.config.sharding import head_share
-from dist_specdec.kernels.interface import Batch, Heads, PagedKv
+from dist_specdec.kernels.batch import Batch
+from dist_specdec.kernels.interface import Heads, PagedKv
 from dist_specdec.layers.linear import ColumnParallel, RowParallel
 from dist_specdec.layers.shard import Shard
 

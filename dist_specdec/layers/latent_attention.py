@@ -10,7 +10,8 @@ from torch import Tensor
 
 from dist_specdec.config.shapes import AttentionShape, IndexerShape
 from dist_specdec.kernels import latent
-from dist_specdec.kernels.interface import Batch, PagedKv
+from dist_specdec.kernels.batch import Batch
+from dist_specdec.kernels.interface import PagedKv
 from dist_specdec.layers.linear import ColumnParallel, RowParallel
 from dist_specdec.layers.norm import RmsNorm
 from dist_specdec.layers.shard import Shard

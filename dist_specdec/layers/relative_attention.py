@@ -12,7 +12,8 @@ from torch import Tensor
 
 from dist_specdec.config.caches import PAGE, pages_for
 from dist_specdec.config.shapes import AttentionShape, EncoderShape
-from dist_specdec.kernels.interface import Batch, PagedKv
+from dist_specdec.kernels.batch import Batch
+from dist_specdec.kernels.interface import PagedKv
 from dist_specdec.layers.linear import ColumnParallel, RowParallel
 from dist_specdec.layers.shard import Shard
 

@@ -58,7 +58,7 @@ class Sampler:
         alike: defaultdict[tuple[float, ...], list[int]] = defaultdict(list)
         for index, row in enumerate(rows):
             sampling = row.sequence.sampling
-            if sampling.script:
+            if sampling.forced_tokens:
                 scripted.append(index)
             masked = row.position < sampling.banned_until or row.depth < len(row.sequence.masks)
             if sampling.penalises or masked:
@@ -96,7 +96,10 @@ class Sampler:
 
     def _follow_script(self, logits: Tensor, rows: Sequence[Row], chosen: Tensor) -> Tensor:
         """The dictated tokens. One that this vocabulary lacks has a log-probability of -inf."""
-        ids = [row.sequence.sampling.script[row.position - row.sequence.prompt_len] for row in rows]
+        ids = [
+            row.sequence.sampling.forced_tokens[row.position - row.sequence.prompt_len]
+            for row in rows
+        ]
         dictated = upload(ids, logits.device)
         own = logits.masked_fill(self._ids != dictated[:, None], -torch.inf)
         parts = torch.stack([own.amax(-1), logits.logsumexp(-1)])

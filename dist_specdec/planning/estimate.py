@@ -77,7 +77,7 @@ def estimate(plan: Plan, memory: int, bandwidth: float, context: int) -> Estimat
     if draft := plan.draft:
         asked = plan.options.chain
         chain = min(draft.suggested_chain if asked == "auto" else asked, draft.longest_chain)
-    passes = 1 if plan.draft and plan.draft.parallel else chain
+    passes = plan.draft.passes(chain) if plan.draft else 0
     return Estimate(
         _ranks(plan),
         fits=True,

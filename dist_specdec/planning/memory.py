@@ -1,7 +1,6 @@
 """What a rank needs in memory, from the plan alone."""
 
 import math
-from collections.abc import Sequence
 from dataclasses import replace
 
 from pydantic import ByteSize
@@ -103,11 +102,12 @@ def with_kv_memory(plan: Plan, memory: int) -> Plan:
     return replace(plan, options=options, groups=tuple(groups), max_seq_len=max_seq_len)
 
 
-def as_settled(plans: Sequence[Plan], memory: int | None) -> Sequence[Plan]:
-    """The plans as ranks that report `memory` have sized them."""
-    if memory is None or plans[0].options.kv_cache_memory is not None:
-        return plans
-    return [with_kv_memory(plan, memory) for plan in plans]
+def as_settled(plan: Plan, memory: int | None) -> Plan:
+    """The plan as ranks have sized it that report `memory` bytes of KV for each variant."""
+    if memory is None or plan.options.kv_cache_memory is not None:
+        return plan
+    alternatives = tuple(with_kv_memory(each, memory) for each in plan.alternatives)
+    return replace(with_kv_memory(plan, memory), alternatives=alternatives)
 
 
 def gib(size: float) -> str:

@@ -10,7 +10,7 @@ from dist_specdec.checkpoint.folder import Folder
 from dist_specdec.checkpoint.quantization.slicing import check_cuts
 from dist_specdec.config.caches import declare_groups, size_pools
 from dist_specdec.config.options import MAX_CHAIN, Options
-from dist_specdec.config.plan import Checkpoint, Draft, Plan
+from dist_specdec.config.plan import Checkpoint, Draft, Plan, SuffixMatching
 from dist_specdec.config.shapes import ModelShape
 from dist_specdec.config.sharding import Placement
 from dist_specdec.config.validation import Settings, unknown, validate
@@ -75,7 +75,7 @@ def make_plan(options: Options, needs_tokenizer: bool = True) -> Plan:
                 "its vocabulary size is not the target's, and it has no tokenizer.json to compare"
             )
     plan = lay_out(options, target, draft, str(tokenizer_folder.path))
-    return replace(plan, min_match=min_match, min_fixed_match=min_fixed_match)
+    return replace(plan, suffix=SuffixMatching(min_match, min_fixed_match) if min_match else None)
 
 
 class _SuffixSettings(Settings):

@@ -39,17 +39,15 @@ def free_memory(device: torch.device) -> int:
     return psutil.virtual_memory().available + psutil.swap_memory().free
 
 
-def await_memory(
-    plans: Sequence[Plan], rank: int, device: torch.device, waiting: Callable[[], None]
-) -> None:
+def await_memory(plan: Plan, rank: int, device: torch.device, waiting: Callable[[], None]) -> None:
     """A killed rank holds its GPU's memory for a while, as its replacement is already starting.
 
     Gives up quietly: `fit` then refuses on every rank alike.
     """
-    if device.type != "cuda" or _fits(plans, rank, free := free_memory(device)):
+    if device.type != "cuda" or _fits(plan, rank, free := free_memory(device)):
         return
     most = torch.cuda.mem_get_info(device)[1] - torch.cuda.memory_reserved(device)
-    if not _fits(plans, rank, most):  # no other process is to blame
+    if not _fits(plan, rank, most):  # no other process is to blame
         return
     log.warning(
         "Rank %d's GPU has only %s free; waiting up to %d s for another process to release it",
@@ -60,68 +58,67 @@ def await_memory(
         waiting()
         time.sleep(_POLL_S)
         before, free = free, free_memory(device)
-        if free <= before and _fits(plans, rank, free):  # pools are sized once all of it is back
+        if free <= before and _fits(plan, rank, free):  # pools are sized once all of it is back
             return
 
 
-def fit(plans: Sequence[Plan], world: Group, device: torch.device) -> Sequence[Plan]:
+def fit(plan: Plan, world: Group, device: torch.device) -> Plan:
     """Every rank of the world calls this, and gets the same plans or the same error."""
     if device.type == "meta":
-        return plans
+        return plan
     mine = torch.tensor([free_memory(device), zlib.crc32(socket.gethostname().encode())])
     free, hosts = world.all_gather(mine.to(device)).T.tolist()
     if device.type == "cuda":
-        return fit_gpus(plans, free)
+        return fit_gpus(plan, free)
     for host in dict.fromkeys(hosts):  # KV is not counted: it is taken only as it fills
         ranks = [rank for rank, own in enumerate(hosts) if own == host]
-        needed = sum(_least_on_cpu(plans, rank) for rank in ranks)
+        needed = sum(_least_on_cpu(plan, rank) for rank in ranks)
         if needed > (most := max(free[rank] for rank in ranks)):
             raise ConfigError(
                 f"the weights need at least {gib(needed)} on rank {ranks[0]}'s host, which has "
                 f"{gib(most)} free; use a quantized checkpoint or more hosts"
             )
-    return plans
+    return plan
 
 
-def fit_gpus(plans: Sequence[Plan], free: Sequence[int]) -> Sequence[Plan]:
+def fit_gpus(plan: Plan, free: Sequence[int]) -> Plan:
     """Without `kv_cache_memory`, the pools grow to fill what the fullest GPU has left."""
-    plan, rooms = plans[0], []
+    rooms = []
     for rank, own in enumerate(free):
-        weights = _weights(plans, rank)
+        weights = _weights(plan, rank)
         rooms.append(room_for_kv(plan, own, weights))
-        if not _fits(plans, rank, own):
+        if not _fits(plan, rank, own):
             remedy = "lower kv_cache_memory or max_seq_len, " * (weights < own)
             raise ConfigError(
-                f"rank {rank} needs {gib(weights)} for weights, {gib(_kv(plans, rank))} for KV and "
+                f"rank {rank} needs {gib(weights)} for weights, {gib(_kv(plan, rank))} for KV and "
                 f"about {gib(working_bytes(plan))} to work in, but its GPU has {gib(own)} free; "
                 f"{remedy}raise tp, or use a quantized checkpoint (see `dist-specdec plan`)"
             )
-    return as_settled(plans, min(rooms) // len(plans))
+    return as_settled(plan, min(rooms) // len(plan.variants))
 
 
-def _fits(plans: Sequence[Plan], rank: int, free: int) -> bool:
-    weights, automatic = _weights(plans, rank), plans[0].options.kv_cache_memory is None
-    room = room_for_kv(plans[0], free, weights) if automatic else free - weights
-    return _kv(plans, rank) <= room
+def _fits(plan: Plan, rank: int, free: int) -> bool:
+    weights, automatic = _weights(plan, rank), plan.options.kv_cache_memory is None
+    room = room_for_kv(plan, free, weights) if automatic else free - weights
+    return _kv(plan, rank) <= room
 
 
-def _least_on_cpu(plans: Sequence[Plan], rank: int) -> float:
+def _least_on_cpu(plan: Plan, rank: int) -> float:
     """The least memory that a rank's weights take. Packing does not shrink quantized ones."""
-    plan = plans[0]
     tensors = {name: tensor for name, tensor in plan.target.tensors.items() if tensor.quantization}
     quantized, ranks = replace(plan.target, tensors=tensors), plan.placement.target
     fixed = shard_bytes(quantized, plan.dtype, rank, len(ranks)) if rank in ranks else 0
-    return fixed + _PACKED * (_weights(plans, rank) - fixed)
+    return fixed + _PACKED * (_weights(plan, rank) - fixed)
 
 
-def _kv(plans: Sequence[Plan], rank: int) -> int:
-    return sum(kv_bytes(plan, rank) for plan in plans)
+def _kv(plan: Plan, rank: int) -> int:
+    return sum(kv_bytes(each, rank) for each in plan.variants)
 
 
-def _weights(plans: Sequence[Plan], rank: int) -> int:
+def _weights(plan: Plan, rank: int) -> int:
     # Drafts that differ only in their wiring share their weights.
     distinct = {
-        plan.draft and tuple(plan.draft.checkpoint.tensors.values()): plan for plan in plans
+        each.draft and tuple(each.draft.checkpoint.tensors.values()): each for each in plan.variants
     }
-    drafts = sum(weight_bytes(plan, rank, draft=True) for plan in distinct.values())
-    return weight_bytes(plans[0], rank, draft=False) + drafts
+    drafts = sum(weight_bytes(each, rank, draft=True) for each in distinct.values())
+    return weight_bytes(plan, rank, draft=False) + drafts

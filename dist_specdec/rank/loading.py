@@ -4,7 +4,7 @@ import ctypes
 import math
 import os
 import socket
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
 from functools import partial
 from typing import Any
@@ -72,19 +72,21 @@ class Rank:
     @_explaining_lack_of_memory()
     def __init__(
         self,
-        plans: Sequence[Plan],
+        plan: Plan,
         rank: int,
         device: torch.device,
         store: dist.Store | None,
         progress: Progress,
     ) -> None:
-        plan, placement = plans[0], plans[0].placement
+        placement = plan.placement
         members = [placement.world, placement.target, placement.draft]
-        await_memory(plans, rank, device, partial(progress, 0.0))  # NCCL needs some too
+        await_memory(plan, rank, device, partial(progress, 0.0))  # NCCL needs some too
         groups = form_groups(store, rank, members, device, plan.options.step_timeout)
-        plans = fit(plans, groups[placement.world], device)
+        plan = fit(plan, groups[placement.world], device)
         checkpoints = [plan.target] * (rank in placement.target)
-        checkpoints += [p.draft.checkpoint for p in plans if p.draft and rank in placement.draft]
+        checkpoints += [
+            p.draft.checkpoint for p in plan.variants if p.draft and rank in placement.draft
+        ]
         on_read = _counter(checkpoints, progress)
         shards = []
         packed: dict[Hashable, Any] = {}
@@ -97,7 +99,7 @@ class Rank:
             shards.append(Shard(kernels, group, weights, replayable, quantize, packed))
             return shards[-1]
 
-        self._runners = [Runner(each, device, groups) for each in plans]
+        self._runners = [Runner(each, device, groups) for each in plan.variants]
         if rank in placement.target:
             shape, own = plan.target.shape, shard(plan.target, groups[placement.target])
             model = ARCHITECTURES[shape.architecture](own, shape)
@@ -114,6 +116,7 @@ class Rank:
                 build = DRAFTERS[draft.method]
                 runner.drafter = build(own, draft, runner.caches[-1], plan.target.shape.vocab)
                 _add_encoder(runner, own, draft.checkpoint.shape, draft=True)
+        self._runner = self._runners[0]
         _return_freed_memory()
         if device.type == "cuda":
             with announced_if_slow("Compiling the GPU kernels and capturing graphs"):
@@ -129,7 +132,7 @@ class Rank:
             kernels=shards[0].kernels.name,
             threads=torch.get_num_threads(),
             weight_bytes=shards[0].kernels.weight_bytes,
-            kv_cache_memory=plans[0].options.kv_cache_memory,
+            kv_cache_memory=plan.options.kv_cache_memory,
         )
 
     @torch.inference_mode()
@@ -140,7 +143,10 @@ class Rank:
 
     @torch.inference_mode()
     def step(self, step: Step) -> StepResult:
-        return self._runners[step.plan].step(step)
+        return self._runner.step(step)
+
+    def use_variant(self, index: int) -> None:
+        self._runner = self._runners[index]
 
 
 def _add_encoder(runner: Runner, shard: Shard, shape: ModelShape, draft: bool) -> None:

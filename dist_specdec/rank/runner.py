@@ -85,10 +85,10 @@ class Runner:
         return self.groups[placement.world].broadcast(drafts, placement.draft[0])
 
     def _scores(self, work: Sequence[Work]) -> dict[int, Tensor]:
-        """What the drafter's sampler noted, `[chain, 2]`, for each `work` that has a script."""
+        """What the drafter's sampler noted, `[chain, 2]`, for each `work` that has a forced_tokens."""
         found, placement = {}, self.plan.placement
         for index, each in enumerate(work):
-            if each.chain and (sequence := self.sequences[each.slot]).sampling.script:
+            if each.chain and (sequence := self.sequences[each.slot]).sampling.forced_tokens:
                 own = torch.empty(each.chain, 2, dtype=torch.float32, device=self.device)
                 if self.drafter:
                     own = torch.stack([sequence.scores[depth] for depth in range(each.chain)])

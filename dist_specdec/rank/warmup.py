@@ -20,7 +20,7 @@ def warm_up_steps(plan: Plan) -> Iterator[Step]:
         if rows < 1:
             return
         admission = Admission(slot, rows, Sampling(temperature=index % 2))
-        yield Step(0, [admission], [], [Work(slot, [0] * rows, 0, rows, True, bool(draft))])
+        yield Step([admission], [], [Work(slot, [0] * rows, 0, rows, True, bool(draft))])
         if draft:
             caught_up = rows + 1 - draft.lookahead
             yield Step(work=[Work(slot, [0], rows, rows + 1, True, True, 0, caught_up, 2, scratch)])

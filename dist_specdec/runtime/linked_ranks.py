@@ -9,7 +9,7 @@ from typing import Any
 
 from dist_specdec.driver.loop import RankLost
 from dist_specdec.errors import Error
-from dist_specdec.protocol import Failure, Loading, Notice, Step, StepResult
+from dist_specdec.protocol import Failure, Loading, Notice, Step, StepResult, UseVariant
 from dist_specdec.results import RankInfo
 from dist_specdec.runtime.link import Endpoint, Link, dial
 
@@ -72,6 +72,13 @@ class LinkedRanks:
                 if rank not in results:
                     self._awaited[rank] = time.monotonic()
             self._progress(1.0)
+
+    def use_variant(self, index: int) -> None:
+        for rank, link in enumerate(self._links):
+            try:
+                link.send(UseVariant(index))
+            except ConnectionError:
+                raise self._lost([rank], "died or was cut off") from None
 
     def check(self) -> None:
         """Between steps. A server that reports a frozen rank gets no request to expose it."""

@@ -1,6 +1,6 @@
 """The driver and its only rank in the caller's process."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from contextlib import ExitStack
 
 import torch
@@ -15,20 +15,24 @@ from dist_specdec.results import RankInfo
 class LocalRanks:
     replaceable = False
 
-    def __init__(self, plans: Sequence[Plan]) -> None:
-        self._plans = plans
+    def __init__(self, plan: Plan) -> None:
+        self._plan = plan
         self._rank: Rank | None = None
 
     def start(self, progress: Callable[[float], None]) -> list[RankInfo]:
-        options = self._plans[0].options
+        options = self._plan.options
         if options.threads:
             torch.set_num_threads(options.threads)
-        self._rank = Rank(self._plans, 0, choose_device(options.device), None, progress)
+        self._rank = Rank(self._plan, 0, choose_device(options.device), None, progress)
         return [self._rank.info]
 
     def step(self, step: Step) -> StepResult:
         assert self._rank
         return self._rank.step(step)
+
+    def use_variant(self, index: int) -> None:
+        assert self._rank
+        self._rank.use_variant(index)
 
     def check(self) -> None:
         pass
@@ -40,7 +44,7 @@ class LocalRanks:
         self._rank = None
 
 
-def open_driver(plans: Sequence[Plan], stack: ExitStack) -> DriverApi:
-    driver = Driver(plans, LocalRanks(plans))
+def open_driver(plan: Plan, stack: ExitStack) -> DriverApi:
+    driver = Driver(plan, LocalRanks(plan))
     stack.callback(driver.close)
     return driver

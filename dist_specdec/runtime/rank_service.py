@@ -3,7 +3,7 @@
 import contextlib
 import logging
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 
 import torch
 import torch.distributed as dist
@@ -11,7 +11,7 @@ import torch.distributed as dist
 from dist_specdec.config.plan import Plan
 from dist_specdec.errors import Error
 from dist_specdec.parallel.group import leave_groups
-from dist_specdec.protocol import Failure, Loading
+from dist_specdec.protocol import Failure, Loading, UseVariant
 from dist_specdec.rank.graphs import release_graphs
 from dist_specdec.rank.loading import Rank, choose_device
 from dist_specdec.runtime.link import Link, Listener
@@ -32,7 +32,7 @@ def accept_driver(listener: Listener) -> Link:
 
 def serve_rank(
     link: Link,
-    plans: Sequence[Plan],
+    plan: Plan,
     index: int,
     local_index: int,
     threads: int,
@@ -43,11 +43,14 @@ def serve_rank(
     try:
         with heart:
             torch.set_num_threads(threads)
-            device = choose_device(plans[0].options.device, local_index)
-            rank = Rank(plans, index, device, open_store(), heart.advance)
+            device = choose_device(plan.options.device, local_index)
+            rank = Rank(plan, index, device, open_store(), heart.advance)
         loaded.set()
         link.send(rank.info)
         while (step := link.receive()) is not None:
+            if isinstance(step, UseVariant):
+                rank.use_variant(step.index)
+                continue
             if step == PING:
                 with contextlib.suppress(ConnectionError):
                     link.send(Loading(1.0))

@@ -16,7 +16,7 @@ from dist_specdec.driver.generation import Deliver
 from dist_specdec.driver.loop import Cancel, Driver
 from dist_specdec.errors import EngineError, Error
 from dist_specdec.protocol import Notice
-from dist_specdec.results import Delta, Result, Status
+from dist_specdec.results import Delta, FailedDelta, Result, Status
 from dist_specdec.runtime.link import Endpoint, Link, Listener, dial
 
 log = logging.getLogger(__name__)
@@ -174,6 +174,9 @@ class RemoteDriver:
         plan: Plan = self._call(next(self._numbers), "plan")
         return plan
 
+    def use_variant(self, index: int) -> None:
+        self._call(next(self._numbers), "use_variant", index)
+
     def wait_until_ready(self, timeout: float) -> bool:
         return bool(self._call(next(self._numbers), "wait_until_ready", timeout))
 
@@ -211,7 +214,8 @@ class RemoteDriver:
             self._receivers.pop(number, None)  # a request is refused or ended, never both
             reply.set_exception(EngineError(self._ended))
         for deliver in list(self._receivers.values()):
-            deliver(Delta("", [], None, "error", Result("error", error=self._ended)))
+            result = Result("error", error=self._ended)
+            deliver(FailedDelta("", [], None, "error", result, error=EngineError(self._ended)))
 
     def _dispatch(self, number: int, value: Any) -> None:
         if isinstance(value, Delta):

@@ -2,7 +2,6 @@
 
 import importlib
 import os
-from collections.abc import Sequence
 from contextlib import ExitStack
 
 from dist_specdec.config.options import Options
@@ -50,8 +49,8 @@ def check_host(options: Options) -> None:
         choose_device(options.device, int(os.environ.get("LOCAL_RANK", 0)))
 
 
-def open_driver(plans: Sequence[Plan], stack: ExitStack) -> DriverApi:
+def open_driver(plan: Plan, stack: ExitStack) -> DriverApi:
     """Closing `stack` stops everything. Importing late keeps torch and Ray where they belong."""
-    name = _MODULES[str(plans[0].options.runtime)]
-    driver: DriverApi = importlib.import_module(f"{__package__}.{name}").open_driver(plans, stack)
+    name = _MODULES[str(plan.options.runtime)]
+    driver: DriverApi = importlib.import_module(f"{__package__}.{name}").open_driver(plan, stack)
     return driver

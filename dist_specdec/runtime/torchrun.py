@@ -13,7 +13,7 @@ import socket
 import sys
 import threading
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from contextlib import ExitStack, closing, suppress
 from datetime import timedelta
 
@@ -43,11 +43,11 @@ class _TorchrunRanks(LinkedRanks):
         return [_endpoint(self._store, rank, lambda: progress(0)) for rank in self._world]
 
 
-def open_driver(plans: Sequence[Plan], stack: ExitStack) -> DriverApi:
+def open_driver(plan: Plan, stack: ExitStack) -> DriverApi:
     """Returns on rank 0 only. Any other rank serves until rank 0 closes, then exits."""
     if next(_engines):
         raise ConfigError("torchrun's ranks serve one engine and exit; start torchrun again")
-    options = plans[0].options
+    options = plan.options
     rank, world = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
     neighbours = int(os.environ.get("LOCAL_WORLD_SIZE", world))
     try:
@@ -63,7 +63,7 @@ def open_driver(plans: Sequence[Plan], stack: ExitStack) -> DriverApi:
 
     def serve() -> None:
         link, local_rank = _accept_driver(listener, store), int(os.environ["LOCAL_RANK"])
-        if not serve_rank(link, plans, rank, local_rank, threads, lambda: store):
+        if not serve_rank(link, plan, rank, local_rank, threads, lambda: store):
             raise EngineError("the engine failed or rank 0 was lost; see rank 0's output")
 
     def serve_quietly() -> None:
@@ -77,7 +77,7 @@ def open_driver(plans: Sequence[Plan], stack: ExitStack) -> DriverApi:
     own_rank.start()
     stack.callback(own_rank.join, _EXIT_S)
     stack.callback(listener.close)
-    driver = Driver(plans, _TorchrunRanks(store, plans[0]))
+    driver = Driver(plan, _TorchrunRanks(store, plan))
     stack.callback(driver.close)
     return driver
 

@@ -9,8 +9,7 @@ from functools import partial
 
 from dist_specdec.config.request import Request
 from dist_specdec.driver.loop import Cancel, DriverApi
-from dist_specdec.errors import raised_for
-from dist_specdec.results import Delta, Result
+from dist_specdec.results import Delta, FailedDelta, Result
 
 _LARGEST_TAKE = 256  # deltas; what a slow reader has let pile up is rendered a part at a time
 
@@ -54,11 +53,11 @@ class Choices:
         for _ in range(min(len(self._deltas), _LARGEST_TAKE)):
             index, delta = self._deltas.popleft()
             parts.setdefault(index, []).append(delta)
-            if result := delta.result:
+            if delta.result:
                 self.unfinished -= 1
                 self._cancels.pop(index, None)
-                if result.error:
-                    raise raised_for(result.error)
+                if isinstance(delta, FailedDelta):
+                    raise delta.error
         return {index: _joined(deltas) for index, deltas in parts.items()}
 
     async def rest(self, interval: float) -> None:

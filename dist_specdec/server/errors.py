@@ -1,7 +1,6 @@
 """Failures, in OpenAI's shape."""
 
 import logging
-import re
 import traceback
 from typing import Any
 
@@ -47,8 +46,7 @@ def as_api_error(error: Exception) -> ApiError:
         case PromptTooLong():
             return ApiError(400, str(error), "context_length_exceeded")
         case RequestError():
-            named = re.match(r"parameter '(\w+)'", str(error))
-            return ApiError(400, str(error), "invalid_value", named[1] if named else None)
+            return ApiError(400, str(error), "invalid_value", error.param)
         case EngineError():
             return ApiError(503, str(error), "engine_unavailable")
         case RecursionError():

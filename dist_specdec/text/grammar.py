@@ -11,7 +11,7 @@ from typing import Any
 from tokenizers import Tokenizer
 
 from dist_specdec.config.plan import Checkpoint
-from dist_specdec.errors import SCHEMA_FAILED, RequestError
+from dist_specdec.errors import RequestError
 
 PROMPT_TAIL = 4  # a template that opens or closes a thought does so in its last tokens
 _THOUGHT_MARKS = [("<|channel>", "<channel|>"), ("<think>", "</think>")]
@@ -104,10 +104,10 @@ class Grammar:
         self._answer += [token] * answers
         return self._complete()
 
-    def prepare(self) -> str | None:
+    def prepare(self) -> RequestError | None:
         """Work out the next mask, after a round's tokens. Returns why there is none, if so."""
         self._next = self._mask(self._phase) or b""
-        return None if self._next else f"{SCHEMA_FAILED}: {self._problem()}"
+        return None if self._next else RequestError(f"json_schema failed: {self._problem()}")
 
     def masks(self, drafts: Sequence[int]) -> list[bytes]:
         """For the next token, and after each draft until one is illegal or ends the answer."""

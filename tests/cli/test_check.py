@@ -48,7 +48,8 @@ def test_the_trained_head_passes_and_shifted_taps_are_put_right(smol, monkeypatc
     wirings = [right, *intact.values(), *far]
     requests = [make_request(text, {"max_tokens": 48}) for text in PROMPTS[:12]]
     with ExitStack() as stack:
-        driver = launch([planned(each) for each in wirings], stack)
+        first, *others = (replace(planned(each), teacher_forcing=True) for each in wirings)
+        driver = launch(replace(first, alternatives=tuple(others)), stack)
         probes = probe(driver, requests, len(wirings), 3, 0, lambda _: None)
 
     def findings(configured, rewirings):
@@ -127,7 +128,9 @@ def test_a_script_is_scored_by_the_drafters_own_likelihood(options, tmp_path):
     script[1] = int(head.oracle(prompt + script)(prompt + script[:1], [0]).argmax())
     params = make_params({"max_tokens": len(script), "chain": 3, "trace": True})
     with threaded(target, draft=folder, **options) as (engine, _):
-        (result,) = as_finished(engine._driver, [(0, Request(prompt, params, script=(*script,)))])
+        (result,) = as_finished(
+            engine._driver, [(0, Request(prompt, params, forced_tokens=(*script,)))]
+        )
     assert result.token_ids == script
     oracle, expected = head.oracle(prompt + script), []
     for start in range(1, len(script), 4):

@@ -11,7 +11,7 @@ from tokenizers import Tokenizer, models
 
 from dist_specdec.config.caches import PAGE
 from dist_specdec.config.options import Options
-from dist_specdec.config.plan import Checkpoint, Draft
+from dist_specdec.config.plan import Checkpoint, Draft, SuffixMatching
 from dist_specdec.config.request import make_request
 from dist_specdec.config.shapes import AttentionShape, ModelShape, Rope
 from dist_specdec.driver.generation import Generation
@@ -24,12 +24,12 @@ VOCAB = 200
 EOS = 0
 _TAPPED = {"taps": (0,), "lookahead": 1}
 KINDS = {
-    "model": {},
+    "model": {"keeps_drafts": True},
     "eagle3": _TAPPED,
     "assistant": _TAPPED,  # with no cache of its own
-    "pard": {"parallel": True},
-    "dflash": _TAPPED | {"parallel": True, "block": 8, "longest_chain": 7},
-    "mtp": _TAPPED | {"parallel": True, "rewrites": 3, "longest_chain": 4},  # a module per depth
+    "pard": {"flat_cost": True},
+    "dflash": _TAPPED | {"flat_cost": True, "block": 8, "longest_chain": 7},
+    "mtp": _TAPPED | {"flat_cost": True, "rewrites": 3, "longest_chain": 4},  # a module per depth
 }
 _PAGE_BYTES = 2 * PAGE * 4  # of one layer with one head of size 1, in fp32
 _TOKENIZER = Tokenizer(models.WordLevel({str(token): token for token in range(VOCAB)}, "0"))
@@ -52,8 +52,9 @@ def simulated_plan(
     spares = len(windows) + len(draft_windows) * bool(drafter)
     memory = (pages + spares) * _PAGE_BYTES
     min_match = options.pop("min_match", 0)
+    suffix = SuffixMatching(min_match, 0) if min_match else None
     settings = Options(target="simulated", dtype="float32", kv_cache_memory=memory, **options)
-    return replace(lay_out(settings, checkpoint(windows, 1 << 20), draft, ""), min_match=min_match)
+    return replace(lay_out(settings, checkpoint(windows, 1 << 20), draft, ""), suffix=suffix)
 
 
 def _extend(hashes, tokens):
@@ -152,7 +153,7 @@ class SimulatedRanks:
         if draft.reads_target:
             for position in range(work.draft_start, work.draft_end):
                 assert slot.taps.pop(position, None) == hashes[position + 1], "no such tap"
-        if draft.reads_target or draft.parallel:
+        if draft.reads_target or draft.flat_cost:
             rows[work.draft_end :] = ["not what catching up would write"] * work.scratch
         start = work.draft_start
         if draft.rewrites:
@@ -183,7 +184,7 @@ class SimulatedRanks:
         costs, chains = self.costs, [each.chain for each in work]
         caught_up = sum(each.draft_end - each.draft_start for each in work)
         passes = max(*chains, bool(caught_up))
-        if self.plan.draft and self.plan.draft.parallel:
+        if self.plan.draft and self.plan.draft.flat_cost:
             passes = min(passes, 1)
         rows = caught_up + sum(max(0, chain - 1) for chain in chains)
         return (

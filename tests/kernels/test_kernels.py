@@ -9,7 +9,8 @@ from scipy import stats
 
 from dist_specdec.config.caches import PAGE
 from dist_specdec.config.shapes import AttentionShape, Rope
-from dist_specdec.kernels.interface import Batch, Heads, PagedKv, key_ids
+from dist_specdec.kernels.batch import Batch
+from dist_specdec.kernels.interface import Heads, PagedKv, key_ids
 from dist_specdec.kernels.native.backend import NativeKernels
 from dist_specdec.kernels.native.packing import Format
 from dist_specdec.kernels.torch_backend import TorchKernels

@@ -6,7 +6,8 @@ import torch.nn.functional as F
 
 from dist_specdec.config.caches import PAGE
 from dist_specdec.config.shapes import AttentionShape, Rope
-from dist_specdec.kernels.interface import Batch, Heads, PagedKv
+from dist_specdec.kernels.batch import Batch
+from dist_specdec.kernels.interface import Heads, PagedKv
 from dist_specdec.kernels.native.packing import Format
 from dist_specdec.kernels.quantized import Quantized
 from tests.builders import local

@@ -12,7 +12,8 @@ import torch
 
 from dist_specdec.config.caches import PAGE
 from dist_specdec.config.sharding import head_share
-from dist_specdec.kernels.interface import Batch, Heads, PagedKv
+from dist_specdec.kernels.batch import Batch
+from dist_specdec.kernels.interface import Heads, PagedKv
 from dist_specdec.tools.gpu_check.kernels import (
     FORMATS,
     GLOBAL,

@@ -139,7 +139,7 @@ def test_the_shards_cover_the_832_text_tensors_and_the_head_exactly(
         "dist_specdec.rank.loading.form_groups", lambda _, rank, *__: {range(tp): Group(rank, tp)}
     )
     for rank in range(tp):
-        Rank([laid], rank, torch.device("meta"), None, lambda _: None)
+        Rank(laid, rank, torch.device("meta"), None, lambda _: None)
     assert reads == {
         name: [expected_part(name, shape, rank, tp) for rank in range(tp)]
         for name, shape in (text_tensors | HEAD).items()

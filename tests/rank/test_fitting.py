@@ -30,7 +30,7 @@ def test_the_estimate_is_what_each_rank_reads(model, tp, tmp_path, monkeypatch):
     monkeypatch.setattr(loading, "form_groups", lambda _, rank, *__: {range(tp): Group(rank, tp)})
     for rank in range(tp):
         parts.clear()
-        loading.Rank([laid], rank, torch.device("meta"), None, lambda _: None)
+        loading.Rank(laid, rank, torch.device("meta"), None, lambda _: None)
         estimate = weight_bytes(laid, rank, False) + weight_bytes(laid, rank, True)
         assert estimate == pytest.approx(sum(part.nbytes for part in parts), rel=0.01)
 
@@ -39,17 +39,17 @@ def test_gpu_pools_fill_what_the_fullest_rank_has_left(monkeypatch):
     monkeypatch.setattr(caches, "_DEFAULT_MEMORY", MIB)
     laid = plan(GEMMA, draft=GEMMA_HEAD, tp=2)
     fixed = working_bytes(laid) + weight_bytes(laid, 1, False) + weight_bytes(laid, 1, True)
-    (grown,) = fitting.fit_gpus([laid], [fixed + 90 * MIB, fixed + 40 * MIB])
+    grown = fitting.fit_gpus(laid, [fixed + 90 * MIB, fixed + 40 * MIB])
     assert 36 * MIB < kv_bytes(grown, 1) <= 40 * MIB
     assert grown.max_seq_len > laid.max_seq_len
     given = plan(GEMMA, tp=2, kv_cache_memory="3MiB")
-    assert fitting.fit_gpus([given], [fixed, fixed]) == [given]
+    assert fitting.fit_gpus(given, [fixed, fixed]) == given
 
 
 def test_the_driver_uses_the_pools_that_the_ranks_settled_on(monkeypatch, gemma):
     monkeypatch.setattr(caches, "_DEFAULT_MEMORY", MIB)
     monkeypatch.setattr(
-        loading, "fit", lambda plans, *_: fitting.fit_gpus(plans, [working_bytes(plans[0]) + 2**25])
+        loading, "fit", lambda laid, *_: fitting.fit_gpus(laid, [working_bytes(laid) + 2**25])
     )
     prompt = random_ids(600)
     assert plan(GEMMA).max_seq_len < len(prompt)
@@ -62,7 +62,7 @@ def test_the_driver_uses_the_pools_that_the_ranks_settled_on(monkeypatch, gemma)
 @pytest.mark.parametrize("memory", [None, "64MiB"])
 def test_a_gpu_that_is_too_small_is_named_with_the_sizes(memory):
     with pytest.raises(ConfigError, match=r"rank 1 needs .* weights.* has 32\.0 MiB free"):
-        fitting.fit_gpus([plan(GEMMA, tp=2, kv_cache_memory=memory)], [2**40, 32 * MIB])
+        fitting.fit_gpus(plan(GEMMA, tp=2, kv_cache_memory=memory), [2**40, 32 * MIB])
 
 
 def test_weights_that_cannot_fit_the_host_are_refused_before_any_is_read(monkeypatch):
@@ -77,4 +77,4 @@ def test_quantized_weights_are_not_expected_to_shrink(monkeypatch):
     codes = sum(tensor.nbytes for tensor in laid.target.tensors.values() if tensor.quantization)
     monkeypatch.setattr(fitting, "free_memory", lambda _: codes + 2**30)
     with pytest.raises(ConfigError, match="weights need at least"):
-        fitting.fit([laid], Group(), torch.device("cpu"))
+        fitting.fit(laid, Group(), torch.device("cpu"))

@@ -69,7 +69,7 @@ def test_loading_the_31b_strands_little_memory(monkeypatch):
     allocator, plan = CachingAllocator(), Gemma(layers=12).plan(kernels="triton", method="none")
     monkeypatch.setattr(torch.cuda, "empty_cache", allocator.empty_cache)
     with allocator:
-        rank = loading.Rank([plan], 0, torch.device("meta"), None, lambda _: None)
+        rank = loading.Rank(plan, 0, torch.device("meta"), None, lambda _: None)
     allocator.empty_cache()
     stranded = sum(block.size for s in allocator.segments for block in s if block.free)
     assert stranded < 0.01 * rank.info.weight_bytes
@@ -108,7 +108,7 @@ def test_a_rank_waits_for_a_killed_ones_memory_before_nccl_starts(
     monkeypatch.setattr(torch.cuda, "mem_get_info", lambda _: (0, total * GIB))
     monkeypatch.setattr(loading, "form_groups", mock.Mock(side_effect=InterruptedError))
     with pytest.raises(InterruptedError):
-        loading.Rank([Gemma().plan(kv_cache_memory="8GiB")], 0, GPU, None, told.append)
+        loading.Rank(Gemma().plan(kv_cache_memory="8GiB"), 0, GPU, None, told.append)
     assert sum(slept) == seconds
     assert len(told) == len(slept)  # which is how a closing driver ends the wait
 

@@ -123,7 +123,7 @@ def test_a_round_reads_the_device_once_and_a_captured_pass_never(draft, monkeypa
     )
     monkeypatch.setattr(verifier, "download", lambda x: reads.append(x) or [0] * len(x))
     monkeypatch.setattr(Graphs, "_capture", watched)
-    rank = Rank([ranks.plan], 0, torch.device("meta"), None, lambda _: None)
+    rank = Rank(ranks.plan, 0, torch.device("meta"), None, lambda _: None)
     for step in ranks.steps:
         reads.clear()
         rank.step(step)

@@ -46,7 +46,7 @@ def engine_with(wait=True, **options):
     """With `wait=False`, the handle comes while the ranks are still starting."""
     plan = plan_for(load_options(None, OPTIONS | options))
     with ExitStack() as stack:
-        driver = open_driver([plan], stack)
+        driver = open_driver(plan, stack)
         with dist_specdec.Engine(await_ready(driver, None) if wait else driver, stack) as engine:
             yield engine
 

@@ -38,7 +38,7 @@ class ScriptedRanks(linked_ranks.LinkedRanks):
             threading.Thread(target=self._serve, args=(listener, index), daemon=True).start()
         return [listener.endpoint for listener in listeners]
 
-    def load(self, plans, index, *_):
+    def load(self, plan, index, *_):
         self._act("loading", index)
         info = RankInfo(index, "target", "here", 100 + index, "cpu", "torch", 1, 0)
         return SimpleNamespace(info=info, step=partial(self._act, "step", index))

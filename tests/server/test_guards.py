@@ -9,7 +9,6 @@ from concurrent.futures import ThreadPoolExecutor
 
 import openai
 import pytest
-from tests.driver.test_text import byte_fallback_that_strips_a_leading_space
 from tokenizers import Tokenizer
 
 from dist_specdec import EngineError, QueueFullError
@@ -29,6 +28,7 @@ from tests.server.servers import (
     scripted,
     tool_tokenizer,
 )
+from tests.text.test_stream import byte_fallback_that_strips_a_leading_space
 
 pytestmark = pytest.mark.timeout(60)
 

@@ -13,7 +13,7 @@ from dist_specdec.cache.sequence import take_rows
 from dist_specdec.config.plan import Draft
 from dist_specdec.drafters.common.chain import Sequences, behind, chain_starts
 from dist_specdec.drafters.common.taps import TapBuffer
-from dist_specdec.kernels.interface import Batch
+from dist_specdec.kernels.batch import Batch
 from dist_specdec.kernels.transfer import upload
 from dist_specdec.layers.attention import Rotary
 from dist_specdec.layers.linear import ColumnParallel

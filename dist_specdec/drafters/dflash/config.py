@@ -108,7 +108,7 @@ def read(folder: Folder, target: Checkpoint, options: Mapping[str, Any]) -> Draf
         taps=taps,
         lookahead=1,
         longest_chain=longest,
-        parallel=True,
+        flat_cost=True,
         block=config.block_size,
         wiring={
             "dialect": dialect,

@@ -16,7 +16,8 @@ from dist_specdec.config.plan import Draft
 from dist_specdec.config.shapes import ModelShape
 from dist_specdec.drafters.common.chain import Sequences
 from dist_specdec.drafters.common.taps import TapBuffer
-from dist_specdec.kernels.interface import Batch, PagedKv
+from dist_specdec.kernels.batch import Batch
+from dist_specdec.kernels.interface import PagedKv
 from dist_specdec.kernels.transfer import upload
 from dist_specdec.layers.attention import Attention, Projection, Rotary
 from dist_specdec.layers.linear import GatedMlp, RowParallel

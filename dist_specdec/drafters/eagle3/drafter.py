@@ -11,7 +11,7 @@ from dist_specdec.config.options import MAX_CHAIN
 from dist_specdec.config.plan import Draft
 from dist_specdec.drafters.common.chain import ChainDrafter, rows_of
 from dist_specdec.drafters.common.taps import TapBuffer
-from dist_specdec.kernels.interface import Batch
+from dist_specdec.kernels.batch import Batch
 from dist_specdec.layers.attention import Rotary
 from dist_specdec.layers.linear import ColumnParallel, RowParallel
 from dist_specdec.layers.norm import RmsNorm

@@ -45,6 +45,7 @@ def read(options: Options, target: Checkpoint, own: Mapping[str, Any]) -> Draft:
         settings=ExternalSettings(module, name, arguments),
         taps=tuple(taps),
         lookahead=1,
+        keeps_drafts=not taps,
         needs_every_tap=bool(taps),
         wiring={"class": options.method},
     )

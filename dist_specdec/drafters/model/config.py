@@ -23,7 +23,7 @@ def recognises(config: Mapping[str, Any]) -> bool:
 def read(folder: Folder, target: Checkpoint, options: Mapping[str, Any]) -> Draft:
     settings = validate(DraftSettings, options, ConfigError, "draft option")
     model = read_decoder(folder)
-    return Draft("model", model, settings, wiring=wiring(model, target))
+    return Draft("model", model, settings, keeps_drafts=True, wiring=wiring(model, target))
 
 
 def wiring(model: Checkpoint, target: Checkpoint) -> dict[str, str]:

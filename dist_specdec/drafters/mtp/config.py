@@ -86,7 +86,7 @@ def read(folder: Folder, target: Checkpoint, options: Mapping[str, Any], chain: 
     if repeated:
         return draft
     return replace(
-        draft, suggested_chain=depths, longest_chain=depths, parallel=True, rewrites=depths - 1
+        draft, suggested_chain=depths, longest_chain=depths, flat_cost=True, rewrites=depths - 1
     )
 
 

@@ -14,7 +14,8 @@ from dist_specdec.config.plan import Draft
 from dist_specdec.drafters.common.chain import ChainDrafter, Drafter, Sequences, behind, rows_of
 from dist_specdec.drafters.common.taps import TapBuffer
 from dist_specdec.drafters.mtp.shift import History, Windows, shift_windows
-from dist_specdec.kernels.interface import Batch, PagedKv
+from dist_specdec.kernels.batch import Batch
+from dist_specdec.kernels.interface import PagedKv
 from dist_specdec.kernels.transfer import upload
 from dist_specdec.layers.attention import Rotary
 from dist_specdec.layers.linear import ColumnParallel

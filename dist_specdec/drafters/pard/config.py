@@ -52,6 +52,6 @@ def read(folder: Folder, target: Checkpoint, options: Mapping[str, Any]) -> Draf
         checkpoint=model,
         settings=settings.model_copy(update={"mask_token_id": mask}),
         suggested_chain=_SUGGESTED_CHAIN,
-        parallel=True,
+        flat_cost=True,
         wiring=draft_model.wiring(model, target) | {"mask token": str(mask)},
     )

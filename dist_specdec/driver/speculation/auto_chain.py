@@ -106,7 +106,7 @@ class ChainPolicy:
     def __init__(self, draft: Draft | None) -> None:
         self._longest = draft.longest_chain if draft else 0
         self._suggested = min(draft.suggested_chain, self._longest) if draft else 0
-        self._parallel = bool(draft and draft.parallel)
+        self._parallel = bool(draft and draft.flat_cost)
         self._verify = Cost()  # a pass and the driver's share, by rows
         self._draft = Cost()  # one of the drafter's passes, by sequences
         self._acceptance = Acceptance()

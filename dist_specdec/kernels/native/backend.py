@@ -9,7 +9,8 @@ import torch
 from torch import Tensor
 
 from dist_specdec.config.shapes import Activation
-from dist_specdec.kernels.interface import Batch, Heads, Kernels, PagedKv, Pass
+from dist_specdec.kernels.batch import Batch
+from dist_specdec.kernels.interface import Heads, Kernels, PagedKv, Pass
 from dist_specdec.kernels.native.calls import Caller
 from dist_specdec.kernels.native.packing import Format, Packed, Packer
 from dist_specdec.kernels.native.quantized import PackedCodes, pack_codes

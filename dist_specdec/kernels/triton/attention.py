@@ -14,7 +14,8 @@ import triton.language as tl
 from torch import Tensor
 
 from dist_specdec.config.caches import PAGE
-from dist_specdec.kernels.interface import Batch, Heads, PagedKv
+from dist_specdec.kernels.batch import Batch
+from dist_specdec.kernels.interface import Heads, PagedKv
 from dist_specdec.kernels.triton import float8
 from dist_specdec.kernels.triton.launching import BUSY, TYPES, Launch, blocks, power_of_two
 

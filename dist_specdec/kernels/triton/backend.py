@@ -9,7 +9,8 @@ import triton
 from torch import Tensor
 
 from dist_specdec.config.shapes import Activation
-from dist_specdec.kernels.interface import Batch, Heads, Kernels, PagedKv
+from dist_specdec.kernels.batch import Batch
+from dist_specdec.kernels.interface import Heads, Kernels, PagedKv
 from dist_specdec.kernels.quantized import Quantized
 from dist_specdec.kernels.triton import attention, matmul, rotary, rowwise, sampling
 from dist_specdec.kernels.triton.matrices import Matrix, lay_out, to_int8

@@ -7,7 +7,8 @@ from torch import Tensor
 from dist_specdec.cache.kv import KvCache
 from dist_specdec.config.plan import FINAL
 from dist_specdec.config.shapes import ModelShape
-from dist_specdec.kernels.interface import Batch, PagedKv
+from dist_specdec.kernels.batch import Batch
+from dist_specdec.kernels.interface import PagedKv
 from dist_specdec.layers.attention import Rotary
 from dist_specdec.layers.norm import RmsNorm
 from dist_specdec.layers.shard import Shard

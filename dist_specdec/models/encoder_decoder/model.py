@@ -10,7 +10,8 @@ from torch import Tensor
 from dist_specdec.cache.kv import KvCache
 from dist_specdec.cache.sequence import pack_rows
 from dist_specdec.config.shapes import EncoderShape, ModelShape
-from dist_specdec.kernels.interface import Batch, PagedKv
+from dist_specdec.kernels.batch import Batch
+from dist_specdec.kernels.interface import PagedKv
 from dist_specdec.kernels.transfer import upload
 from dist_specdec.layers.attention import Attention, Projection, Rotary
 from dist_specdec.layers.linear import GatedMlp, ReluMlp

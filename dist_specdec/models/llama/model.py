@@ -3,7 +3,8 @@
 from torch import Tensor
 
 from dist_specdec.config.shapes import ModelShape
-from dist_specdec.kernels.interface import Batch, PagedKv
+from dist_specdec.kernels.batch import Batch
+from dist_specdec.kernels.interface import PagedKv
 from dist_specdec.layers.attention import Attention
 from dist_specdec.layers.experts import Experts
 from dist_specdec.layers.latent_attention import LatentAttention

@@ -5,7 +5,8 @@ from collections.abc import Callable
 from torch import Tensor
 
 from dist_specdec.config.shapes import ModelShape
-from dist_specdec.kernels.interface import Batch, PagedKv
+from dist_specdec.kernels.batch import Batch
+from dist_specdec.kernels.interface import PagedKv
 from dist_specdec.layers.attention import Attention
 from dist_specdec.layers.experts import Experts
 from dist_specdec.layers.linear import SquaredReluMlp

@@ -1,6 +1,5 @@
 """The actor that hosts the driver. It owns the rank actors, so they cannot outlive it."""
 
-from collections.abc import Sequence
 from contextlib import ExitStack
 
 from dist_specdec.config.plan import Plan
@@ -12,9 +11,9 @@ from dist_specdec.runtime.remote import DriverServer
 
 
 class DriverActor:
-    def __init__(self, plans: Sequence[Plan], scratch: str | None) -> None:
-        ranks = RayRanks(plans, scratch)
-        self._server = DriverServer(Driver(plans, ranks), own_address(embedded=bool(scratch)))
+    def __init__(self, plan: Plan, scratch: str | None) -> None:
+        ranks = RayRanks(plan, scratch)
+        self._server = DriverServer(Driver(plan, ranks), own_address(embedded=bool(scratch)))
         self._stack = ExitStack()
         self._stack.enter_context(forward_warnings(self._server.notify))
         self._stack.callback(ranks.release)

@@ -1,7 +1,6 @@
 """Starting, finding and stopping an engine on Ray."""
 
 import contextlib
-from collections.abc import Sequence
 from contextlib import ExitStack
 from typing import Any
 
@@ -20,18 +19,18 @@ _START_S = 120
 _STOP_S = 4
 
 
-def open_driver(plans: Sequence[Plan], stack: ExitStack) -> DriverApi:
-    embedded = stack.enter_context(connection.use(plans[0].options.address))
-    actor = _create(plans, stack.enter_context(scratch_folder()) if embedded else None)
+def open_driver(plan: Plan, stack: ExitStack) -> DriverApi:
+    embedded = stack.enter_context(connection.use(plan.options.address))
+    actor = _create(plan, stack.enter_context(scratch_folder()) if embedded else None)
     stack.callback(_destroy, actor)
     return _attach(actor, stack)
 
 
-def open_detached(plans: Sequence[Plan], name: str, stack: ExitStack, undo: ExitStack) -> DriverApi:
+def open_detached(plan: Plan, name: str, stack: ExitStack, undo: ExitStack) -> DriverApi:
     """An engine that outlives `stack` and this process. Closing `undo` stops it."""
-    stack.enter_context(connection.use(_lasting(plans[0].options.address)))
+    stack.enter_context(connection.use(_lasting(plan.options.address)))
     try:
-        actor = _create(plans, None, name=name, namespace=_NAMESPACE, lifetime="detached")
+        actor = _create(plan, None, name=name, namespace=_NAMESPACE, lifetime="detached")
     except ray.exceptions.ActorAlreadyExistsError:
         raise ConfigError(f"an engine named {name!r} is running; stop it or rename this") from None
     undo.callback(_destroy, actor)
@@ -47,12 +46,12 @@ def stop(name: str, address: str | None) -> None:
         _destroy(_find(name, address, stack))
 
 
-def _create(plans: Sequence[Plan], scratch: str | None, **naming: Any) -> Any:
+def _create(plan: Plan, scratch: str | None, **naming: Any) -> Any:
     # On the caller's node, where the plan's paths are known to be good. Not soft: Ray would then
     # put an actor that needs no CPU on any node at random.
     here = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=False)
     actor_class = ray.remote(DriverActor).options(num_cpus=0, scheduling_strategy=here, **naming)
-    return actor_class.remote(plans, scratch)
+    return actor_class.remote(plan, scratch)
 
 
 def _lasting(address: str | None) -> str:

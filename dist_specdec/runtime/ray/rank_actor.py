@@ -1,7 +1,6 @@
 """The actor that hosts one rank. It imports torch only once it runs, to spare the driver."""
 
 import os
-from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 import ray
@@ -40,11 +39,11 @@ class RankActor:
         self._listener = Listener(host, timeout)
         return self._listener.endpoint, address
 
-    def serve(self, plans: Sequence[Plan], rank: int, threads: int, store: "StoreAddress") -> None:
+    def serve(self, plan: Plan, rank: int, threads: int, store: "StoreAddress") -> None:
         from dist_specdec.parallel.rendezvous import open_store
         from dist_specdec.runtime.rank_service import accept_driver, serve_rank
 
         link = accept_driver(self._listener)
         with forward_warnings(link.send):
             # Ray shows an actor only its own GPU, so that is always the first.
-            serve_rank(link, plans, rank, 0, threads, lambda: open_store(store))
+            serve_rank(link, plan, rank, 0, threads, lambda: open_store(store))

@@ -3,7 +3,7 @@
 import os
 import time
 import uuid
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
@@ -29,15 +29,14 @@ class RayRanks(LinkedRanks):
 
     replaceable = True
 
-    def __init__(self, plans: Sequence[Plan], scratch: str | None) -> None:
-        options = plans[0].options
+    def __init__(self, plan: Plan, scratch: str | None) -> None:
+        options = plan.options
         super().__init__(options.step_timeout)
         device = options.device
         if device == "auto":
             device = "cuda" if ray.cluster_resources().get("GPU") else "cpu"
-        placed = options.model_copy(update={"device": device})
-        self._plans: Sequence[Plan] = [replace(plan, options=placed) for plan in plans]
-        self._world, self._scratch = plans[0].placement.world, scratch
+        self._plan = replace(plan, options=options.model_copy(update={"device": device}))
+        self._world, self._scratch = plan.placement.world, scratch
         # On a shared cluster a rank uses what it reserves. Embedded, the ranks share the machine.
         self._threads = options.threads or (default_threads(options.tp) if scratch else 1)
         self._bundle = {"CPU": 0.001 if scratch else self._threads}
@@ -48,7 +47,7 @@ class RayRanks(LinkedRanks):
 
     def start(self, progress: Callable[[float], None]) -> list[RankInfo]:
         infos = super().start(progress)
-        self._plans = as_settled(self._plans, infos[0].kv_cache_memory)  # a restart keeps its pools
+        self._plan = as_settled(self._plan, infos[0].kv_cache_memory)  # a restart keeps its pools
         return infos
 
     def spawn(self, progress: Callable[[float], None]) -> list[Endpoint]:
@@ -80,7 +79,7 @@ class RayRanks(LinkedRanks):
                     raise RankLost(f"rank {rank} died while starting: {error}") from None
         store = os.path.join(self._scratch, uuid.uuid4().hex) if self._scratch else answers[0][1]
         for rank, actor in enumerate(self._actors):
-            actor.serve.remote(self._plans, rank, self._threads, store)
+            actor.serve.remote(self._plan, rank, self._threads, store)
         return [answers[rank][0] for rank in self._world]
 
     def stop(self) -> None:

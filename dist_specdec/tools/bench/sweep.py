@@ -19,7 +19,7 @@ _WARM_UP_TOKENS = 16
 class Arm:
     draft: str | None
     chain: int | str
-    plan: int = 0
+    variant: int = 0
 
 
 PLAIN = Arm(None, 0)
@@ -82,7 +82,8 @@ def _run(
         seed = entry.request.params.seed
         own = {**changes, "chain": arm.chain, "seed": entry.line if seed is None else seed}
         params = entry.request.params.model_copy(update=own)
-        jobs.append((index, replace(entry.request, params=params, plan=arm.plan)))
+        jobs.append((index, replace(entry.request, params=params)))
+    driver.use_variant(arm.variant)
     began = time.perf_counter()
     results = sorted(as_finished(driver, jobs, len(jobs)), key=lambda result: result.index)
     seconds = time.perf_counter() - began

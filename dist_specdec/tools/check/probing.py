@@ -58,7 +58,9 @@ def probe(
     short, scripted = _run(driver, traced), []
     for plan in compared:
         progress((1 + plan) / (2 + len(compared)))
-        scripted.append(_run(driver, [_dictated(result, plan, chain) for result in short]))
+        driver.use_variant(plan)
+        scripted.append(_run(driver, [_dictated(result, chain) for result in short]))
+    driver.use_variant(0)
     progress((1 + len(compared)) / (2 + len(compared)))
     long = []
     for batch in _after_histories(traced, short, min(max_context, driver.status().max_seq_len)):
@@ -67,11 +69,11 @@ def probe(
     return Probes(short, long, scripted)
 
 
-def _dictated(result: Result, plan: int, chain: int) -> Request:
+def _dictated(result: Result, chain: int) -> Request:
     params = Params.model_construct(
         max_tokens=len(result.token_ids), ignore_eos=True, chain=chain, trace=True
     )
-    return Request(result.prompt_token_ids, params, plan=plan, script=tuple(result.token_ids))
+    return Request(result.prompt_token_ids, params, forced_tokens=tuple(result.token_ids))
 
 
 def _after_histories(

@@ -26,8 +26,8 @@ class Decoder:
     def __init__(
         self, plan: Plan, device: torch.device, rank: int = 0, store: dist.Store | None = None
     ) -> None:
-        self.rank = Rank([plan], rank, device, store, lambda share: None)
-        (self.plan,) = as_settled([plan], self.rank.info.kv_cache_memory)
+        self.rank = Rank(plan, rank, device, store, lambda share: None)
+        self.plan = as_settled(plan, self.rank.info.kv_cache_memory)
         self._scheduler = Scheduler(self.plan)
         self._finished: dict[int, Result] = {}
 

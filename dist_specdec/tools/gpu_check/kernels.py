@@ -10,7 +10,8 @@ from torch import Tensor
 from dist_specdec.config.caches import PAGE, pages_for
 from dist_specdec.config.shapes import AttentionShape, Rope
 from dist_specdec.config.sharding import head_share
-from dist_specdec.kernels.interface import Batch, Heads, Kernels, PagedKv
+from dist_specdec.kernels.batch import Batch
+from dist_specdec.kernels.interface import Heads, Kernels, PagedKv
 from dist_specdec.kernels.quantized import Quantized
 from dist_specdec.kernels.torch_backend import TorchKernels
 from dist_specdec.parallel.group import Group
