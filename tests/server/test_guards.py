@@ -212,7 +212,7 @@ def test_an_engine_error_in_a_stream_is_raised_by_the_client(plain):
     first, second = plain.driver.open
     plain.driver.say(first, "Hi")
     assert [next(stream).choices[0].delta.content for _ in range(2)] == ["", "Hi"]
-    first.finish("error", "rank 1 died")
+    first.finish("error", EngineError("rank 1 died"))
     with pytest.raises(openai.APIError, match="rank 1 died") as caught:
         next(stream)
     assert (caught.value.type, second.finished) == ("server_error", True)
