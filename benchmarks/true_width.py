@@ -86,7 +86,7 @@ def engine_logits(folder, tp):
 
     def watched(vocabulary, hidden):
         rows = logits(vocabulary, hidden)
-        found.setdefault(vocabulary.mine.start, []).append(rows.clone())
+        found.setdefault(int(vocabulary.local_ids[0]), []).append(rows.clone())
         return rows
 
     options = {"tp": tp, "tokenizer_path": GEMMA, "max_seq_len": 2048, "max_batch_tokens": 256}

@@ -16,8 +16,11 @@ import dist_specdec
 from dist_specdec.client.starting import launch, plan_for
 from dist_specdec.config.options import load_options
 from dist_specdec.driver.loop import Driver
+from dist_specdec.layers.sampler import Sampler
 from dist_specdec.parallel.group import Group
 from dist_specdec.rank import loading
+from dist_specdec.rank.forcing import ForcingRunner
+from dist_specdec.rank.runner import Runner
 from tests.support import GEMMA
 
 DROP = object()
@@ -153,8 +156,9 @@ class ThreadRanks:
 
     replaceable = False
 
-    def __init__(self, plan):
+    def __init__(self, plan, draft_sampler=Sampler):
         self.plan, self.steps, self.answers = plan, [], []
+        self.runners, self._draft_sampler = {}, draft_sampler  # by rank
         self._meetings = {
             ranks: (threading.Barrier(len(ranks), timeout=60), [None] * len(ranks))
             for ranks in (plan.placement.world, plan.placement.target, plan.placement.draft)
@@ -170,20 +174,26 @@ class ThreadRanks:
 
     def start(self, progress):
         def load(rank):
-            return loading.Rank(self.plan, rank, torch.device("cpu"), None, progress)
+            def make_runner(*arguments):
+                if self.plan.teacher_forcing:
+                    return ForcingRunner(*arguments)
+                self.runners[rank] = Runner(*arguments, draft_sampler=self._draft_sampler)
+                return self.runners[rank]
+
+            return loading.Rank(self.plan, rank, torch.device("cpu"), None, progress, make_runner)
 
         self._pool = ThreadPoolExecutor(len(self.plan.placement.world))
         with _one_native_thread(), mock.patch.object(loading, "form_groups", self._groups):
-            self._ranks = list(self._pool.map(load, self.plan.placement.world))
-        return [rank.info for rank in self._ranks]
+            self.ranks = list(self._pool.map(load, self.plan.placement.world))
+        return [rank.info for rank in self.ranks]
 
     def step(self, step):
         self.steps.append(step)
-        self.answers.append(list(self._pool.map(lambda rank: rank.step(step), self._ranks)))
+        self.answers.append(list(self._pool.map(lambda rank: rank.step(step), self.ranks)))
         return self.answers[-1][0]
 
     def use_variant(self, index):
-        for rank in self._ranks:
+        for rank in self.ranks:
             rank.use_variant(index)
 
     def check(self):
@@ -197,9 +207,9 @@ class ThreadRanks:
 
 
 @contextmanager
-def threaded(target, kind=ThreadRanks, **options):
+def threaded(target, kind=ThreadRanks, draft_sampler=Sampler, teacher_forcing=False, **options):
     """Yields a handle and its `ThreadRanks`."""
-    ranks = kind(plan(target, **options))
+    ranks = kind(replace(plan(target, **options), teacher_forcing=teacher_forcing), draft_sampler)
     driver, stack = Driver(ranks.plan, ranks), ExitStack()
     stack.callback(driver.close)
     with dist_specdec.Engine(driver, stack) as engine:

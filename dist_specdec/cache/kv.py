@@ -15,20 +15,29 @@ from dist_specdec.protocol import NewPages
 
 
 class KvCache:
-    """A pool per layer, and a block table per cache group. The driver decides what they hold.
+    """One model's paged KV cache on one rank: a pool per layer, a block table per cache group.
+
+    It has no lengths and no trim. The driver says which pages a slot has (`assign`), and a pass
+    writes each row at its position and attends no further. So the rows of rejected drafts are never
+    read again, and the next pass overwrites them.
 
     Past the driver's slots lie two spares, for warming up and for padding. All of their entries
     name one page, past the driver's pages.
     """
 
     def __init__(
-        self, plan: Plan, draft: bool, kernels: Kernels, group: Group, lent: Sequence[PagedKv] = ()
+        self,
+        plan: Plan,
+        draft: bool,
+        kernels: Kernels,
+        group: Group,
+        target_layers: Sequence[PagedKv] = (),
     ) -> None:
-        """`lent` has the target's layers on this rank, for a drafter that borrows some."""
+        """`target_layers` are for a drafter that attends to the target's cache on this rank."""
         shape = (plan.draft.checkpoint if draft and plan.draft else plan.target).shape
         table_size = plan.options.max_batch + 2, pages_for(max(plan.max_seq_len, BUCKETS[-1]))
         groups = {index: g for index, g in enumerate(plan.groups) if g.draft == draft}
-        own = {(g.window, g.per_request): index for index, g in groups.items() if not g.source}
+        group_of = {(g.window, g.per_request): index for index, g in groups.items() if not g.source}
         self._tables = {
             index: torch.zeros(table_size, dtype=torch.int32, device=kernels.device)
             for index in groups
@@ -44,13 +53,13 @@ class KvCache:
 
         for number, layer in enumerate(shape.layers):
             if layer.borrows is not None:
-                self.layers.append(lent[layer.borrows])
+                self.layers.append(target_layers[layer.borrows])
             elif shape.attends(number):
                 page = page_shape(layer, group.rank, group.size)
-                self.layers.append(paged(own[layer.window, False], page, dtype))
+                self.layers.append(paged(group_of[layer.window, False], page, dtype))
             elif mamba := shape.mamba_at(number):
                 words = state_words(mamba, group.rank, group.size)
-                self.layers.append(paged(own[None, True], (words,), torch.float32))
+                self.layers.append(paged(group_of[None, True], (words,), torch.float32))
             else:  # an MLP keeps nothing
                 self.layers.append(PagedKv(torch.empty(0), torch.empty(0)))
         # For cross-attention: a pool per layer, and each slot's last row in them.
@@ -63,12 +72,14 @@ class KvCache:
         self.source_ends = torch.zeros(table_size[0], dtype=torch.int32, device=kernels.device)
 
     def assign(self, update: NewPages) -> None:
+        """Enter pages in a slot's block table, if they are for one of this model's groups."""
         if (table := self._tables.get(update.group)) is not None:
             entries = slice(update.first, update.first + len(update.pages))
             table[update.slot, entries] = upload(update.pages, table.device)
 
 
 def _pool(size: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> torch.Tensor:
+    """A tensor of zeros."""
     if device.type != "cpu":
         return torch.zeros(size, dtype=dtype, device=device)
     # Anonymous memory is zero, and costs nothing until a page is first written.

@@ -1,57 +1,46 @@
-"""What a rank knows about a sequence."""
+"""What a rank remembers about each running sequence, besides its KV."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Mapping, Sequence
 
 import torch
 from torch import Tensor
 
 from dist_specdec.kernels.transfer import upload
-from dist_specdec.protocol import Sampling
+from dist_specdec.protocol import Admission
 
 
 class SequenceState:
-    def __init__(self, prompt_len: int, sampling: Sampling, source: Sequence[int] = ()) -> None:
-        self.prompt_len, self.sampling, self.source = prompt_len, sampling, source
-        self.tokens: list[int] = []  # committed ones only, so nothing here is ever rolled back
-        self.masks: Sequence[bytes] = ()  # for this step
-        # Under a script, by depth: the last sampler's log-probability of the dictated token, and 1
-        # if that was its own choice too.
-        self.scores: dict[int, Tensor] = {}
-        self._tally: Tensor | None = None
-        self._tallied = prompt_len
+    """A rank's copy of one sequence: its committed tokens and how it samples.
 
-    def tally(self, drafts: Tensor | None, vocab: int, device: torch.device) -> Tensor:
+    Drafts never enter it, so nothing here is rolled back when one is rejected.
+    """
+
+    def __init__(self, admission: Admission) -> None:
+        self.prompt_len = admission.prompt_len
+        self.sampling = admission.sampling
+        self.source = admission.source
+        self.tokens: list[int] = []
+        self.masks: Sequence[bytes] = ()  # this step's `Work.masks`
+        self._counts: Tensor | None = None
+        self._counted = admission.prompt_len
+
+    def token_counts(self, drafts: Tensor | None, vocab: int, device: torch.device) -> Tensor:
         """`[2, vocab]`: each token's count in the prompt, and in the output plus `drafts`."""
 
         def count(into: Tensor, ids: Tensor) -> None:
             into.index_add_(0, ids, into.new_ones(len(ids)))
 
-        if self._tally is None:
-            self._tally = torch.zeros(2, vocab, dtype=torch.float32, device=device)
-            count(self._tally[0], upload(self.tokens[: self.prompt_len], device))
-        if self._tallied < len(self.tokens):
-            count(self._tally[1], upload(self.tokens[self._tallied :], device))
-            self._tallied = len(self.tokens)
+        if self._counts is None:
+            self._counts = torch.zeros(2, vocab, dtype=torch.float32, device=device)
+            count(self._counts[0], upload(self.tokens[: self.prompt_len], device))
+        if self._counted < len(self.tokens):
+            count(self._counts[1], upload(self.tokens[self._counted :], device))
+            self._counted = len(self.tokens)
         if drafts is None:
-            return self._tally
-        tally = self._tally.clone()
-        count(tally[1], drafts)
-        return tally
+            return self._counts
+        counts = self._counts.clone()
+        count(counts[1], drafts)
+        return counts
 
 
-def pack_rows(runs: Iterable[tuple[int, int, list[int]]], device: torch.device) -> Tensor:
-    """A `Batch`'s data from each sequence's slot, first position and tokens."""
-    tokens: list[int] = []
-    positions: list[int] = []
-    slots: list[int] = []
-    for slot, start, own in runs:
-        tokens += own
-        positions += range(start, start + len(own))
-        slots += [slot] * len(own)
-    return upload([tokens, positions, slots], device)
-
-
-def take_rows(x: Tensor, rows: list[int]) -> Tensor:
-    """`x[rows]`, without a copy where they are adjacent."""
-    adjacent = rows == list(range(rows[0], rows[0] + len(rows)))
-    return x[rows[0] : rows[-1] + 1] if adjacent else x[upload(rows, x.device)]
+Sequences = Mapping[int, SequenceState]  # by slot

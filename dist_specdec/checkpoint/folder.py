@@ -1,9 +1,9 @@
-"""Finding a checkpoint's files, and checking its tensors without reading them."""
+"""A checkpoint's folder: its config, and the tensors that its files' headers list."""
 
 import json
 import os
 import re
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cached_property
 from pathlib import Path
@@ -11,18 +11,14 @@ from typing import Any
 
 from dist_specdec.checkpoint import mistral_layout, pickled
 from dist_specdec.checkpoint.quantization import compressed_tensors, executorch
-from dist_specdec.checkpoint.quantization.checks import FLOATS, refuse_foreign
-from dist_specdec.checkpoint.tensor_file import TensorFile, same_values
-from dist_specdec.config.plan import StoredTensor
+from dist_specdec.checkpoint.quantization.checks import refuse_foreign
+from dist_specdec.checkpoint.tensor_file import TensorFile
+from dist_specdec.config.tensors import StoredTensor
 from dist_specdec.errors import CheckpointError
-
-Shapes = dict[str, tuple[int, ...]]
-TENSOR_NAMES = "stored tensor names"  # a key of `Folder.signs`
 
 _HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 _SMALL_FILES = ["config.json", "generation_config.json", "tokenizer*.json", "chat_template.jinja"]
 _SMALL_FILES += [mistral_layout.PARAMS]
-_DTYPES = {"float32": "F32", "float16": "F16"}
 
 
 class Folder:
@@ -46,9 +42,19 @@ class Folder:
         self._index = f"{self._stem}.safetensors.index.json"
 
     def error(self, problem: str) -> CheckpointError:
+        """An error to raise about this checkpoint."""
         return CheckpointError(f"{self.source}: {problem}")
 
+    @contextmanager
+    def named_in_errors(self) -> Iterator[None]:
+        """Make any `CheckpointError` raised inside say which checkpoint it is about."""
+        try:
+            yield
+        except CheckpointError as error:
+            raise self.error(str(error)) from None
+
     def json(self, name: str, required: bool = True) -> dict[str, Any]:
+        """The object in one of the folder's JSON files; empty if an optional file is absent."""
         try:
             value = json.loads((self.path / name).read_bytes())
         except FileNotFoundError:
@@ -66,12 +72,8 @@ class Folder:
         if not self._mistral:
             return self.json("config.json")
         params = self.json(mistral_layout.PARAMS)
-        with naming(self):
+        with self.named_in_errors():
             return mistral_layout.config(params)
-
-    def signs(self) -> dict[str, Any]:
-        """What a drafter is recognised by: config.json, and the tensors' names."""
-        return self.config() | {TENSOR_NAMES: list(self.tensors())}
 
     @cached_property
     def weights_path(self) -> Path:
@@ -83,7 +85,7 @@ class Folder:
             return self.path
         if self._on_hub:
             self.path = self._download(_SMALL_FILES + pickled.PATTERNS)
-        with naming(self):
+        with self.named_in_errors():
             return pickled.converted(self.path)
 
     def tensors(self) -> dict[str, StoredTensor]:
@@ -110,7 +112,7 @@ class Folder:
                 key = mistral_layout.tensor_name(tensor.name) if self._mistral else tensor.name
                 if key and found.setdefault(key, tensor) is not tensor:
                     raise self.error(f"tensor {tensor.name} is stored twice")
-        with naming(self):
+        with self.named_in_errors():
             refuse_foreign(found)
             if config:
                 compressed_tensors.join(found, config, opened)
@@ -120,84 +122,19 @@ class Folder:
         return found
 
     def quantization(self) -> compressed_tensors.Config | None:
-        """What config.json says of it. A scheme that is not implemented is refused."""
+        """The quantization that config.json declares. One that is not implemented is refused."""
         raw = self.config()
-        with naming(self):
+        with self.named_in_errors():
             return compressed_tensors.read_config(raw)
 
     def _open(self, folder: Path, name: str) -> TensorFile:
         file = folder / name
         if file.parent != folder or not os.path.isfile(file):
             raise self.error(f"{name} is missing; only safetensors weights are read")
-        with naming(self):
+        with self.named_in_errors():
             return TensorFile(file)
 
     def _download(self, patterns: list[str]) -> Path:
         from dist_specdec.checkpoint.hub import download  # slow to import
 
         return download(self.source, patterns)
-
-
-@contextmanager
-def naming(folder: Folder) -> Iterator[None]:
-    """Say which checkpoint a config error is about."""
-    try:
-        yield
-    except CheckpointError as error:
-        raise folder.error(str(error)) from None
-
-
-def match_tensors(
-    folder: Folder,
-    stored: Mapping[str, StoredTensor],
-    expected: Shapes,
-    rename: Callable[[str], str | None],
-    integers: tuple[str, ...] = (),
-) -> dict[str, StoredTensor]:
-    """Require exactly the `expected` tensors. `rename` gives the project's name, None to skip."""
-    found: dict[str, StoredTensor] = {}
-    for key, tensor in stored.items():
-        if (name := rename(key)) is not None:
-            twin = found.setdefault(name, tensor)
-            if twin is not tensor and not same_values(twin, tensor):
-                raise folder.error(
-                    f"tensors {twin.name} and {tensor.name} differ, but must be tied"
-                )
-    if folder.random:
-        found = _stand_ins(folder, expected, rename, integers) | found
-    if missing := [name for name in expected if name not in found]:
-        raise folder.error(f"missing tensor {_some(missing)}")
-    if extra := [tensor.name for name, tensor in found.items() if name not in expected]:
-        raise folder.error(f"unexpected tensor {_some(extra)}, which config.json does not describe")
-    for name, tensor in found.items():
-        if tensor.shape != expected[name]:
-            raise folder.error(
-                f"tensor {tensor.name} has shape {list(tensor.shape)}, "
-                f"but config.json implies {list(expected[name])}"
-            )
-        allowed = ("I32", "I64") if name in integers else FLOATS
-        if tensor.dtype not in allowed and not tensor.quantization:
-            raise folder.error(f"tensor {tensor.name} is {tensor.dtype}, not {'/'.join(allowed)}")
-    return found
-
-
-def _stand_ins(
-    folder: Folder, expected: Shapes, rename: Callable[[str], str | None], integers: tuple[str, ...]
-) -> dict[str, StoredTensor]:
-    """Named as transformers would store them, since that is what a quantization config matches."""
-    raw, config = folder.config(), folder.quantization()
-    dtype = _DTYPES.get(str(raw.get("dtype") or raw.get("torch_dtype")), "BF16")
-    prefix = "model.language_model." if "text_config" in raw else "model."
-    made = {}
-    for name, shape in expected.items():
-        nested = name != "lm_head.weight" and rename(prefix + name) == name
-        kind = "I64" if name in integers else dtype
-        made[name] = StoredTensor(folder.source, None, prefix * nested + name, shape, kind)
-        if config:
-            with naming(folder):
-                made[name] = compressed_tensors.as_configured(made[name], config)
-    return made
-
-
-def _some(names: list[str]) -> str:
-    return names[0] + (f" (and {len(names) - 1} more)" if len(names) > 1 else "")

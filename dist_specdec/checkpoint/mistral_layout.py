@@ -55,7 +55,7 @@ class _Yarn(BaseModel):
 
 
 class _Experts(BaseModel):
-    """The aliases are Mistral's names, here and below."""
+    """The `moe` section. The aliases are Mistral's names, here and below."""
 
     n_routed_experts: PositiveInt = Field(alias="num_experts")
     num_experts_per_tok: PositiveInt
@@ -83,17 +83,17 @@ class _Params(BaseModel):
 
 
 def config(params: Mapping[str, Any]) -> dict[str, Any]:
-    """Keys that mean the same in both layouts pass through."""
+    """The config.json that a params.json amounts to. Keys common to both pass through."""
     if not params.get("kv_lora_rank"):
         raise CheckpointError(
             f"config.json is missing, and {PARAMS} has no kv_lora_rank: "
             "Mistral's own layout is implemented for Mistral Large 3 only"
         )
-    own = validate(_Params, params, CheckpointError, f"{PARAMS} key")
-    found = {**params, **own.model_dump(), "model_type": MODEL_TYPE}
-    if own.moe:
-        found |= own.moe.model_dump() | {"scoring_func": "softmax"}
-    if yarn := own.yarn:
+    known = validate(_Params, params, CheckpointError, f"{PARAMS} key")
+    found = {**params, **known.model_dump(), "model_type": MODEL_TYPE}
+    if known.moe:
+        found |= known.moe.model_dump() | {"scoring_func": "softmax"}
+    if yarn := known.yarn:
         gain = {"mscale": 1, "mscale_all_dim": 1} if yarn.apply_scale else {"attention_factor": 1}
         found["rope_scaling"] = gain | {
             "rope_type": "yarn",
@@ -102,8 +102,8 @@ def config(params: Mapping[str, Any]) -> dict[str, Any]:
             "beta_fast": yarn.beta,
             "beta_slow": yarn.alpha,
         }
-    if own.quantization:
-        found["quantization_config"] = _quantization(own.quantization)
+    if known.quantization:
+        found["quantization_config"] = _quantization(known.quantization)
     return found
 
 
@@ -116,7 +116,7 @@ def _quantization(given: dict[str, Any]) -> dict[str, Any]:
 
 
 def tensor_name(stored: str) -> str | None:
-    """None for the vision tower's."""
+    """transformers' name for one of Mistral's tensors; None for the vision tower's."""
     name = stored.removeprefix("language_model.")
     if name.startswith(_VISION):
         return None

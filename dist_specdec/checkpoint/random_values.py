@@ -6,14 +6,17 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from dist_specdec.config.plan import StoredTensor
+from dist_specdec.config.tensors import StoredTensor
 
 FLOAT_TYPES = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32}
-_AT_ONCE = 1 << 22
+_AT_ONCE = 1 << 22  # values in a block of rows, which has one seed
 
 
 def plain(stored: StoredTensor, dtype: torch.dtype, device: torch.device, *spans: range) -> Tensor:
-    """Vectors are norms or scalars, so they lie near 1, but for the queries' norm."""
+    """A slice of an unquantized tensor.
+
+    Vectors are norms or scalars, so they lie near 1, but for the queries' norm.
+    """
     if len(stored.shape) == 1:
         # Gemma 4 leaves the scaling of scores to its head norms. Unscaled, attention is so sharp
         # that six layers magnify bf16's rounding to a third of the logits' spread.
@@ -25,7 +28,7 @@ def plain(stored: StoredTensor, dtype: torch.dtype, device: torch.device, *spans
 def parts(
     stored: StoredTensor, device: torch.device, rows: range, inputs: range, groups: range
 ) -> tuple[Tensor, Tensor, Tensor | None]:
-    """Codes, scales and zeros."""
+    """A slice of a quantized matrix: its codes, scales and zeros."""
     how = stored.quantization
     assert how
     nibbles = stored.dtype == "I4"
@@ -52,7 +55,7 @@ def _draw(
     spans: tuple[range, ...],
     per_element: int = 1,
 ) -> Tensor:
-    """Normal values are seeded by name and block of rows, so they are the same however sliced."""
+    """Normal values, seeded by name and block of rows so that they are the same however sliced."""
     rows, *rest = spans
     size = [len(span) for span in spans]
     size[-1] //= per_element

@@ -17,15 +17,15 @@ from pathlib import Path
 import numpy as np
 from pydantic import BaseModel, NonNegativeInt, TypeAdapter
 
-from dist_specdec.config.plan import StoredTensor
+from dist_specdec.config.tensors import BITS, StoredTensor
 from dist_specdec.errors import CheckpointError
 
 _LENGTH_BYTES = 8
 _LONGEST_HEADER = 100_000_000  # the format's own limit
 _ALIGNMENT = 64
 _BYTES_AT_ONCE = 1 << 22  # of rows that are read only to be cut or compared
-# Of the types that the engine reads. A tensor of another type can be listed, and so be refused.
-_ITEM_BYTES = {"U8": 1, "I8": 1, "F8_E4M3": 1, "BF16": 2, "F16": 2, "F32": 4, "I32": 4, "I64": 8}
+# A tensor of any other type can be listed, and so be refused by name.
+_ITEM_BYTES = {dtype: bits // 8 for dtype, bits in BITS.items() if bits >= 8}
 
 
 class Entry(BaseModel):

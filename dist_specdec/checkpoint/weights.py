@@ -1,4 +1,4 @@
-"""Reading slices of checked tensors."""
+"""Reading slices of a checked checkpoint's tensors onto a device."""
 
 import os
 import socket
@@ -12,7 +12,8 @@ from dist_specdec.checkpoint import random_values
 from dist_specdec.checkpoint.folder import Folder
 from dist_specdec.checkpoint.quantization.slicing import group_within
 from dist_specdec.checkpoint.tensor_file import TensorFile
-from dist_specdec.config.plan import Checkpoint, StoredTensor
+from dist_specdec.config.plan import Checkpoint
+from dist_specdec.config.tensors import StoredTensor
 from dist_specdec.errors import ConfigError
 from dist_specdec.kernels.quantized import Quantized
 from dist_specdec.notices import announced_if_slow
@@ -27,12 +28,18 @@ _TYPES = random_values.FLOAT_TYPES | {
 
 
 class Weights:
-    """One checkpoint's tensors. `on_read` precedes each read. The meta device opens no file."""
+    """The values of one checkpoint's tensors, read on demand. A `Shard` chooses the slices.
+
+    `on_read` is called before each read. On the meta device, no file is opened.
+    """
 
     def __init__(
         self, checkpoint: Checkpoint, device: torch.device, on_read: Callable[[StoredTensor], None]
     ) -> None:
-        self._tensors, self._device, self._on_read = checkpoint.tensors, device, on_read
+        self.manifest = checkpoint.manifest
+        self._tensors = checkpoint.tensors
+        self._device = device
+        self._on_read = on_read
         self._files: dict[Path, TensorFile] = {}
 
     def __contains__(self, name: str) -> bool:
@@ -42,7 +49,7 @@ class Weights:
         return self._tensors[name]
 
     def read(self, name: str, dtype: torch.dtype, *spans: range) -> Tensor:
-        """The given spans of the leading dimensions. Only those are held in memory."""
+        """A tensor's given spans of its leading dimensions. Only those are held in memory."""
         stored = self._tensors[name]
         if stored.quantization:
             raise ConfigError(f"{stored.source}: a quantized {name} is not implemented")
@@ -51,7 +58,8 @@ class Weights:
             part = random_values.plain(stored, dtype, self._device, *_complete(stored, spans))
         else:
             part = self._place(self._slice(stored, *spans), dtype)
-        return part[_ordered(stored, len(part))] if stored.row_order else part
+        order = self.manifest[name].row_order
+        return part[_ordered(order, len(part))] if order else part
 
     def matrix(self, name: str, dtype: torch.dtype, *spans: range) -> Tensor | Quantized:
         """Like `read`, but a quantized matrix stays as it is."""
@@ -72,7 +80,8 @@ class Weights:
             repeated = [start // how.group - groups.start for start in starts]
             scales, zeros = scales[:, repeated], None if zeros is None else zeros[:, repeated]
         matrix = Quantized(codes, scales, zeros, group)
-        return matrix[_ordered(stored, len(rows))] if stored.row_order else matrix
+        order = self.manifest[name].row_order
+        return matrix[_ordered(order, len(rows))] if order else matrix
 
     def _parts(
         self, stored: StoredTensor, rows: range, inputs: range, groups: range
@@ -101,6 +110,7 @@ class Weights:
         return self._place(codes, codes.dtype), self._place(scales, scales.dtype), zeros
 
     def _invents(self, stored: StoredTensor) -> bool:
+        """Whether the tensor gets random values and not a file's."""
         return stored.file is None or self._device.type == "meta"
 
     def _slice(self, stored: StoredTensor, *spans: range) -> Tensor:
@@ -124,12 +134,13 @@ class Weights:
         return self._files[stored.file]
 
 
-def _ordered(stored: StoredTensor, rows: int) -> Tensor:
-    """For a slice that is cut between runs of `row_order`, as heads are."""
-    return torch.arange(rows).view(-1, len(stored.row_order))[:, stored.row_order].flatten()
+def _ordered(order: tuple[int, ...], rows: int) -> Tensor:
+    """The indices that put each run of rows in `order`. The slice must hold whole runs."""
+    return torch.arange(rows).view(-1, len(order))[:, order].flatten()
 
 
 def _complete(stored: StoredTensor, spans: tuple[range, ...]) -> tuple[range, ...]:
+    """The spans, and the whole of every further dimension."""
     return *spans, *map(range, stored.shape[len(spans) :])
 
 

@@ -21,6 +21,7 @@ from dist_specdec.client.prompts_file import read_prompts
 from dist_specdec.client.starting import launch, plan_to_run
 from dist_specdec.config.options import MAX_CHAIN, Options, load_options
 from dist_specdec.config.request import Params, make_params
+from dist_specdec.drafters.registry import draft_ranks
 from dist_specdec.errors import ConfigError, RequestError
 from dist_specdec.results import RankInfo
 from dist_specdec.text.prompts import PromptEncoder
@@ -107,14 +108,14 @@ def _save(path: Path, write: Callable[[Path], object]) -> None:
 
 
 def _drafters(options: Options, drafts: list[str] | None) -> dict[str, Values]:
-    """Each one's options, by name. With `boost`, every drafter runs both with it and without."""
+    """Each drafter's options, by name. With `boost`, every one runs both with it and without."""
     plain = {key: value for key, value in options.draft_option.items() if key != "min_match"}
     found: dict[str, Values] = {}
     sources: list[str | None] = [*drafts] if drafts else [options.draft]
     for draft in sources:
-        name = draft or (options.method if options.draft_ranks else "suffix")
+        name = draft or (options.method if draft_ranks(options) else "suffix")
         found[name] = {"draft": draft}
-        if options.boost and options.draft_ranks:
+        if options.boost and draft_ranks(options):
             found[name] |= {"boost": False, "draft_option": plain}
             found[f"{name}+boost"] = {"draft": draft}
     return found
@@ -130,7 +131,7 @@ def _concurrencies(text: str, options: Options) -> list[int]:
 
 
 def _check_destinations(output: Path | None, plot: Path | None) -> None:
-    """Now, not after the measuring."""
+    """Refuse files that cannot be written now, not after the measuring."""
     for path in filter(None, (output, plot)):
         if os.path.isdir(path) or not os.access(
             path if os.path.exists(path) else path.parent, os.W_OK
@@ -143,7 +144,7 @@ def _check_destinations(output: Path | None, plot: Path | None) -> None:
 
 
 def _ceiling(ranks: list[RankInfo]) -> float | None:
-    """For all of the target's ranks together, if they ran on this host."""
+    """The memory bandwidth of all the target's ranks together, if they ran on this host."""
     from dist_specdec.tools.bench.bandwidth import measure_ceiling  # loads torch
 
     if any(rank.host != socket.gethostname() for rank in ranks):

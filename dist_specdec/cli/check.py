@@ -21,6 +21,8 @@ from dist_specdec.client.starting import launch, plan_to_run
 from dist_specdec.config.options import Options, load_options
 from dist_specdec.config.plan import Plan
 from dist_specdec.config.request import Params, Request, make_request
+from dist_specdec.drafters.registry import draft_ranks
+from dist_specdec.drafters.suffix import config as suffix
 from dist_specdec.errors import ConfigError, RequestError
 from dist_specdec.text.prompts import PromptEncoder
 from dist_specdec.tools.bench.sweep import spread
@@ -75,7 +77,7 @@ def check(
 
 
 def _requests(prompts: Path | None, params: Values, count: int) -> list[tuple[str, Request]]:
-    """Each with where it came from."""
+    """The requests to check with, each with where it came from, for error messages."""
     if prompts is None:
         return [("a built-in prompt", make_request(text, params)) for text in PROMPTS[:count]]
     entries = spread(read_prompts(prompts, params), count)
@@ -83,15 +85,13 @@ def _requests(prompts: Path | None, params: Values, count: int) -> list[tuple[st
 
 
 def _plans(options: Options) -> list[Plan]:
-    """The drafter as configured and then rewired, without the booster, whose drafts are not its."""
-    if not options.draft_ranks or options.chain == 0:
+    """A plan for the drafter as configured, then one for each rewiring; none with suffix drafts."""
+    if not draft_ranks(options) or options.chain == 0:
         raise ConfigError(
             "there is nothing to check: set --draft or --method mtp, and a chain other than 0"
         )
-    own = {
-        k: v for k, v in options.draft_option.items() if not (options.boost and k == "min_match")
-    }
-    options = options.model_copy(update={"boost": False, "draft_option": own})
+    kept = suffix.other_options(options)
+    options = options.model_copy(update={"boost": False, "draft_option": kept})
     draft = plan_to_run(options).draft
     assert draft
     if draft.checkpoint.shape.encoder:
@@ -103,7 +103,7 @@ def _plans(options: Options) -> list[Plan]:
     try:
         return [
             replace(
-                plan_to_run(options.model_copy(update={"draft_option": own | each} | share)),
+                plan_to_run(options.model_copy(update={"draft_option": kept | each} | share)),
                 teacher_forcing=True,
             )
             for each in changes
@@ -125,7 +125,9 @@ def _flags(options: Values) -> str:
 
 
 def _verdict(findings: Findings) -> list[str]:
-    lines, first = [], findings.depths[0]
+    """The findings, in sentences."""
+    lines = []
+    first = findings.depths[0]
     if fix := findings.fix:
         lines.append(
             f"FAILED: with {fix.description}, the drafter gives the target's tokens {fix.gain:.3f} "
@@ -134,10 +136,10 @@ def _verdict(findings: Findings) -> list[str]:
     if findings.near_nothing:
         lines.append(
             f"FAILED: only {first.accepted} of {first.reached} first drafts were accepted."
-            + " Was this drafter trained for this target, and on text like this?" * (not fix)
+            + ("" if fix else " Was this drafter trained for this target, and on text like this?")
         )
     if findings.passed:
-        tried = ", and no other wiring is clearly better" * bool(findings.wirings)
+        tried = ", and no other wiring is clearly better" if findings.wirings else ""
         lines.append(f"Passed: {findings.tokens_per_round:.2f} tokens a round{tried}.")
         lines += [
             f"Warning: with {each.description} it may be better; raise --max-tokens to be sure."

@@ -14,6 +14,7 @@ from pydantic.fields import FieldInfo
 from typer.core import TyperCommand
 
 from dist_specdec.config import vllm_names
+from dist_specdec.drafters import registry
 from dist_specdec.errors import ConfigError
 
 Command = Callable[..., None]
@@ -71,16 +72,17 @@ def flags_of(
             command(**arguments, **{argument: values})
 
         parameters = inspect.signature(command).parameters.values()
-        own = [p.replace(kind=p.KEYWORD_ONLY) for p in parameters if p.name != argument]
-        own += [_parameter(name, field, panel) for name, field in fields.items()]
-        collect.__signature__ = inspect.Signature(own)  # type: ignore[attr-defined]
-        collect.__annotations__ = {each.name: each.annotation for each in own}
+        flags = [p.replace(kind=p.KEYWORD_ONLY) for p in parameters if p.name != argument]
+        flags += [_parameter(name, field, panel) for name, field in fields.items()]
+        collect.__signature__ = inspect.Signature(flags)  # type: ignore[attr-defined]
+        collect.__annotations__ = {each.name: each.annotation for each in flags}
         return collect
 
     return decorate
 
 
 def _parameter(name: str, field: FieldInfo, panel: str) -> inspect.Parameter:
+    """The function parameter from which typer makes a field's flag."""
     flag = name.replace("_", "-")
     kind: Any = str  # pydantic parses the text, so that a bad value reads the same from anywhere
     spellings = [f"--{flag}"]
@@ -90,9 +92,10 @@ def _parameter(name: str, field: FieldInfo, panel: str) -> inspect.Parameter:
         kind = list[str]
     default = field.default
     plain = field.is_required() or not default or kind is bool
+    description = str(field.description).replace("{methods}", ", ".join(registry.NAMES))
     option = typer.Option(
         *_SPELLINGS.get(name, spellings),
-        help=f"{field.description}{'' if plain else f' Default: {default}.'}",
+        help=description if plain else f"{description} Default: {default}.",
         metavar="" if kind is bool else "VALUE",
         rich_help_panel=panel,
         show_default=False,
@@ -104,6 +107,7 @@ def _parameter(name: str, field: FieldInfo, panel: str) -> inspect.Parameter:
 
 
 def _convert(name: str, field: FieldInfo, value: Any) -> Any:
+    """A flag's text as its field takes it: a list of ids, a mapping from KEY=VALUE, or as it is."""
     if name == "stop_token_ids":
         return [int(each) if each.isdecimal() else each for ids in value for each in ids.split(",")]
     if typing.get_origin(field.annotation) is not dict:

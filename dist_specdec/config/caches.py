@@ -1,4 +1,8 @@
-"""Cache groups, and how many pages each gets from a memory budget."""
+"""The layout of the paged KV cache: its groups of layers, and how many pages each group gets.
+
+A token's keys and values are a row, and `PAGE` rows are a page. Layers that keep the same rows,
+such as all those with one sliding window, form a cache group with its own pool of pages.
+"""
 
 from bisect import bisect_right
 from collections.abc import Callable, Sequence
@@ -7,15 +11,17 @@ from math import prod
 
 from dist_specdec.config.options import MAX_CHAIN
 from dist_specdec.config.shapes import AttentionShape, MambaShape, ModelShape
-from dist_specdec.config.sharding import head_share, share
+from dist_specdec.config.sharding import by_kv_head, share
 from dist_specdec.errors import ConfigError
 
 PAGE = 16  # rows in a page
 # The rows that a pass is padded to, for a CUDA graph. A larger pass hides its launches by itself.
 BUCKETS = (1, 2, 4, 8, *range(16, 257, 16))
-_DEFAULT_MEMORY = 2 << 30
-_WINDOWS = 4  # in the length of sequence that the pools are balanced for
-_PAGES_PER_STATE = 64  # likewise
+_DEFAULT_MEMORY = 2 << 30  # of KV on a rank, unless an option or a GPU's free memory says more
+# Memory is shared among the pools as a typical sequence would use it. That is taken to be so many
+# sliding windows long, and to hold so many pages beside its one recurrent state.
+_WINDOWS = 4
+_PAGES_PER_STATE = 64
 
 
 def pages_for(rows: int) -> int:
@@ -26,15 +32,15 @@ def pages_for(rows: int) -> int:
 class CacheGroup:
     """The layers of one model that keep the same span of rows, and so share a block table."""
 
-    draft: bool
-    window: int | None
+    draft: bool  # the drafter's, not the target's
+    window: int | None  # if set, older rows are let go
     page_bytes: dict[int, int]  # by rank
     in_flight: int  # the most rows that one sequence writes in a step
     lookahead: int = 0  # row t also depends on tokens up to t + lookahead
-    pages: int = 0
+    pages: int = 0  # in its pool, once `size_pools` has run
     rewrites: int = 0  # a sequence's last rows, which its next step may write again
     per_request: bool = False  # a page is one sequence's whole state, which no other can use
-    source: bool = False  # its rows are the source's: written once, and never trimmed or shared
+    source: bool = False  # it holds an encoder's output: written once, never trimmed or shared
 
     def covering(self, rows: int) -> int:
         """The entries that a block table needs for so many rows."""
@@ -53,10 +59,10 @@ class CacheGroup:
 
 
 def page_shape(layer: AttentionShape, rank: int, size: int) -> tuple[int, ...]:
-    """Of one page of one layer, on one of `size` ranks."""
+    """The shape of one page of one layer, on one of `size` ranks."""
     if layer.latent:
         return PAGE, layer.latent.width
-    return len(head_share(layer, rank, size)[1]), 2, PAGE * layer.head_dim
+    return len(by_kv_head(layer).held(rank, size)), 2, PAGE * layer.head_dim
 
 
 def state_parts(shape: MambaShape, groups: int) -> tuple[int, int, int]:
@@ -70,14 +76,17 @@ def state_parts(shape: MambaShape, groups: int) -> tuple[int, int, int]:
 
 
 def state_words(shape: MambaShape, rank: int, size: int) -> int:
+    """The size of a Mamba layer's page, on one of `size` ranks."""
     return sum(state_parts(shape, len(share(shape.groups, rank, size))))
 
 
 def declare_groups(
     shape: ModelShape, ranks: range, item_bytes: int, in_flight: int, draft: bool, lookahead: int
 ) -> list[CacheGroup]:
+    """The cache groups that a model needs on these ranks, with no pages yet."""
     attending = (layer for index, layer in enumerate(shape.layers) if shape.attends(index))
-    groups, cached = [], [layer for layer in attending if layer.borrows is None]
+    cached = [layer for layer in attending if layer.borrows is None]
+    groups = []
     for window in dict.fromkeys(layer.window for layer in cached):
         layers = [layer for layer in cached if layer.window == window]
         page_bytes = {
@@ -113,14 +122,17 @@ def size_pools(
     longest = wanted or model_limit
 
     def cost(counts: list[int]) -> int:
+        """The bytes that pools of these sizes take on the fullest rank."""
         pairs = list(zip(groups, counts, strict=True))
         # Each pool has one more page, for padding rows.
         return max(sum(g.page_bytes.get(rank, 0) * (n + 1) for g, n in pairs) for rank in ranks)
 
     def alone(length: int) -> list[int]:
+        """The pages of each group that one sequence of this length needs."""
         return [group.held(length) for group in groups]
 
     def largest(limit: int, counts: Callable[[int], list[int]], budget: int) -> int:
+        """The largest n up to `limit` whose `counts(n)` fit in `budget` bytes."""
         return bisect_right(range(1, limit + 1), budget, key=lambda n: cost(counts(n)))
 
     reserved = wanted or 2
@@ -128,19 +140,22 @@ def size_pools(
     if memory is None:
         memory = max(needed, _DEFAULT_MEMORY)
     if needed > memory:
+        remedy = "raise it or lower max_seq_len" if wanted else "raise it"
         raise ConfigError(
             f"a sequence of {reserved} tokens needs {needed:,} bytes of KV per rank, but "
-            f"kv_cache_memory is {memory:,}; raise it" + " or lower max_seq_len" * bool(wanted)
+            f"kv_cache_memory is {memory:,}; {remedy}"
         )
     reserved = max(reserved, largest(longest, alone, memory // 2))
 
     def pools(pages: int) -> list[int]:
+        """The pools' sizes, if a group that keeps every row has `pages`."""
         return [
             max(g.held(reserved), min(int(pages * part), batch * g.held(longest)))
             for g, part in zip(groups, parts, strict=True)
         ]
 
     def part(group: CacheGroup) -> float:
+        """A group's pages for each page of a group that keeps every row."""
         if group.per_request:
             return 1 / min(_PAGES_PER_STATE, pages_for(longest))
         return min(1, max(1 / _WINDOWS, (group.window or longest) / longest))

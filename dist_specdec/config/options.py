@@ -13,7 +13,7 @@ from dist_specdec.config.textfile import read_text
 from dist_specdec.config.validation import Settings, validate
 from dist_specdec.errors import ConfigError
 
-MAX_CHAIN = 16
+MAX_CHAIN = 16  # the most drafts that one sequence may have in a round
 _SHORT_TYPES = {"bf16": "bfloat16", "fp32": "float32", "fp8": "float8", "fp8_e4m3": "float8"}
 
 
@@ -31,16 +31,17 @@ def _path(value: Any) -> Any:
 
 
 Chain = Annotated[int | Literal["auto"], BeforeValidator(_chain)]
-Source = Annotated[str, Field(min_length=1), BeforeValidator(_path)]
+FolderOrHubId = Annotated[str, Field(min_length=1), BeforeValidator(_path)]
 
 
 class Options(Settings):
-    target: Source = Field(description="The target model: a folder or hub id.")
-    draft: Source | None = Field(None, description="The drafter: a folder or hub id.")
+    """An engine's options. Each field is a flag, a YAML key and an argument of `start`."""
+
+    target: FolderOrHubId = Field(description="The target model: a folder or hub id.")
+    draft: FolderOrHubId | None = Field(None, description="The drafter: a folder or hub id.")
     method: str = Field(
         "auto",
-        description="auto (from the checkpoint), none, eagle3, eagle, model, assistant, dflash, "
-        "pard, mtp, suffix, or module:Class.",
+        description="auto (from the checkpoint), {methods}, or module:Class.",  # see cli/flags.py
     )
     boost: bool = Field(False, description="Let suffix matches stand in for the drafter's chains.")
     draft_option: dict[str, Any] = Field({}, description="A drafter's own setting, as KEY=VALUE.")
@@ -84,18 +85,14 @@ class Options(Settings):
         120, gt=0, le=86400, description="Seconds until a rank counts as hung."
     )
     max_restarts: int = Field(3, ge=0, description="Rebuilds allowed after a rank fails.")
-    tokenizer_path: Source | None = Field(None, description="For a target with no tokenizer.")
+    tokenizer_path: FolderOrHubId | None = Field(
+        None, description="For a target with no tokenizer."
+    )
 
     @property
     def external(self) -> bool:
+        """Whether `method` names a class of the user's."""
         return ":" in self.method
-
-    @property
-    def draft_ranks(self) -> int:
-        if self.external:
-            return 1
-        drafted = self.method == "mtp" or (self.draft and self.method != "none")
-        return (self.draft_tp or self.tp) if drafted else 0
 
     @field_validator("dtype", "kv_cache_dtype", mode="before")
     @classmethod
@@ -104,20 +101,9 @@ class Options(Settings):
 
     @model_validator(mode="after")
     def _check_together(self) -> Self:
-        if (
-            self.draft is None
-            and self.method not in ("auto", "none", "mtp", "suffix")
-            and not self.external
-        ):
-            raise ValueError(f"method {self.method!r} needs a draft checkpoint; set draft")
+        """What depends on the method is checked by drafters/registry.py."""
         if self.draft_option and self.method == "auto" and not (self.draft or self.boost):
             raise ValueError("draft_option has no drafter to apply to; set draft or method")
-        if self.draft and self.method == "suffix":
-            raise ValueError("method 'suffix' takes no draft; set boost to use both")
-        if self.draft and self.method == "mtp":
-            raise ValueError("method 'mtp' takes no draft: its modules are the target's own")
-        if self.external and (self.draft_tp or 1) > 1:
-            raise ValueError("a drafter of your own runs on one rank; leave draft_tp unset")
         if self.address and self.runtime not in (None, "ray"):
             raise ValueError(f"address names a Ray cluster, but runtime is {self.runtime!r}")
         return self

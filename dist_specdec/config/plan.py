@@ -1,65 +1,51 @@
-"""Everything that is settled before a rank starts."""
+"""The plan of an engine: everything that is settled before a rank starts."""
 
-import math
+from collections import defaultdict
+from collections.abc import Hashable
 from dataclasses import dataclass, field
-from pathlib import Path
-from typing import Any, Generic, Literal, TypeVar
+from functools import cached_property
+from typing import Any, Generic, NamedTuple, TypeVar
 
 from dist_specdec.config.caches import CacheGroup
 from dist_specdec.config.options import MAX_CHAIN, Options
 from dist_specdec.config.shapes import ModelShape
 from dist_specdec.config.sharding import Placement
+from dist_specdec.config.tensors import Manifest, StoredTensor
 
 Settings = TypeVar("Settings")
 
+# A tap is a hidden state of the target that a drafter reads. Tap k is the input of layer k.
 FINAL = -1  # the tap for the target's last state, after its final norm
-_BITS = {"I4": 4, "I8": 8, "F8_E4M3": 8, "BF16": 16, "F16": 16, "F32": 32, "I32": 32, "I64": 64}
 
 
-@dataclass(frozen=True)
-class Quantization:
-    """How a quantized matrix's codes are scaled, and where its scales and zeros are."""
+class AlikeTensors(NamedTuple):
+    """Tensors that are specified and stored alike, and so take the same room on every rank."""
 
-    dialect: Literal["executorch", "compressed-tensors"]
-    group: int  # inputs that share a scale; at most all of them
-    tile: int  # outputs that share a scale
-    scales: "StoredTensor"
-    zeros: "StoredTensor | None"
-
-
-@dataclass(frozen=True)
-class StoredTensor:
-    """A quantized matrix has its codes' file and name, its logical shape, and I4, I8 or F8_E4M3."""
-
-    source: str  # an absolute folder or a hub id
-    file: Path | None  # None for random values
-    name: str
-    shape: tuple[int, ...]
-    dtype: str
-    quantization: Quantization | None = None
-    row_order: tuple[int, ...] = ()  # if set, each run of so many rows is read in this order
-
-    @property
-    def nbytes(self) -> int:
-        """As stored; if quantized, as held in memory, where every output has its own scales."""
-        size = math.prod(self.shape) * _BITS[self.dtype] // 8
-        if how := self.quantization:
-            groups = self.shape[0] * -(-self.shape[1] // how.group)
-            size += groups * _BITS[how.scales.dtype] // 8 * (2 if how.zeros else 1)
-        return size
+    first: str  # the name of one
+    number: int
 
 
 @dataclass(frozen=True)
 class Checkpoint:
-    """A model whose tensors have been checked against its shape, under the project's names."""
+    """A model's weights on disk, checked against its shape and under the names that layers use."""
 
     shape: ModelShape
     tensors: dict[str, StoredTensor]
+    manifest: Manifest  # how each of those tensors is split
     stop_ids: frozenset[int] = frozenset()
     required_bos: int | None = None  # set if the model needs one whatever its tokenizer does
     chat_template: str | None = None  # for when the tokenizer's folder has none
     has_drafter: bool = False  # its files also hold modules for multi-token prediction
     tied_copy: StoredTensor | None = None  # a stored head that equals the embedding; never loaded
+
+    @cached_property
+    def alike_tensors(self) -> list[AlikeTensors]:
+        """The tensors by kind, for sums over ranks: a model's experts come by the thousand."""
+        kinds: defaultdict[Hashable, list[str]] = defaultdict(list)
+        for name, tensor in self.tensors.items():
+            group = tensor.quantization and tensor.quantization.group
+            kinds[self.manifest[name], tensor.dtype, tensor.nbytes, group].append(name)
+        return [AlikeTensors(names[0], len(names)) for names in kinds.values()]
 
 
 @dataclass(frozen=True)

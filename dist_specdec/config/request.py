@@ -17,8 +17,8 @@ PROMPT_KEYS = ("prompt", "prompt_token_ids", "messages", "turns")
 # Labels that Spec-Bench and people's own files carry. They do not affect generation.
 LABEL_KEYS = ("question_id", "category", "reference", "id")
 
-_DEEPEST = 64
-_LARGEST_SCHEMA = 1 << 17
+_DEEPEST = 64  # levels of nesting in a user's JSON data
+_LARGEST_SCHEMA = 1 << 17  # characters
 _Listed = BeforeValidator(lambda value: [value] if isinstance(value, str | int) else value)
 
 
@@ -36,7 +36,7 @@ def _plain(value: Any, *, depth: int = 0) -> Any:
 
 
 def _schema(value: Any) -> Any:
-    """A mapping, or one in JSON text."""
+    """A JSON schema from a mapping, or from JSON text."""
     if isinstance(value, str):
         try:
             value = json.loads(value)
@@ -49,6 +49,12 @@ def _schema(value: Any) -> Any:
 
 
 class Params(Settings):
+    """A request's parameters. Flags, prompts files and HTTP bodies all follow from these fields.
+
+    One that changes how a token is chosen must also reach the ranks: add it to `protocol.Sampling`,
+    copy it there in the driver, and apply it in layers/sampler.py.
+    """
+
     max_tokens: int = Field(256, ge=1, description="The most tokens to generate.")
     min_tokens: int = Field(0, ge=0, description="Do not stop before this many tokens.")
     temperature: float = Field(0, ge=0, le=1000, description="0 is greedy.")
@@ -92,23 +98,25 @@ class Params(Settings):
 
 @dataclass(frozen=True)
 class Request:
+    """A checked prompt with its parameters, as a client submits it to the driver."""
+
     prompt: str | list[int] | list[dict[str, Any]]
     params: Params
     streams: bool = False  # deliver every round's delta, not only the last
     marks: tuple[str, ...] = ()  # special tokens to keep in the text, for a server to parse
-    forced_tokens: tuple[int, ...] = ()  # see `Sampling`
-    guess: tuple[int, ...] = ()  # at the output, which serves as a free draft
+    forced_tokens: tuple[int, ...] = ()  # for `check`: the output, dictated
+    guess: tuple[int, ...] = ()  # a likely output, whose tokens serve as free drafts
 
 
 def make_params(values: Mapping[str, Any]) -> Params:
-    """None stands for a parameter's default."""
+    """Checked parameters from a user's values, in which None stands for the default."""
     known = Params.model_fields
     given = {key: value for key, value in values.items() if value is not None or key not in known}
     return validate(Params, given, RequestError, "parameter")
 
 
 def make_request(item: Prompt | Mapping[str, Any], defaults: Mapping[str, Any]) -> Request:
-    """From a prompt, or from a mapping that holds a prompt and parameters of its own."""
+    """A request from a prompt, or from a mapping with a prompt and parameters of its own."""
     if not isinstance(item, Mapping):
         return Request(_checked(item), make_params(defaults))
     known = {*PROMPT_KEYS, *LABEL_KEYS, *Params.model_fields}
@@ -121,9 +129,9 @@ def make_request(item: Prompt | Mapping[str, Any], defaults: Mapping[str, Any]) 
     prompt = item[present[0]]
     if present != ["prompt"] and not (isinstance(prompt, list | tuple) and prompt):
         raise RequestError(f"{present[0]!r} must be a list that is not empty")
-    own = {k: v for k, v in item.items() if k not in PROMPT_KEYS + LABEL_KEYS and v is not None}
+    params = {k: v for k, v in item.items() if k not in PROMPT_KEYS + LABEL_KEYS and v is not None}
     first = prompt[0] if present == ["turns"] else prompt
-    return Request(_checked(first), make_params({**defaults, **own}))
+    return Request(_checked(first), make_params({**defaults, **params}))
 
 
 def _checked(prompt: Any) -> str | list[int] | list[dict[str, Any]]:

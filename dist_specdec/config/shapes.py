@@ -1,4 +1,8 @@
-"""A model's geometry and arithmetic, free of any checkpoint dialect."""
+"""A model's shape: its sizes and its variant of each layer, whatever checkpoint it came from.
+
+With random weights, the `repr` of a shape is part of a stored result's fingerprint (see
+cli/output_file.py). So names and order are a stored format, and a new field needs `repr=False`.
+"""
 
 from dataclasses import dataclass
 from typing import Literal
@@ -9,14 +13,24 @@ Mixer = Literal["attention", "mamba", "mlp"]
 
 @dataclass(frozen=True)
 class Rope:
-    """Pair (i, i + head_dim / 2) turns by position x frequencies[i], then grows by `scale`."""
+    """Rotary position embedding, reduced to a frequency for each pair of a head's features.
+
+    Pair (i, i + head_dim / 2) turns by position x frequencies[i], then grows by `scale`.
+    """
 
     frequencies: tuple[float, ...]
     scale: float = 1.0
 
+    @classmethod
+    def none(cls, head_dim: int) -> "Rope":
+        """For a layer without RoPE: every pair stays as it is."""
+        return cls((0.0,) * (head_dim // 2))
+
 
 @dataclass(frozen=True)
 class IndexerShape:
+    """DeepSeek-V3.2's sparse attention: a small scorer that picks the keys for each query."""
+
     heads: int
     head_dim: int
     chosen: int  # the keys that a query attends to
@@ -24,10 +38,13 @@ class IndexerShape:
 
 @dataclass(frozen=True)
 class LatentShape:
-    """Every head's keys and values come from one latent, and its turning part from one key."""
+    """Multi-head latent attention (MLA).
 
-    rank: int
-    query_rank: int | None
+    All heads' keys and values come from one latent a token, and their rotary part from one key.
+    """
+
+    rank: int  # the latent's width; a rank as in low-rank, not a process
+    query_rank: int | None  # likewise, if queries pass through a latent too
     nope_dim: int  # of a query or key, the part that RoPE leaves alone
     rope_dim: int
     interleaved: bool  # RoPE's pairs are adjacent
@@ -38,17 +55,19 @@ class LatentShape:
 
     @property
     def width(self) -> int:
-        """Of a token's row in the cache: the latent, the turning key, and the indexer's key."""
+        """The width of a token's row in the cache: latent, rotary key and indexer's key."""
         return self.rank + self.rope_dim + (self.indexer.head_dim if self.indexer else 0)
 
 
 @dataclass(frozen=True)
 class AttentionShape:
+    """One layer's attention."""
+
     heads: int
     kv_heads: int
     head_dim: int
     rope: Rope
-    scale: float
+    scale: float  # of the scores
     window: int | None = None  # keys seen, the query's own included
     head_norms: bool = False  # RMS-norm each head of Q and K
     value_norm: bool = False  # and of V, without a weight
@@ -78,7 +97,7 @@ class ExpertsShape:
 
 @dataclass(frozen=True)
 class MambaShape:
-    """Mamba-2. The heads of a group share their B, their C and the norm of their outputs."""
+    """A Mamba-2 mixer. The heads of a group share their B, their C and their outputs' norm."""
 
     heads: int
     head_dim: int
@@ -90,10 +109,12 @@ class MambaShape:
 
     @property
     def inner(self) -> int:
+        """The width of all heads together."""
         return self.heads * self.head_dim
 
     @property
     def convolved(self) -> int:
+        """The width of what the convolution reads: x, B and C."""
         return self.inner + 2 * self.groups * self.state
 
 
@@ -116,7 +137,9 @@ class EncoderShape:
 
 @dataclass(frozen=True)
 class ModelShape:
-    architecture: str
+    """A whole model. A family's `read_shape` makes one from a config; layers are built from it."""
+
+    architecture: str  # a `model_type` of its family
     vocab: int
     hidden: int
     intermediate: int
@@ -124,15 +147,15 @@ class ModelShape:
     eps: float
     activation: Activation
     max_positions: int
-    tied_head: bool
-    soft_cap: float | None = None
+    tied_head: bool  # the embedding is the output head too
+    soft_cap: float | None = None  # logits become cap x tanh(logits / cap)
     experts: tuple[ExpertsShape | None, ...] = ()  # by layer; empty if all are dense
     mixers: tuple[Mixer, ...] = ()  # by layer, if each is one mixer and not attention then an MLP
     mamba: MambaShape | None = None
     encoder: EncoderShape | None = None  # then every layer also attends to a request's source
 
     def attends(self, index: int) -> bool:
-        """If not, the layer's `AttentionShape` means nothing."""
+        """Whether this layer has attention. If not, its `AttentionShape` is a placeholder."""
         return not self.mixers or self.mixers[index] == "attention"
 
     def mamba_at(self, index: int) -> MambaShape | None:
@@ -142,11 +165,6 @@ class ModelShape:
         return self.experts[index] if self.experts else None
 
     @property
-    def replayable(self) -> bool:
-        """Whether a pass is kernel calls alone, the same for any values, and so can be recorded."""
-        latent = any(layer.latent for layer in self.layers)
-        return not (any(self.experts) or self.mixers or latent or self.encoder)
-
-    @property
     def borrows_kv(self) -> bool:
+        """Whether this is a drafter that attends to the target's KV cache."""
         return any(layer.borrows is not None for layer in self.layers)

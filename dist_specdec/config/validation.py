@@ -12,7 +12,7 @@ M = TypeVar("M", bound=BaseModel)
 
 
 class Settings(BaseModel):
-    """Values that a user wrote: no unknown keys, no NaN, no `true` for a number."""
+    """The base of models of what a user wrote: no unknown keys, no NaN, no `true` for a number."""
 
     model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
 
@@ -28,6 +28,7 @@ class Settings(BaseModel):
 
 
 def unknown(kind: str, name: object, known: Iterable[str]) -> str:
+    """A message for an unknown name, which suggests the nearest known one."""
     names = sorted(known)
     if nearest := difflib.get_close_matches(str(name), names, n=1, cutoff=0.5):
         return f"unknown {kind} {name!r}; did you mean {nearest[0]!r}?"

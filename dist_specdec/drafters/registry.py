@@ -1,27 +1,76 @@
-"""A file per method, behind the protocol in `base`."""
+"""The drafting methods, and which of them an engine's options ask for."""
 
-from collections.abc import Callable
+from importlib import import_module
 
-from dist_specdec.cache.kv import KvCache
-from dist_specdec.config.plan import Draft
-from dist_specdec.drafters.assistant.drafter import Assistant
-from dist_specdec.drafters.common.chain import Drafter
-from dist_specdec.drafters.dflash.drafter import DFlash
-from dist_specdec.drafters.eagle3.drafter import Eagle3
-from dist_specdec.drafters.external.drafter import External
-from dist_specdec.drafters.model.drafter import ModelDrafter
-from dist_specdec.drafters.mtp.drafter import load_mtp
-from dist_specdec.drafters.pard.drafter import Pard
-from dist_specdec.layers.shard import Shard
+from dist_specdec.checkpoint.folder import Folder
+from dist_specdec.config.options import Options
+from dist_specdec.config.validation import unknown
+from dist_specdec.drafters.method import Method
+from dist_specdec.errors import ConfigError
 
-# Each takes its shard, its description, its cache and the target's vocabulary size.
-DRAFTERS: dict[str, Callable[[Shard, Draft, KvCache, int], Drafter]] = {
-    "assistant": Assistant,
-    "dflash": DFlash,
-    "eagle": Eagle3,
-    "eagle3": Eagle3,
-    "external": External,
-    "model": ModelDrafter,
-    "mtp": load_mtp,
-    "pard": Pard,
-}
+# The first to recognise a checkpoint reads it. `model` accepts almost anything, so it comes last.
+_FOLDERS = (
+    "assistant",
+    "dflash",
+    "external",
+    "mistral_eagle",
+    "eagle3",
+    "mtp",
+    "pard",
+    "model",
+)
+
+
+def _method_in(folder: str) -> Method:
+    return import_module(f"{__package__}.{folder}.config").METHOD
+
+
+METHODS: dict[str, Method] = {method.name: method for method in map(_method_in, _FOLDERS)}
+_EXTERNAL = "external"  # users ask for it by naming a class
+WITHOUT_RANKS = ("none", "suffix")  # plain decoding, and drafts that the driver finds by itself
+NAMES = (*WITHOUT_RANKS, *(name for name in METHODS if name != _EXTERNAL))  # besides "auto"
+
+
+def named_method(options: Options) -> Method | None:
+    """The method that the options name. None for "auto", and for those without ranks."""
+    if options.external:
+        return METHODS[_EXTERNAL]
+    if options.method not in (known := ["auto", *NAMES]):
+        raise ConfigError(unknown("method", options.method, known))
+    return METHODS.get(options.method)
+
+
+def check_method(options: Options) -> None:
+    """Refuse a method that is unknown, or does not go with `draft` or `draft_tp`."""
+    method = named_method(options)
+    if options.external:
+        if (options.draft_tp or 1) > 1:
+            raise ConfigError("a drafter of your own runs on one rank; leave draft_tp unset")
+    elif options.method == "suffix" and options.draft:
+        raise ConfigError("method 'suffix' takes no draft; set boost to use both")
+    elif method and method.recognises and not options.draft:
+        raise ConfigError(f"method {method.name!r} needs a draft checkpoint; set draft")
+    elif method and not method.recognises and options.draft:
+        raise ConfigError(
+            f"method {method.name!r} takes no draft: its modules are the target's own"
+        )
+
+
+def draft_ranks(options: Options) -> int:
+    """How many ranks hold the drafter: 0 if there is none, or it runs in the driver."""
+    check_method(options)
+    if options.external:
+        return 1
+    drafts = named_method(options) or (options.method == "auto" and options.draft)
+    return (options.draft_tp or options.tp) if drafts else 0
+
+
+def recognise(folder: Folder, wanted: Method | None) -> Method:
+    """The method to read a draft checkpoint by. One that the user `wanted` must suit it."""
+    config, names = folder.config(), folder.tensors().keys()
+    suited = (m for m in METHODS.values() if m.recognises and m.recognises(config, names))
+    if (found := next(suited, None)) is None:
+        raise folder.error(f"{config['speculators_model_type']!r} drafters are not implemented")
+    if wanted and wanted is not found and not (wanted.stands_alone and found.stands_alone):
+        raise folder.error(f"this checkpoint suits method {found.name!r}, not {wanted.name!r}")
+    return wanted or found

@@ -34,10 +34,9 @@ def tokens_per_step(plan: Plan, ranks: Sequence[RankInfo]) -> int:
 
 
 def _flops_per_token(target: Checkpoint) -> float:
-    """A multiplication and an addition for each weight that a token meets."""
-    routed = next(filter(None, target.shape.experts), None)
-    chosen_share = routed.chosen / routed.count if routed else 1
-    return sum(
-        2 * math.prod(tensor.shape) * (chosen_share if ".experts." in name else 1)
-        for name, tensor in target.tensors.items()
-    )
+    """A multiplication and an addition for each weight that a token meets.
+
+    An encoder reads a source's tokens in the same steps, so its weights count in full.
+    """
+    specs = (target.manifest[name] for name in target.tensors)
+    return sum(2 * math.prod(spec.shape) * (spec.read_share or 1) for spec in specs)

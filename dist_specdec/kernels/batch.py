@@ -100,7 +100,15 @@ class Batch:
         return Batch(self.data[:_HORIZONS])
 
     def with_horizons(self, horizons: Tensor) -> "Batch":
+        """The same rows, each attending as far as its entry of `horizons`."""
         return Batch(torch.cat([self.data[:_HORIZONS], horizons[None]]))
 
     def select(self, rows: slice | Tensor) -> "Batch":
+        """A batch of some of the rows."""
         return Batch(self.data[:, rows].contiguous())
+
+
+def take_rows(x: Tensor, rows: list[int]) -> Tensor:
+    """`x[rows]`, without a copy where they are adjacent."""
+    adjacent = rows == list(range(rows[0], rows[0] + len(rows)))
+    return x[rows[0] : rows[-1] + 1] if adjacent else x[upload(rows, x.device)]

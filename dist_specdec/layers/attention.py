@@ -9,13 +9,16 @@ from dist_specdec.config.shapes import AttentionShape, Rope
 from dist_specdec.config.sharding import head_share
 from dist_specdec.kernels.batch import Batch
 from dist_specdec.kernels.interface import Heads, PagedKv
-from dist_specdec.layers.linear import ColumnParallel, RowParallel
+from dist_specdec.layers.linear import Linear, RowParallelLinear
 from dist_specdec.layers.shard import Shard
 
 
 class Rotary:
+    """RoPE's angles for a batch, as `[rows, cos | sin]`. Layers with the same RoPE share them."""
+
     def __init__(self, shard: Shard, rope: Rope) -> None:
-        self._kernels, self._scale = shard.kernels, rope.scale
+        self._kernels = shard.kernels
+        self._scale = rope.scale
         self._frequencies = torch.tensor(
             rope.frequencies, dtype=torch.float32, device=shard.kernels.device
         )
@@ -24,8 +27,11 @@ class Rotary:
         return self._kernels.rotation(batch.positions, self._frequencies, self._scale)
 
 
-class Projection:
-    """Queries, keys and values. Either the queries or the other two may be left out."""
+class QkvProjection:
+    """The first half of attention: this rank's queries, keys and values, normed and rotated.
+
+    Either the queries, or the keys and values, may be left out.
+    """
 
     def __init__(
         self,
@@ -37,35 +43,39 @@ class Projection:
         keys: bool = True,
     ) -> None:
         def norm(name: str, wanted: bool) -> Tensor | None:
-            return shard.vector(f"{module}.{name}") if wanted and shape.head_norms else None
+            return shard.tensor(f"{module}.{name}.weight") if wanted and shape.head_norms else None
 
-        own, kv = head_share(shape, shard.group.rank, shard.group.size)
-        own, kv = own if queries else range(0), kv if keys else range(0)
-        parts = {"q_proj": own, "k_proj": kv, "v_proj": range(0) if shape.values_from_keys else kv}
-        outputs = {f"{module}.{name}": _features(shape, h) for name, h in parts.items() if h}
-        self._kernels, self._linear = shard.kernels, ColumnParallel(shard, outputs)
-        self.heads = Heads(shape, own, kv, norm("q_norm", queries), norm("k_norm", keys), eps)
+        wanted = {"q_proj": queries, "k_proj": keys, "v_proj": keys and not shape.values_from_keys}
+        self._kernels = shard.kernels
+        self._linear = Linear(shard, *(f"{module}.{name}" for name in wanted if wanted[name]))
+        query_heads, kv_heads = head_share(shape, shard.group.rank, shard.group.size)
+        self.heads = Heads(
+            shape=shape,
+            queries=query_heads if queries else range(0),
+            kv=kv_heads if keys else range(0),
+            q_norm=norm("q_norm", queries),
+            k_norm=norm("k_norm", keys),
+            eps=eps,
+        )
 
     def __call__(self, x: Tensor, rotation: Tensor, kv: PagedKv, batch: Batch) -> Tensor:
-        """Write the rows' keys and values; return their queries."""
+        """Write each row's keys and values at its position in the cache; return the queries."""
         return self._kernels.store_kv(self._linear(x), rotation, self.heads, kv, batch)
 
 
 class Attention:
+    """One attention block, `[rows, inputs]` to `[rows, hidden]`, for prefill and decoding alike."""
+
     def __init__(
         self, shard: Shard, module: str, shape: AttentionShape, eps: float, writes: bool = True
     ) -> None:
         """Unless it `writes`, or if it borrows, something else fills the cache that it reads."""
         self._kernels = shard.kernels
-        queries, kv = head_share(shape, shard.group.rank, shard.group.size)
-        self.store = Projection(shard, module, shape, eps, keys=writes and shape.borrows is None)
-        self._out = RowParallel(shard, f"{module}.o_proj", _features(shape, queries))
-        self._heads = replace(self.store.heads, kv=kv)
+        self.store = QkvProjection(shard, module, shape, eps, keys=writes and shape.borrows is None)
+        self._out = RowParallelLinear(shard, f"{module}.o_proj")
+        _, kv_heads = head_share(shape, shard.group.rank, shard.group.size)
+        self._heads = replace(self.store.heads, kv=kv_heads)
 
     def __call__(self, x: Tensor, rotation: Tensor, kv: PagedKv, batch: Batch) -> Tensor:
         queries = self.store(x, rotation, kv, batch)
         return self._out(self._kernels.attend(queries, self._heads, kv, batch))
-
-
-def _features(shape: AttentionShape, heads: range) -> range:
-    return range(heads.start * shape.head_dim, heads.stop * shape.head_dim)

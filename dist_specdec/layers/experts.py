@@ -5,24 +5,26 @@ from torch import Tensor
 
 from dist_specdec.config.shapes import ExpertsShape, ModelShape
 from dist_specdec.kernels.transfer import download
-from dist_specdec.layers.linear import ColumnParallel, GatedMlp, SquaredReluMlp
+from dist_specdec.layers.linear import Linear
+from dist_specdec.layers.mlp import GatedMlp, Mlp, ReluMlp
 from dist_specdec.layers.shard import Shard
 
 
 class Router:
-    """Whole on every rank, and in fp32 whatever the engine's dtype.
+    """Chooses each row's experts. It is whole on every rank, so all ranks choose alike.
 
     What rounds more than once runs in fp64, so that a row's choice is the same in any batch.
     """
 
     def __init__(self, shard: Shard, module: str, shape: ExpertsShape) -> None:
-        self._shape, self._weight = shape, shard.weights.read(f"{module}.weight", torch.float32)
-        bias = f"{module}.e_score_correction_bias"
-        self._bias = shard.weights.read(bias, torch.float32) if shape.biased else 0.0
+        self._shape = shape
+        self._weight = shard.tensor(f"{module}.weight")
+        self._bias = shard.tensor(f"{module}.e_score_correction_bias") if shape.biased else 0.0
 
     def __call__(self, x: Tensor) -> tuple[Tensor, Tensor]:
         """Each row's experts and their weights, both `[rows, chosen]`."""
-        shape, logits = self._shape, x.double() @ self._weight.double().T
+        shape = self._shape
+        logits = x.double() @ self._weight.double().T
         scores = (logits.sigmoid() if shape.scoring == "sigmoid" else logits.softmax(-1)).float()
         merits = scores + self._bias
         if shape.chosen_groups < shape.groups:
@@ -37,41 +39,46 @@ class Router:
 
 
 class Experts:
+    """A mixture-of-experts block, in an MLP's place: `[rows, hidden]` to `[rows, hidden]`."""
+
     def __init__(self, shard: Shard, module: str, model: ModelShape, shape: ExpertsShape) -> None:
-        self._kernels, self._group = shard.kernels, shard.group
-        mlp = GatedMlp if shape.gated else SquaredReluMlp
+        def mlp(name: str) -> Mlp:
+            if shape.gated:
+                return GatedMlp(shard, f"{module}.{name}", model.activation)
+            return ReluMlp(shard, f"{module}.{name}", squared=True)
+
+        shard.forbid_replay()  # which experts run depends on the values
+        self._kernels = shard.kernels
+        self._group = shard.group
         self._router = Router(shard, f"{module}.gate", shape)
-        before = shard.kernels.weight_bytes
-        self._routed = [
-            mlp(shard, f"{module}.experts.{index}", model, shape.intermediate)
-            for index in range(shape.count)
-        ]
-        idle = 1 - shape.chosen / shape.count  # the share that a pass of one row does not read
-        shard.kernels.weight_bytes -= round(idle * (shard.kernels.weight_bytes - before))
-        self._shared = self._narrow = self._widen = None
-        if shape.shared:
-            self._shared = mlp(shard, f"{module}.shared_experts", model, shape.shared)
+        self._routed = [mlp(f"experts.{index}") for index in range(shape.count)]
+        self._shared = mlp("shared_experts") if shape.shared else None
+        self._narrow = self._widen = None
         if shape.latent:  # both are whole on every rank; being linear, the second can take a part
-            self._narrow = ColumnParallel(shard, {f"{module}.fc1_latent_proj": range(shape.latent)})
-            self._widen = ColumnParallel(shard, {f"{module}.fc2_latent_proj": range(model.hidden)})
+            self._narrow = Linear(shard, f"{module}.fc1_latent_proj")
+            self._widen = Linear(shard, f"{module}.fc2_latent_proj")
 
     def __call__(self, x: Tensor) -> Tensor:
         y = self._mix(self._narrow(x) if self._narrow else x, *self._router(x))
         if self._widen:
             y = self._widen(y)
         if self._shared:
-            y = self._kernels.add(y, self._shared.part(x))
+            y = self._kernels.add(y, self._shared.partial(x))
         return self._kernels.all_reduce(y, self._group)
 
     def _mix(self, x: Tensor, chosen: Tensor, weights: Tensor) -> Tensor:
-        """This rank's part. Every row adds up its experts in the order of their numbers."""
-        y, order = torch.zeros_like(x), chosen.flatten().argsort(stable=True)
+        """This rank's term of the routed experts' sum. A row adds them in order of number."""
+        y = torch.zeros_like(x)
+        order = chosen.flatten().argsort(stable=True)  # the (row, choice) pairs, by expert
         counts = download(chosen.flatten().bincount(minlength=len(self._routed)))
-        rows, weights, start = order // chosen.shape[1], weights.flatten()[order, None], 0
+        rows = order // chosen.shape[1]
+        weights = weights.flatten()[order, None]
+        start = 0
         for expert, count in zip(self._routed, counts, strict=True):
             if count:
-                own, start = slice(start, start + count), start + count
-                y.index_add_(0, rows[own], expert.part(x[rows[own]]) * weights[own])
+                pairs = slice(start, start + count)
+                y.index_add_(0, rows[pairs], expert.partial(x[rows[pairs]]) * weights[pairs])
+                start += count
         return y
 
 

@@ -12,15 +12,11 @@ from dist_specdec.config.shapes import AttentionShape, IndexerShape
 from dist_specdec.kernels import latent
 from dist_specdec.kernels.batch import Batch
 from dist_specdec.kernels.interface import PagedKv
-from dist_specdec.layers.linear import ColumnParallel, RowParallel
+from dist_specdec.layers.linear import Linear, RowParallelLinear
 from dist_specdec.layers.norm import RmsNorm
 from dist_specdec.layers.shard import Shard
 
 _EPS = 1e-6  # of the norms inside, whatever the model's others have
-
-
-def _whole(shard: Shard, module: str) -> ColumnParallel:
-    return ColumnParallel(shard, {module: range(shard.weights.stored(f"{module}.weight").shape[0])})
 
 
 class Indexer:
@@ -29,14 +25,12 @@ class Indexer:
     def __init__(self, shard: Shard, module: str, shape: IndexerShape) -> None:
         self.shape = shape
         self._query, self._key, self._weights = (
-            _whole(shard, f"{module}.{name}") for name in ("wq_b", "wk", "weights_proj")
+            Linear(shard, f"{module}.{name}") for name in ("wq_b", "wk", "weights_proj")
         )
-        self._norm = [
-            shard.weights.read(f"{module}.k_norm.{part}", torch.float32).double()
-            for part in ("weight", "bias")
-        ]
+        self._norm = [shard.tensor(f"{module}.k_norm.{p}").double() for p in ("weight", "bias")]
 
     def keys(self, x: Tensor, rotation: Tensor) -> Tensor:
+        """Each row's key for the cache, `[rows, head_dim]`."""
         weight, bias = self._norm
         normed = F.layer_norm(self._key(x).double(), weight.shape, weight, bias, _EPS).float()
         return self._rotate(normed, rotation)[:, 0]
@@ -47,37 +41,32 @@ class Indexer:
 
     def _rotate(self, x: Tensor, rotation: Tensor) -> Tensor:
         heads = x.unflatten(1, (-1, self.shape.head_dim))
-        turning, still = heads.tensor_split([rotation.shape[1]], -1)
-        return torch.cat([latent.rotate(turning, rotation, interleaved=False), still], -1)
+        rotary, fixed = heads.tensor_split([rotation.shape[1]], -1)
+        return torch.cat([latent.rotate(rotary, rotation, interleaved=False), fixed], -1)
 
 
 class LatentAttention:
+    """One block of latent attention, `[rows, inputs]` to `[rows, hidden]`, computed in torch."""
+
     def __init__(self, shard: Shard, module: str, shape: AttentionShape) -> None:
         assert shape.latent
-        own = self._shape = shape.latent
-        self._scale, mine = shape.scale, shard.share(shape.heads)
-
-        def features(each: int) -> range:
-            return range(mine.start * each, mine.stop * each)
-
-        def absorbed() -> tuple[Tensor, ...]:
-            stored = shard.matrix(f"{module}.kv_b_proj", features(own.nope_dim + shape.head_dim))
-            matrix = stored.float() if isinstance(stored, Tensor) else stored.expand()
-            shard.kernels.weight_bytes += matrix.nbytes
-            return matrix.unflatten(0, (len(mine), -1)).tensor_split([own.nope_dim], 1)
-
+        shard.forbid_replay()
+        self._shape = shape.latent
+        self._scale = shape.scale
         self._narrow = None
-        if own.query_rank:
+        if shape.latent.query_rank:
             norm = RmsNorm(shard, f"{module}.q_a_layernorm", _EPS)
-            self._narrow = _whole(shard, f"{module}.q_a_proj"), norm
-        name = f"{module}.q_b_proj" if own.query_rank else f"{module}.q_proj"
-        self._queries = ColumnParallel(shard, {name: features(own.nope_dim + own.rope_dim)})
-        self._compress = _whole(shard, f"{module}.kv_a_proj_with_mqa")
+            self._narrow = Linear(shard, f"{module}.q_a_proj"), norm
+        self._queries = Linear(shard, f"{module}.q_b_proj" if self._narrow else f"{module}.q_proj")
+        self._compress = Linear(shard, f"{module}.kv_a_proj_with_mqa")
         self._norm = RmsNorm(shard, f"{module}.kv_a_layernorm", _EPS)
-        # Each is fp32 `[heads, dim, rank]`.
-        self._to_keys, self._to_values = shard.once([f"{module}.kv_b_proj"], mine, absorbed)
-        self._out = RowParallel(shard, f"{module}.o_proj", features(shape.head_dim))
-        self._indexer = own.indexer and Indexer(shard, f"{module}.indexer", own.indexer)
+        key_dim = shape.latent.nope_dim
+        by_head = shard.expanded(f"{module}.kv_b_proj").unflatten(0, (-1, key_dim + shape.head_dim))
+        # Each is `[this rank's heads, dim, the latent's width]`.
+        self._to_keys, self._to_values = by_head.tensor_split([key_dim], 1)
+        self._out = RowParallelLinear(shard, f"{module}.o_proj")
+        indexer = shape.latent.indexer
+        self._indexer = Indexer(shard, f"{module}.indexer", indexer) if indexer else None
 
     def store(self, x: Tensor, rotation: Tensor, kv: PagedKv, batch: Batch) -> None:
         """Write `[rows, latent | RoPE key | the indexer's key]`."""
@@ -90,19 +79,22 @@ class LatentAttention:
 
     def __call__(self, x: Tensor, rotation: Tensor, kv: PagedKv, batch: Batch) -> Tensor:
         self.store(x, rotation, kv, batch)
-        shape, indexer, heads = self._shape, self._indexer, len(self._to_keys)
-        source = x
+        shape, indexer = self._shape, self._indexer
+        heads = len(self._to_keys)
+        query_input = x
         for step in self._narrow or ():
-            source = step(source)
-        queries = self._queries(source).unflatten(1, (heads, -1))
-        still, turning = queries.tensor_split([shape.nope_dim], -1)
-        turned = latent.rotate(turning, rotation, shape.interleaved)
+            query_input = step(query_input)
+        queries = self._queries(query_input).unflatten(1, (heads, -1))
+        fixed, rotary = queries.tensor_split([shape.nope_dim], -1)
+        rotated = latent.rotate(rotary, rotation, shape.interleaved)
         # Short of the indexer's count, every key is chosen.
         limit = indexer.shape.chosen if indexer else torch.inf
         sparse = any(positions.stop > limit for _, positions in batch.runs)
         if indexer and sparse:
-            index_queries, index_weights = indexer.queries(x, source, rotation)
-        width, scales, outputs = shape.rank + shape.rope_dim, self._scales(batch), []
+            index_queries, index_weights = indexer.queries(x, query_input, rotation)
+        width = shape.rank + shape.rope_dim
+        scales = self._scales(batch)
+        outputs = []
         to_keys, to_values = self._to_keys.double(), self._to_values.double()
         widest = max(width, indexer.shape.heads) if indexer and sparse else 0
         for rows, slot, positions in latent.pieces(batch, max(heads, widest)):
@@ -111,13 +103,14 @@ class LatentAttention:
                 index = latent.History(kv, slot, positions, slice(width, None))
                 count = indexer.shape.chosen
                 chosen = latent.select(index_queries[rows], index_weights[rows], index, count)
-            absorbed = torch.einsum("rhd,hdc->rhc", still[rows].double(), to_keys)
-            own = torch.cat([absorbed, turned[rows]], -1) * scales[rows, None, None]
+            absorbed = torch.einsum("rhd,hdc->rhc", fixed[rows].double(), to_keys)
+            full_queries = torch.cat([absorbed, rotated[rows]], -1) * scales[rows, None, None]
             history = latent.History(kv, slot, positions, slice(width))
-            mixed = latent.attend(own, history, shape.rank, chosen)
+            mixed = latent.attend(full_queries, history, shape.rank, chosen)
             outputs.append(torch.einsum("rhc,hdc->rhd", mixed, to_values).float().flatten(1))
         return self._out(torch.cat(outputs))
 
     def _scales(self, batch: Batch) -> Tensor:
+        """Each row's factor on its scores, which grows with position in Mistral Large 3."""
         periods = (batch.positions // self._shape.growth_period).double()
         return self._scale * (1 + self._shape.growth * periods.log1p())

@@ -1,29 +1,34 @@
-"""Column- and row-parallel linears, and the MLPs that pair them."""
+"""Linear layers under tensor parallelism."""
 
+from collections.abc import Sequence
 from itertools import groupby
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from dist_specdec.config.shapes import ModelShape
 from dist_specdec.kernels.quantized import Quantized
 from dist_specdec.layers.shard import Shard
 
 
-class ColumnParallel:
-    """This rank's outputs of one or more matrices, fused where they are stored alike."""
+class Linear:
+    """A linear layer that takes all inputs: `[rows, inputs]` to `[rows, this rank's outputs]`.
 
-    def __init__(self, shard: Shard, outputs: dict[str, range]) -> None:
+    It is column-parallel or replicated, as the manifest says. Several modules give their outputs
+    side by side, from one fused matrix where they are stored alike.
+    """
+
+    def __init__(self, shard: Shard, *modules: str, section: int = 0) -> None:
+        """`section` picks one part of a matrix whose `Split` has several."""
         self._kernels = shard.kernels
 
         def pack() -> list[Any]:
-            matrices = (shard.matrix(module, span) for module, span in outputs.items())
+            matrices = (shard.matrix(module, section) for module in modules)
             fused = (_fuse(list(alike)) for _, alike in groupby(matrices, _storage))
-            return [shard.kernels.pack(each, shard.quantize) for each in fused]
+            return [shard.kernels.pack(matrix, shard.quantize) for matrix in fused]
 
-        self._weights = shard.once(outputs, ("columns", *outputs.values(), shard.quantize), pack)
-        self._bias = _bias(shard, outputs)
+        self._weights = shard.once(modules, ("fused", section, shard.quantize), pack)
+        self._bias = _bias(shard, modules)
 
     def __call__(self, x: Tensor) -> Tensor:
         parts = [self._kernels.linear(x, weight) for weight in self._weights]
@@ -31,84 +36,51 @@ class ColumnParallel:
         return y if self._bias is None else self._kernels.add(y, self._bias)
 
 
-def _bias(shard: Shard, outputs: dict[str, range]) -> Tensor | None:
-    """Fused matrices all have one, or none has."""
-    if not any(f"{module}.bias" in shard.weights for module in outputs):
+class RowParallelLinear:
+    """A linear layer split by input: `[rows, this rank's inputs]` to the whole `[rows, outputs]`.
+
+    Each rank multiplies its slice, and an all-reduce adds up the results.
+    """
+
+    def __init__(self, shard: Shard, module: str) -> None:
+        self._kernels = shard.kernels
+        self._group = shard.group
+        [(_, inputs)] = shard.slices(f"{module}.weight")
+        self.inputs = slice(inputs.start, inputs.stop)  # this rank's, among all of them
+        self._weight = shard.once(
+            [module],
+            ("single", shard.quantize),
+            lambda: shard.kernels.pack(shard.matrix(module), shard.quantize),
+        )
+        self._bias = _bias(shard, [module])
+
+    def __call__(self, x: Tensor) -> Tensor:
+        y = self._kernels.all_reduce(self.partial(x), self._group)
+        return y if self._bias is None else self._kernels.add(y, self._bias)
+
+    def partial(self, x: Tensor) -> Tensor:
+        """This rank's term of the sum, without the bias, for a caller that reduces it later."""
+        return self._kernels.linear(x, self._weight)
+
+
+def _bias(shard: Shard, modules: Sequence[str]) -> Tensor | None:
+    """The modules' biases, end to end. They all have one, or none has."""
+    if not any(f"{module}.bias" in shard.weights for module in modules):
         return None
-    read = shard.weights.read
-    return torch.cat([read(f"{name}.bias", torch.float32, span) for name, span in outputs.items()])
+    return torch.cat([shard.tensor(f"{module}.bias") for module in modules])
 
 
 def _storage(matrix: Tensor | Quantized) -> object:
+    """What matrices must have in common in order to be fused."""
     if isinstance(matrix, Tensor):
         return matrix.dtype
     return matrix.codes.dtype, matrix.scales.dtype, matrix.zeros is None, matrix.group
 
 
 def _fuse(alike: list[Any]) -> Tensor | Quantized:
+    """One matrix with the outputs of all."""
     if isinstance(alike[0], Tensor):
         return torch.cat(alike)
     codes, scales = torch.cat([m.codes for m in alike]), torch.cat([m.scales for m in alike])
     zeros = None if alike[0].zeros is None else torch.cat([m.zeros for m in alike])
     return Quantized(codes, scales, zeros, alike[0].group)
-
-
-class RowParallel:
-    """Takes this rank's part of the inputs and gives every rank the whole sum."""
-
-    def __init__(self, shard: Shard, module: str, inputs: range) -> None:
-        self._kernels, self._group = shard.kernels, shard.group
-        outputs = range(shard.weights.stored(f"{module}.weight").shape[0])
-        self._weight = shard.once(
-            [module],
-            ("rows", inputs, shard.quantize),
-            lambda: shard.kernels.pack(shard.matrix(module, outputs, inputs), shard.quantize),
-        )
-        self._bias = _bias(shard, {module: outputs})
-
-    def __call__(self, x: Tensor) -> Tensor:
-        y = self._kernels.all_reduce(self._kernels.linear(x, self._weight), self._group)
-        return y if self._bias is None else self._kernels.add(y, self._bias)
-
-    def part(self, x: Tensor) -> Tensor:
-        """This rank's term of the sum, without the bias, for a caller that reduces it later."""
-        return self._kernels.linear(x, self._weight)
-
-
-class GatedMlp:
-    def __init__(self, shard: Shard, module: str, shape: ModelShape, width: int = 0) -> None:
-        self._kernels, self._activation = shard.kernels, shape.activation
-        mine = shard.share(width or shape.intermediate)
-        self._gate_up = ColumnParallel(
-            shard, {f"{module}.gate_proj": mine, f"{module}.up_proj": mine}
-        )
-        self._down = RowParallel(shard, f"{module}.down_proj", mine)
-
-    def __call__(self, x: Tensor) -> Tensor:
-        return self._down(self._kernels.gated(self._gate_up(x), self._activation))
-
-    def part(self, x: Tensor) -> Tensor:
-        return self._down.part(self._kernels.gated(self._gate_up(x), self._activation))
-
-
-class SquaredReluMlp:
-    """It uses torch's own operations, so a pass through it cannot be replayed."""
-
-    def __init__(self, shard: Shard, module: str, shape: ModelShape, width: int = 0) -> None:
-        mine = shard.share(width or shape.intermediate)
-        self._up = ColumnParallel(shard, {f"{module}.up_proj": mine})
-        self._down = RowParallel(shard, f"{module}.down_proj", mine)
-
-    def __call__(self, x: Tensor) -> Tensor:
-        return self._down(self._up(x).relu().square())
-
-    def part(self, x: Tensor) -> Tensor:
-        return self._down.part(self._up(x).relu().square())
-
-
-class ReluMlp(SquaredReluMlp):
-    def __call__(self, x: Tensor) -> Tensor:
-        return self._down(self._up(x).relu())
-
-    def part(self, x: Tensor) -> Tensor:
-        return self._down.part(self._up(x).relu())

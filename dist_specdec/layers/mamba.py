@@ -14,42 +14,35 @@ from dist_specdec.config.options import MAX_CHAIN
 from dist_specdec.config.shapes import MambaShape
 from dist_specdec.kernels.batch import Batch
 from dist_specdec.kernels.interface import PagedKv
-from dist_specdec.layers.linear import ColumnParallel, RowParallel
+from dist_specdec.layers.linear import Linear, RowParallelLinear
 from dist_specdec.layers.shard import Shard
 
 
 class Mamba:
+    """One Mamba-2 mixer, `[rows, hidden]` to `[rows, hidden]`, computed in torch."""
+
     def __init__(self, shard: Shard, module: str, shape: MambaShape, eps: float) -> None:
-        self._kernels, self._shape, self._eps = shard.kernels, shape, eps
-        groups = shard.share(shape.groups)
-
-        def mine(offset: int, total: int) -> range:
-            each = total // shape.groups
-            return range(offset + groups.start * each, offset + groups.stop * each)
-
-        def read(name: str, *spans: range) -> Tensor:
-            parts = (shard.weights.read(f"{module}.{name}", torch.float32, s) for s in spans)
-            return torch.cat(list(parts))
-
-        # in_proj gives the gate, then x, B and C, which are convolved, then the time steps.
-        inner, wide = shape.inner, shape.groups * shape.state
-        convolved = [mine(0, inner), mine(inner, wide), mine(inner + wide, wide)]
-        spans = [range(inner + span.start, inner + span.stop) for span in convolved]
-        spans += [mine(inner + shape.convolved, shape.heads)]
+        shard.forbid_replay()
+        self._kernels = shard.kernels
+        self._shape = shape
+        self._eps = eps
+        # The sections of in_proj: the gate, then x, B and C, which are convolved, then the steps.
+        sections = [rows for (rows,) in shard.slices(f"{module}.in_proj.weight")]
         self._gate, *self._inputs = (
-            ColumnParallel(shard, {f"{module}.in_proj": span}) for span in (convolved[0], *spans)
+            Linear(shard, f"{module}.in_proj", section=index) for index in range(len(sections))
         )
-        self._out = RowParallel(shard, f"{module}.out_proj", convolved[0])
+        self._out = RowParallelLinear(shard, f"{module}.out_proj")
 
-        self._groups, self._widths = len(groups), [len(span) for span in convolved]
-        self._parts = state_parts(shape, len(groups))
-        self._taps = read("conv1d.weight", *convolved)[:, 0].T.double()
-        self._bias = read("conv1d.bias", *convolved) if shape.conv_bias else 0.0
-        heads = mine(0, shape.heads)
-        self._step_bias, self._skip = read("dt_bias", heads), read("D", heads)
-        self._rates = -read("A_log", heads).double().exp()
-        self._norm = read("norm.weight", convolved[0])
-        self._ones = self._norm.new_ones(inner // shape.groups)
+        self._widths = [len(rows) for rows in sections[1:4]]  # of this rank's x, B and C
+        self._groups = self._widths[1] // shape.state
+        self._parts = state_parts(shape, self._groups)
+        self._filter = shard.tensor(f"{module}.conv1d.weight")[:, 0].T.double()
+        self._bias = shard.tensor(f"{module}.conv1d.bias") if shape.conv_bias else 0.0
+        self._step_bias = shard.tensor(f"{module}.dt_bias")
+        self._skip = shard.tensor(f"{module}.D")
+        self._rates = -shard.tensor(f"{module}.A_log").double().exp()
+        self._norm = shard.tensor(f"{module}.norm.weight")
+        self._ones = self._norm.new_ones(shape.inner // shape.groups)
 
     def __call__(self, x: Tensor, cache: PagedKv, batch: Batch) -> Tensor:
         kernels = self._kernels
@@ -57,8 +50,8 @@ class Mamba:
         pages = cache.table[[slot for slot, _ in batch.runs], 0].tolist()
         runs = [positions for _, positions in batch.runs]
         scanned = [
-            self._scan(own, cache.pool[page], positions.start)
-            for own, page, positions in zip(
+            self._scan(rows, cache.pool[page], positions.start)
+            for rows, page, positions in zip(
                 inputs.split([len(positions) for positions in runs]), pages, runs, strict=True
             )
         ]
@@ -67,8 +60,12 @@ class Mamba:
         return self._out(y * self._norm)
 
     def _scan(self, inputs: Tensor, page: Tensor, start: int) -> Tensor:
-        """One sequence's `[rows, x | B | C | steps]`, from position `start`, to `[rows, inner]`."""
-        shape, reach = self._shape, self._shape.kernel - 1
+        """Run the recurrence over one sequence's rows, from position `start`.
+
+        It takes `[rows, x | B | C | steps]` to `[rows, inner]`, and updates the state in `page`.
+        """
+        shape = self._shape
+        reach = shape.kernel - 1  # the earlier rows that the convolution reads
         if start == 0:
             page.zero_()
         stored, recent, position = page.split(self._parts)
@@ -76,11 +73,13 @@ class Mamba:
         replayed = start - int(position)
         assert 0 <= replayed <= MAX_CHAIN
         rows = torch.cat([recent[: reach + replayed], inputs])
-        count, (x, b, c, decay, step) = len(rows) - reach, self._terms(rows)
+        count = len(rows) - reach
+        x, b, c, decay, step = self._terms(rows)
         settled = max(replayed + 1, count - MAX_CHAIN)  # a pass starts with a committed token
 
         state = stored.view(self._groups, -1, shape.head_dim, shape.state)
-        pushes, outputs = x * step, []
+        pushes = x * step
+        outputs = []
         for row in range(count):
             state = state * decay[row, ..., None] + pushes[row, ..., None] * b[row, :, None, None]
             if row >= replayed:
@@ -93,14 +92,18 @@ class Mamba:
         return torch.stack(outputs).flatten(1).float() + skipped.flatten(1)
 
     def _terms(self, rows: Tensor) -> tuple[Tensor, ...]:
-        """x `[rows, groups, heads, head_dim]`, B and C `[rows, groups, state]`, then the decay and
-        the step `[rows, groups, heads, 1]`. The first `kernel - 1` rows only feed the convolution.
+        """The terms of the recurrence. The first `kernel - 1` rows only feed the convolution.
+
+        They are x `[rows, groups, heads, head_dim]`, B and C `[rows, groups, state]`, then the
+        decay and the step `[rows, groups, heads, 1]`.
         """
-        shape, width = self._shape, sum(self._widths)
-        count, wide = len(rows) - shape.kernel + 1, rows.double()
-        mixed = self._taps[0] * wide[:count, :width] + self._bias
+        shape = self._shape
+        width = sum(self._widths)
+        count = len(rows) - shape.kernel + 1
+        wide = rows.double()
+        mixed = self._filter[0] * wide[:count, :width] + self._bias
         for offset in range(1, shape.kernel):
-            mixed += self._taps[offset] * wide[offset : offset + count, :width]
+            mixed += self._filter[offset] * wide[offset : offset + count, :width]
         x, b, c = F.silu(mixed).float().split(self._widths, 1)
         step = F.softplus(wide[-count:, width:] + self._step_bias).clamp(*shape.step_limits)
         by_group = count, self._groups, -1

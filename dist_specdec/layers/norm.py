@@ -8,19 +8,25 @@ from dist_specdec.layers.shard import Shard
 
 
 class RmsNorm:
+    """Root-mean-square normalisation of each row of `[rows, width]`, times a weight."""
+
     def __init__(self, shard: Shard, module: str, eps: float) -> None:
-        self._kernels, self._weight, self._eps = shard.kernels, shard.vector(module), eps
+        self._kernels = shard.kernels
+        self._weight = shard.tensor(f"{module}.weight")
+        self._eps = eps
 
     def __call__(self, x: Tensor) -> Tensor:
         return self._kernels.rms_norm(x, self._weight, self._eps)
 
 
 class LayerNorm:
-    """In torch, and in fp64 to stay row-invariant. A pass through it cannot be replayed."""
+    """Layer normalisation of `[rows, width]`, in fp64 so that a row's bits are its own."""
 
     def __init__(self, shard: Shard, module: str, eps: float) -> None:
-        self._weight, self._eps = shard.vector(module).double(), eps
-        self._bias = shard.weights.read(f"{module}.bias", torch.float64)
+        shard.forbid_replay()
+        self._weight = shard.tensor(f"{module}.weight").double()
+        self._bias = shard.tensor(f"{module}.bias", torch.float64)
+        self._eps = eps
 
     def __call__(self, x: Tensor) -> Tensor:
         return F.layer_norm(x.double(), x.shape[1:], self._weight, self._bias, self._eps).float()

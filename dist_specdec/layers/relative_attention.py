@@ -14,12 +14,12 @@ from dist_specdec.config.caches import PAGE, pages_for
 from dist_specdec.config.shapes import AttentionShape, EncoderShape
 from dist_specdec.kernels.batch import Batch
 from dist_specdec.kernels.interface import PagedKv
-from dist_specdec.layers.linear import ColumnParallel, RowParallel
+from dist_specdec.layers.linear import Linear, RowParallelLinear
 from dist_specdec.layers.shard import Shard
 
 
 @dataclass(frozen=True)
-class Places:
+class RelativePositions:
     """What all layers of a pass share: where its rows go, and what each sequence's rows read."""
 
     pages: Tensor
@@ -27,19 +27,21 @@ class Places:
     runs: list[tuple[slice, Tensor, Tensor]]  # its rows, its pages, its bias `[heads, rows, keys]`
 
 
-class Distances:
+class DistanceBias:
+    """T5's table of biases by head and distance, which gives a batch its `RelativePositions`."""
+
     def __init__(self, shard: Shard, module: str, shape: EncoderShape, causal: bool) -> None:
         self._reach = shape.max_distance
-        learnt = shard.vector(module)
-        mine = shard.share(learnt.shape[1])
-        table = learnt[_buckets(shape, causal).to(learnt.device), mine.start : mine.stop]
+        learnt = shard.tensor(f"{module}.weight")  # [buckets, this rank's heads]
+        table = learnt[_buckets(shape, causal).to(learnt.device)]
         self._bias = table.T.double().contiguous()  # by how far ahead the key is, from -reach on
         if causal:
             self._bias[:, self._reach + 1 :] = -torch.inf
 
-    def __call__(self, batch: Batch, table: Tensor) -> Places:
-        """Unless it is causal, each sequence must be whole in the batch."""
-        runs, row = [], 0
+    def __call__(self, batch: Batch, table: Tensor) -> RelativePositions:
+        """`table` is the block table. In an encoder, each sequence must be whole in the batch."""
+        runs = []
+        row = 0
         for slot, positions in batch.runs:
             keys = torch.arange(positions.stop, device=table.device)
             ahead = (keys - keys[positions.start :, None]).clamp(-self._reach, self._reach)
@@ -49,11 +51,14 @@ class Distances:
             )
             row += len(positions)
         pages = table[batch.slots, batch.positions // PAGE]
-        return Places(pages.long(), batch.positions.long() % PAGE, runs)
+        return RelativePositions(pages.long(), batch.positions.long() % PAGE, runs)
 
 
 def _buckets(shape: EncoderShape, causal: bool) -> Tensor:
-    """A direction's first half has one distance each, and the rest widen geometrically."""
+    """The bucket of each distance, from -`max_distance` to +`max_distance`.
+
+    A direction's first half has one distance each, and the rest widen geometrically.
+    """
     ahead = torch.arange(-shape.max_distance, shape.max_distance + 1)
     count = shape.buckets if causal else shape.buckets // 2
     near, distance = count // 2, ahead.abs()
@@ -64,21 +69,27 @@ def _buckets(shape: EncoderShape, causal: bool) -> Tensor:
 
 
 class RelativeAttention:
-    def __init__(self, shard: Shard, module: str, shape: AttentionShape) -> None:
-        heads, self._dim = shard.share(shape.heads), shape.head_dim
-        mine = range(heads.start * self._dim, heads.stop * self._dim)
-        self._qkv = ColumnParallel(shard, {f"{module}.{name}_proj": mine for name in "qkv"})
-        self._out = RowParallel(shard, f"{module}.o_proj", mine)
+    """One block of T5's self-attention, `[rows, hidden]` to `[rows, hidden]`."""
 
-    def __call__(self, x: Tensor, places: Places, kv: PagedKv, batch: Batch) -> Tensor:
+    def __init__(self, shard: Shard, module: str, shape: AttentionShape) -> None:
+        shard.forbid_replay()
+        self._dim = shape.head_dim
+        self._qkv = Linear(shard, *(f"{module}.{name}_proj" for name in "qkv"))
+        self._out = RowParallelLinear(shard, f"{module}.o_proj")
+
+    def __call__(
+        self, x: Tensor, positions: RelativePositions, kv: PagedKv, batch: Batch
+    ) -> Tensor:
         qkv = self._qkv(x).view(len(x), 3, -1, self._dim)
-        pool, entries = kv.pool.unflatten(-1, (PAGE, self._dim)), qkv[:, 1:].transpose(1, 2)
+        pool = kv.pool.unflatten(-1, (PAGE, self._dim))
+        entries = qkv[:, 1:].transpose(1, 2)
         if pool.dtype == torch.float8_e4m3fn:
-            entries = entries.clamp(-448, 448)
-        pool[places.pages, :, :, places.offsets] = entries.to(pool.dtype)
+            largest = torch.finfo(pool.dtype).max
+            entries = entries.clamp(-largest, largest)
+        pool[positions.pages, :, :, positions.offsets] = entries.to(pool.dtype)
         queries = qkv[:, 0].transpose(0, 1).double()
         mixed = x.new_empty(len(x), len(queries), self._dim)
-        for rows, pages, bias in places.runs:
+        for rows, pages, bias in positions.runs:
             stored = pool.index_select(0, pages).permute(2, 1, 0, 3, 4)
             stored = stored.to(torch.float64, memory_format=torch.contiguous_format)
             k, v = stored.flatten(2, 3)[:, :, : bias.shape[2]]

@@ -6,7 +6,7 @@ the token id. So a draft is checked by equality, and a drafter that samples alik
 
 import hashlib
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -14,8 +14,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from dist_specdec.cache.sequence import SequenceState, take_rows
-from dist_specdec.config.sharding import share
+from dist_specdec.cache.sequence import SequenceState
+from dist_specdec.kernels.batch import take_rows
 from dist_specdec.kernels.interface import key_ids, key_scores, rank_keys
 from dist_specdec.kernels.transfer import upload
 from dist_specdec.layers.shard import Shard
@@ -27,8 +27,8 @@ _LEAST_KEY = -(2**63)
 _ROWS_AT_ONCE = 32  # bounds the memory that sorting whole rows takes
 
 
-class Row(NamedTuple):
-    """Sample the token that follows a sequence's committed tokens and `depth` drafts."""
+class SampledRow(NamedTuple):
+    """A row of logits: it predicts what follows a sequence's tokens and `depth` drafts."""
 
     sequence: SequenceState
     depth: int = 0
@@ -40,30 +40,37 @@ class Row(NamedTuple):
 
 
 def noise_stream(seed: int, position: int) -> int:
+    """The seed of one position's Gumbel noise. Outputs depend on it, so it never changes."""
     message = (seed % 2**64).to_bytes(8, "little") + position.to_bytes(8, "little")
     return int.from_bytes(hashlib.blake2b(message, digest_size=8).digest(), "little")
 
 
 class Sampler:
-    def __init__(self, shard: Shard, vocabulary: Vocabulary, target_vocab: int) -> None:
-        self._kernels, self._group, self._vocab = shard.kernels, shard.group, target_vocab
-        self._all_ids = vocabulary.ids
-        self._ids = vocabulary.ids[vocabulary.mine.start : vocabulary.mine.stop]
-        size = shard.group.size
-        self._widths = [len(share(len(self._all_ids), rank, size)) for rank in range(size)]
+    """Chooses tokens from logits that are split among ranks. Targets and drafters both use it.
 
-    def sample(self, logits: Tensor, rows: Sequence[Row]) -> Tensor:
-        """int32 `[rows]` from `[rows, this rank's tokens]`, with no wait for the device."""
-        scores, scripted = logits, []
+    Every field of `Sampling` takes effect here: `_adjust` changes one row's scores, and `_pick`
+    applies temperature, truncation and noise to rows that have those settings in common.
+    """
+
+    def __init__(self, shard: Shard, vocabulary: Vocabulary, target_vocab: int) -> None:
+        self._kernels = shard.kernels
+        self._group = shard.group
+        self._vocab = target_vocab
+        self._all_ids = vocabulary.ids
+        self._ids = vocabulary.local_ids
+        self._widths = vocabulary.widths
+
+    def sample(self, logits: Tensor, rows: Sequence[SampledRow]) -> Tensor:
+        """Token ids, int32 `[rows]`, from `[rows, this rank's tokens]`. It waits for no device."""
+        scores = logits
         alike: defaultdict[tuple[float, ...], list[int]] = defaultdict(list)
         for index, row in enumerate(rows):
             sampling = row.sequence.sampling
-            if sampling.forced_tokens:
-                scripted.append(index)
             masked = row.position < sampling.banned_until or row.depth < len(row.sequence.masks)
             if sampling.penalises or masked:
                 scores = logits.clone() if scores is logits else scores
                 scores[index] = self._adjust(logits[index], row)
+            # `_pick` takes its settings from a group's first row, so all of them belong here.
             shaping = sampling.temperature, sampling.top_k, sampling.top_p, sampling.min_p
             alike[shaping if sampling.temperature else ()].append(index)
         parts = [
@@ -76,46 +83,26 @@ class Sampler:
         else:
             keys = scores.new_empty(len(rows), dtype=torch.int64)
             for part in parts:
-                own = self._pick(take_rows(scores, part), [rows[index] for index in part])
-                keys[upload(part, keys.device)] = own
+                picked = self._pick(take_rows(scores, part), [rows[index] for index in part])
+                keys[upload(part, keys.device)] = picked
         if self._group.size > 1:
             keys = self._group.all_gather(keys).amax(0)
-        tokens = (~keys).int()  # as `key_ids`
-        if scripted:
-            at = upload(scripted, tokens.device)
-            tokens[at] = self._follow_script(logits[at], [rows[n] for n in scripted], tokens[at])
-        return tokens
+        return (~keys).int()  # as `key_ids`
 
     def logprobs(self, logits: Tensor, token: int, count: int) -> Logprob:
-        """For one row of the target's logits."""
+        """The log-probabilities of `token` and of the `count` likeliest, from one row of logits."""
         # A copy, because on a GPU the order of the sum follows the row's alignment.
         values = self._gather(logits).clone().log_softmax(-1)
         top = rank_keys(values, self._all_ids).topk(min(count, len(values))).values
         pairs = zip(key_ids(top).tolist(), key_scores(top).tolist(), strict=True)
         return Logprob(token, values[token].item(), dict(pairs))
 
-    def _follow_script(self, logits: Tensor, rows: Sequence[Row], chosen: Tensor) -> Tensor:
-        """The dictated tokens. One that this vocabulary lacks has a log-probability of -inf."""
-        ids = [
-            row.sequence.sampling.forced_tokens[row.position - row.sequence.prompt_len]
-            for row in rows
-        ]
-        dictated = upload(ids, logits.device)
-        own = logits.masked_fill(self._ids != dictated[:, None], -torch.inf)
-        parts = torch.stack([own.amax(-1), logits.logsumexp(-1)])
-        if self._group.size > 1:
-            parts = self._group.all_gather(parts).logsumexp(0)
-        scores = torch.stack([parts[0] - parts[1], (chosen == dictated).float()], 1)
-        for row, score in zip(rows, scores, strict=True):
-            row.sequence.scores[row.depth] = score
-        return dictated
-
-    def _adjust(self, scores: Tensor, row: Row) -> Tensor:
-        """One row's penalties and masks."""
+    def _adjust(self, scores: Tensor, row: SampledRow) -> Tensor:
+        """One row's scores after its penalties, its banned tokens and its grammar's mask."""
         sampling, device = row.sequence.sampling, scores.device
         if sampling.penalises:
             drafts = None if row.drafts is None else row.drafts[: row.depth]
-            prompt, output = row.sequence.tally(drafts, self._vocab, device)[:, self._ids]
+            prompt, output = row.sequence.token_counts(drafts, self._vocab, device)[:, self._ids]
             if (factor := sampling.repetition_penalty) != 1:
                 damped = torch.where(scores > 0, scores / factor, scores * factor)
                 scores = torch.where(prompt + output > 0, damped, scores)
@@ -132,8 +119,8 @@ class Sampler:
             )
         return scores
 
-    def _pick(self, scores: Tensor, rows: Sequence[Row]) -> Tensor:
-        """The keys of this rank's candidates, for rows that shape their distributions alike."""
+    def _pick(self, scores: Tensor, rows: Sequence[SampledRow]) -> Tensor:
+        """This rank's best candidate for each row, as a sort key. The rows share their settings."""
         sampling, ids = rows[0].sequence.sampling, self._ids
         if not sampling.temperature:
             return self._kernels.best(scores, ids)
@@ -173,8 +160,12 @@ class Sampler:
         return scores.masked_fill(dropped, -torch.inf), ids
 
     def _gather(self, scores: Tensor) -> Tensor:
+        """The scores of the whole vocabulary, from every rank's part."""
         if self._group.size == 1:
             return scores
         parts = self._group.all_gather(F.pad(scores, (0, self._widths[0] - scores.shape[-1])))
         pairs = zip(parts, self._widths, strict=True)
         return torch.cat([part[..., :width] for part, width in pairs], -1)
+
+
+SamplerFactory = Callable[[Shard, Vocabulary, int], Sampler]

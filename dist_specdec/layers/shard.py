@@ -1,6 +1,6 @@
-"""What a layer needs in order to load and run its part."""
+"""One rank's part of one model: where its layers get their weights, kernels and peers."""
 
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -8,40 +8,89 @@ import torch
 from torch import Tensor
 
 from dist_specdec.checkpoint.weights import Weights
-from dist_specdec.config.sharding import share
+from dist_specdec.config.tensors import TensorSpec
+from dist_specdec.kernels.batch import Batch
 from dist_specdec.kernels.interface import Kernels, Pass
 from dist_specdec.kernels.quantized import Quantized
 from dist_specdec.parallel.group import Group
 
+# A forward pass, `forward(batch, *states)`. Each state and each result is `[rows, width]`.
+Forward = Callable[..., tuple[Tensor, ...]]
 
-@dataclass(frozen=True)
+
+@dataclass
 class Shard:
-    kernels: Kernels
-    group: Group
-    weights: Weights
-    replayable: Callable[[Pass], Pass]  # a faster form of a pass: see `Kernels.replayable`
-    quantize: bool = False
-    packed: dict[Hashable, Any] = field(default_factory=dict)  # shared by a rank's shards
+    """What every layer is built from. It reads this rank's slices, as the manifest splits them."""
 
-    def once(self, modules: Iterable[str], how: Hashable, pack: Callable[[], Any]) -> Any:
-        """Models that take the same slices of the same tensors share one copy."""
-        stored = tuple(self.weights.stored(f"{module}.weight") for module in modules)
-        key = self.kernels.name, stored, how
+    kernels: Kernels
+    group: Group  # the ranks that hold this model
+    weights: Weights
+    recorder: Callable[[Pass], Pass] | None = None  # see `replayable`
+    quantize: bool = False  # the kernels may keep bf16 matrices in 8 bits
+    packed: dict[Hashable, Any] = field(default_factory=dict)  # shared by a rank's shards
+    bytes_per_pass: float = 0  # of the matrices loaded so far, what decoding one row reads
+
+    def spec(self, module: str) -> TensorSpec:
+        """The manifest's entry for a module's weight."""
+        return self.weights.manifest[f"{module}.weight"]
+
+    def slices(self, name: str) -> list[tuple[range, ...]]:
+        """This rank's slices of a tensor: one, or one for each of its sections."""
+        return self.weights.manifest[name].slices(self.group.rank, self.group.size)
+
+    def matrix(self, module: str, section: int = 0) -> Tensor | Quantized:
+        """This rank's slice of a module's weight: in the engine's dtype, or else quantized."""
+        name = f"{module}.weight"
+        return self.weights.matrix(name, self.kernels.dtype, *self.slices(name)[section])
+
+    def tensor(self, name: str, dtype: torch.dtype = torch.float32) -> Tensor:
+        """This rank's part of a tensor that is not packed, such as a bias; sections are joined."""
+        parts = [self.weights.read(name, dtype, *spans) for spans in self.slices(name)]
+        return parts[0] if len(parts) == 1 else torch.cat(parts)
+
+    def scalar(self, name: str) -> float:
+        value = self.tensor(name)
+        return 1.0 if value.is_meta else value.item()
+
+    def expanded(self, module: str) -> Tensor:
+        """This rank's slice of a module's weight in fp32, for a layer that computes in torch."""
+
+        def expand() -> Tensor:
+            stored = self.matrix(module)
+            matrix = stored.float() if isinstance(stored, Tensor) else stored.expand()
+            self.bytes_per_pass += matrix.nbytes
+            return matrix
+
+        return self.once([module], "expanded", expand)
+
+    def once(self, modules: Sequence[str], form: Hashable, load: Callable[[], Any]) -> Any:
+        """What `load` makes of these modules' weights, unless this rank has that `form` already.
+
+        So models that take the same slices of the same tensors share one copy.
+        """
+        names = [f"{module}.weight" for module in modules]
+        sources = tuple((self.weights.stored(name), *self.slices(name)) for name in names)
+        key = self.kernels.name, sources, form
         if key not in self.packed:
-            self.packed[key] = pack()
+            before = self.kernels.weight_bytes
+            self.packed[key] = load()
+            added = self.kernels.weight_bytes - before
+            self.bytes_per_pass += added * self.spec(modules[0]).read_share
             # Else the next matrix is carved from this one's temporaries, and strands their rest.
             torch.cuda.empty_cache()
         return self.packed[key]
 
-    def share(self, total: int) -> range:
-        return share(total, self.group.rank, self.group.size)
+    def forbid_replay(self) -> None:
+        """A layer that computes with torch's own operations calls this when it is built."""
+        self.recorder = None
 
-    def matrix(self, module: str, *spans: range) -> Tensor | Quantized:
-        return self.weights.matrix(f"{module}.weight", self.kernels.dtype, *spans)
+    def replayable(self, forward: Forward) -> Forward:
+        """A faster `forward`, whose kernel calls are recorded once for each size and replayed.
 
-    def vector(self, module: str) -> Tensor:
-        return self.weights.read(f"{module}.weight", torch.float32)
-
-    def scalar(self, name: str) -> float:
-        value = self.weights.read(name, torch.float32)
-        return 1.0 if value.is_meta else value.item()
+        That is a CUDA graph on a GPU. Only calls to `kernels` are recorded, so `forward` may do
+        nothing else but take views. Call this after its layers are built.
+        """
+        if self.recorder is None:
+            return forward
+        replay = self.recorder(lambda *inputs: forward(Batch(inputs[-1]), *inputs[:-1]))
+        return lambda batch, *states: replay(*states, batch.data)

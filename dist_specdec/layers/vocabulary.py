@@ -1,38 +1,58 @@
 """The embedding and the output head, split by token."""
 
+from dataclasses import replace
 from functools import cache
 
 import torch
 from torch import Tensor
 
 from dist_specdec.config.shapes import ModelShape
+from dist_specdec.config.tensors import EMBEDDING
+from dist_specdec.kernels.quantized import Quantized
 from dist_specdec.layers.shard import Shard
 
 
 class Vocabulary:
-    """`ids` are the target ids of the head's rows on all ranks; `mine` is this rank's part."""
+    """A model's embedding and output head. Each rank holds some tokens' rows of both."""
 
     def __init__(
         self, shard: Shard, shape: ModelShape, ids: Tensor | None = None, scale: float = 1.0
     ) -> None:
+        """`ids` are the target's ids of the head's first rows; any rows past those go unused.
+
+        `scale` multiplies the embedding.
+        """
         kernels = self._kernels = shard.kernels
-        self._group, self._scale, self._cap = shard.group, scale, shape.soft_cap
+        self._group = shard.group
+        self._scale = scale
+        self._cap = shape.soft_cap
         self.ids = (torch.arange(shape.vocab) if ids is None else ids).to(kernels.device)
-        self.mine = shard.share(len(self.ids))
-        held = shard.share(shape.vocab)
-        self._first = held.start
+
         head = "embed_tokens" if shape.tied_head else "lm_head"
-        read = cache(shard.matrix) if shape.tied_head else shard.matrix  # a tied one is read once
+        whole_head = shard.spec(head).split
+        assert whole_head
+        used = replace(whole_head, blocks=len(self.ids))
+        rows_by_rank = [used.held(rank, shard.group.size) for rank in range(shard.group.size)]
+        head_rows = rows_by_rank[shard.group.rank]
+        self.local_ids = self.ids[head_rows.start : head_rows.stop]  # of this rank's logits
+        self.widths = [len(rows) for rows in rows_by_rank]  # of each rank's logits
+        [(table_rows,)] = shard.slices(EMBEDDING)
+        self._first = table_rows.start
+
+        def matrix(module: str, rows: range) -> Tensor | Quantized:
+            return shard.weights.matrix(f"{module}.weight", kernels.dtype, rows)
+
+        read = cache(matrix) if shape.tied_head else matrix  # a tied one is read once
         self._head = shard.once(
             [head],
-            ("head", self.mine, shard.quantize),
-            lambda: kernels.pack(read(head, self.mine), shard.quantize),
+            ("head", head_rows, shard.quantize),
+            lambda: kernels.pack(read(head, head_rows), shard.quantize),
         )
-        twin = self._head if shape.tied_head and held == self.mine else None
+        twin = self._head if shape.tied_head and table_rows == head_rows else None
         self._table = shard.once(
             ["embed_tokens"],
-            ("table", held),
-            lambda: kernels.pack_table(read("embed_tokens", held), twin),
+            "table",
+            lambda: kernels.pack_table(read("embed_tokens", table_rows), twin),
         )
 
     def embed(self, tokens: Tensor) -> Tensor:
@@ -41,6 +61,6 @@ class Vocabulary:
         return self._kernels.all_reduce(part, self._group)
 
     def logits(self, hidden: Tensor) -> Tensor:
-        """`[rows, hidden]` to `[rows, len(mine)]`."""
+        """`[rows, hidden]` to `[rows, len(local_ids)]`."""
         logits = self._kernels.linear(hidden, self._head)
         return self._kernels.soft_cap(logits, self._cap) if self._cap else logits

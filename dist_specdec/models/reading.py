@@ -1,104 +1,83 @@
-"""Reading a stand-alone language model of any supported family."""
+"""Reading a stand-alone language model of any family: a target, or a draft model."""
 
 from dataclasses import replace
 from typing import Any
 
-from dist_specdec.checkpoint.folder import Folder, match_tensors, naming
+from dist_specdec.checkpoint.folder import Folder
+from dist_specdec.checkpoint.matching import match_tensors
 from dist_specdec.checkpoint.tensor_file import same_values
-from dist_specdec.config.plan import Checkpoint, StoredTensor
+from dist_specdec.config.plan import Checkpoint
 from dist_specdec.config.shapes import ModelShape
+from dist_specdec.config.tensors import EMBEDDING, OUTPUT_HEAD
 from dist_specdec.models.common.config import section
-from dist_specdec.models.common.mtp import Modules
-from dist_specdec.models.deepseek import config as deepseek
-from dist_specdec.models.exaone_moe import config as exaone_moe
-from dist_specdec.models.gemma4 import config as gemma4
-from dist_specdec.models.glm4_moe import config as glm4_moe
-from dist_specdec.models.llama import config as llama
-from dist_specdec.models.m2m_100 import config as m2m_100
-from dist_specdec.models.mistral_large_3 import config as mistral_large_3
-from dist_specdec.models.nemotron_h import config as nemotron_h
-from dist_specdec.models.qwen3 import config as qwen3
-from dist_specdec.models.t5 import config as t5
+from dist_specdec.models.common.mtp import MtpModules
+from dist_specdec.models.registry import FAMILIES
 
-FAMILIES = {
-    "deepseek_v3": deepseek,
-    "deepseek_v32": deepseek,
-    "exaone_moe": exaone_moe,
-    "gemma4": gemma4,
-    "gemma4_text": gemma4,
-    "glm4_moe": glm4_moe,
-    "llama": llama,
-    "m2m_100": m2m_100,
-    "mistral_large_3": mistral_large_3,
-    "nemotron_h": nemotron_h,
-    "qwen3": qwen3,
-    "t5": t5,
-}
-_EMBEDDING, _OUTPUT = "embed_tokens.weight", "lm_head.weight"
-_HEAD = "this is a draft head, not a language model; pass it as the draft"
-_HEAD_KEYS = ("speculators_model_type", "eagle_config", "draft_vocab_size", "dflash_config")
+# A draft head that is passed as a model would be refused anyway. These only improve the message.
+_IS_A_DRAFT_HEAD = "this is a draft head, not a language model; pass it as the draft"
+_DRAFT_HEAD_KEYS = ("speculators_model_type", "eagle_config", "draft_vocab_size", "dflash_config")
+_DRAFT_HEAD_TENSORS = ("midlayer.", "eagle_linear.")
 
 
 def read_shape(folder: Folder) -> ModelShape:
-    """From config.json alone, which costs no download of weights."""
+    """A model's shape, from its config alone, which costs no download of weights."""
     raw = folder.config()
-    if any(map(raw.get, _HEAD_KEYS)) or raw.get("model_type") == "gemma4_assistant":
-        raise folder.error(_HEAD)
+    if any(map(raw.get, _DRAFT_HEAD_KEYS)) or raw.get("model_type") == "gemma4_assistant":
+        raise folder.error(_IS_A_DRAFT_HEAD)
     if (family := FAMILIES.get(str(raw.get("model_type")))) is None:
         raise folder.error(
             f"model_type {raw.get('model_type')!r} is not supported; "
             f"supported: {', '.join(FAMILIES)}"
         )
-    folder.quantization()
-    with naming(folder):
-        shape: ModelShape = family.read_shape(raw)
-    return shape
+    folder.quantization()  # refuses a scheme that is not implemented
+    with folder.named_in_errors():
+        return family.read_shape(raw)
 
 
 def read_decoder(folder: Folder) -> Checkpoint:
-    raw, shape = folder.config(), read_shape(folder)
+    """A model's checkpoint, with every tensor checked against its family's manifest."""
+    raw = folder.config()
+    shape = read_shape(folder)
     family = FAMILIES[shape.architecture]
-    with naming(folder):
-        text, modules = section(raw, "text_config"), Modules(raw, shape)
+    with folder.named_in_errors():
+        text = section(raw, "text_config")
+        modules = MtpModules(family.mtp, raw, shape)
     everything = folder.tensors()
     stored = {name: tensor for name, tensor in everything.items() if not modules.owns(name)}
-    if any(name.startswith(("midlayer.", "eagle_linear.")) for name in stored):
-        raise folder.error(_HEAD)
-    stores_head = bool(_OUTPUT in stored and family.rename(_OUTPUT))
+    if any(name.startswith(_DRAFT_HEAD_TENSORS) for name in stored):
+        raise folder.error(_IS_A_DRAFT_HEAD)
+    stores_head = bool(OUTPUT_HEAD in stored and family.rename(OUTPUT_HEAD))
     called_tied = shape.tied_head
     if stores_head:  # fine-tuning can untie a head and leave the config as it was
         shape = replace(shape, tied_head=False)
 
     configs = [
-        folder.json("generation_config.json", required=False) or family.GENERATION,
+        folder.json("generation_config.json", required=False) or family.generation_config,
         raw,
         text,
     ]
-    stop_ids = frozenset(token for each in configs for token in _ids(each.get("eos_token_id")))
-    bos = [token for config in configs for token in _ids(config.get("bos_token_id"))]
-    tensors = match_tensors(folder, stored, family.tensors(shape), family.rename)
+    stop_ids = frozenset(
+        token for each in configs for token in _token_ids(each.get("eos_token_id"))
+    )
+    bos = [token for config in configs for token in _token_ids(config.get("bos_token_id"))]
+    tensors = match_tensors(folder, stored, family.manifest(shape), family.rename)
     tied_copy = None
-    if stores_head and called_tied and same_values(tensors[_OUTPUT], tensors[_EMBEDDING]):
+    if stores_head and called_tied and same_values(tensors[OUTPUT_HEAD], tensors[EMBEDDING]):
         # Quantizers save a tied matrix under both names. The 31B's is 2.8 GB, so hold it once.
-        tied_copy = tensors.pop(_OUTPUT)
+        tied_copy = tensors.pop(OUTPUT_HEAD)
         shape = replace(shape, tied_head=True)
     return Checkpoint(
         shape=shape,
-        tensors=order_rows(shape, tensors),
+        tensors=tensors,
+        manifest=family.manifest(shape),
         stop_ids=stop_ids,
-        required_bos=bos[0] if bos and family.NEEDS_BOS else None,
-        chat_template=family.chat_template(stop_ids),
+        required_bos=bos[0] if bos and family.needs_bos else None,
+        chat_template=family.chat_template(stop_ids) if family.chat_template else None,
         has_drafter=len(stored) < len(everything),
         tied_copy=tied_copy,
     )
 
 
-def order_rows(shape: ModelShape, tensors: dict[str, StoredTensor]) -> dict[str, StoredTensor]:
-    """A family has a `row_order` if its heads' features lie in another order than the kernels'."""
-    if (order := getattr(FAMILIES[shape.architecture], "row_order", None)) is None:
-        return tensors
-    return {name: replace(each, row_order=order(shape, name)) for name, each in tensors.items()}
-
-
-def _ids(value: Any) -> list[int]:
+def _token_ids(value: Any) -> list[int]:
+    """The ids in a config value, which may be one id, a list or null."""
     return [each for each in (value if isinstance(value, list) else [value]) if type(each) is int]

@@ -1,21 +1,28 @@
-"""A file per architecture."""
+"""The families of target models that the engine can run."""
 
-from dist_specdec.models.common.decoder import Decoder
-from dist_specdec.models.encoder_decoder.model import SourceDecoder
-from dist_specdec.models.gemma4.model import Gemma4
-from dist_specdec.models.llama.model import Llama
-from dist_specdec.models.nemotron_h.model import NemotronH
+from importlib import import_module
 
-ARCHITECTURES: dict[str, type[Decoder]] = {
-    "deepseek_v3": Llama,
-    "deepseek_v32": Llama,
-    "exaone_moe": Llama,
-    "gemma4": Gemma4,
-    "glm4_moe": Llama,
-    "llama": Llama,
-    "m2m_100": SourceDecoder,
-    "mistral_large_3": Llama,
-    "nemotron_h": NemotronH,
-    "qwen3": Llama,
-    "t5": SourceDecoder,
+from dist_specdec.models.family import Family
+
+_FOLDERS = (
+    "deepseek",
+    "exaone_moe",
+    "gemma4",
+    "glm4_moe",
+    "llama",
+    "m2m_100",
+    "mistral_large_3",
+    "nemotron_h",
+    "qwen3",
+    "t5",
+)
+
+
+def _family_in(folder: str) -> Family:
+    return import_module(f"{__package__}.{folder}.config").FAMILY
+
+
+# By `model_type`, which is also a shape's `architecture`.
+FAMILIES: dict[str, Family] = {
+    model_type: family for family in map(_family_in, _FOLDERS) for model_type in family.model_types
 }

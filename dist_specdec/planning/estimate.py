@@ -1,4 +1,4 @@
-"""What fits in a given memory, and how fast its bandwidth allows decoding to be."""
+"""For `dist-specdec plan`: what fits in a given memory, and how fast decoding can be."""
 
 from dataclasses import dataclass
 
@@ -19,6 +19,8 @@ from dist_specdec.planning.memory import (
 
 @dataclass(frozen=True)
 class RankBytes:
+    """What one rank holds, in bytes."""
+
     rank: int
     role: str
     target_bytes: int
@@ -29,6 +31,8 @@ class RankBytes:
 
 @dataclass(frozen=True)
 class Estimate:
+    """Whether a plan fits its devices, and if so, its capacity and bounds on its speed."""
+
     ranks: list[RankBytes]
     fits: bool
     problem: str | None = None
@@ -41,7 +45,7 @@ class Estimate:
 
 
 def estimate(plan: Plan, memory: int, bandwidth: float, context: int) -> Estimate:
-    """`memory` and `bandwidth`, in bytes a second, are each rank's."""
+    """Estimate a plan on ranks that each have `memory` bytes and `bandwidth` bytes a second."""
     world = plan.placement.world
     weights = max(weight_bytes(plan, r, False) + weight_bytes(plan, r, True) for r in world)
     room = room_for_kv(plan, memory, weights)
@@ -61,6 +65,7 @@ def estimate(plan: Plan, memory: int, bandwidth: float, context: int) -> Estimat
     batch = min(group.pages // pages for group, pages in zip(plan.groups, held, strict=True))
 
     def seconds(draft: bool, rows: int = 1) -> float:
+        """The time to read what one pass of the target or the drafter needs."""
         checkpoint = plan.draft.checkpoint if draft and plan.draft else plan.target
         ranks = plan.placement.draft if draft else plan.placement.target
         read: float = shard_bytes(checkpoint, plan.dtype, 0, len(ranks), rows)
@@ -95,7 +100,10 @@ def _layers_in(group: CacheGroup, shape: ModelShape) -> int:
 
 
 def _part_of_kv_read(shape: ModelShape, context: int, rows: int) -> float:
-    """An indexer reads all of its own keys, and attention then reads only the rows it chose."""
+    """The share of the cache that a pass reads.
+
+    An indexer reads all of its own keys, and attention then reads only the rows it chose.
+    """
     latent = next((layer.latent for layer in shape.layers), None)
     if not (latent and latent.indexer):
         return 1.0

@@ -7,89 +7,67 @@ from pydantic import ByteSize
 
 from dist_specdec.config.caches import size_pools
 from dist_specdec.config.options import MAX_CHAIN
-from dist_specdec.config.plan import Checkpoint, Plan, StoredTensor
-from dist_specdec.config.shapes import ModelShape
-from dist_specdec.config.sharding import head_share, share
+from dist_specdec.config.plan import Checkpoint, Plan
+from dist_specdec.config.tensors import EMBEDDING
 
 _LIBRARIES = 2 << 30  # NCCL's buffers, graphs and the kernels' scratch
 _KV_SHARE = 0.95  # of what is left; the rest is for fragmentation
-_EMBEDDING = "embed_tokens.weight"
-_REPLICATED = (  # modules that are whole on every rank
-    *("pre_projection", "post_projection", "eh_proj"),
-    *("q_a_proj", "kv_a_proj_with_mqa", "wq_b", "wk", "weights_proj"),
-    *("gate", "fc1_latent_proj", "fc2_latent_proj"),
-)
-_IN_FP32 = ("gate", "kv_b_proj")  # whatever the files and the engine have
 
 
 def shard_bytes(checkpoint: Checkpoint, dtype: str, rank: int, size: int, rows: int = 0) -> int:
-    """A rank's weights, before any packing that a backend does; or what a pass of `rows` reads.
+    """The size of one of `size` ranks' weights, before any packing that a backend does.
 
-    A pass reads the embedding only if that is the head too, and only the experts that its rows
-    choose. They are taken to choose independently.
+    With `rows`, only what a decoding pass of so many rows reads. They are taken to choose their
+    experts independently.
     """
-    shape, total, experts = checkpoint.shape, 0.0, 0.0
-    if routed := next(filter(None, shape.experts), None):
-        experts = routed.count * (1 - (1 - routed.chosen / routed.count) ** rows if rows else 1)
-    for name, tensor in checkpoint.tensors.items():
-        if ".experts." in name:  # they are alike, so the first stands for all
-            if ".experts.0." in name:
-                total += experts * _held(shape, name, tensor, dtype, rank, size)
-        elif rows and name.startswith("encoder."):  # it runs once a request
-            continue
-        elif not (rows and name == _EMBEDDING and not shape.tied_head):
-            total += _held(shape, name, tensor, dtype, rank, size)
+    total = 0.0
+    for name, number in checkpoint.alike_tensors:
+        read = 1 - (1 - checkpoint.manifest[name].read_share) ** rows if rows else 1
+        total += number * read * _slice_bytes(checkpoint, name, dtype, rank, size)
     return round(total)
 
 
-def _held(
-    shape: ModelShape, name: str, tensor: StoredTensor, dtype: str, rank: int, size: int
-) -> float:
-    values = math.prod(tensor.shape)
-    if len(tensor.shape) < 2:
-        return 4 * values
-    path = name.split(".")
-    module, part = path[-2], len(share(tensor.shape[0], rank, size)) / tensor.shape[0]
-    if module in _REPLICATED:
-        part = 1
-    elif "self_attn" in path:
-        layer = shape.layers[int(path[1])]
-        queries, kv = head_share(layer, rank, size)
-        keyed = module in ("k_proj", "v_proj")
-        part = len(kv) / layer.kv_heads if keyed else len(queries) / layer.heads
-    if module in _IN_FP32:
-        return part * 4 * values
-    item = 4 if dtype == "float32" else 2
-    return part * (tensor.nbytes if tensor.quantization else item * values)
+def _slice_bytes(checkpoint: Checkpoint, name: str, dtype: str, rank: int, size: int) -> float:
+    """The size of a rank's slice of one tensor."""
+    tensor, spec = checkpoint.tensors[name], checkpoint.manifest[name]
+    if tensor.quantization and not spec.fp32:
+        whole = tensor.nbytes
+    else:
+        whole = math.prod(tensor.shape) * (4 if spec.fp32 or dtype == "float32" else 2)
+    return whole * spec.held_share(rank, size)
 
 
 def weight_bytes(plan: Plan, rank: int, draft: bool) -> int:
+    """The size of the target's weights on a rank, or of the drafter's."""
     ranks = plan.placement.draft if draft else plan.placement.target
     if rank not in ranks:
         return 0
     checkpoint = plan.draft.checkpoint if draft and plan.draft else plan.target
-    table = plan.target.tensors[_EMBEDDING]
-    if draft and ranks == plan.placement.target and not checkpoint.shape.tied_head:
+    place = ranks.index(rank), len(ranks)
+    total = shard_bytes(checkpoint, plan.dtype, *place)
+    borrows = draft and checkpoint.tensors.get(EMBEDDING) == plan.target.tensors[EMBEDDING]
+    if borrows and ranks == plan.placement.target and not checkpoint.shape.tied_head:
         # A borrowed embedding that is sliced like the target's is held once.
-        own = {n: t for n, t in checkpoint.tensors.items() if (n, t) != (_EMBEDDING, table)}
-        checkpoint = replace(checkpoint, tensors=own)
-    return shard_bytes(checkpoint, plan.dtype, ranks.index(rank), len(ranks))
+        total -= round(_slice_bytes(checkpoint, EMBEDDING, plan.dtype, *place))
+    return total
 
 
 def kv_bytes(plan: Plan, rank: int) -> int:
+    """The size of a rank's KV pools, each with its spare page."""
     return sum((group.pages + 1) * group.page_bytes.get(rank, 0) for group in plan.groups)
 
 
 def working_bytes(plan: Plan) -> int:
     """A generous bound on the largest pass's activations and logits."""
     options, shape = plan.options, plan.target.shape
-    sampled = options.max_batch * (1 + MAX_CHAIN * plan.speculates)
+    sampled = options.max_batch * (1 + MAX_CHAIN if plan.speculates else 1)
     rows = max(options.max_batch_tokens, plan.max_seq_len if shape.encoder else 0)  # a whole source
     width = (3 * shape.intermediate + 16 * shape.hidden) * (rows + sampled)
     return _LIBRARIES + 4 * (width + 3 * sampled * shape.vocab // options.tp)
 
 
 def room_for_kv(plan: Plan, free: int, weights: int) -> int:
+    """The bytes left for KV on a device with `free` bytes, beside `weights`."""
     return max(0, int(_KV_SHARE * (free - weights - working_bytes(plan))))
 
 
@@ -111,4 +89,5 @@ def as_settled(plan: Plan, memory: int | None) -> Plan:
 
 
 def gib(size: float) -> str:
+    """A number of bytes, for people."""
     return f"{size / 2**30:.1f} GiB" if size >= 2**30 else f"{size / 2**20:.1f} MiB"

@@ -1,1 +1,1 @@
-"""A rank: loads its shards and runs steps."""
+"""A rank: one tensor-parallel worker. `loading.py` builds it, and `runner.py` runs its steps."""

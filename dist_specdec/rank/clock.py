@@ -7,7 +7,7 @@ import torch
 
 
 class Clock:
-    """A GPU runs behind the host, so there the marks are events in its queue."""
+    """A stopwatch with laps. A GPU runs behind the host, so there it uses events in its queue."""
 
     def __init__(self, device: torch.device) -> None:
         self._queued = device.type == "cuda"

@@ -1,33 +1,41 @@
 """Running each model's encoder once a sequence, in the step that first needs it."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
 
-from dist_specdec.drafters.common.chain import Sequences
+from dist_specdec.cache.kv import KvCache
+from dist_specdec.cache.sequence import Sequences
+from dist_specdec.config.plan import Plan
+from dist_specdec.config.shapes import ModelShape
+from dist_specdec.layers.shard import Shard
 from dist_specdec.models.encoder_decoder.model import Encoder
 from dist_specdec.protocol import Step
 
 
-@dataclass(frozen=True)
 class Encoding:
-    encoder: Encoder
-    draft: bool
-    most_rows: int  # of a pass, unless one source is longer: a source cannot be cut
+    """The encoder of a target or a draft model, with the rule for when it runs."""
+
+    def __init__(
+        self, plan: Plan, shard: Shard, shape: ModelShape, cache: KvCache, draft: bool
+    ) -> None:
+        self._encoder = Encoder(shard, shape, cache, plan.target.shape.vocab)
+        self._draft = draft
+        self._most_rows = plan.options.max_batch_tokens
 
     def __call__(self, step: Step, sequences: Sequences) -> None:
-        """A model needs the source when it is about to write a sequence's first row."""
-        if self.draft:
-            slots = [each.slot for each in step.work if each.draft_start == 0 < each.draft_end]
+        """Encode the source of each sequence whose first row this model is about to write."""
+        if self._draft:
+            slots = [work.slot for work in step.work if work.draft_start == 0 < work.draft_end]
         else:
-            slots = [each.slot for each in step.work if each.start == 0 and step.verifies]
+            slots = [work.slot for work in step.work if work.start == 0 and step.verifies]
         for sources in self._passes(slots, sequences):
-            self.encoder.encode(sources)
+            self._encoder.encode(sources)
 
     def _passes(self, slots: list[int], sequences: Sequences) -> Iterator[dict[int, list[int]]]:
+        """The sources, by slot, in groups that fit a pass. One that is longer goes alone."""
         sources: dict[int, list[int]] = {}
         for slot in slots:
             if source := list(sequences[slot].source):  # a warm-up has none
-                if sources and sum(map(len, sources.values())) + len(source) > self.most_rows:
+                if sources and sum(map(len, sources.values())) + len(source) > self._most_rows:
                     yield sources
                     sources = {}
                 sources[slot] = source

@@ -1,4 +1,4 @@
-"""Holding plans against the memory that is really free, before a weight is read."""
+"""Checking a plan against the memory that is really free, before a weight is read."""
 
 import gc
 import logging
@@ -32,6 +32,7 @@ _POLL_S = 0.5
 
 
 def free_memory(device: torch.device) -> int:
+    """The bytes that could be allocated on a device now."""
     if device.type == "cuda":
         gc.collect()  # a closed engine's drafter is in a cycle, with its weights and KV
         torch.cuda.empty_cache()
@@ -40,7 +41,7 @@ def free_memory(device: torch.device) -> int:
 
 
 def await_memory(plan: Plan, rank: int, device: torch.device, waiting: Callable[[], None]) -> None:
-    """A killed rank holds its GPU's memory for a while, as its replacement is already starting.
+    """Wait for a GPU's memory, which a killed rank may still hold as its replacement starts.
 
     Gives up quietly: `fit` then refuses on every rank alike.
     """
@@ -63,15 +64,15 @@ def await_memory(plan: Plan, rank: int, device: torch.device, waiting: Callable[
 
 
 def fit(plan: Plan, world: Group, device: torch.device) -> Plan:
-    """Every rank of the world calls this, and gets the same plans or the same error."""
+    """The plan, sized for the ranks' free memory. All ranks call this, and get the same answer."""
     if device.type == "meta":
         return plan
-    mine = torch.tensor([free_memory(device), zlib.crc32(socket.gethostname().encode())])
-    free, hosts = world.all_gather(mine.to(device)).T.tolist()
+    local = torch.tensor([free_memory(device), zlib.crc32(socket.gethostname().encode())])
+    free, hosts = world.all_gather(local.to(device)).T.tolist()
     if device.type == "cuda":
         return fit_gpus(plan, free)
     for host in dict.fromkeys(hosts):  # KV is not counted: it is taken only as it fills
-        ranks = [rank for rank, own in enumerate(hosts) if own == host]
+        ranks = [rank for rank, place in enumerate(hosts) if place == host]
         needed = sum(_least_on_cpu(plan, rank) for rank in ranks)
         if needed > (most := max(free[rank] for rank in ranks)):
             raise ConfigError(
@@ -82,23 +83,24 @@ def fit(plan: Plan, world: Group, device: torch.device) -> Plan:
 
 
 def fit_gpus(plan: Plan, free: Sequence[int]) -> Plan:
-    """Without `kv_cache_memory`, the pools grow to fill what the fullest GPU has left."""
+    """The plan for GPUs with this much free. Without `kv_cache_memory`, KV fills the fullest."""
     rooms = []
-    for rank, own in enumerate(free):
+    for rank, available in enumerate(free):
         weights = _weights(plan, rank)
-        rooms.append(room_for_kv(plan, own, weights))
-        if not _fits(plan, rank, own):
-            remedy = "lower kv_cache_memory or max_seq_len, " * (weights < own)
+        rooms.append(room_for_kv(plan, available, weights))
+        if not _fits(plan, rank, available):
+            remedy = "lower kv_cache_memory or max_seq_len, " if weights < available else ""
             raise ConfigError(
                 f"rank {rank} needs {gib(weights)} for weights, {gib(_kv(plan, rank))} for KV and "
-                f"about {gib(working_bytes(plan))} to work in, but its GPU has {gib(own)} free; "
-                f"{remedy}raise tp, or use a quantized checkpoint (see `dist-specdec plan`)"
+                f"about {gib(working_bytes(plan))} to work in, but its GPU has {gib(available)} "
+                f"free; {remedy}raise tp, or use a quantized checkpoint (see `dist-specdec plan`)"
             )
     return as_settled(plan, min(rooms) // len(plan.variants))
 
 
 def _fits(plan: Plan, rank: int, free: int) -> bool:
-    weights, automatic = _weights(plan, rank), plan.options.kv_cache_memory is None
+    weights = _weights(plan, rank)
+    automatic = plan.options.kv_cache_memory is None
     room = room_for_kv(plan, free, weights) if automatic else free - weights
     return _kv(plan, rank) <= room
 
@@ -106,7 +108,8 @@ def _fits(plan: Plan, rank: int, free: int) -> bool:
 def _least_on_cpu(plan: Plan, rank: int) -> float:
     """The least memory that a rank's weights take. Packing does not shrink quantized ones."""
     tensors = {name: tensor for name, tensor in plan.target.tensors.items() if tensor.quantization}
-    quantized, ranks = replace(plan.target, tensors=tensors), plan.placement.target
+    quantized = replace(plan.target, tensors=tensors)
+    ranks = plan.placement.target
     fixed = shard_bytes(quantized, plan.dtype, rank, len(ranks)) if rank in ranks else 0
     return fixed + _PACKED * (_weights(plan, rank) - fixed)
 

@@ -1,4 +1,4 @@
-"""Passes over static buffers, padded to a few sizes, which CUDA graphs replay."""
+"""CUDA graphs: a pass is padded to one of a few sizes, captured once at each, and replayed."""
 
 import gc
 import weakref
@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from dist_specdec.config.caches import BUCKETS
+from dist_specdec.kernels.batch import Batch
 from dist_specdec.kernels.interface import Pass
 
 Replay = Callable[[], tuple[Tensor, ...]]
@@ -19,19 +20,23 @@ _alive: "weakref.WeakSet[Graphs]" = weakref.WeakSet()
 
 @dataclass(frozen=True)
 class _Bucket:
+    """The graph for one size, with the buffers that it reads."""
+
     inputs: list[Tensor]
     padding: Tensor
     replay: Replay
 
 
 class Graphs:
-    """Stands in for `run`. Padding rows are the start of a sequence in a spare slot.
+    """A pass that runs as CUDA graphs. It is called like `run`: states, and then a batch's data.
 
-    The ranks of a group see the same sizes in the same order, so they capture together.
+    Padding rows are the start of a sequence in a spare slot. The ranks of a group see the same
+    sizes in the same order, so they capture together.
     """
 
     def __init__(self, run: Pass, spare_slot: int) -> None:
-        self._run, self._spare_slot = run, spare_slot
+        self._run = run
+        self._spare_slot = spare_slot
         self._buckets: dict[int, _Bucket] = {}
         self._pool: Any = None
         _alive.add(self)
@@ -53,8 +58,9 @@ class Graphs:
 
     def _prepare(self, size: int, carried: list[Tensor], data: Tensor) -> _Bucket:
         padding = torch.arange(size, dtype=data.dtype, device=data.device).repeat(len(data), 1)
-        padding[0], padding[2] = 0, self._spare_slot
-        statics = [*(each.new_zeros(size, each.shape[1]) for each in carried), padding.clone()]
+        Batch(padding).tokens.zero_()
+        Batch(padding).slots.fill_(self._spare_slot)
+        statics = [*(state.new_zeros(size, state.shape[1]) for state in carried), padding.clone()]
         return _Bucket(statics, padding, self._capture(lambda: self._run(*statics), data.device))
 
     def _capture(self, run: Replay, device: torch.device) -> Replay:
@@ -77,7 +83,7 @@ class Graphs:
 
 @contextmanager
 def _no_collection() -> Iterator[None]:
-    """The collector may find a closed engine's graphs, and destroying one spoils a capture."""
+    """Pause the garbage collector: destroying a closed engine's graph would spoil a capture."""
     enabled = gc.isenabled()
     gc.disable()
     try:
@@ -88,6 +94,6 @@ def _no_collection() -> Iterator[None]:
 
 
 def release_graphs() -> None:
-    """NCCL waits for every graph that holds its kernels before it lets a group go."""
+    """Drop every graph. NCCL waits for those that hold its kernels before it lets a group go."""
     for graphs in _alive:
         graphs._buckets.clear()

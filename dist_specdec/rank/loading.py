@@ -1,10 +1,10 @@
-"""Building a rank from plans: its groups, its shards and a runner per plan."""
+"""Building a rank from a plan: its process groups, its shards of each model, and its runner."""
 
 import ctypes
 import math
 import os
 import socket
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
 from typing import Any
@@ -15,20 +15,21 @@ import torch.distributed as dist
 from dist_specdec.cache.kv import KvCache
 from dist_specdec.checkpoint.weights import Weights
 from dist_specdec.config.options import Options
-from dist_specdec.config.plan import Checkpoint, Plan, StoredTensor
-from dist_specdec.config.shapes import ModelShape
-from dist_specdec.drafters.registry import DRAFTERS
+from dist_specdec.config.plan import Checkpoint, Plan
+from dist_specdec.config.tensors import StoredTensor
+from dist_specdec.drafters.interface import DrafterSetup
+from dist_specdec.drafters.registry import METHODS
 from dist_specdec.errors import ConfigError
 from dist_specdec.kernels.interface import Kernels, Pass
 from dist_specdec.kernels.selection import choose_kernels
 from dist_specdec.layers.shard import Shard
-from dist_specdec.models.encoder_decoder.model import Encoder
-from dist_specdec.models.registry import ARCHITECTURES
+from dist_specdec.models.registry import FAMILIES
 from dist_specdec.notices import announced_if_slow
 from dist_specdec.parallel.group import Group, form_groups
 from dist_specdec.protocol import Step, StepResult
 from dist_specdec.rank.encoding import Encoding
 from dist_specdec.rank.fitting import await_memory, fit
+from dist_specdec.rank.forcing import ForcingRunner
 from dist_specdec.rank.graphs import Graphs
 from dist_specdec.rank.runner import Runner
 from dist_specdec.rank.verifier import Verifier
@@ -36,11 +37,13 @@ from dist_specdec.rank.warmup import warm_up_steps
 from dist_specdec.results import RankInfo
 
 Progress = Callable[[float], None]
+RunnerFactory = Callable[[Plan, torch.device, dict[range, Group]], Runner]
 # How often freed memory is returned during a load: enough to precede each of the largest tensors.
 _TRIMS = 32
 
 
 def choose_device(wanted: str, local_rank: int = 0) -> torch.device:
+    """The device for a rank, given the `device` option and its number on its host."""
     if wanted == "cpu" or (wanted == "auto" and not torch.cuda.is_available()):
         return torch.device("cpu")
     if not torch.cuda.is_available():
@@ -56,7 +59,7 @@ def choose_device(wanted: str, local_rank: int = 0) -> torch.device:
 
 @contextmanager
 def _explaining_lack_of_memory() -> Iterator[None]:
-    """A restart would only run out again."""
+    """Turn an out-of-memory error into a ConfigError, since a restart would only run out again."""
     try:
         yield
     except torch.OutOfMemoryError as error:
@@ -66,7 +69,10 @@ def _explaining_lack_of_memory() -> Iterator[None]:
 
 
 class Rank:
-    """The plans share their target and placement, and differ only in their drafts."""
+    """One tensor-parallel worker, with its slices of the target, the drafter or both.
+
+    Making one loads the weights. All ranks do that at once, since they form groups on the way.
+    """
 
     @torch.inference_mode()
     @_explaining_lack_of_memory()
@@ -77,46 +83,23 @@ class Rank:
         device: torch.device,
         store: dist.Store | None,
         progress: Progress,
+        make_runner: RunnerFactory | None = None,
     ) -> None:
         placement = plan.placement
         members = [placement.world, placement.target, placement.draft]
         await_memory(plan, rank, device, partial(progress, 0.0))  # NCCL needs some too
         groups = form_groups(store, rank, members, device, plan.options.step_timeout)
         plan = fit(plan, groups[placement.world], device)
-        checkpoints = [plan.target] * (rank in placement.target)
-        checkpoints += [
-            p.draft.checkpoint for p in plan.variants if p.draft and rank in placement.draft
-        ]
-        on_read = _counter(checkpoints, progress)
-        shards = []
-        packed: dict[Hashable, Any] = {}
-
-        def shard(checkpoint: Checkpoint, group: Group, quantize: bool = False) -> Shard:
-            dtype = getattr(torch, plan.dtype)
-            kernels = choose_kernels(plan.options, checkpoint.shape, device, dtype)
-            weights = Weights(checkpoint, device, on_read)
-            replayable = partial(_replayable, plan.options, checkpoint.shape, kernels, group)
-            shards.append(Shard(kernels, group, weights, replayable, quantize, packed))
-            return shards[-1]
-
-        self._runners = [Runner(each, device, groups) for each in plan.variants]
-        if rank in placement.target:
-            shape, own = plan.target.shape, shard(plan.target, groups[placement.target])
-            model = ARCHITECTURES[shape.architecture](own, shape)
-            for runner in self._runners:
-                runner.caches.append(KvCache(runner.plan, False, own.kernels, own.group))
-                runner.verifier = Verifier(runner.plan, model, runner.caches[-1])
-                _add_encoder(runner, own, shape, draft=False)
-        for runner in self._runners:
-            if (draft := runner.plan.draft) and rank in placement.draft:
-                quantize = draft.settings.quantize == "auto"
-                own = shard(draft.checkpoint, groups[placement.draft], quantize)
-                lent = runner.caches[0].layers if runner.caches else []
-                runner.caches.append(KvCache(runner.plan, True, own.kernels, own.group, lent))
-                build = DRAFTERS[draft.method]
-                runner.drafter = build(own, draft, runner.caches[-1], plan.target.shape.vocab)
-                _add_encoder(runner, own, draft.checkpoint.shape, draft=True)
+        make_runner = make_runner or (ForcingRunner if plan.teacher_forcing else Runner)
+        self._runners = [make_runner(variant, device, groups) for variant in plan.variants]
         self._runner = self._runners[0]
+
+        loader = _Loader(plan, rank, device, progress)
+        if rank in placement.target:
+            loader.load_target(self._runners, groups[placement.target])
+        if rank in placement.draft:
+            for runner in self._runners:
+                loader.load_drafter(runner, groups[placement.draft])
         _return_freed_memory()
         if device.type == "cuda":
             with announced_if_slow("Compiling the GPU kernels and capturing graphs"):
@@ -129,52 +112,94 @@ class Rank:
             host=socket.gethostname(),
             pid=os.getpid(),
             device=str(device),
-            kernels=shards[0].kernels.name,
+            kernels=loader.shards[0].kernels.name,
             threads=torch.get_num_threads(),
-            weight_bytes=shards[0].kernels.weight_bytes,
+            weight_bytes=round(loader.shards[0].bytes_per_pass),
             kv_cache_memory=plan.options.kv_cache_memory,
         )
-
-    @torch.inference_mode()
-    def warm_up(self) -> None:
-        for runner in self._runners:
-            for step in warm_up_steps(runner.plan):
-                runner.step(step)
 
     @torch.inference_mode()
     def step(self, step: Step) -> StepResult:
         return self._runner.step(step)
 
     def use_variant(self, index: int) -> None:
+        """Run later steps under this one of `Plan.variants`."""
         self._runner = self._runners[index]
 
-
-def _add_encoder(runner: Runner, shard: Shard, shape: ModelShape, draft: bool) -> None:
-    """For the model whose cache is the runner's newest, if it has one."""
-    if shape.encoder:
-        each_pass = shard.kernels.weight_bytes
-        encoder = Encoder(shard, shape, runner.caches[-1], runner.plan.target.shape.vocab)
-        shard.kernels.weight_bytes = each_pass  # a round reads none of the encoder's
-        runner.encodings.append(Encoding(encoder, draft, runner.plan.options.max_batch_tokens))
+    @torch.inference_mode()
+    def warm_up(self) -> None:
+        """Compile kernels and capture graphs now, so that no request waits for that."""
+        for runner in self._runners:
+            for step in warm_up_steps(runner.plan):
+                runner.step(step)
 
 
-def _replayable(
-    options: Options, shape: ModelShape, kernels: Kernels, group: Group, run: Pass
-) -> Pass:
-    if not (options.graphs and shape.replayable):
-        return run
+class _Loader:
+    """Reads one rank's shards, and gives its runners their models and KV caches."""
+
+    def __init__(self, plan: Plan, rank: int, device: torch.device, progress: Progress) -> None:
+        self._plan = plan
+        self._device = device
+        self._packed: dict[Hashable, Any] = {}
+        self.shards: list[Shard] = []  # the target's first, if this rank holds it
+        checkpoints = [plan.target] if rank in plan.placement.target else []
+        if rank in plan.placement.draft:
+            checkpoints += [variant.draft.checkpoint for variant in plan.variants if variant.draft]
+        self._on_read = _counter(checkpoints, progress)
+
+    def load_target(self, runners: Sequence[Runner], group: Group) -> None:
+        """One copy of the target serves all runners. Each has a KV cache of its own."""
+        shape = self._plan.target.shape
+        shard = self._shard(self._plan.target, group, quantize=False)
+        model = FAMILIES[shape.architecture].model_class()(shard, shape)
+        for runner in runners:
+            cache = KvCache(runner.plan, False, shard.kernels, group)
+            sampler = runner.target_sampler(shard, model.vocabulary, shape.vocab)
+            runner.caches.append(cache)
+            runner.verifier = Verifier(runner.plan, model, cache, sampler)
+            if shape.encoder:
+                runner.encodings.append(Encoding(runner.plan, shard, shape, cache, draft=False))
+
+    def load_drafter(self, runner: Runner, group: Group) -> None:
+        if (draft := runner.plan.draft) is None:
+            return
+        shard = self._shard(draft.checkpoint, group, draft.quantize)
+        target_layers = runner.caches[0].layers if runner.caches else []
+        cache = KvCache(runner.plan, True, shard.kernels, group, target_layers)
+        runner.caches.append(cache)
+        vocab = self._plan.target.shape.vocab
+        setup = DrafterSetup(shard, draft, cache, vocab, runner.draft_sampler)
+        runner.drafter = METHODS[draft.method].drafter_factory()(setup)
+        if (shape := draft.checkpoint.shape).encoder:
+            runner.encodings.append(Encoding(runner.plan, shard, shape, cache, draft=True))
+
+    def _shard(self, checkpoint: Checkpoint, group: Group, quantize: bool) -> Shard:
+        options = self._plan.options
+        dtype = getattr(torch, self._plan.dtype)
+        kernels = choose_kernels(options, checkpoint.shape, self._device, dtype)
+        weights = Weights(checkpoint, self._device, self._on_read)
+        recorder = _recorder(options, kernels, group)
+        self.shards.append(Shard(kernels, group, weights, recorder, quantize, self._packed))
+        return self.shards[-1]
+
+
+def _recorder(options: Options, kernels: Kernels, group: Group) -> Callable[[Pass], Pass] | None:
+    """How passes are recorded for replay: as CUDA graphs, or in the backend's own way."""
+    if not options.graphs:
+        return None
     if kernels.capturable:
-        return Graphs(run, spare_slot=options.max_batch + 1)
-    return kernels.replayable(run, group)
+        return partial(Graphs, spare_slot=options.max_batch + 1)
+    return partial(kernels.replayable, group=group)
 
 
 def _return_freed_memory() -> None:
-    """glibc keeps the buffers that packing has freed, which can add half to a rank's size."""
+    """Hand freed memory back: glibc keeps packing's buffers, which can be a third of a rank."""
     if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
         trim(0)
 
 
 def _counter(checkpoints: list[Checkpoint], progress: Progress) -> Callable[[StoredTensor], None]:
+    """A callback for each tensor read, which reports progress and returns freed memory."""
     distinct = {tensor for each in checkpoints for tensor in each.tensors.values()}
     total = sum(math.prod(tensor.shape) for tensor in distinct)
     done = 0

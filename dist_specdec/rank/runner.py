@@ -1,4 +1,4 @@
-"""Running a step on one rank: trim, propose, verify."""
+"""One step on one rank: take the driver's news, propose, verify."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -9,8 +9,9 @@ from torch import Tensor
 from dist_specdec.cache.kv import KvCache
 from dist_specdec.cache.sequence import SequenceState
 from dist_specdec.config.plan import Plan
-from dist_specdec.drafters.common.chain import Drafter
+from dist_specdec.drafters.interface import Drafter
 from dist_specdec.kernels.transfer import download
+from dist_specdec.layers.sampler import Sampler, SamplerFactory
 from dist_specdec.parallel.group import Group
 from dist_specdec.protocol import Step, StepResult, Work
 from dist_specdec.rank.clock import Clock
@@ -20,18 +21,25 @@ from dist_specdec.rank.verifier import Verifier, read_outcomes
 
 @dataclass
 class Runner:
-    """A rank has a verifier, a drafter or both; what it lacks reaches it by broadcast."""
+    """Runs steps for one plan on one rank. `Rank` fills in the models that this rank holds.
+
+    Every rank gets the same `Step`. A rank has a verifier, a drafter or both, and what the other
+    would have given it reaches it by broadcast.
+    """
 
     plan: Plan
     device: torch.device
     groups: dict[range, Group]
+    target_sampler: SamplerFactory = Sampler
+    draft_sampler: SamplerFactory = Sampler
     verifier: Verifier | None = None
     drafter: Drafter | None = None
-    encodings: list[Encoding] = field(default_factory=list)
+    encodings: list[Encoding] = field(default_factory=list)  # for encoder-decoder models
     caches: list[KvCache] = field(default_factory=list)
-    sequences: dict[int, SequenceState] = field(default_factory=dict)
+    sequences: dict[int, SequenceState] = field(default_factory=dict)  # by slot
 
     def step(self, step: Step) -> StepResult:
+        """A round of speculative decoding for the whole batch, with any prefill chunks."""
         clock = Clock(self.device)
         self._update(step)
         if self.encodings:
@@ -40,32 +48,34 @@ class Runner:
             self._take_collective_time()
             clock.mark()
         drafts = self._propose(step.work)
-        scores = self._scores(step.work)
         clock.mark()
-        draft_collectives = self._take_collective_time()
+        result = StepResult([], draft_collectives_s=self._take_collective_time())
 
-        if not step.verifies:
-            outcomes = read_outcomes(step.work, download(drafts), [])
-            *encoded, draft_s = clock.laps()
-            return StepResult(outcomes, draft_s, 0.0, draft_collectives, 0.0, sum(encoded))
+        if step.verifies:
+            done = self.verifier and self.verifier.verify(step.work, self.sequences, drafts)
+            self._hand_over_taps(step.work, done.taps if done else None)
+            clock.mark()
+            if self.verifier and done:
+                result.outcomes = self.verifier.read(step.work, self.sequences, done)
+            *encoded, result.draft_s, result.verify_s = clock.laps()
+            result.verify_collectives_s = self._take_collective_time()
+        else:
+            result.outcomes = read_outcomes(step.work, download(drafts), [])
+            *encoded, result.draft_s = clock.laps()
+        result.encode_s = sum(encoded, 0.0)
+        return result
 
-        verdict = self.verifier and self.verifier.verify(step.work, self.sequences, drafts)
-        self._observe(step.work, verdict.taps if verdict else None)
-        clock.mark()
-        outcomes = []
-        if self.verifier and verdict:
-            outcomes = self.verifier.read(step.work, self.sequences, verdict)
-            for index, own in scores.items():
-                outcomes[index].scores = own.tolist()
-        *encoded, draft_s, verify_s = clock.laps()
-        collectives = draft_collectives, self._take_collective_time()
-        return StepResult(outcomes, draft_s, verify_s, *collectives, sum(encoded, 0.0))
+    def from_drafter(self, values: Tensor) -> Tensor:
+        """The drafter's `values`, on every rank. A rank without it passes a tensor to be filled."""
+        placement = self.plan.placement
+        if placement.draft == placement.target:
+            return values
+        return self.groups[placement.world].broadcast(values, placement.draft[0])
 
     def _update(self, step: Step) -> None:
+        """Take in the new sequences, their pages, and the tokens committed since the last step."""
         for admission in step.admissions:
-            self.sequences[admission.slot] = SequenceState(
-                admission.prompt_len, admission.sampling, admission.source
-            )
+            self.sequences[admission.slot] = SequenceState(admission)
         for update in step.pages:
             for cache in self.caches:
                 cache.assign(update)
@@ -75,34 +85,21 @@ class Runner:
             sequence.masks = work.masks
 
     def _propose(self, work: Sequence[Work]) -> Tensor:
-        count, placement = sum(each.chain for each in work), self.plan.placement
+        """Every sequence's drafts, end to end."""
+        count = sum(item.chain for item in work)
         if self.drafter:
             drafts = self.drafter.propose(work, self.sequences)
         else:
             drafts = torch.empty(count, dtype=torch.int32, device=self.device)
-        if placement.draft == placement.target or not count:
-            return drafts
-        return self.groups[placement.world].broadcast(drafts, placement.draft[0])
+        return self.from_drafter(drafts) if count else drafts
 
-    def _scores(self, work: Sequence[Work]) -> dict[int, Tensor]:
-        """What the drafter's sampler noted, `[chain, 2]`, for each `work` that has a forced_tokens."""
-        found, placement = {}, self.plan.placement
-        for index, each in enumerate(work):
-            if each.chain and (sequence := self.sequences[each.slot]).sampling.forced_tokens:
-                own = torch.empty(each.chain, 2, dtype=torch.float32, device=self.device)
-                if self.drafter:
-                    own = torch.stack([sequence.scores[depth] for depth in range(each.chain)])
-                if placement.draft != placement.target:
-                    own = self.groups[placement.world].broadcast(own, placement.draft[0])
-                found[index] = own
-        return found
-
-    def _observe(self, work: Sequence[Work], taps: Tensor | None) -> None:
+    def _hand_over_taps(self, work: Sequence[Work], taps: Tensor | None) -> None:
+        """Give the drafter the target's hidden states, if it reads any."""
         draft, placement = self.plan.draft, self.plan.placement
-        if not (draft and draft.taps and any(each.drafting for each in work)):
+        if not (draft and draft.taps and any(item.drafting for item in work)):
             return
         if taps is None:
-            size = sum(each.rows for each in work), len(draft.taps) * self.plan.target.shape.hidden
+            size = sum(item.rows for item in work), len(draft.taps) * self.plan.target.shape.hidden
             taps = torch.empty(size, dtype=torch.float32, device=self.device)
         if placement.world != placement.target:
             taps = self.groups[placement.world].broadcast(taps, 0)
@@ -110,6 +107,7 @@ class Runner:
             self.drafter.observe(work, taps)
 
     def _take_collective_time(self) -> float:
+        """The seconds spent in collectives since this was last called."""
         total = 0.0
         for group in self.groups.values():
             total += group.seconds.item()

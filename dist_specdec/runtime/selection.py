@@ -6,6 +6,7 @@ from contextlib import ExitStack
 
 from dist_specdec.config.options import Options
 from dist_specdec.config.plan import Plan
+from dist_specdec.drafters.registry import draft_ranks
 from dist_specdec.driver.loop import DriverApi
 from dist_specdec.errors import ConfigError
 
@@ -20,7 +21,7 @@ def settle_runtime(options: Options) -> Options:
     """Fill in the runtime and, under torchrun, a `tp` that uses every process."""
     launched = torchrun_rank() is not None
     runtime = options.runtime or ("torchrun" if launched and not options.address else "ray")
-    dedicated = options.draft_ranks and options.draft_placement == "dedicated"
+    dedicated = draft_ranks(options) and options.draft_placement == "dedicated"
     tp, draft_tp = options.tp, 1 if options.external else options.draft_tp
     if runtime == "local" and (tp > 1 or dedicated):
         raise ConfigError("the local runtime is one rank: use tp 1 and a colocated draft, or Ray")

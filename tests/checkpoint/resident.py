@@ -8,7 +8,7 @@ import torch
 from dist_specdec.checkpoint.weights import Weights
 from dist_specdec.kernels.selection import choose_kernels
 from dist_specdec.layers.shard import Shard
-from dist_specdec.models.registry import ARCHITECTURES
+from dist_specdec.models.registry import FAMILIES
 from dist_specdec.parallel.group import Group
 
 
@@ -19,8 +19,12 @@ def matrix_bytes(plan):
     """
     shape, cpu = plan.target.shape, torch.device("cpu")
     kernels = choose_kernels(plan.options, shape, cpu, getattr(torch, plan.dtype))
-    shard = Shard(kernels, Group(), Weights(plan.target, cpu, lambda _: None), lambda run: run)
-    waiting, seen, held = [ARCHITECTURES[shape.architecture](shard, shape)], {id(kernels)}, {}
+    shard = Shard(kernels, Group(), Weights(plan.target, cpu, lambda _: None))
+    waiting, seen, held = (
+        [FAMILIES[shape.architecture].model_class()(shard, shape)],
+        {id(kernels)},
+        {},
+    )
     while waiting:
         if id(item := waiting.pop()) in seen:
             continue

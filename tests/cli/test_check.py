@@ -127,7 +127,7 @@ def test_a_script_is_scored_by_the_drafters_own_likelihood(options, tmp_path):
     prompt, script = random_ids(10), random_ids(21, seed=1)
     script[1] = int(head.oracle(prompt + script)(prompt + script[:1], [0]).argmax())
     params = make_params({"max_tokens": len(script), "chain": 3, "trace": True})
-    with threaded(target, draft=folder, **options) as (engine, _):
+    with threaded(target, draft=folder, teacher_forcing=True, **options) as (engine, _):
         (result,) = as_finished(
             engine._driver, [(0, Request(prompt, params, forced_tokens=(*script,)))]
         )

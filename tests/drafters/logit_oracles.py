@@ -1,14 +1,11 @@
 """The logits that an assistant or a DFlash drafter should give, and a way to see the engine's."""
 
 import importlib.util
-from contextlib import ExitStack, contextmanager
-from unittest import mock
 
 import torch
 import torch.nn.functional as F
 from transformers import Gemma4AssistantForCausalLM, Qwen3Config
 
-from dist_specdec.layers.sampler import Sampler
 from tests.builders import read_json, read_tensors
 from tests.models.oracles import proposals
 from tests.support import CHECKPOINTS, skip_unless
@@ -141,23 +138,6 @@ class SpeculatorsOracle(Oracle):
             x = layer(context, x, visible[None, None], position_embeddings=rotation)
         first = 0 if config["sample_from_anchor"] else 1
         return F.linear(model.norm(x), self.head)[0, first : first + count]
-
-
-@contextmanager
-def watching():
-    """Yields every row of logits that these drafters sample from, by committed tokens and depth."""
-    found = {}
-
-    class Watched(Sampler):
-        def sample(self, logits, rows):
-            for row, whole in zip(rows, self._gather(logits), strict=True):
-                found[tuple(row.sequence.tokens), row.depth] = whole.clone()
-            return super().sample(logits, rows)
-
-    with ExitStack() as stack:
-        for module in ("assistant", "dflash"):
-            stack.enter_context(mock.patch(f"dist_specdec.drafters.{module}.Sampler", Watched))
-        yield found
 
 
 def assert_logits_match(found, result, oracle, greedy=True):

@@ -3,14 +3,14 @@
 import pytest
 
 from dist_specdec.errors import CheckpointError, ConfigError
-from tests.builders import DROP, local, plan, random_llama, read_tensors, variant
+from tests.builders import DROP, plan, random_llama, read_tensors, variant
 from tests.drafters.logit_oracles import (
     ASSISTANT,
     TRACED,
     AssistantOracle,
     assert_logits_match,
-    watching,
 )
+from tests.drafters.watching import watched
 from tests.support import GEMMA, GEMMA_HEAD, expected_cases
 
 PROMPT = expected_cases(GEMMA_HEAD)[1]["prompt_ids"]
@@ -18,7 +18,7 @@ HEAD = "model.embed_tokens.weight"
 
 
 def check(folder, oracle, **options):
-    with watching() as logits, local(GEMMA, draft=folder, chain=2, **options) as engine:
+    with watched(GEMMA, target_ids=False, draft=folder, chain=2, **options) as (engine, logits):
         result = engine.generate(PROMPT, **TRACED | {"max_tokens": 20})
     assert_logits_match(logits, result, oracle)
 

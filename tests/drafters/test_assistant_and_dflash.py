@@ -20,8 +20,8 @@ from tests.drafters.logit_oracles import (
     assert_logits_match,
     assert_ten_rounds_with_rejections,
     tokens_a_round,
-    watching,
 )
+from tests.drafters.watching import watched
 from tests.models.oracles import proposals
 from tests.support import CHECKPOINTS, GEMMA, GEMMA_HEAD, expected_cases
 
@@ -46,17 +46,12 @@ def reference(drafter):
         yield engine
 
 
-@pytest.fixture
-def logits():
-    with watching() as found:
-        yield found
-
-
 @pytest.mark.parametrize(("tp", "kernels"), [(1, "auto"), (2, "auto"), (3, "auto"), (1, "torch")])
-def test_logits_match_the_oracle_through_rejections_and_past_the_windows(
-    tp, kernels, drafter, logits
-):
-    with threaded(GEMMA, tp=tp, kernels=kernels, **drafter.options) as (engine, _):
+def test_logits_match_the_oracle_through_rejections_and_past_the_windows(tp, kernels, drafter):
+    with watched(GEMMA, target_ids=False, tp=tp, kernels=kernels, **drafter.options) as (
+        engine,
+        logits,
+    ):
         result = engine.generate(CASES[0]["prompt_ids"], **TRACED | {"max_tokens": 56})
     assert_ten_rounds_with_rejections(result)
     assert any(each["accepted"] for each in result.trace)
@@ -103,9 +98,9 @@ def test_proposals_are_the_same_after_a_prefix_cache_hit(drafter, reference):
             assert result.trace == reference.generate(prompt, **TRACED).trace
 
 
-def test_logits_are_right_after_preemption(drafter, logits):
+def test_logits_are_right_after_preemption(drafter):
     tight = {"kv_cache_memory": "1MiB", "max_seq_len": 96, "max_batch_tokens": 16}
-    with local(GEMMA, **tight, **drafter.options) as engine:
+    with watched(GEMMA, target_ids=False, **tight, **drafter.options) as (engine, logits):
         prompts = [{"prompt": random_ids(12, seed)} for seed in range(4)]
         results = engine.generate_many(prompts, **TRACED)
     result = max(results, key=lambda each: each.stats.preemptions)
@@ -120,18 +115,21 @@ def test_logits_are_right_after_preemption(drafter, logits):
         torch.testing.assert_close(logits[tuple(known), 0], expected, rtol=0, atol=1e-3)
 
 
-def test_logits_are_right_after_short_and_long_rests(drafter, logits, monkeypatch):
+def test_logits_are_right_after_short_and_long_rests(drafter, monkeypatch):
     chains = itertools.cycle([0, 0, 0, 3, 1, 0, 5, *[0] * 70, 2, 2])
     monkeypatch.setattr(ChainPolicy, "choose", lambda _, count, rows: [next(chains)] * count)
-    with local(GEMMA, draft=drafter.options["draft"], max_batch_tokens=7) as engine:
+    with watched(GEMMA, target_ids=False, draft=drafter.options["draft"], max_batch_tokens=7) as (
+        engine,
+        logits,
+    ):
         result = engine.generate(PROMPT, **TRACED | {"max_tokens": 100})
     assert max(proposals(result)) > 100
     assert_logits_match(logits, result, drafter.oracle)
 
 
-def test_sampling_equals_plain_decoding_and_drafts_share_its_noise(drafter, logits):
+def test_sampling_equals_plain_decoding_and_drafts_share_its_noise(drafter):
     sampled = {"temperature": 0.8, "top_k": 0, "top_p": 1, "seed": 5, **TRACED}
-    with local(GEMMA, **drafter.options) as engine:
+    with watched(GEMMA, target_ids=False, **drafter.options) as (engine, logits):
         result = engine.generate(PROMPT, **sampled)
         assert result.token_ids == engine.generate(PROMPT, chain=0, **sampled).token_ids
     gumbel = TorchKernels(torch.device("cpu"), torch.float32).gumbel
@@ -160,10 +158,11 @@ def test_the_method_is_recognised_and_a_config_alone_runs_with_random_weights(dr
         assert proposals(engine.generate(PROMPT, **TRACED | {"max_tokens": 6}))
 
 
-def test_the_borrowed_embedding_is_held_and_counted_once(drafter):
-    with threaded(GEMMA, **drafter.options) as (_, ranks):
-        runner = ranks._ranks[0]._runners[0]
-    assert runner.drafter._vocabulary._table is runner.verifier._vocabulary._table
+def test_the_borrowed_embedding_is_held_and_counted_once(drafter, monkeypatch):
+    tables, pack_table = [], TorchKernels.pack_table
+    monkeypatch.setattr(TorchKernels, "pack_table", lambda *a: tables.append(a) or pack_table(*a))
+    with threaded(GEMMA, kernels="torch", **drafter.options) as (_, ranks):
+        assert len(tables) == 1
     stored = ranks.plan.draft.checkpoint.tensors
     values = sum(torch.Size(t.shape).numel() for n, t in stored.items() if "embed" not in n)
     assert weight_bytes(ranks.plan, 0, draft=True) == 4 * values

@@ -7,7 +7,7 @@ import torch
 
 from dist_specdec.errors import CheckpointError, ConfigError
 from dist_specdec.kernels.interface import Kernels
-from tests.builders import DROP, edit_json, local, plan, random_ids, read_json, threaded, variant
+from tests.builders import DROP, edit_json, local, plan, random_ids, read_json, variant
 from tests.drafters.logit_oracles import (
     DFLASH,
     TRACED,
@@ -16,8 +16,8 @@ from tests.drafters.logit_oracles import (
     assert_logits_match,
     assert_ten_rounds_with_rejections,
     import_dflash,
-    watching,
 )
+from tests.drafters.watching import watched
 from tests.models.oracles import proposals
 from tests.support import GEMMA, GEMMA_HEAD, expected_cases
 
@@ -27,7 +27,7 @@ AUX, LAYER = "aux_hidden_state_layer_ids", "transformer_layer_config"
 
 
 def check(folder, oracle, max_tokens=14, **options):
-    with watching() as logits, threaded(GEMMA, draft=folder, **{"chain": 16} | options) as (ran, _):
+    with watched(GEMMA, target_ids=False, draft=folder, **{"chain": 16} | options) as (ran, logits):
         result = ran.generate(PROMPT, **TRACED | {"max_tokens": max_tokens})
     assert_logits_match(logits, result, oracle)
     return result
@@ -95,7 +95,10 @@ def test_a_short_chain_still_runs_the_whole_block(gemma_oracle):
 
 
 def test_a_block_is_cut_at_the_longest_sequence(gemma_oracle):
-    with watching() as logits, local(GEMMA, draft=DFLASH, chain=7, max_seq_len=32) as engine:
+    with watched(GEMMA, target_ids=False, draft=DFLASH, chain=7, max_seq_len=32) as (
+        engine,
+        logits,
+    ):
         result = engine.generate(PROMPT, **TRACED | {"max_tokens": 12})
     ids, oracle = PROMPT + result.token_ids, ZLabOracle(DFLASH, gemma_oracle)
     known = max(proposals(result))
@@ -141,7 +144,10 @@ def test_anchored_windows_are_right_in_a_padded_batch_on_cached_pages(
     folder = as_speculators(tmp_path / "dflash", {"block_size": 5})
     prefix = random_ids(65)
     requests = [{"prompt": prefix + random_ids(count, count)} for count in (1, 7, 8)]
-    with watching() as logits, local(GEMMA, draft=folder, chain=4, prefix_cache=True) as engine:
+    with watched(GEMMA, target_ids=False, draft=folder, chain=4, prefix_cache=True) as (
+        engine,
+        logits,
+    ):
         engine.generate(prefix, **TRACED | {"max_tokens": 4})
         results = engine.generate_many(requests, **TRACED | {"max_tokens": 12})
     for result in results:

@@ -129,7 +129,7 @@ def test_warming_up_as_on_a_gpu_leaves_no_trace(name, family):
     built = family(name, 3)
     with threaded(built.folder, **MTP, max_batch=1, max_batch_tokens=16) as (engine, ranks):
         before = engine.generate(random_ids(20), **HOT | {"max_tokens": 8})
-        ranks._ranks[0].warm_up()
+        ranks.ranks[0].warm_up()
         after = engine.generate(random_ids(20), **HOT | {"max_tokens": 8})
     assert (after.token_ids, after.trace) == (before.token_ids, before.trace)
 

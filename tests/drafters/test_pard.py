@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from dist_specdec.kernels.interface import Kernels
+from dist_specdec.models.common.decoder import Decoder
 from tests.builders import local, plan, random_ids, random_qwen3, threaded, variant
 from tests.drafters.watching import HOT, assert_logits_match, assert_rounds_vary, watched
 from tests.models import oracles
@@ -104,13 +105,13 @@ def test_draft_logits_match_after_preemption(target, draft, oracle):
         )
 
 
-def test_a_round_takes_one_pass(target, draft):
-    with threaded(target, draft=draft, chain=6) as (engine, ranks):
-        drafter, passes = ranks._ranks[0]._runners[0].drafter, []
-        run = drafter._run
-        drafter._run = lambda data: passes.append(data) or run(data)
+def test_a_round_takes_one_pass(target, draft, monkeypatch):
+    passes, forward = [], Decoder.forward
+    monkeypatch.setattr(Decoder, "forward", lambda *a: passes.append(a[1]) or forward(*a))
+    with threaded(target, draft=draft, chain=6, graphs=False) as (engine, ranks):
         result = engine.generate(PROMPT, **HOT)
-    assert len(oracles.proposals(result)) <= len(passes) <= result.stats.rounds
+    _, draft_cache = ranks.runners[0].caches
+    assert len(oracles.proposals(result)) <= passes.count(draft_cache) <= result.stats.rounds
 
 
 @pytest.mark.parametrize(

@@ -4,6 +4,7 @@ from contextlib import contextmanager
 
 import torch
 
+from dist_specdec.layers.sampler import Sampler
 from tests.builders import threaded
 from tests.models.oracles import proposals
 
@@ -11,26 +12,35 @@ from tests.models.oracles import proposals
 HOT = {"temperature": 2, "seed": 1, "max_tokens": 28, "ignore_eos": True, "trace": True}
 
 
+class DraftLogits(dict):
+    """Rows of a drafter's logits, by the committed tokens and the depth. Ranks fill it in if they
+    are given `sampler`. A row is over the target's ids, or else over the drafter's own.
+    """
+
+    def __init__(self, target_ids=True):
+        self.target_ids = target_ids
+
+    def sampler(self, shard, vocabulary, target_vocab):
+        seen, columns, width = self, vocabulary.local_ids, target_vocab
+        if not self.target_ids:
+            first = sum(vocabulary.widths[: shard.group.rank])
+            columns, width = slice(first, first + len(columns)), len(vocabulary.ids)
+
+        class Recording(Sampler):
+            def sample(self, logits, rows):
+                for local, row in zip(logits, rows, strict=True):
+                    key = tuple(row.sequence.tokens), row.depth
+                    seen.setdefault(key, torch.full([width], -torch.inf))[columns] = local
+                return super().sample(logits, rows)
+
+        return Recording(shard, vocabulary, target_vocab)
+
+
 @contextmanager
-def watched(target, **options):
-    """Yields a handle, and rows over the target's ids by the committed tokens and the depth."""
-    seen = {}
-
-    def watch(sampler, vocab):
-        sample = sampler.sample
-
-        def recording(logits, rows):
-            for own, row in zip(logits, rows, strict=True):
-                key = tuple(row.sequence.tokens), row.depth
-                seen.setdefault(key, torch.full([vocab], -torch.inf))[sampler._ids] = own
-            return sample(logits, rows)
-
-        sampler.sample = recording
-
-    with threaded(target, **options) as (engine, ranks):
-        for rank in ranks._ranks:
-            if drafter := rank._runners[0].drafter:
-                watch(drafter._sampler, ranks.plan.target.shape.vocab)
+def watched(target, target_ids=True, **options):
+    """Yields a handle, and the `DraftLogits` of its drafter."""
+    seen = DraftLogits(target_ids)
+    with threaded(target, draft_sampler=seen.sampler, **options) as (engine, _):
         yield engine, seen
 
 

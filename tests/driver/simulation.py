@@ -43,7 +43,7 @@ def simulated_plan(
     def checkpoint(spans, positions):
         layers = tuple(AttentionShape(1, 1, 1, Rope(()), 1.0, window) for window in spans)
         shape = ModelShape("simulated", VOCAB, 1, 1, layers, 0.0, "silu", positions, True)
-        return Checkpoint(shape, {}, frozenset({EOS}))
+        return Checkpoint(shape, {}, {}, frozenset({EOS}))
 
     draft = None
     if drafter:

@@ -14,9 +14,9 @@ from dist_specdec.cache.sequence import SequenceState
 from dist_specdec.config.sharding import share
 from dist_specdec.driver.generation import count_accepted
 from dist_specdec.kernels.torch_backend import TorchKernels
-from dist_specdec.layers.sampler import Row, Sampler, noise_stream
+from dist_specdec.layers.sampler import SampledRow, Sampler, noise_stream
 from dist_specdec.parallel.group import Group
-from dist_specdec.protocol import Outcome, Sampling
+from dist_specdec.protocol import Admission, Outcome, Sampling
 
 KERNELS = TorchKernels(torch.device("cpu"), torch.float32, True)
 
@@ -32,7 +32,8 @@ def one_thread():
 
 def sampler_for(vocab, group=None):
     group = group or Group()
-    vocabulary = SimpleNamespace(ids=torch.arange(vocab), mine=share(vocab, group.rank, group.size))
+    ids, widths = torch.arange(vocab), [len(share(vocab, r, group.size)) for r in range(group.size)]
+    vocabulary = SimpleNamespace(ids=ids, local_ids=ids.split(widths)[group.rank], widths=widths)
     return Sampler(SimpleNamespace(kernels=KERNELS, group=group), vocabulary, vocab)
 
 
@@ -59,9 +60,9 @@ def on_ranks(size, logits, call):
 
 
 def row(sampling, prompt=(0,), output=(), drafts=()):
-    sequence = SequenceState(len(prompt), sampling)
+    sequence = SequenceState(Admission(0, len(prompt), sampling))
     sequence.tokens += [*prompt, *output]
-    return Row(sequence, len(drafts), torch.tensor(drafts, dtype=torch.int32))
+    return SampledRow(sequence, len(drafts), torch.tensor(drafts, dtype=torch.int32))
 
 
 def processed(logits, sampling, prompt=(0,), output=()):
@@ -147,8 +148,8 @@ def test_speculating_with_an_unlike_drafter_keeps_the_targets_distribution():
     sequence, accepted = row(sampling).sequence, []
     tokens = sequence.tokens
     while len(tokens) <= 20_000:
-        drafts = sampler.sample(drafter[tokens[-1:]], [Row(sequence)]).tolist()
-        rows = [Row(sequence), Row(sequence, 1)]
+        drafts = sampler.sample(drafter[tokens[-1:]], [SampledRow(sequence)]).tolist()
+        rows = [SampledRow(sequence), SampledRow(sequence, 1)]
         own = sampler.sample(target[tokens[-1:] + drafts], rows).tolist()
         accepted.append(count_accepted(Outcome(drafts, own)))
         tokens += own[: accepted[-1] + 1]

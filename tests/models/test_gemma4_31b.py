@@ -159,5 +159,5 @@ def test_a_quantized_config_alone_builds_at_tp_8(scheme, bits, text_tensors, tmp
     )
     assert sum(tensor.nbytes for tensor in checkpoint.tensors.values()) == size
     kernels, weights = TorchKernels(meta, torch.bfloat16), Weights(checkpoint, meta, lambda _: None)
-    Gemma4(Shard(kernels, Group(7, 8), weights, lambda run: run), checkpoint.shape)
+    Gemma4(Shard(kernels, Group(7, 8), weights), checkpoint.shape)
     assert kernels.weight_bytes == pytest.approx(size / 8, rel=0.01)

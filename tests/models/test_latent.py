@@ -8,7 +8,7 @@ import torch
 
 from dist_specdec import CheckpointError, ConfigError
 from dist_specdec.kernels import latent
-from dist_specdec.layers.linear import GatedMlp
+from dist_specdec.layers.mlp import GatedMlp
 from tests.builders import DROP, edit_json, local, plan, random_ids, read_tensors, threaded, variant
 from tests.models import oracles
 from tests.models.latent_models import INDEXER, deepseek, mistral, to_fp8

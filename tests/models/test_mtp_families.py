@@ -126,6 +126,6 @@ def test_mamba_states_are_rationed_by_memory_and_never_shared(family):
         assert result.stats.cached_tokens == 0
     (states,) = (group for group in ranks.plan.groups if group.per_request)
     assert 1 < max(len(step.work) for step in ranks.steps) <= states.pages < 8
-    pools = [layer.pool for layer in ranks._ranks[0]._runners[0].caches[0].layers]
+    pools = [layer.pool for layer in ranks.runners[0].caches[0].layers]
     planned = sum((group.pages + 1) * group.page_bytes[0] for group in ranks.plan.groups)
     assert sum(pool.nbytes for pool in pools) == planned <= 200_000

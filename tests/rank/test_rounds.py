@@ -6,7 +6,6 @@ import pytest
 import torch
 
 from dist_specdec.config.caches import PAGE
-from dist_specdec.drafters.registry import DRAFTERS
 from dist_specdec.driver.speculation.auto_chain import ChainPolicy
 from tests.builders import EMBEDDING, local, random_ids, read_tensors, threaded, variant
 from tests.models import oracles
@@ -40,7 +39,7 @@ class Script:
 def script(monkeypatch):
     """Stands in for any separate model that an engine is given as its draft."""
     script = Script()
-    monkeypatch.setitem(DRAFTERS, "model", lambda *_: script)
+    monkeypatch.setattr("dist_specdec.drafters.model.drafter.ModelDrafter", lambda setup: script)
     return script
 
 

@@ -1,8 +1,8 @@
-"""What the quantized dialects share: checking a matrix's parts, and naming foreign ones."""
+"""Checks that the quantized formats share: of a matrix's parts, and for unsupported formats."""
 
 from collections.abc import Iterable
 
-from dist_specdec.config.plan import StoredTensor
+from dist_specdec.config.tensors import StoredTensor
 from dist_specdec.errors import CheckpointError
 
 FLOATS = ("BF16", "F16", "F32")
@@ -25,10 +25,12 @@ _FOREIGN = {  # by the end of a tensor's name
 
 
 def unsupported(what: str) -> CheckpointError:
+    """An error that names what is not implemented, and lists what is."""
     return CheckpointError(f"{what} is not implemented; {SUPPORTED}")
 
 
 def refuse_foreign(names: Iterable[str]) -> None:
+    """Refuse a checkpoint whose tensors' names show a quantization that is not implemented."""
     names = list(names)
     for endings, scheme in _FOREIGN.items():
         if name := next((name for name in names if name.endswith(endings)), None):
@@ -38,7 +40,10 @@ def refuse_foreign(names: Iterable[str]) -> None:
 def take(
     stored: dict[str, StoredTensor], name: str, dtypes: tuple[str, ...], *shapes: tuple[int, ...]
 ) -> StoredTensor:
-    """Remove a part from `stored`. It must have one of the `shapes`, or else be any matrix."""
+    """Remove one part of a quantized matrix from `stored`, such as its scales, and check it.
+
+    It must have one of the `shapes`, or if none is given, be any matrix.
+    """
     if (part := stored.pop(name, None)) is None:
         raise CheckpointError(f"missing tensor {name}")
     if part.dtype not in dtypes:

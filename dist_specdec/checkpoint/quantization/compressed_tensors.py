@@ -13,7 +13,7 @@ from pydantic import BaseModel, PositiveInt
 
 from dist_specdec.checkpoint.quantization.checks import FLOATS, settle_group, take, unsupported
 from dist_specdec.checkpoint.tensor_file import TensorFile
-from dist_specdec.config.plan import Quantization, StoredTensor
+from dist_specdec.config.tensors import Quantization, StoredTensor
 from dist_specdec.config.validation import validate
 from dist_specdec.errors import CheckpointError
 
@@ -58,12 +58,17 @@ class _Group(BaseModel):
 
 
 class Config(BaseModel):
+    """A `quantization_config`: which modules are quantized, and by which scheme."""
+
     config_groups: dict[str, _Group]
     format: str | None = None
     ignore: list[str] | None = None
 
     def scheme(self, module: str) -> _Weights | None:
-        """A module's own name outranks a pattern, which outranks its class."""
+        """How a module's weight is quantized, or None if it is not.
+
+        A module's own name outranks a pattern, which outranks its class.
+        """
         kind = "Embedding" if module.endswith("embed_tokens") else "Linear"
         if any(_matches(target, module) or target == kind for target in self.ignore or ()):
             return None
@@ -79,23 +84,26 @@ class _Fp8(BaseModel):
 
 
 class _Fp8Config(Config):
-    """The files say which matrices are quantized. `plain` is a guess, for when there are none."""
+    """`quant_method: fp8`, where only the files say which matrices are quantized.
+
+    `plain` is a guess at those that are not, for random weights.
+    """
 
     plain: tuple[str, ...]
 
 
 def _read_fp8(found: Mapping[str, Any]) -> Config:
-    own = validate(_Fp8, found, CheckpointError, "quantization_config key")
-    block = own.weight_block_size
+    fp8 = validate(_Fp8, found, CheckpointError, "quantization_config key")
+    block = fp8.weight_block_size
     weights = _Weights(type="float", strategy="block" if block else "tensor", block_structure=block)
     return _Fp8Config(
         config_groups={"all": _Group(targets=["Linear"], weights=weights)},
-        plain=("lm_head", "eh_proj", "weights_proj", *(own.modules_to_not_convert or ())),
+        plain=("lm_head", "eh_proj", "weights_proj", *(fp8.modules_to_not_convert or ())),
     )
 
 
 def read_config(raw: Mapping[str, Any]) -> Config | None:
-    """From a whole config.json. Every other kind of quantization is refused."""
+    """The quantization that a whole config.json declares. Every other kind is refused."""
     places = [each for each in (raw, raw.get("text_config")) if isinstance(each, dict)]
     keys = "quantization_config", "compression_config"
     if not (found := next((at[key] for at in places for key in keys if at.get(key)), None)):
@@ -121,6 +129,7 @@ def read_config(raw: Mapping[str, Any]) -> Config | None:
 
 
 def _problem(group: _Group) -> str | None:
+    """What is not implemented about a group's scheme, if anything."""
     if (weights := group.weights) is None:
         return "quantized activations alone"
     kind = f"{weights.type}{weights.num_bits} weights"

@@ -8,7 +8,7 @@ from typing import Any
 from pydantic import BaseModel, Field, PositiveInt
 
 from dist_specdec.checkpoint.quantization.checks import FLOATS, settle_group, take, unsupported
-from dist_specdec.config.plan import Quantization, StoredTensor
+from dist_specdec.config.tensors import Quantization, StoredTensor
 from dist_specdec.config.validation import validate
 from dist_specdec.errors import CheckpointError
 
@@ -51,7 +51,7 @@ def _matrix(stored: dict[str, StoredTensor], name: str, dtype: str, group: int) 
     codes = take(stored, qdata, ("U8", "I8") if nibbles else ("I8",))
     if nibbles and codes.dtype == "I8":  # the same names and metadata, but other arithmetic
         raise unsupported(f"{name} is stock torchao's Int4Tensor (signed codes), which")
-    outputs, inputs = codes.shape[0], codes.shape[1] * (1 + nibbles)
+    outputs, inputs = codes.shape[0], codes.shape[1] * (2 if nibbles else 1)
     group = settle_group(module, dtype, inputs, group)
     groups = -(-inputs // group)
     size = (groups, outputs) if nibbles else (outputs, groups)

@@ -1,14 +1,15 @@
-"""Where a quantized matrix can be cut between ranks. Between outputs, it can be cut anywhere."""
+"""Where a quantized matrix can be divided among ranks.
+
+Its outputs can be cut anywhere. Its inputs share scales in groups, which limits the cuts.
+"""
 
 import math
 
 from dist_specdec.checkpoint.quantization.checks import GROUP_STEP
-from dist_specdec.config.plan import Checkpoint, StoredTensor
-from dist_specdec.config.sharding import share
+from dist_specdec.config.plan import Checkpoint
+from dist_specdec.config.sharding import INPUTS
+from dist_specdec.config.tensors import StoredTensor
 from dist_specdec.errors import ConfigError
-
-_SPLIT_BY_INPUT = ("o_proj", "down_proj", "fc")  # the modules that are `RowParallel`
-_Kind = tuple[str, StoredTensor, int]  # with its name, and the inputs that stay together
 
 
 def group_within(tensor: StoredTensor, inputs: range) -> int | None:
@@ -26,31 +27,23 @@ def group_within(tensor: StoredTensor, inputs: range) -> int | None:
     return None if finer % GROUP_STEP else finer
 
 
-def check_cuts(option: str, degree: int, checkpoint: Checkpoint) -> None:
-    if name := _miscut(kinds := _kinds(checkpoint), degree):
+def check_slices(option: str, degree: int, checkpoint: Checkpoint) -> None:
+    """Refuse a TP degree that gives a rank a slice which the kernels cannot take."""
+    if name := _badly_sliced(checkpoint, degree):
         heads = min(layer.heads for layer in checkpoint.shape.layers)
-        working = [str(each) for each in range(1, heads + 1) if not _miscut(kinds, each)]
+        working = [str(tp) for tp in range(1, heads + 1) if not _badly_sliced(checkpoint, tp)]
         raise ConfigError(
             f"{option} is {degree}, which would cut the quantized {name} inside a group; "
             f"set {option} to one of {', '.join(working)}"
         )
 
 
-def _kinds(checkpoint: Checkpoint) -> list[_Kind]:
-    """One of each sort of quantized matrix that is cut by input: experts come by the thousand."""
-    found: dict[object, _Kind] = {}
-    for name, tensor in checkpoint.tensors.items():
-        path = name.split(".")
-        if (how := tensor.quantization) and path[-2] in _SPLIT_BY_INPUT:
-            unit = checkpoint.shape.layers[int(path[1])].head_dim if path[-2] == "o_proj" else 1
-            found.setdefault((tensor.shape, tensor.dtype, how.group, unit), (name, tensor, unit))
-    return list(found.values())
-
-
-def _miscut(kinds: list[_Kind], degree: int) -> str | None:
-    for name, tensor, unit in kinds:
-        for rank in range(degree):
-            units = share(tensor.shape[1] // unit, rank, degree)
-            if not group_within(tensor, range(units.start * unit, units.stop * unit)):
+def _badly_sliced(checkpoint: Checkpoint, degree: int) -> str | None:
+    """The name of a quantized matrix that so many ranks cannot divide, if there is one."""
+    for name, _ in checkpoint.alike_tensors:
+        tensor, spec = checkpoint.tensors[name], checkpoint.manifest[name]
+        if tensor.quantization and spec.split and spec.split.axis == INPUTS:
+            slices = (piece for rank in range(degree) for piece in spec.slices(rank, degree))
+            if not all(group_within(tensor, inputs) for _, inputs in slices):
                 return name
     return None

@@ -1,21 +1,33 @@
-"""Gemma 4's assistant checkpoints."""
+"""Reading Gemma 4's assistant checkpoints."""
 
-from collections.abc import Mapping
-from dataclasses import replace
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, replace
 from typing import Any
 
 from pydantic import BaseModel, PositiveInt
 
-from dist_specdec.checkpoint.folder import Folder, match_tensors, naming
-from dist_specdec.config.plan import FINAL, Checkpoint, Draft, StoredTensor
+from dist_specdec.checkpoint.folder import Folder
+from dist_specdec.checkpoint.matching import match_tensors
+from dist_specdec.config.plan import FINAL, Checkpoint, Draft
 from dist_specdec.config.shapes import AttentionShape, ModelShape
-from dist_specdec.config.validation import validate
-from dist_specdec.drafters.common import draft_heads as heads
+from dist_specdec.config.tensors import (
+    EMBEDDING,
+    OUTPUT_HEAD,
+    replicated,
+)
+from dist_specdec.drafters.common import draft_heads
+from dist_specdec.drafters.method import DraftSource, Method
 from dist_specdec.errors import CheckpointError, ConfigError
-from dist_specdec.models.common.config import refuse_features
+from dist_specdec.models.common.config import parse_config, refuse_features
+from dist_specdec.models.common.manifests import embedding
 from dist_specdec.models.gemma4 import config as gemma4
 
-_EMBEDDING, _HEAD = "embed_tokens.weight", "lm_head.weight"
+
+@dataclass(frozen=True)
+class AssistantSettings:
+    """What the assistant drafter needs besides its weights."""
+
+    embedding_scale: float | None  # None for Gemma's own
 
 
 class _Config(BaseModel):
@@ -23,43 +35,45 @@ class _Config(BaseModel):
     backbone_hidden_size: PositiveInt
 
 
-def recognises(config: Mapping[str, Any]) -> bool:
+def recognises(config: Mapping[str, Any], tensor_names: Collection[str]) -> bool:
     return config.get("model_type") == "gemma4_assistant"
 
 
-def read(folder: Folder, target: Checkpoint, options: Mapping[str, Any]) -> Draft:
-    settings = validate(heads.HeadSettings, options, ConfigError, "draft option")
-    taps = heads.choose_taps(settings, [FINAL], target.shape)
+def read(source: DraftSource) -> Draft[AssistantSettings]:
+    folder, target = source.folder, source.target
+    options = source.parse_options(draft_heads.HeadOptions)
+    taps = draft_heads.choose_taps(options, [FINAL], target.shape)
     if len(taps) != 1:
         raise ConfigError(f"an assistant reads one tap, not {list(taps)}")
     raw = folder.json("config.json")
-    with naming(folder):
+    with folder.named_in_errors():
         shape = _read_shape(raw, target.shape)
-    tensors = _own_tensors(folder, shape, target.shape.hidden)
-    scale = settings.embedding_scale or target.shape.hidden**0.5
+    checkpoint = _read_checkpoint(folder, shape, target)
+    scale = options.embedding_scale or target.shape.hidden**0.5
     unnormed = {"the state before the final norm": {"taps": [len(target.shape.layers)]}}
     return Draft(
         method="assistant",
-        checkpoint=Checkpoint(shape, tensors | {_EMBEDDING: target.tensors[_EMBEDDING]}),
-        settings=settings,
+        checkpoint=checkpoint,
+        settings=AssistantSettings(options.embedding_scale),
+        quantize=options.quantizes,
         taps=taps,
         lookahead=1,
         wiring={
             "dialect": "transformers (gemma4_assistant)",
-            "taps": heads.describe_taps(taps),
+            "taps": draft_heads.describe_taps(taps),
             "cache": f"that of target layers {[layer.borrows for layer in shape.layers]}",
             "vocabulary": f"{shape.vocab} of {shape.vocab} tokens, with the same ids",
             "embedding": f"the target's, times {scale:.4g}",
             "head": "its own",
         },
         rewirings=(unnormed if taps == (FINAL,) else {"the final state": {"taps": [FINAL]}})
-        | heads.scale_rewirings(scale, target.shape),
+        | draft_heads.scale_rewirings(scale, target.shape),
     )
 
 
 def _read_shape(raw: Mapping[str, Any], target: ModelShape) -> ModelShape:
     refuse_features(raw, "use_ordered_embeddings")
-    config = validate(_Config, raw, CheckpointError, "config key")
+    config = parse_config(_Config, raw)
     shape = gemma4.read_shape(config.text_config | {"num_kv_shared_layers": 0})
     if (config.text_config.get("num_kv_shared_layers") or len(shape.layers)) != len(shape.layers):
         raise CheckpointError("num_kv_shared_layers must cover every layer of an assistant")
@@ -71,19 +85,19 @@ def _read_shape(raw: Mapping[str, Any], target: ModelShape) -> ModelShape:
             f"{config.backbone_hidden_size} and vocabulary {shape.vocab}, "
             f"and this target has {target.hidden} and {target.vocab}"
         )
-    layers = tuple(replace(layer, borrows=_lender(layer, target)) for layer in shape.layers)
+    layers = tuple(replace(layer, borrows=_borrowed_layer(layer, target)) for layer in shape.layers)
     # transformers never caps an assistant's logits, whatever its text config says.
     return replace(shape, layers=layers, tied_head=False, soft_cap=None)
 
 
-def _lender(layer: AttentionShape, target: ModelShape) -> int:
-    """The target's last layer of the same attention type."""
+def _borrowed_layer(layer: AttentionShape, target: ModelShape) -> int:
+    """The target layer whose KV cache this layer reads: the last of the same attention type."""
 
     def geometry(of: AttentionShape) -> str:
         window = f", a window of {of.window}" if of.window else ""
         return f"{of.heads} heads, {of.kv_heads} KV heads of {of.head_dim}{window}"
 
-    alike = [i for i, own in enumerate(target.layers) if bool(own.window) == bool(layer.window)]
+    alike = [i for i, other in enumerate(target.layers) if bool(other.window) == bool(layer.window)]
     theirs = geometry(target.layers[alike[-1]]) if alike else "no such layer"
     if geometry(layer) != theirs:
         kind = "sliding" if layer.window else "full"
@@ -94,18 +108,30 @@ def _lender(layer: AttentionShape, target: ModelShape) -> int:
     return alike[-1]
 
 
-def _own_tensors(folder: Folder, shape: ModelShape, backbone: int) -> dict[str, StoredTensor]:
-    """What it stores as an embedding only ever serves as its head."""
-    stored = folder.tensors()
+def _read_checkpoint(folder: Folder, shape: ModelShape, target: Checkpoint) -> Checkpoint:
+    """Its tensors, with the target's embedding. What it stores as one only serves as its head."""
+    stored, backbone = folder.tensors(), target.shape.hidden
 
     def rename(name: str) -> str | None:
-        if (own := gemma4.rename(name)) != _EMBEDDING:
-            return own
-        return None if _HEAD in stored else _HEAD
+        if (renamed := gemma4.rename(name)) != EMBEDDING:
+            return renamed
+        return None if OUTPUT_HEAD in stored else OUTPUT_HEAD
 
-    expected = gemma4.tensors(shape) | {
-        "pre_projection.weight": (shape.hidden, 2 * backbone),
-        "post_projection.weight": (backbone, shape.hidden),
+    # The projections are small, and splitting each would cost a collective.
+    manifest = gemma4.manifest(shape) | {
+        "pre_projection.weight": replicated(shape.hidden, 2 * backbone),
+        "post_projection.weight": replicated(backbone, shape.hidden),
     }
-    del expected[_EMBEDDING]
-    return match_tensors(folder, stored, expected, rename)
+    del manifest[EMBEDDING]
+    tensors = match_tensors(folder, stored, manifest, rename)
+    tensors[EMBEDDING] = target.tensors[EMBEDDING]
+    manifest[EMBEDDING] = embedding(shape.vocab, backbone)
+    return Checkpoint(shape, tensors, manifest)
+
+
+METHOD = Method(
+    name="assistant",
+    read=read,
+    drafter="dist_specdec.drafters.assistant.drafter:Assistant",
+    recognises=recognises,
+)

@@ -1,27 +1,42 @@
-"""What the drafters that read the target's states have in common."""
+"""Reading draft heads: small drafters, such as EAGLE-3, that read the target's hidden states.
 
-from collections.abc import Callable, Sequence
+A state that a head reads is a tap. A head may borrow the target's embedding and output head.
+"""
+
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 from pydantic import BaseModel, Field, PositiveFloat, PositiveInt, StrictInt
 
-from dist_specdec.checkpoint.folder import Folder, Shapes, match_tensors
+from dist_specdec.checkpoint.folder import Folder
+from dist_specdec.checkpoint.matching import Rename, match_tensors
 from dist_specdec.checkpoint.tensor_file import TensorFile
 from dist_specdec.config.options import MAX_CHAIN
-from dist_specdec.config.plan import FINAL, Checkpoint, StoredTensor
+from dist_specdec.config.plan import FINAL, Checkpoint
 from dist_specdec.config.shapes import ModelShape
-from dist_specdec.drafters.model.config import DraftSettings
+from dist_specdec.config.tensors import (
+    EMBEDDING,
+    OUTPUT_HEAD,
+    Manifest,
+    StoredTensor,
+    TensorSpec,
+    column_parallel,
+)
+from dist_specdec.drafters.method import DraftOptions
 from dist_specdec.errors import CheckpointError, ConfigError
-from dist_specdec.models.reading import FAMILIES
+from dist_specdec.models.common.manifests import embedding
+from dist_specdec.models.registry import FAMILIES
 
-Rewirings = dict[str, dict[str, Any]]
-_EMBEDDING, _HEAD = "embed_tokens.weight", "lm_head.weight"
+Rewirings = dict[str, dict[str, Any]]  # see `Draft.rewirings`
 
 
-class HeadSettings(DraftSettings):
-    """Overrides of what the checkpoint says. Tap k is the input of layer k, in every dialect."""
+class HeadOptions(DraftOptions):
+    """A draft head's options, which override what its checkpoint says.
+
+    Tap k is the input of layer k, in every dialect.
+    """
 
     taps: list[StrictInt] | None = Field(None, min_length=1)
     embedding_scale: PositiveFloat | None = None
@@ -37,7 +52,7 @@ class _Verifier(BaseModel):
 
 
 class SpeculatorsSection(BaseModel):
-    """The `speculators_config` key. Other dialects have its defaults."""
+    """The `speculators_config` of a head saved by speculators. Other dialects have its defaults."""
 
     proposal_methods: list[_Proposal] = []
     verifier: _Verifier = _Verifier()
@@ -49,7 +64,7 @@ class SpeculatorsSection(BaseModel):
     def check_target(
         self, target: ModelShape, hidden: int, vocab: int, taps: Sequence[int]
     ) -> None:
-        """The other arguments are what the head expects of its target."""
+        """Refuse a target that lacks the width, vocabulary or taps that the head expects."""
         another = (
             f"this head was made for another target ({self.verifier.name_or_path or 'unnamed'})"
         )
@@ -58,8 +73,7 @@ class SpeculatorsSection(BaseModel):
                 f"{another}: it expects hidden size {hidden} and vocabulary {vocab}, "
                 f"and this target has {target.hidden} and {target.vocab}"
             )
-        family = FAMILIES[target.architecture]
-        kin = tuple(key.replace("_", "") for key, own in FAMILIES.items() if own is family)
+        kin = tuple(name.replace("_", "") for name in FAMILIES[target.architecture].model_types)
         for name in self.verifier.architectures or ():
             if not name.lower().startswith(kin):
                 raise CheckpointError(
@@ -72,11 +86,11 @@ class SpeculatorsSection(BaseModel):
 
 
 def choose_taps(
-    settings: HeadSettings, configured: Sequence[int], target: ModelShape
+    options: HeadOptions, configured: Sequence[int], target: ModelShape
 ) -> tuple[int, ...]:
-    """The `taps` option, in the order given, or else those of the config."""
-    check_taps(settings.taps or [], target)
-    return tuple(settings.taps or configured)
+    """The taps to read: those of the `taps` option, in its order, or else the config's."""
+    check_taps(options.taps or [], target)
+    return tuple(options.taps or configured)
 
 
 def check_taps(taps: list[int], target: ModelShape) -> None:
@@ -88,13 +102,16 @@ def check_taps(taps: list[int], target: ModelShape) -> None:
 
 def describe_taps(taps: Sequence[int]) -> str:
     layers = [tap for tap in taps if tap != FINAL]
-    parts = [f"the inputs of target layers {layers}"] * bool(layers)
-    return " and ".join(parts + ["the target's final state"] * (FINAL in taps))
+    parts = [f"the inputs of target layers {layers}"] if layers else []
+    if FINAL in taps:
+        parts.append("the target's final state")
+    return " and ".join(parts)
 
 
 def tap_rewirings(taps: Sequence[int], target: ModelShape) -> Rewirings:
-    """Trainers disagree on whether a layer's number means its input or its output."""
-    layers, found = [tap for tap in taps if tap != FINAL], {}
+    """The taps shifted by a layer: trainers disagree on whether a number means input or output."""
+    layers = [tap for tap in taps if tap != FINAL]
+    found = {}
     for name, shift in (("taps one layer earlier", -1), ("taps one layer later", 1)):
         if layers and all(0 <= tap + shift <= len(target.layers) for tap in layers):
             found[name] = {"taps": [tap if tap == FINAL else tap + shift for tap in taps]}
@@ -102,41 +119,51 @@ def tap_rewirings(taps: Sequence[int], target: ModelShape) -> Rewirings:
 
 
 def scale_rewirings(scale: float, target: ModelShape) -> Rewirings:
-    """Gemma multiplies its embedding by the root of its width; a head may or may not."""
+    """The other usual embedding scale. Gemma's is the root of its width; a head may have none."""
     if scale != 1:
         return {"embedding unscaled": {"embedding_scale": 1.0}}
     return {"embedding scaled as Gemma's": {"embedding_scale": round(target.hidden**0.5, 3)}}
 
 
 @dataclass(frozen=True)
-class HeadTensors:
-    tensors: dict[str, StoredTensor]
-    target_ids: tuple[int, ...]  # of the head's output rows
-    wiring: dict[str, str]  # its vocabulary, embedding and head
+class MatchedHead:
+    """A draft head whose tensors have been checked, with those it borrows from the target."""
+
+    checkpoint: Checkpoint
+    target_ids: tuple[int, ...]  # the token that each row of its output head stands for
+    wiring: dict[str, str]  # its vocabulary, embedding and output head, in words
 
 
 def match_head(
     folder: Folder,
     target: Checkpoint,
-    body: Shapes,
-    hidden: int,
-    rows: int | None,
-    rename: Callable[[str], str | None] = lambda name: name,
-) -> HeadTensors:
-    """Require `body`, an embedding and a head of `rows`. The target lends those two, if it can."""
-    vocab, stored = target.shape.vocab, folder.tensors()
-    rows, own = rows or vocab, {rename(name) for name in stored}
-    if rows != vocab and "d2t" not in own and not folder.random:
+    shape: ModelShape,
+    body: Manifest,
+    draft_vocab: int | None,
+    rename: Rename = lambda name: name,
+) -> MatchedHead:
+    """Require `body`, an embedding and an output head. The target lends those two, if it can.
+
+    A head with a smaller `draft_vocab` needs a `d2t` tensor, which maps its ids to the target's.
+    """
+    vocab = target.shape.vocab
+    rows = draft_vocab or vocab
+    stored = folder.tensors()
+    present = {rename(name) for name in stored}
+    if rows != vocab and "d2t" not in present and not folder.random:
         raise folder.error(f"its vocabulary has {rows} of {vocab} tokens, but no d2t map")
-    lent = {_EMBEDDING: target.tensors[_EMBEDDING]} if hidden == target.shape.hidden else {}
-    if lent and rows == vocab:
-        lent[_HEAD] = target.tensors.get(_HEAD, lent[_EMBEDDING])
-    lent = {name: tensor for name, tensor in lent.items() if name not in own}
-    expected = body | {_EMBEDDING: (vocab, hidden), _HEAD: (rows, hidden)}
+    borrowed = {EMBEDDING: target.tensors[EMBEDDING]} if shape.hidden == target.shape.hidden else {}
+    if borrowed and rows == vocab:
+        borrowed[OUTPUT_HEAD] = target.tensors.get(OUTPUT_HEAD, borrowed[EMBEDDING])
+    borrowed = {name: tensor for name, tensor in borrowed.items() if name not in present}
+    manifest = body | {
+        EMBEDDING: embedding(vocab, shape.hidden),
+        OUTPUT_HEAD: column_parallel(rows, shape.hidden),
+    }
     found = match_tensors(
         folder,
-        lent | stored,
-        expected | ({"d2t": (rows,)} if "d2t" in own else {}),
+        borrowed | stored,
+        manifest | ({"d2t": TensorSpec((rows,))} if "d2t" in present else {}),
         rename=lambda name: None if (new := rename(name)) == "t2d" else new,
         integers=("d2t",),
     )
@@ -144,14 +171,15 @@ def match_head(
     wiring = {
         "vocabulary": f"{rows} of {vocab} tokens, "
         + ("mapped by d2t" if d2t else "with the same ids"),
-        "embedding": "the target's" if _EMBEDDING in lent else "its own",
-        "head": "the target's" if _HEAD in lent else "its own",
+        "embedding": "the target's" if EMBEDDING in borrowed else "its own",
+        "head": "the target's" if OUTPUT_HEAD in borrowed else "its own",
     }
-    return HeadTensors(found, _target_ids(folder, d2t, rows, vocab), wiring)
+    checkpoint = Checkpoint(shape, found, manifest)
+    return MatchedHead(checkpoint, _target_ids(folder, d2t, rows, vocab), wiring)
 
 
 def _target_ids(folder: Folder, d2t: StoredTensor | None, rows: int, vocab: int) -> tuple[int, ...]:
-    """Without a map, as with random weights, the head has the target's first tokens."""
+    """The target's id for each row. Without a map, as with random weights, its first tokens."""
     ids = np.arange(rows)
     if d2t and d2t.file:
         ids += TensorFile(d2t.file).integers(d2t.name)  # d2t holds offsets, not ids

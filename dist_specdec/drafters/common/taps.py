@@ -1,4 +1,4 @@
-"""The target's features, waiting for a drafter that may lag."""
+"""The target's hidden states (taps), kept until a drafter that may lag has read them."""
 
 from collections.abc import Sequence
 
@@ -9,7 +9,7 @@ from dist_specdec.protocol import Work
 
 
 class TapBuffer:
-    """By slot, the rows from the first that the drafter has not read.
+    """Each sequence's taps, from the first row that the drafter has not read.
 
     Rows of rejected drafts may trail; the driver's lengths never reach them.
     """
@@ -18,24 +18,25 @@ class TapBuffer:
         self._waiting: dict[int, tuple[list[Tensor], int]] = {}  # pieces, and their rows in all
 
     def put(self, work: Sequence[Work], features: Tensor) -> None:
-        """`features` has every row of the pass just run."""
+        """Keep the rows of drafting sequences. `features` has every row of the pass just run."""
         alone = len(work) == 1
-        parts = [features] if alone else features.split([each.rows for each in work])
-        for each, own in zip(work, parts, strict=True):
-            if each.drafting:
-                lag = each.start - each.draft_end
-                pieces, rows = self._waiting[each.slot] if lag else ([], 0)
+        parts = [features] if alone else features.split([sequence.rows for sequence in work])
+        for sequence, fresh in zip(work, parts, strict=True):
+            if sequence.drafting:
+                lag = sequence.start - sequence.draft_end
+                pieces, rows = self._waiting[sequence.slot] if lag else ([], 0)
                 if rows > lag:
                     pieces[-1] = pieces[-1][: lag - rows]
-                pieces.append(own if alone else own.clone())  # a view would pin the whole pass
-                self._waiting[each.slot] = pieces, lag + each.rows
+                pieces.append(fresh if alone else fresh.clone())  # a view would pin the whole pass
+                self._waiting[sequence.slot] = pieces, lag + sequence.rows
 
     def take(self, work: Sequence[Work]) -> Tensor:
-        """The rows `[draft_start, draft_end)` of each, end to end."""
+        """The rows `[draft_start, draft_end)` of each sequence, end to end."""
         parts = []
-        for each in work:
-            (pieces, rows), count = self._waiting[each.slot], each.draft_end - each.draft_start
+        for sequence in work:
+            pieces, rows = self._waiting[sequence.slot]
+            count = sequence.draft_end - sequence.draft_start
             waiting = torch.cat(pieces) if len(pieces) > 1 else pieces[0]
             parts.append(waiting[:count])
-            self._waiting[each.slot] = [waiting[count:]], rows - count
+            self._waiting[sequence.slot] = [waiting[count:]], rows - count
         return torch.cat(parts)

@@ -1,22 +1,30 @@
-"""DFlash checkpoints, in z-lab's layout and in speculators'."""
+"""Reading DFlash checkpoints, in z-lab's layout and in speculators'."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
 from pydantic import BaseModel, Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 
-from dist_specdec.checkpoint.folder import Folder, Shapes, naming
 from dist_specdec.config.options import MAX_CHAIN
-from dist_specdec.config.plan import FINAL, Checkpoint, Draft
+from dist_specdec.config.plan import FINAL, Draft
 from dist_specdec.config.shapes import ModelShape
-from dist_specdec.config.validation import validate
-from dist_specdec.drafters.common import draft_heads as heads
+from dist_specdec.config.tensors import (
+    Manifest,
+    row_parallel,
+    vector,
+)
+from dist_specdec.drafters.common import draft_heads
+from dist_specdec.drafters.method import DraftSource, Method
 from dist_specdec.errors import CheckpointError, ConfigError
-from dist_specdec.models.common.config import layer_tensors, refuse_features, section
+from dist_specdec.models.common.config import parse_config, refuse_features, section
+from dist_specdec.models.common.manifests import layer_tensors
+from dist_specdec.models.llama import config as llama
 from dist_specdec.models.qwen3 import config as qwen3
 
+_SUGGESTED_CHAIN = 7  # unless the checkpoint suggests one
+_BLOCK_SIZES = {"z-lab": 16, "speculators": 8}  # each trainer's default
 # Relatives that keep DFlash's layout and add modules to it, with the keys that give them away.
 _RELATIVES = {
     "DFlash2": ("conv_kernel_size", "selector_rank"),
@@ -26,7 +34,8 @@ _RELATIVES = {
 
 @dataclass(frozen=True)
 class DFlashSettings:
-    quantize: str
+    """What the DFlash drafter needs besides its weights, the same for both layouts."""
+
     mask_token: int
     first_row: int  # of the block, whose logits give the first draft
     causal: tuple[bool, ...]  # by layer: whether a row is blind to the rest of its block
@@ -54,31 +63,33 @@ class _Config(BaseModel):
     target_hidden_size: PositiveInt | None = None
     sliding_window_non_causal: bool = False
     sample_from_anchor: bool = False
-    speculators_config: heads.SpeculatorsSection = heads.SpeculatorsSection()
+    speculators_config: draft_heads.SpeculatorsSection = draft_heads.SpeculatorsSection()
 
     def causal(self, window: int | None) -> bool:
+        """Whether the rows of a block, in a layer with this window, are blind to later ones."""
         if self.is_causal is None:
             return bool(window) and not self.sliding_window_non_causal
         return self.is_causal
 
 
-def recognises(config: Mapping[str, Any]) -> bool:
+def recognises(config: Mapping[str, Any], tensor_names: Collection[str]) -> bool:
     if "speculators_model_type" in config:
         return bool(config["speculators_model_type"] == "dflash")
     named = str(config.get("architectures"))
     return "dflash_config" in config or any(name in named for name in ("DFlash", *_RELATIVES))
 
 
-def read(folder: Folder, target: Checkpoint, options: Mapping[str, Any]) -> Draft:
-    settings = validate(heads.HeadSettings, options, ConfigError, "draft option")
+def read(source: DraftSource) -> Draft[DFlashSettings]:
+    folder, target = source.folder, source.target
+    options = source.parse_options(draft_heads.HeadOptions)
     raw = folder.json("config.json")
     dialect = "speculators" if "speculators_model_type" in raw else "z-lab"
-    with naming(folder):
+    with folder.named_in_errors():
         config, shape = _read_config(raw, dialect)
         configured = sorted(config.aux_hidden_state_layer_ids)
         if dialect == "z-lab":
             configured = _z_lab_taps(config, len(shape.layers), len(target.shape.layers))
-        taps = heads.choose_taps(settings, configured, target.shape)
+        taps = draft_heads.choose_taps(options, configured, target.shape)
         if not taps:
             raise CheckpointError("it lists no aux_hidden_state_layer_ids; set draft option taps")
         reads = config.target_hidden_size or shape.hidden
@@ -86,25 +97,27 @@ def read(folder: Folder, target: Checkpoint, options: Mapping[str, Any]) -> Draf
     if configured and len(taps) != len(configured):
         raise ConfigError(f"this drafter reads {len(configured)} taps, not {list(taps)}")
     body = _tensors(shape, len(taps) * reads)
-    head = heads.match_head(folder, target, body, shape.hidden, config.draft_vocab_size)
+    head = draft_heads.match_head(folder, target, shape, body, config.draft_vocab_size)
 
-    own = DFlashSettings(
-        quantize=settings.quantize,
+    settings = DFlashSettings(
         mask_token=config.mask_token_id,
         first_row=0 if config.sample_from_anchor else 1,
         causal=tuple(config.causal(layer.window) for layer in shape.layers),
         anchored=dialect == "speculators",
-        embedding_scale=settings.embedding_scale or config.input_embedding_scale,
+        embedding_scale=options.embedding_scale or config.input_embedding_scale,
         output_multiplier=config.output_multiplier,
         target_ids=head.target_ids,
     )
-    longest = min(config.block_size - own.first_row, MAX_CHAIN)
+    longest = min(config.block_size - settings.first_row, MAX_CHAIN)
     suggests = config.speculators_config.proposal_methods
     return Draft(
         method="dflash",
-        checkpoint=Checkpoint(shape, head.tensors),
-        settings=own,
-        suggested_chain=min(config.speculators_config.suggested_chain if suggests else 7, longest),
+        checkpoint=head.checkpoint,
+        settings=settings,
+        quantize=options.quantizes,
+        suggested_chain=min(
+            config.speculators_config.suggested_chain if suggests else _SUGGESTED_CHAIN, longest
+        ),
         taps=taps,
         lookahead=1,
         longest_chain=longest,
@@ -112,14 +125,14 @@ def read(folder: Folder, target: Checkpoint, options: Mapping[str, Any]) -> Draf
         block=config.block_size,
         wiring={
             "dialect": dialect,
-            "taps": heads.describe_taps(taps),
-            "block": f"{config.block_size} rows, mask token {own.mask_token}, "
-            f"drafts from row {own.first_row}",
+            "taps": draft_heads.describe_taps(taps),
+            "block": f"{config.block_size} rows, mask token {settings.mask_token}, "
+            f"drafts from row {settings.first_row}",
             **head.wiring,
-            "embedding": f"{head.wiring['embedding']}, times {own.embedding_scale:.4g}",
+            "embedding": f"{head.wiring['embedding']}, times {settings.embedding_scale:.4g}",
         },
-        rewirings=heads.tap_rewirings(taps, target.shape)
-        | _other_scales(own.embedding_scale, target.shape),
+        rewirings=draft_heads.tap_rewirings(taps, target.shape)
+        | _other_scales(settings.embedding_scale, target.shape),
     )
 
 
@@ -133,8 +146,8 @@ def _read_config(raw: Mapping[str, Any], dialect: str) -> tuple[_Config, ModelSh
     refuse_features(given, "fc_norm", "norm_before_fc")
     if unknown := sorted(set(nested) - set(_Config.model_fields)):
         raise CheckpointError(f"config key dflash_config.{unknown[0]} is not implemented")
-    given.setdefault("block_size", 16 if dialect == "z-lab" else 8)
-    config = validate(_Config, given, CheckpointError, "config key")
+    given.setdefault("block_size", _BLOCK_SIZES[dialect])
+    config = parse_config(_Config, given)
 
     # The layers are always Qwen3's. speculators may describe them with Llama's config class.
     if (kind := layers.get("model_type", "qwen3")) not in ("qwen3", "llama"):
@@ -153,7 +166,10 @@ def _read_config(raw: Mapping[str, Any], dialect: str) -> tuple[_Config, ModelSh
 
 
 def _z_lab_taps(config: _Config, layers: int, depth: int) -> list[int]:
-    """Its ids name layer outputs as transformers reports them, which is the last one normed."""
+    """The taps of a z-lab drafter with `layers` layers, in a target with `depth`.
+
+    Its ids name layer outputs as transformers reports them, which is the last one normed.
+    """
     if config.num_target_layers not in (None, depth):
         raise CheckpointError(
             f"this drafter was made for another target: one of {config.num_target_layers} layers, "
@@ -165,8 +181,9 @@ def _z_lab_taps(config: _Config, layers: int, depth: int) -> list[int]:
     return [FINAL if each + 1 == depth else each + 1 for each in ids]
 
 
-def _other_scales(scale: float, target: ModelShape) -> heads.Rewirings:
-    usual = heads.scale_rewirings(scale, target) | heads.scale_rewirings(1, target)
+def _other_scales(scale: float, target: ModelShape) -> draft_heads.Rewirings:
+    """The usual embedding scales that differ from the one in use."""
+    usual = draft_heads.scale_rewirings(scale, target) | draft_heads.scale_rewirings(1, target)
     return {
         name: options
         for name, options in usual.items()
@@ -174,9 +191,17 @@ def _other_scales(scale: float, target: ModelShape) -> heads.Rewirings:
     }
 
 
-def _tensors(shape: ModelShape, tap_width: int) -> Shapes:
-    tensors: Shapes = {"fc.weight": (shape.hidden, tap_width)}
-    tensors |= dict.fromkeys(("hidden_norm.weight", "norm.weight"), (shape.hidden,))
+def _tensors(shape: ModelShape, tap_width: int) -> Manifest:
+    tensors = {"fc.weight": row_parallel(shape.hidden, tap_width)}
+    tensors |= dict.fromkeys(("hidden_norm.weight", "norm.weight"), vector(shape.hidden))
     for index in range(len(shape.layers)):
-        tensors |= layer_tensors(shape, index, qwen3.NORMS)
+        tensors |= layer_tensors(shape, index, llama.NORMS)
     return tensors
+
+
+METHOD = Method(
+    name="dflash",
+    read=read,
+    drafter="dist_specdec.drafters.dflash.drafter:DFlash",
+    recognises=recognises,
+)

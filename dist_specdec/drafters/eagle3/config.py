@@ -1,4 +1,7 @@
-"""EAGLE-3 heads: their tensors, under one set of names, and the options that override a config."""
+"""Reading EAGLE-3 heads: their tensors, under one set of names, and their options.
+
+A *fused* layer attends over the token's embedding and the hidden state side by side.
+"""
 
 import logging
 import re
@@ -7,14 +10,19 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-from dist_specdec.checkpoint.folder import TENSOR_NAMES, Folder, Shapes, naming
-from dist_specdec.config.plan import Checkpoint, Draft
+from dist_specdec.config.plan import Draft
 from dist_specdec.config.shapes import ModelShape
-from dist_specdec.config.validation import validate
-from dist_specdec.drafters.common import draft_heads as heads
-from dist_specdec.drafters.eagle3.dialects import HeadConfig, flat_dialect
-from dist_specdec.errors import ConfigError
-from dist_specdec.models.common.config import layer_tensors
+from dist_specdec.config.tensors import (
+    Manifest,
+    replicated,
+    row_parallel,
+    vector,
+    with_biases,
+)
+from dist_specdec.drafters.common import draft_heads
+from dist_specdec.drafters.eagle3.dialects import Eagle3Config, flat_dialect
+from dist_specdec.drafters.method import DraftSource, Method
+from dist_specdec.models.common.manifests import layer_tensors
 from dist_specdec.models.llama import config as llama
 
 log = logging.getLogger(__name__)
@@ -22,133 +30,143 @@ log = logging.getLogger(__name__)
 _MIDLAYER = re.compile(r"^midlayer\.(?:(\d+)\.)?")
 
 
-class _Options(heads.HeadSettings):
+class _Options(draft_heads.HeadOptions):
     norm_before_residual: bool
     norm_output: bool
 
 
 @dataclass(frozen=True)
 class Eagle3Settings:
-    """The optional norms and projections are used if the checkpoint has their tensors."""
+    """What the EAGLE-3 drafter needs besides its weights.
 
-    quantize: str
+    Its optional norms and projections are used if the checkpoint has their tensors.
+    """
+
     target_ids: tuple[int, ...]  # of the head's output rows
     fused_layers: int
-    norm_before_residual: bool
+    norm_before_residual: bool  # a fused layer's residual is the normed state
     norm_output: bool  # the state that a row hands to the next is normed
     embedding_scale: float
 
 
-def recognises(config: Mapping[str, Any]) -> bool:
+def recognises(config: Mapping[str, Any], tensor_names: Collection[str]) -> bool:
     if "speculators_model_type" in config or "dflash_config" in config:
         return config.get("speculators_model_type") == "eagle3"
-    names = map(_numbered, config.get(TENSOR_NAMES, ()))
+    names = map(_numbered, tensor_names)
     return bool(flat_dialect(config)) or "layers.0.hidden_norm.weight" in names
 
 
-def read(folder: Folder, target: Checkpoint, options: Mapping[str, Any]) -> Draft:
+def read(source: DraftSource) -> Draft[Eagle3Settings]:
+    folder, target = source.folder, source.target
     raw = folder.json("config.json")
     stored = {_numbered(name): tensor for name, tensor in folder.tensors().items()}
-    with naming(folder):
-        config = HeadConfig(raw, stored)
+    with folder.named_in_errors():
+        config = Eagle3Config(raw, stored)
         shape, flags = config.shape, config.flags
         configured = {
             "norm_before_residual": flags.norm_before_residual,
             "norm_output": flags.norm_output or flags.return_hidden_post_norm,
         }
-        own = validate(_Options, {**configured, **options}, ConfigError, "draft option")
+        options = source.parse_options(_Options, **configured)
         listed, origin = config.taps(len(target.shape.layers))
-        taps = heads.choose_taps(own, listed, target.shape)
-        reads = flags.target_hidden_size or shape.hidden
-        flags.speculators_config.check_target(target.shape, reads, shape.vocab, taps)
+        taps = draft_heads.choose_taps(options, listed, target.shape)
+        tap_width = flags.target_hidden_size or shape.hidden
+        flags.speculators_config.check_target(target.shape, tap_width, shape.vocab, taps)
+    origin = "a draft option" if options.taps else origin
     wiring = {
         "dialect": config.dialect,
-        "taps": f"{heads.describe_taps(taps)} ({'a draft option' if own.taps else origin})",
+        "taps": f"{draft_heads.describe_taps(taps)} ({origin})",
     }
     log.info("EAGLE-3 reads %s", wiring["taps"])
 
     # NVIDIA's heads have no `fc` over a single tap, and speculators' do.
     fc = stored.get("fc.weight")
     projects = flags.use_aux_hidden_state and bool(fc or len(taps) > 1 or not config.flat)
-    takes = fc.shape[-1] if fc and projects else len(taps) * reads if projects else shape.hidden
-    if takes != len(taps) * reads:
+    input_width = shape.hidden
+    if projects:
+        input_width = fc.shape[-1] if fc else len(taps) * tap_width
+    if input_width != len(taps) * tap_width:
+        reader = "fc.weight" if projects else "with no fc, its first layer"
         raise folder.error(
-            f"{'fc.weight' if projects else 'with no fc, its first layer'} takes {takes} inputs, "
-            f"but taps {list(taps)} give {len(taps) * reads}"
+            f"{reader} takes {input_width} inputs, "
+            f"but taps {list(taps)} give {len(taps) * tap_width}"
         )
-    body = _layers(config) | (_projection(config, len(taps), reads) if projects else {})
+    body = _layers(config) | (_projection(config, len(taps), tap_width) if projects else {})
     rename = partial(_rename, config.fused_layers, stored)
-    head = heads.match_head(folder, target, body, shape.hidden, flags.draft_vocab_size, rename)
+    head = draft_heads.match_head(folder, target, shape, body, flags.draft_vocab_size, rename)
     settings = Eagle3Settings(
-        own.quantize,
-        head.target_ids,
-        config.fused_layers,
-        own.norm_before_residual,
-        own.norm_output,
-        own.embedding_scale or 1.0,
+        target_ids=head.target_ids,
+        fused_layers=config.fused_layers,
+        norm_before_residual=options.norm_before_residual,
+        norm_output=options.norm_output,
+        embedding_scale=options.embedding_scale or 1.0,
     )
     if config.assumes_theta:
         log.info("The head's config has no rope_theta, so it is taken to be 10000")
     return Draft(
         method="eagle3",
-        checkpoint=Checkpoint(shape, head.tensors),
+        checkpoint=head.checkpoint,
         settings=settings,
+        quantize=options.quantizes,
         suggested_chain=flags.speculators_config.suggested_chain,
         taps=taps,
         lookahead=1,
         wiring=wiring | head.wiring | _describe(config, settings),
-        rewirings=heads.tap_rewirings(taps, target.shape) | _rewirings(settings, target.shape),
+        rewirings=draft_heads.tap_rewirings(taps, target.shape)
+        | _rewirings(settings, target.shape),
     )
 
 
 def _numbered(stored: str) -> str:
+    """A stored name, with SafeAILab's `midlayer` as a numbered layer."""
     return _MIDLAYER.sub(lambda found: f"layers.{found[1] or 0}.", stored)
 
 
 def _rename(fused_layers: int, names: Collection[str], stored: str) -> str:
-    """A layer that is not fused is a stock one, whatever its dialect calls its first norm."""
+    """The manifest's name. A layer that is not fused is Llama's, whatever its norm is called."""
     name = _numbered(stored)
     found = re.fullmatch(r"layers\.(\d+)\.hidden_norm\.weight", name)
     stock = name.replace("hidden_norm", "input_layernorm")
     return stock if found and int(found[1]) >= fused_layers and stock not in names else name
 
 
-def _layers(config: HeadConfig) -> Shapes:
+def _layers(config: Eagle3Config) -> Manifest:
+    """The tensors of the head's layers and final norm."""
     shape, flags = config.shape, config.flags
-    tensors: Shapes = {"norm.weight": (shape.hidden,)}
+    tensors = {"norm.weight": vector(shape.hidden)}
     for index in range(len(shape.layers)):
         fused = index < config.fused_layers
         norms = (*llama.NORMS, "hidden_norm") if fused else llama.NORMS
-        tensors |= layer_tensors(shape, index, norms, inputs=1 + fused)
+        tensors |= layer_tensors(shape, index, norms, inputs=2 if fused else 1)
     if flags.eh_proj_before_attn:
-        tensors["enorm.weight"] = (shape.hidden,)
-        tensors["eh_proj.weight"] = (shape.hidden, 2 * shape.hidden)
+        tensors["enorm.weight"] = vector(shape.hidden)
+        tensors["eh_proj.weight"] = replicated(shape.hidden, 2 * shape.hidden)
     attention = ("q_a_proj", "kv_a_proj", "o_proj") if shape.layers[0].latent else ("",)
     biased = {
         **{f".self_attn.{module}": config.attention_bias for module in attention},
         ".mlp.": config.mlp_bias,
         "eh_proj.": flags.eh_proj_bias,
     }
-    return tensors | {
-        name.removesuffix("weight") + "bias": size[:1]
-        for name, size in tensors.items()
-        if len(size) == 2 and any(wanted and part in name for part, wanted in biased.items())
-    }
+    parts = [part for part, has_bias in biased.items() if has_bias]
+    return with_biases(
+        tensors, lambda name: len(tensors[name].shape) == 2 and any(p in name for p in parts)
+    )
 
 
-def _projection(config: HeadConfig, taps: int, width: int) -> Shapes:
+def _projection(config: Eagle3Config, taps: int, width: int) -> Manifest:
+    """The tensors that turn `taps` states of this width into one feature."""
     hidden, flags = config.shape.hidden, config.flags
-    tensors: Shapes = {"fc.weight": (hidden, taps * width)}
+    tensors = {"fc.weight": row_parallel(hidden, taps * width)}
     if flags.bias:
-        tensors["fc.bias"] = (hidden,)
+        tensors["fc.bias"] = vector(hidden)
     if flags.norm_before_fc:
-        tensors["input_norm.weight"] = (taps * width,)
+        tensors["input_norm.weight"] = vector(taps * width)
     if flags.fc_norm:
-        tensors |= {f"fc_norm.{index}.weight": (width,) for index in range(taps)}
+        tensors |= {f"fc_norm.{index}.weight": vector(width) for index in range(taps)}
     return tensors
 
 
-def _describe(config: HeadConfig, settings: Eagle3Settings) -> dict[str, str]:
+def _describe(config: Eagle3Config, settings: Eagle3Settings) -> dict[str, str]:
     layers = len(config.shape.layers)
     found = {
         "embedding scale": f"{settings.embedding_scale:g}",
@@ -159,11 +177,19 @@ def _describe(config: HeadConfig, settings: Eagle3Settings) -> dict[str, str]:
     return found | ({"rope": "theta 10000, assumed"} if config.assumes_theta else {})
 
 
-def _rewirings(settings: Eagle3Settings, target: ModelShape) -> heads.Rewirings:
-    found: heads.Rewirings = {}
+def _rewirings(settings: Eagle3Settings, target: ModelShape) -> draft_heads.Rewirings:
+    found: draft_heads.Rewirings = {}
     if settings.fused_layers:
         normed = not settings.norm_before_residual
         found[f"residual {'' if normed else 'not '}normed"] = {"norm_before_residual": normed}
     normed = not settings.norm_output
     found[f"carried state {'' if normed else 'not '}normed"] = {"norm_output": normed}
-    return found | heads.scale_rewirings(settings.embedding_scale, target)
+    return found | draft_heads.scale_rewirings(settings.embedding_scale, target)
+
+
+METHOD = Method(
+    name="eagle3",
+    read=read,
+    drafter="dist_specdec.drafters.eagle3.drafter:Eagle3",
+    recognises=recognises,
+)

@@ -8,10 +8,9 @@ from pydantic import BaseModel, PositiveInt
 
 from dist_specdec.config.plan import FINAL
 from dist_specdec.config.shapes import ModelShape
-from dist_specdec.config.validation import validate
 from dist_specdec.drafters.common.draft_heads import SpeculatorsSection
 from dist_specdec.errors import CheckpointError
-from dist_specdec.models.common.config import refuse_features, section
+from dist_specdec.models.common.config import parse_config, refuse_features, section
 from dist_specdec.models.deepseek import config as deepseek
 from dist_specdec.models.llama import config as llama
 from dist_specdec.models.qwen3 import config as qwen3
@@ -22,7 +21,7 @@ _FLAT_THETA = 10_000.0  # what SafeAILab's trainer uses when the config has none
 
 
 class Flags(BaseModel):
-    """From the top level, or else from `eagle_config`."""
+    """A head's config keys besides its layers', from the top level or `eagle_config`."""
 
     speculators_config: SpeculatorsSection = SpeculatorsSection()
     draft_vocab_size: PositiveInt | None = None
@@ -58,8 +57,11 @@ def flat_dialect(raw: Mapping[str, Any]) -> str | None:
     return "SafeAILab" if "eagle3" in names or raw.get("draft_vocab_size") else None
 
 
-class HeadConfig:
-    """`names` are those of the stored tensors, which settle what a config leaves open."""
+class Eagle3Config:
+    """An EAGLE-3 head's config, in whichever dialect it was written.
+
+    `names` are those of the stored tensors, which settle what a config leaves open.
+    """
 
     def __init__(self, raw: Mapping[str, Any], names: Collection[str]) -> None:
         self.flat = "speculators_model_type" not in raw
@@ -67,7 +69,7 @@ class HeadConfig:
         self._nested_taps = raw.get(_TAPS) is None
         merged = {**section(raw, "eagle_config"), **{k: v for k, v in raw.items() if v is not None}}
         refuse_features(merged, "use_mtp_layernorm", "parallel_drafting", "use_aux_norm")
-        self.flags = validate(Flags, merged, CheckpointError, "config key")
+        self.flags = parse_config(Flags, merged)
         layer = dict(raw) if self.flat else dict(section(raw, _LAYER))
         self.attention_bias = bool(layer.pop("attention_bias", False))
         self.mlp_bias = bool(layer.pop("mlp_bias", False))
@@ -102,7 +104,7 @@ class HeadConfig:
         return 1 if self.flags.next_layer_regular else len(self.shape.layers)
 
     def taps(self, depth: int) -> tuple[list[int], str]:
-        """As inputs of a target with `depth` layers, and where they came from."""
+        """The taps, as inputs of a target with `depth` layers, and where they came from."""
         if not self.flags.use_aux_hidden_state:
             return [FINAL], "use_aux_hidden_state is false"
         if not (ids := self.flags.eagle_aux_hidden_state_layer_ids):

@@ -11,14 +11,12 @@ from weakref import WeakKeyDictionary
 import torch
 from torch import Tensor
 
-from dist_specdec.cache.kv import KvCache
-from dist_specdec.cache.sequence import SequenceState
-from dist_specdec.config.plan import Draft
-from dist_specdec.drafters.common.chain import Sequences
+from dist_specdec.cache.sequence import Sequences, SequenceState
 from dist_specdec.drafters.common.taps import TapBuffer
+from dist_specdec.drafters.external.config import ExternalSettings
+from dist_specdec.drafters.interface import DrafterSetup
 from dist_specdec.errors import ConfigError
 from dist_specdec.kernels.transfer import upload
-from dist_specdec.layers.shard import Shard
 from dist_specdec.protocol import NO_DRAFT, Work
 from dist_specdec.results import DraftRequest
 
@@ -26,14 +24,19 @@ log = logging.getLogger(__name__)
 
 
 class External:
-    def __init__(self, shard: Shard, draft: Draft, cache: KvCache, target_vocab: int) -> None:
-        self._device, self._vocab = shard.kernels.device, target_vocab
-        self._taps = TapBuffer() if draft.taps else None
+    """Adapts a user's class, as docs/drafter-protocol.md describes it, to `Drafter`."""
+
+    def __init__(self, setup: DrafterSetup[ExternalSettings]) -> None:
+        settings = setup.draft.settings
+        self._device = setup.shard.kernels.device
+        self._vocab = setup.target_vocab
+        self._taps = TapBuffer() if setup.draft.taps else None
         self._states: WeakKeyDictionary[SequenceState, dict[str, Any]] = WeakKeyDictionary()
-        self._name, self._warned = f"{draft.settings.module}:{draft.settings.name}", False
+        self._name = f"{settings.module}:{settings.name}"
+        self._warned = False
         try:
-            kind = getattr(importlib.import_module(draft.settings.module), draft.settings.name)
-            self._propose = kind(device=self._device, **draft.settings.arguments).propose
+            kind = getattr(importlib.import_module(settings.module), settings.name)
+            self._propose = kind(device=self._device, **settings.arguments).propose
         except torch.OutOfMemoryError:
             raise
         except Exception as error:
@@ -56,11 +59,12 @@ class External:
         ]
         try:
             chains = list(self._propose(requests)) if requests else []
-            drafts = [t for w, own in zip(asking, chains, strict=True) for t in self._fit(own, w)]
+            drafts = [t for w, ids in zip(asking, chains, strict=True) for t in self._fit(ids, w)]
         except Exception as error:
             if not self._warned:
                 log.warning("The drafter %s failed; such rounds go plain: %r", self._name, error)
-            self._warned, drafts = True, [NO_DRAFT] * sum(w.chain for w in asking)
+            self._warned = True
+            drafts = [NO_DRAFT] * sum(w.chain for w in asking)
         return upload(drafts, self._device)
 
     def _fit(self, chain: Any, work: Work) -> list[int]:

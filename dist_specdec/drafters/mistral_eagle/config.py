@@ -3,57 +3,65 @@
 That is an EAGLE-3 head with one tap and no fused layer, so the same drafter runs it.
 """
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import replace
 from typing import Any
 
-from dist_specdec.checkpoint.folder import TENSOR_NAMES, Folder, naming
 from dist_specdec.checkpoint.mistral_layout import MODEL_TYPE
-from dist_specdec.config.plan import FINAL, Checkpoint, Draft
-from dist_specdec.config.validation import validate
-from dist_specdec.drafters.common import draft_heads as heads
+from dist_specdec.config.plan import FINAL, Draft
+from dist_specdec.config.tensors import (
+    replicated,
+)
+from dist_specdec.drafters.common import draft_heads
 from dist_specdec.drafters.eagle3.config import Eagle3Settings
+from dist_specdec.drafters.method import DraftSource, Method
 from dist_specdec.errors import ConfigError
-from dist_specdec.models.common.config import decoder_tensors
+from dist_specdec.models.common.manifests import decoder_tensors
 from dist_specdec.models.llama import config as llama
 from dist_specdec.models.mistral_large_3 import config as mistral_large_3
 
 _STORED, _MIX = "eagle_linear.weight", "eh_proj.weight"
 
 
-def recognises(config: Mapping[str, Any]) -> bool:
-    """Its params.json is like a model's. With no tensors to go by, it is taken for a head."""
-    names = config.get(TENSOR_NAMES)
-    return config.get("model_type") == MODEL_TYPE and (not names or _STORED in names)
+def recognises(config: Mapping[str, Any], tensor_names: Collection[str]) -> bool:
+    """A params.json with the head's projection beside it, or with no tensors to go by."""
+    return config.get("model_type") == MODEL_TYPE and (not tensor_names or _STORED in tensor_names)
 
 
-def read(folder: Folder, target: Checkpoint, options: Mapping[str, Any]) -> Draft:
-    own = validate(heads.HeadSettings, options, ConfigError, "draft option")
-    taps = heads.choose_taps(own, [FINAL], target.shape)
+def read(source: DraftSource) -> Draft[Eagle3Settings]:
+    folder, target = source.folder, source.target
+    options = source.parse_options(draft_heads.HeadOptions)
+    taps = draft_heads.choose_taps(options, [FINAL], target.shape)
     if len(taps) != 1:
         raise ConfigError(f"this head reads one tap, not {list(taps)}")
     raw, stored = folder.config(), folder.tensors()
-    with naming(folder):
+    with folder.named_in_errors():
         shape = replace(mistral_large_3.read_shape(raw), tied_head=False)  # `lm_head` decides
-        heads.SpeculatorsSection().check_target(target.shape, shape.hidden, shape.vocab, taps)
+        draft_heads.SpeculatorsSection().check_target(target.shape, shape.hidden, shape.vocab, taps)
     if stored and (experts := next(filter(None, shape.experts), None)):
         # A head's params.json may repeat its target's `moe` section, whatever layers it has.
         routed = (f"model.layers.{n}.mlp.gate.weight" in stored for n in range(len(shape.layers)))
         shape = replace(shape, experts=tuple(experts if each else None for each in routed))
-    body = decoder_tensors(shape, llama.NORMS) | {_MIX: (shape.hidden, 2 * shape.hidden)}
-    head = heads.match_head(folder, target, body, shape.hidden, None, _rename)
-    scale = own.embedding_scale or 1.0
-    settings = Eagle3Settings(own.quantize, head.target_ids, 0, False, True, scale)
+    body = decoder_tensors(shape, llama.NORMS) | {_MIX: replicated(shape.hidden, 2 * shape.hidden)}
+    head = draft_heads.match_head(folder, target, shape, body, None, _rename)
+    settings = Eagle3Settings(
+        target_ids=head.target_ids,
+        fused_layers=0,
+        norm_before_residual=False,
+        norm_output=True,
+        embedding_scale=options.embedding_scale or 1.0,
+    )
     normed = taps == (FINAL,)
     return Draft(
         method="eagle",
-        checkpoint=Checkpoint(shape, head.tensors),
+        checkpoint=head.checkpoint,
         settings=settings,
+        quantize=options.quantizes,
         taps=taps,
         lookahead=1,
         wiring={
             "dialect": "Mistral",
-            "taps": heads.describe_taps(taps),
+            "taps": draft_heads.describe_taps(taps),
             **head.wiring,
             "layers": f"{len(shape.layers)}, {sum(map(bool, shape.experts))} of them with experts",
         },
@@ -67,3 +75,11 @@ def read(folder: Folder, target: Checkpoint, options: Mapping[str, Any]) -> Draf
 
 def _rename(stored: str) -> str | None:
     return _MIX if stored == _STORED else llama.rename(stored)
+
+
+METHOD = Method(
+    name="eagle",
+    read=read,
+    drafter="dist_specdec.drafters.eagle3.drafter:Eagle3",
+    recognises=recognises,
+)

@@ -1,32 +1,32 @@
-"""A separate small language model as the drafter."""
+"""Reading a separate small language model as a drafter."""
 
-from collections.abc import Mapping
-from typing import Any, Literal
+from collections.abc import Collection, Mapping
+from typing import Any
 
-from dist_specdec.checkpoint.folder import Folder
 from dist_specdec.config.plan import Checkpoint, Draft
-from dist_specdec.config.validation import Settings, validate
-from dist_specdec.errors import ConfigError
+from dist_specdec.drafters.method import DraftOptions, DraftSource, Method
 from dist_specdec.models.reading import read_decoder
 
 
-class DraftSettings(Settings):
-    """`auto` keeps a bf16 drafter's matrices in 8 bits, where the kernels can."""
-
-    quantize: Literal["auto", "none"] = "auto"
-
-
-def recognises(config: Mapping[str, Any]) -> bool:
+def recognises(config: Mapping[str, Any], tensor_names: Collection[str]) -> bool:
     return "speculators_model_type" not in config
 
 
-def read(folder: Folder, target: Checkpoint, options: Mapping[str, Any]) -> Draft:
-    settings = validate(DraftSettings, options, ConfigError, "draft option")
-    model = read_decoder(folder)
-    return Draft("model", model, settings, keeps_drafts=True, wiring=wiring(model, target))
+def read(source: DraftSource) -> Draft[None]:
+    options = source.parse_options(DraftOptions)
+    model = read_decoder(source.folder)
+    return Draft(
+        method="model",
+        checkpoint=model,
+        settings=None,
+        quantize=options.quantizes,
+        keeps_drafts=True,
+        wiring=wiring(model, source.target),
+    )
 
 
 def wiring(model: Checkpoint, target: Checkpoint) -> dict[str, str]:
+    """How a stand-alone draft model was read, in words."""
     shape, vocab = model.shape, target.shape.vocab
     return {
         "dialect": f"transformers ({shape.architecture})",
@@ -34,3 +34,13 @@ def wiring(model: Checkpoint, target: Checkpoint) -> dict[str, str]:
         "embedding": "its own",
         "head": "its embedding" if shape.tied_head else "its own",
     }
+
+
+METHOD = Method(
+    name="model",
+    read=read,
+    drafter="dist_specdec.drafters.model.drafter:ModelDrafter",
+    recognises=recognises,
+    stands_alone=True,
+    drafts_for_encoder_decoders=True,
+)

@@ -4,22 +4,22 @@ from functools import partial
 
 import torch
 
-from dist_specdec.cache.kv import KvCache
-from dist_specdec.config.plan import Draft
 from dist_specdec.drafters.common.chain import ChainDrafter
-from dist_specdec.layers.shard import Shard
+from dist_specdec.drafters.interface import DrafterSetup
 from dist_specdec.models.common.decoder import Decoder
-from dist_specdec.models.registry import ARCHITECTURES
+from dist_specdec.models.registry import FAMILIES
 
 
-def load_model(shard: Shard, draft: Draft, target_vocab: int) -> Decoder:
-    shape = draft.checkpoint.shape
-    ids = torch.arange(min(shape.vocab, target_vocab))  # never propose a row the target lacks
-    return ARCHITECTURES[shape.architecture](shard, shape, ids)
+def load_model(setup: DrafterSetup) -> Decoder:
+    """The draft model, limited to the tokens that the target has too."""
+    shape = setup.draft.checkpoint.shape
+    ids = torch.arange(min(shape.vocab, setup.target_vocab))
+    return FAMILIES[shape.architecture].model_class()(setup.shard, shape, ids)
 
 
 class ModelDrafter(ChainDrafter):
-    def __init__(self, shard: Shard, draft: Draft, cache: KvCache, target_vocab: int) -> None:
-        model = load_model(shard, draft, target_vocab)
-        run = partial(model.forward, cache, ())
-        super().__init__(shard, draft, model.vocabulary, target_vocab, run)
+    """Classic speculative decoding: a small model continues the text, a token a pass."""
+
+    def __init__(self, setup: DrafterSetup[None]) -> None:
+        model = load_model(setup)
+        super().__init__(setup, model.vocabulary, partial(model.forward, setup.cache, ()))

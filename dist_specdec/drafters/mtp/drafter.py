@@ -8,49 +8,54 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from dist_specdec.cache.kv import KvCache
-from dist_specdec.cache.sequence import SequenceState, pack_rows, take_rows
+from dist_specdec.cache.sequence import Sequences, SequenceState
 from dist_specdec.config.plan import Draft
-from dist_specdec.drafters.common.chain import ChainDrafter, Drafter, Sequences, behind, rows_of
+from dist_specdec.drafters.common.chain import ChainDrafter, behind, rows_of
 from dist_specdec.drafters.common.taps import TapBuffer
+from dist_specdec.drafters.interface import Drafter, DrafterSetup
+from dist_specdec.drafters.mtp.config import MtpSettings
 from dist_specdec.drafters.mtp.shift import History, Windows, shift_windows
-from dist_specdec.kernels.batch import Batch
+from dist_specdec.kernels.batch import Batch, take_rows
 from dist_specdec.kernels.interface import PagedKv
 from dist_specdec.kernels.transfer import upload
 from dist_specdec.layers.attention import Rotary
-from dist_specdec.layers.linear import ColumnParallel
+from dist_specdec.layers.linear import Linear
 from dist_specdec.layers.norm import RmsNorm
-from dist_specdec.layers.sampler import Row, Sampler
+from dist_specdec.layers.sampler import SampledRow
 from dist_specdec.layers.shard import Shard
 from dist_specdec.layers.vocabulary import Vocabulary
-from dist_specdec.models.registry import ARCHITECTURES
+from dist_specdec.models.registry import FAMILIES
 from dist_specdec.protocol import Work
 
 
-def load_mtp(shard: Shard, draft: Draft, cache: KvCache, target_vocab: int) -> Drafter:
-    return (PerDepth if draft.settings.depths > 1 else Repeated)(shard, draft, cache, target_vocab)
+def load_mtp(setup: DrafterSetup[MtpSettings]) -> Drafter:
+    """The drafter for the form that the settings call for."""
+    return PerDepth(setup) if setup.draft.settings.depths > 1 else Repeated(setup)
 
 
 class _Module:
-    """Mixes a token with a state, and runs that through layers of the target's kind."""
+    """One MTP module: it mixes a token with a state, and runs layers of the target's kind."""
 
-    def __init__(self, shard: Shard, draft: Draft, index: int, vocabulary: Vocabulary) -> None:
-        shape, name, size = draft.checkpoint.shape, f"modules.{index}", draft.settings.layers
-        self._concat, self._embed = shard.kernels.concat, vocabulary.embed
+    def __init__(
+        self, shard: Shard, draft: Draft[MtpSettings], index: int, vocabulary: Vocabulary
+    ) -> None:
+        shape = draft.checkpoint.shape
+        name = f"modules.{index}"
+        size = draft.settings.layers
+        self._concat = shard.kernels.concat
+        self._embed = vocabulary.embed
         self._token_norm, self._state_norm, self._norm = (
             RmsNorm(shard, f"{name}.{norm}", shape.eps) for norm in ("enorm", "hnorm", "norm")
         )
-        # Whole on every rank, since a pass cannot slice its inputs.
-        self._mix = ColumnParallel(shard, {f"{name}.eh_proj": range(shape.hidden)})
-        layer = ARCHITECTURES[shape.architecture].layer
+        self._mix = Linear(shard, f"{name}.eh_proj")
+        layer = FAMILIES[shape.architecture].model_class().layer
         self._layers = [
-            (layer(shard, shape, own), Rotary(shard, shape.layers[own].rope))
-            for own in range(index * size, (index + 1) * size)
+            (layer(shard, shape, number), Rotary(shard, shape.layers[number].rope))
+            for number in range(index * size, (index + 1) * size)
         ]
 
-    def __call__(self, cache: Sequence[PagedKv], state: Tensor, data: Tensor) -> tuple[Tensor, ...]:
-        """The head's input, which is also the state that is carried on."""
-        batch = Batch(data)
+    def __call__(self, cache: Sequence[PagedKv], batch: Batch, state: Tensor) -> tuple[Tensor, ...]:
+        """The output head's input, which is also the state that is carried on."""
         token = self._token_norm(self._embed(batch.tokens))
         x = self._mix(self._concat([token, self._state_norm(state)]))
         for (layer, rotary), kv in zip(self._layers, cache, strict=True):
@@ -59,18 +64,20 @@ class _Module:
 
 
 class Repeated(ChainDrafter):
-    """One module and one cache, run like an EAGLE head."""
+    """MTP with one module and one cache, run again for each draft like an EAGLE head."""
 
-    def __init__(self, shard: Shard, draft: Draft, cache: KvCache, target_vocab: int) -> None:
-        vocabulary, self._taps = Vocabulary(shard, draft.checkpoint.shape), TapBuffer()
+    def __init__(self, setup: DrafterSetup[MtpSettings]) -> None:
+        shard, draft, cache = setup.shard, setup.draft, setup.cache
+        vocabulary = Vocabulary(shard, draft.checkpoint.shape)
+        self._taps = TapBuffer()
         run = partial(_Module(shard, draft, 0, vocabulary), cache.layers)
-        super().__init__(shard, draft, vocabulary, target_vocab, run)
+        super().__init__(setup, vocabulary, run)
 
     def observe(self, work: Sequence[Work], taps: Tensor) -> None:
         self._taps.put(work, taps)
 
-    def catch_up(self, work: Sequence[Work], data: Tensor, wanted: list[int]) -> Sequence[Tensor]:
-        return rows_of(self._run(self._taps.take(work), data), wanted)
+    def catch_up(self, work: Sequence[Work], batch: Batch, wanted: list[int]) -> Sequence[Tensor]:
+        return rows_of(self._run(batch, self._taps.take(work)), wanted)
 
 
 @dataclass
@@ -84,30 +91,37 @@ class _Past:
     passes: int = 0  # of the target, since that chain
 
     def accepted(self, work: Work) -> int:
-        """Of those drafts, at least. It shows only if their round alone has been committed."""
+        """How many drafts of the last chain are known to have been accepted.
+
+        That shows only if theirs is the one round that has been committed since.
+        """
         return min(self.chain, work.draft_end - work.draft_start - 1) if self.passes == 1 else 0
 
 
 class PerDepth:
-    """At depth d, from 0, row t reads token t + 1 + d and the state that depth d - 1 gave at t.
+    """MTP with a module and a cache for each depth of the chain.
 
-    So the last d rows of that depth's cache read drafts, or a filler where there were none. Every
-    depth runs whatever the chain, because its cache may have no gap.
+    At depth d, from 0, row t reads token t + 1 + d and the state that depth d - 1 gave at t. So the
+    last d rows of that depth's cache read drafts, or a filler where there were none. Every depth
+    runs whatever the chain, because its cache may have no gap.
     """
 
-    def __init__(self, shard: Shard, draft: Draft, cache: KvCache, target_vocab: int) -> None:
-        settings, self._device = draft.settings, shard.kernels.device
+    def __init__(self, setup: DrafterSetup[MtpSettings]) -> None:
+        shard, draft, cache = setup.shard, setup.draft, setup.cache
+        settings = draft.settings
+        self._device = shard.kernels.device
         self._vocabulary = Vocabulary(shard, draft.checkpoint.shape)
-        self._sampler = Sampler(shard, self._vocabulary, target_vocab)
+        self._sampler = setup.sampler(self._vocabulary)
         modules = [_Module(shard, draft, n, self._vocabulary) for n in range(settings.modules)]
         size = settings.layers
         self._runs = [
             shard.replayable(partial(modules[d % len(modules)], cache.layers[d * size :][:size]))
             for d in range(settings.depths)
         ]
-        self._rewrites, self._taps = draft.rewrites, TapBuffer()
+        self._rewrites = draft.rewrites
+        self._taps = TapBuffer()
         self._pasts: dict[int, _Past] = {}
-        self._blank = (
+        self._blank = (  # an empty history: each row's token, position and slot, and its tap
             torch.zeros(settings.depths, 3, dtype=torch.int32, device=self._device),
             torch.zeros(settings.depths, draft.checkpoint.shape.hidden, device=self._device),
         )
@@ -121,20 +135,24 @@ class PerDepth:
     def propose(self, work: Sequence[Work], sequences: Sequences) -> Tensor:
         if not (active := behind(work)):
             return torch.empty(0, dtype=torch.int32, device=self._device)
-        windows, depths = self._windows(active, sequences), len(self._runs)
-        data, state = windows.fields[0].T.contiguous(), windows.fields[1]
+        depths = len(self._runs)
+        windows = self._windows(active, sequences)
+        row_fields, state = windows.fields
+        batch = Batch(row_fields.T.contiguous())
         ends = (windows.sizes.cumsum() - 1).tolist()
         # By depth, the token that each last row reads: committed, or else a draft or the filler.
         known = (sequences[w.slot].tokens[w.draft_end : w.draft_end + depths] for w in active)
-        table = upload([own + [0] * (depths + 1 - len(own)) for own in known], self._device)
+        table = upload([ids + [0] * (depths + 1 - len(ids)) for ids in known], self._device)
         chains = dict(zip((w.slot for w in active), table[:, 1:], strict=True))
         last_rows = upload(ends, self._device)
         for depth, run in enumerate(self._runs):
-            data[0] = data[0].roll(-1)
-            data[0, last_rows] = table[:, depth]
-            state = run(state, data)[0]
+            batch.tokens.copy_(batch.tokens.roll(-1))
+            batch.tokens[last_rows] = table[:, depth]
+            state = run(batch, state)[0]
             rows = [
-                Row(sequences[w.slot], depth, chains[w.slot]) for w in active if w.chain > depth
+                SampledRow(sequences[w.slot], depth, chains[w.slot])
+                for w in active
+                if w.chain > depth
             ]
             if rows:
                 logits = self._vocabulary.logits(take_rows(state, ends[: len(rows)]))
@@ -149,7 +167,8 @@ class PerDepth:
         """
         pasts, runs, taps, tails = [], [], [], []
         for each in work:
-            sequence, past = sequences[each.slot], self._pasts.get(each.slot)
+            sequence = sequences[each.slot]
+            past = self._pasts.get(each.slot)
             if past is None or past.owner is not sequence:
                 past = _Past(sequence, self._blank)
             tail = min(past.count, max(0, self._rewrites - past.accepted(each)))
@@ -159,11 +178,14 @@ class PerDepth:
             taps += [self._taps.take([each]), self._blank[1][:tail]]
             tails.append(tail)
         sizes = np.array([len(tokens) for _, _, tokens in runs])
-        fields = pack_rows(runs, self._device).T, torch.cat(taps)
+        fields = Batch.of_runs(runs, self._device).data.T, torch.cat(taps)
         windows, history = shift_windows(
             Windows(fields, sizes, sizes - 1 - tails, np.array([w.draft_start for w in work])),
             History(
-                [torch.stack(own) for own in zip(*(past.fields for past in pasts), strict=True)],
+                [
+                    torch.stack(field)
+                    for field in zip(*(past.fields for past in pasts), strict=True)
+                ],
                 np.array([past.count for past in pasts]),
             ),
         )

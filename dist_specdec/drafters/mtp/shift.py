@@ -16,7 +16,10 @@ from dist_specdec.kernels.transfer import upload
 
 @dataclass(frozen=True)
 class Windows:
-    """The counts are the host's, one for each sequence, so that nothing waits for the device."""
+    """Each sequence's run of rows for one pass, whose tail may be invalid.
+
+    The counts are the host's, one for each sequence, so that nothing waits for the device.
+    """
 
     fields: Sequence[Tensor]  # each `[rows, ...]`, with the windows end to end
     sizes: np.ndarray

@@ -6,43 +6,48 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from dist_specdec.cache.kv import KvCache
-from dist_specdec.cache.sequence import pack_rows, take_rows
-from dist_specdec.config.plan import Draft
-from dist_specdec.drafters.common.chain import Sequences
+from dist_specdec.cache.sequence import Sequences
+from dist_specdec.drafters.interface import DrafterSetup
 from dist_specdec.drafters.model.drafter import load_model
-from dist_specdec.layers.sampler import Row, Sampler
-from dist_specdec.layers.shard import Shard
+from dist_specdec.drafters.pard.config import PardSettings
+from dist_specdec.kernels.batch import Batch, take_rows
+from dist_specdec.layers.sampler import SampledRow
 from dist_specdec.protocol import Work
 
 
 class Pard:
-    """The masks' rows lie past `draft_end`, so the next round overwrites them."""
+    """A draft model that predicts a token from w of a run of mask tokens.
 
-    def __init__(self, shard: Shard, draft: Draft, cache: KvCache, target_vocab: int) -> None:
-        model = load_model(shard, draft, target_vocab)
-        self._device, self._mask = shard.kernels.device, draft.settings.mask_token_id
+    The masks' rows lie past `draft_end`, so the next round overwrites them.
+    """
+
+    def __init__(self, setup: DrafterSetup[PardSettings]) -> None:
+        model = load_model(setup)
+        self._device = setup.shard.kernels.device
+        self._mask = setup.draft.settings.mask_token
         self._vocabulary = model.vocabulary
-        self._sampler = Sampler(shard, model.vocabulary, target_vocab)
-        self._run = shard.replayable(partial(model.forward, cache, ()))
+        self._sampler = setup.sampler(model.vocabulary)
+        self._run = setup.shard.replayable(partial(model.forward, setup.cache, ()))
 
     def observe(self, work: Sequence[Work], taps: Tensor) -> None:
         pass
 
     def propose(self, work: Sequence[Work], sequences: Sequences) -> Tensor:
-        runs, rows, end = [], [], 0
-        predicting: list[int] = []
-        for each in work:
-            if each.draft_end > each.draft_start:
-                sequence = sequences[each.slot]
-                tokens = sequence.tokens[each.draft_start : each.draft_end]
-                tokens += [self._mask] * (each.chain - 1)
-                runs.append((each.slot, each.draft_start, tokens))
+        runs = []
+        rows = []
+        end = 0
+        predicting: list[int] = []  # the batch's rows whose logits give drafts
+        for w in work:
+            if w.draft_end > w.draft_start:
+                sequence = sequences[w.slot]
+                tokens = sequence.tokens[w.draft_start : w.draft_end]
+                tokens += [self._mask] * (w.chain - 1)
+                runs.append((w.slot, w.draft_start, tokens))
                 end += len(tokens)
-                predicting += range(end - each.chain, end)
-                rows += [Row(sequence, depth) for depth in range(each.chain)]
+                predicting += range(end - w.chain, end)
+                rows += [SampledRow(sequence, depth) for depth in range(w.chain)]
         if runs:
-            (hidden,) = self._run(pack_rows(runs, self._device))
+            (hidden,) = self._run(Batch.of_runs(runs, self._device))
         if not rows:
             return torch.empty(0, dtype=torch.int32, device=self._device)
         return self._sampler.sample(self._vocabulary.logits(take_rows(hidden, predicting)), rows)

@@ -16,12 +16,16 @@ from dist_specdec.layers.vocabulary import Vocabulary
 
 
 class Layer(Protocol):
+    """One transformer layer: `[rows, hidden]` to the same, writing its rows' KV as it goes."""
+
     def __init__(self, shard: Shard, shape: ModelShape, index: int) -> None: ...
 
     def __call__(self, x: Tensor, rotation: Tensor, kv: PagedKv, batch: Batch) -> Tensor: ...
 
 
 class Decoder:
+    """A decoder-only language model on one rank. A family subclasses it to name its `layer`."""
+
     layer: ClassVar[type[Layer]]
 
     def __init__(self, shard: Shard, shape: ModelShape, ids: Tensor | None = None) -> None:
@@ -37,12 +41,11 @@ class Decoder:
     def embedding_scale(self, shape: ModelShape) -> float:
         return 1.0
 
-    def forward(self, cache: KvCache, taps: tuple[int, ...], data: Tensor) -> tuple[Tensor, ...]:
+    def forward(self, cache: KvCache, taps: tuple[int, ...], batch: Batch) -> tuple[Tensor, ...]:
         """The normed states `[rows, hidden]` and, if any, the taps `[rows, taps x hidden]`.
 
         Tap k is the input of layer k, and `FINAL` is the normed state.
         """
-        batch = Batch(data)
         rotations = {rope: rotary(batch) for rope, rotary in self._rotaries.items()}
         x = self.vocabulary.embed(batch.tokens)
         tapped = {0: x} if 0 in taps else {}

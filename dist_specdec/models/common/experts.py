@@ -1,14 +1,13 @@
-"""Mixtures of experts: their config keys, and their tensors, which are stored expert by expert."""
+"""Reading a mixture of experts from config.json."""
 
 from collections.abc import Mapping
 from typing import Any, Literal
 
 from pydantic import AliasChoices, BaseModel, Field, NonNegativeInt, PositiveFloat, PositiveInt
 
-from dist_specdec.checkpoint.folder import Shapes
 from dist_specdec.config.shapes import ExpertsShape
-from dist_specdec.config.validation import validate
 from dist_specdec.errors import CheckpointError
+from dist_specdec.models.common.config import parse_config
 
 
 class _Config(BaseModel):
@@ -36,9 +35,9 @@ class _Layers(BaseModel):
 
 
 def read_experts(raw: Mapping[str, Any], gated: bool = True, biased: bool = True) -> ExpertsShape:
-    """A family whose defaults differ from those above puts them in `raw`."""
+    """The experts that a config describes. A family with other defaults puts them in `raw`."""
     given = {key: value for key, value in raw.items() if value is not None}
-    config = validate(_Config, given, CheckpointError, "config key")
+    config = parse_config(_Config, given)
     count, groups, kept = config.count, config.n_group, config.topk_group
     if count % groups or kept > groups or (kept < groups and count < 2 * groups):
         raise CheckpointError(
@@ -67,31 +66,10 @@ def read_experts(raw: Mapping[str, Any], gated: bool = True, biased: bool = True
 
 
 def by_layer(raw: Mapping[str, Any], experts: ExpertsShape) -> tuple[ExpertsShape | None, ...]:
-    """`ModelShape.experts`, from `mlp_layer_types` or else `first_k_dense_replace`."""
-    config = validate(_Layers, raw, CheckpointError, "config key")
+    """Each layer's experts or None, by `mlp_layer_types` or else `first_k_dense_replace`."""
+    config = parse_config(_Layers, raw)
     depth, dense = config.num_hidden_layers, config.first_k_dense_replace
     kinds = config.mlp_layer_types or ["dense" if n < dense else "sparse" for n in range(depth)]
     if len(kinds) != depth:
         raise CheckpointError(f"mlp_layer_types lists {len(kinds)} layers, not {depth}")
     return tuple(experts if kind == "sparse" else None for kind in kinds)
-
-
-def mlp_tensors(module: str, hidden: int, width: int, gated: bool = True) -> Shapes:
-    inward = ("gate_proj", "up_proj") if gated else ("up_proj",)
-    tensors: Shapes = {f"{module}.{name}.weight": (width, hidden) for name in inward}
-    return tensors | {f"{module}.down_proj.weight": (hidden, width)}
-
-
-def experts_tensors(module: str, hidden: int, shape: ExpertsShape) -> Shapes:
-    tensors: Shapes = {f"{module}.gate.weight": (shape.count, hidden)}
-    if shape.biased:
-        tensors[f"{module}.gate.e_score_correction_bias"] = (shape.count,)
-    if shape.shared:
-        tensors |= mlp_tensors(f"{module}.shared_experts", hidden, shape.shared, shape.gated)
-    if shape.latent:
-        tensors[f"{module}.fc1_latent_proj.weight"] = (shape.latent, hidden)
-        tensors[f"{module}.fc2_latent_proj.weight"] = (hidden, shape.latent)
-    for index in range(shape.count):
-        name = f"{module}.experts.{index}"
-        tensors |= mlp_tensors(name, shape.latent or hidden, shape.intermediate, shape.gated)
-    return tensors

@@ -1,4 +1,7 @@
-"""Where each family keeps its multi-token prediction modules."""
+"""Finding the multi-token prediction (MTP) modules in a target's checkpoint.
+
+The target's reader skips them, and drafters/mtp drafts with them.
+"""
 
 import re
 from collections.abc import Callable, Mapping
@@ -8,17 +11,17 @@ from typing import Any
 from pydantic import AliasChoices, BaseModel, Field, NonNegativeInt
 
 from dist_specdec.config.shapes import ModelShape
-from dist_specdec.config.validation import validate
-from dist_specdec.errors import CheckpointError
-from dist_specdec.models.exaone_moe import config as exaone_moe
-from dist_specdec.models.nemotron_h import config as nemotron_h
+from dist_specdec.models.common.config import parse_config
 
 PARTS = ("enorm", "hnorm", "eh_proj", "norm")  # of a module, besides its layers
 
 
 @dataclass(frozen=True)
-class Layout:
-    module_config: Callable[[Mapping[str, Any], int], dict[str, Any]]  # of its layers alone
+class MtpLayout:
+    """How a family's checkpoints describe and name their MTP modules."""
+
+    # From the target's config and a module's number, a config of that module's layers alone.
+    module_config: Callable[[Mapping[str, Any], int], dict[str, Any]]
     parts: tuple[str, ...]  # the names of `PARTS`, given those of a module's first and last layers
     trailing: bool = False  # its layers are numbered on from the target's, not under `mtp.`
     mixer: str | None = None  # what both attention and MLP are called, if not their usual names
@@ -28,20 +31,9 @@ def _sparse_layer(raw: Mapping[str, Any], index: int) -> dict[str, Any]:
     return {**raw, "num_hidden_layers": 1, "mlp_layer_types": ["sparse"], "layer_types": None}
 
 
-_INPUTS = "{first}.enorm", "{first}.hnorm", "{first}.eh_proj"
-_DEEPSEEK = Layout(_sparse_layer, (*_INPUTS, "{last}.shared_head.norm"), trailing=True)
-LAYOUTS = {
-    "deepseek_v3": _DEEPSEEK,
-    "deepseek_v32": _DEEPSEEK,
-    "exaone_moe": Layout(
-        exaone_moe.module_config,
-        ("mtp.pre_fc_norm_embedding", "mtp.pre_fc_norm_hidden", "mtp.fc", "mtp.norm"),
-    ),
-    "glm4_moe": _DEEPSEEK,
-    "nemotron_h": Layout(
-        nemotron_h.module_config, (*_INPUTS, "{last}.final_layernorm"), mixer="mixer"
-    ),
-}
+INPUT_PARTS = "{first}.enorm", "{first}.hnorm", "{first}.eh_proj"  # as most families name them
+# DeepSeek-V3's, which others have copied: a layer with experts for each module.
+TRAILING_LAYERS = MtpLayout(_sparse_layer, (*INPUT_PARTS, "{last}.shared_head.norm"), trailing=True)
 
 
 class _Config(BaseModel):
@@ -50,23 +42,27 @@ class _Config(BaseModel):
     )
 
 
-class Modules:
+class MtpModules:
     """The modules that a target's config describes. A family without a layout has none."""
 
-    def __init__(self, raw: Mapping[str, Any], target: ModelShape) -> None:
-        self.layout, self.count = LAYOUTS.get(target.architecture), 0
+    def __init__(
+        self, layout: MtpLayout | None, raw: Mapping[str, Any], target: ModelShape
+    ) -> None:
+        self.layout = layout
+        self.count = 0
         if self.layout:
-            self.count = validate(_Config, raw, CheckpointError, "config key").count or 0
+            self.count = parse_config(_Config, raw).count or 0
         self._first = len(target.layers)
 
     def owns(self, stored: str) -> bool:
+        """Whether the tensor of this stored name belongs to a module."""
         if not (self.layout and self.layout.trailing):
             return bool(self.layout) and stored.startswith("mtp.")
         found = re.match(r"model\.layers\.(\d+)\.", stored)
         return bool(found and 0 <= int(found[1]) - self._first < self.count)
 
     def stored_name(self, name: str, size: int) -> str:
-        """Of `layers.i.*` or `modules.k.PART.weight`, where a module has `size` layers."""
+        """The stored name of `layers.i.*` or `modules.k.PART.weight`, at `size` layers each."""
         assert self.layout
         kind, number, head, rest = name.split(".", 3)
         index = int(number)

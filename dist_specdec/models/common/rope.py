@@ -37,6 +37,7 @@ class _Settings(BaseModel):
 
 
 def read_rope(parameters: Mapping[str, Any], head_dim: int, max_positions: int) -> Rope:
+    """The RoPE that a config's `rope_parameters` describe, for heads of this size."""
     given = {key: value for key, value in parameters.items() if value is not None}
     given.setdefault("rope_type", given.pop("type", "default"))
     given.setdefault("original_max_position_embeddings", max_positions)
@@ -57,12 +58,13 @@ _Scaled = tuple[np.ndarray, float]
 
 
 def _proportional(base: np.ndarray, settings: _Settings) -> _Scaled:
-    turning = np.arange(len(base)) < int(settings.partial_rotary_factor * len(base))
-    return base * turning / (settings.factor or 1), 1.0
+    """Gemma 4's: only the first pairs rotate, at the frequencies they have in a whole head."""
+    rotating = np.arange(len(base)) < int(settings.partial_rotary_factor * len(base))
+    return base * rotating / (settings.factor or 1), 1.0
 
 
 def _llama3(base: np.ndarray, settings: _Settings) -> _Scaled:
-    """Slow pairs are stretched, fast ones kept, and those between blended."""
+    """Llama 3's: slow pairs are stretched, fast ones kept, and those between blended."""
     low, high = settings.required("low_freq_factor"), settings.required("high_freq_factor")
     turns = base * settings.original_max_position_embeddings / math.tau
     kept = np.interp(turns, [low, high], [0, 1])
@@ -70,6 +72,7 @@ def _llama3(base: np.ndarray, settings: _Settings) -> _Scaled:
 
 
 def _yarn(base: np.ndarray, settings: _Settings) -> _Scaled:
+    """YaRN: like Llama 3's but blended by pair number, and with a gain on queries and keys."""
     factor = settings.required("factor")
 
     def pair_that_makes(turns: float) -> float:

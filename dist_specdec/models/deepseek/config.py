@@ -1,4 +1,7 @@
-"""DeepSeek-V3 and V3.2: latent attention, and experts after the first few layers."""
+"""DeepSeek-V3 and V3.2: latent attention, and experts after the first few layers.
+
+Llama's layer computes them, with layers/latent_attention.py and layers/experts.py as its halves.
+"""
 
 import math
 from collections.abc import Mapping
@@ -8,16 +11,12 @@ from typing import Any
 from pydantic import BaseModel, NonNegativeFloat, PositiveInt
 
 from dist_specdec.config.shapes import IndexerShape, LatentShape, ModelShape
-from dist_specdec.config.validation import validate
 from dist_specdec.errors import CheckpointError
-from dist_specdec.models.common.config import refuse_features, section
+from dist_specdec.models.common.config import parse_config, refuse_features, section
 from dist_specdec.models.common.experts import by_layer, read_experts
+from dist_specdec.models.common.mtp import TRAILING_LAYERS
+from dist_specdec.models.family import Family
 from dist_specdec.models.llama import config as llama
-
-NEEDS_BOS = False
-GENERATION: dict[str, Any] = {}
-NORMS = llama.NORMS
-tensors, rename, chat_template = llama.tensors, llama.rename, llama.chat_template
 
 _DEFAULTS = {  # transformers'
     "first_k_dense_replace": 3,
@@ -70,10 +69,10 @@ def read_layers(
 ) -> ModelShape:
     """Latent attention with dense MLPs, as other families and draft heads use it."""
     refuse_features(raw, "sliding_window")
-    config = validate(_Latent, raw, CheckpointError, "config key")
+    config = parse_config(_Latent, raw)
     # To RoPE, and to the cache, this is attention with one KV head.
-    turning = {"head_dim": config.qk_rope_head_dim, "num_key_value_heads": 1, "layer_types": None}
-    shape = llama.read_layers({**raw, **turning}, default_theta)
+    rotary = {"head_dim": config.qk_rope_head_dim, "num_key_value_heads": 1, "layer_types": None}
+    shape = llama.read_layers({**raw, **rotary}, default_theta)
     latent = LatentShape(
         rank=config.kv_lora_rank,
         query_rank=config.q_lora_rank,
@@ -91,7 +90,7 @@ def read_layers(
 
 
 def _yarn_gain(raw: Mapping[str, Any]) -> float:
-    """Of whole queries and keys. `Rope.scale` reaches only the parts that turn."""
+    """YaRN's gain on whole queries and keys. `Rope.scale` reaches only their rotary parts."""
     rope = section(raw, "rope_scaling") or section(raw, "rope_parameters")
     if rope.get("rope_type", rope.get("type", "default")) == "default":
         return 1.0
@@ -101,10 +100,20 @@ def _yarn_gain(raw: Mapping[str, Any]) -> float:
 
 def _read_indexer(raw: Mapping[str, Any]) -> IndexerShape:
     refuse_features(raw, "indexer_rope_interleave")
-    config = validate(_Indexer, raw, CheckpointError, "config key")
+    config = parse_config(_Indexer, raw)
     if config.index_head_dim < config.qk_rope_head_dim:
         raise CheckpointError(
             f"index_head_dim is {config.index_head_dim}, "
             f"less than qk_rope_head_dim ({config.qk_rope_head_dim})"
         )
     return IndexerShape(config.index_n_heads, config.index_head_dim, config.index_topk)
+
+
+FAMILY = Family(
+    model_types=("deepseek_v3", "deepseek_v32"),
+    read_shape=read_shape,
+    manifest=llama.manifest,
+    rename=llama.rename,
+    model=llama.MODEL,
+    mtp=TRAILING_LAYERS,
+)

@@ -1,64 +1,64 @@
-"""What the encoder-decoder families have in common: their tensors, and who may draft for them.
+"""The tensors of an encoder-decoder, under names that T5 and M2M-100 share.
 
 Everything that runs once a request is named `encoder.*`, cross-attention's K and V included.
 """
 
-from dist_specdec.checkpoint.folder import Shapes
+from dataclasses import replace
+
 from dist_specdec.config.shapes import ModelShape
-from dist_specdec.errors import ConfigError
-from dist_specdec.models.common.config import attention_tensors
+from dist_specdec.config.sharding import by_query_head
+from dist_specdec.config.tensors import (
+    EMBEDDING,
+    OUTPUT_HEAD,
+    Manifest,
+    TensorSpec,
+    column_parallel,
+    vector,
+    with_biases,
+)
+from dist_specdec.models.common.manifests import attention_tensors, embedding, mlp_tensors
 
-_METHODS = ("auto", "none", "model", "suffix")
+MODEL = "dist_specdec.models.encoder_decoder.model:CrossAttendingDecoder"
 
 
-def tensors(shape: ModelShape) -> Shapes:
-    own, hidden, layer = shape.encoder, shape.hidden, shape.layers[0]
-    assert own
-    found: Shapes = {"norm.weight": (hidden,), "encoder.norm.weight": (hidden,)}
+def manifest(shape: ModelShape) -> Manifest:
+    encoder = shape.encoder
+    assert encoder
+    hidden, layer = shape.hidden, shape.layers[0]
+    found = {"norm.weight": vector(hidden), "encoder.norm.weight": vector(hidden)}
 
-    def block(name: str, attention: str, width: int) -> None:
-        found.update(attention_tensors(f"{name}.{attention}", layer, hidden, hidden))
-        for module in ("gate_proj", "up_proj") if own.gated else ("up_proj",):
-            found[f"{name}.mlp.{module}.weight"] = width, hidden
-        found[f"{name}.mlp.down_proj.weight"] = hidden, width
-        found[f"{name}.attn_norm.weight"] = found[f"{name}.mlp_norm.weight"] = (hidden,)
+    def block(name: str, attention: str, width: int) -> Manifest:
+        return {
+            **attention_tensors(f"{name}.{attention}", layer, hidden, hidden),
+            **mlp_tensors(f"{name}.mlp", hidden, width, encoder.gated),
+            f"{name}.attn_norm.weight": vector(hidden),
+            f"{name}.mlp_norm.weight": vector(hidden),
+        }
 
-    for index in range(own.layers):
-        block(f"encoder.{index}", "attn", own.intermediate)
-    inner = layer.heads * layer.head_dim
+    for index in range(encoder.layers):
+        found |= block(f"encoder.{index}", "attn", encoder.intermediate)
+    cross = attention_tensors("cross", layer, hidden, hidden)
     for index in range(len(shape.layers)):
-        block(name := f"layers.{index}", "self_attn", shape.intermediate)
-        found[f"{name}.cross_norm.weight"] = (hidden,)
-        found[f"{name}.cross_attn.q_proj.weight"] = inner, hidden
-        found[f"{name}.cross_attn.o_proj.weight"] = hidden, inner
-        for module in ("k_proj", "v_proj"):
-            found[f"encoder.cross.{index}.{module}.weight"] = inner, hidden
-    if own.biased:
-        found |= {name.removesuffix("weight") + "bias": size[:1] for name, size in found.items()}
-    if own.buckets:
-        found["distances.weight"] = found["encoder.distances.weight"] = own.buckets, layer.heads
-    for name in ("embed_tokens",) if shape.tied_head else ("embed_tokens", "lm_head"):
-        found[f"{name}.weight"] = shape.vocab, hidden
-    return found
+        found |= block(f"layers.{index}", "self_attn", shape.intermediate)
+        found[f"layers.{index}.cross_norm.weight"] = vector(hidden)
+        for projection in "qokv":
+            spec = cross[f"cross.{projection}_proj.weight"]
+            found[f"{cross_name(str(index), projection)}.weight"] = spec
+    if encoder.biased:
+        found = with_biases(found, lambda name: True)
+    if encoder.buckets:
+        biases = TensorSpec((encoder.buckets, layer.heads), by_query_head(layer, axis=1), fp32=True)
+        found["distances.weight"] = found["encoder.distances.weight"] = biases
+    found[EMBEDDING] = embedding(shape.vocab, hidden, shape.tied_head)
+    if not shape.tied_head:
+        found[OUTPUT_HEAD] = column_parallel(shape.vocab, hidden)
+    return {
+        name: replace(spec, read_share=0.0) if name.startswith("encoder.") else spec
+        for name, spec in found.items()
+    }
 
 
 def cross_name(index: str, projection: str) -> str:
-    """The module of one of cross-attention's projections: q, k, v or o."""
+    """The module of one of a layer's cross-attention projections: q, k, v or o."""
     parent = f"encoder.cross.{index}" if projection in "kv" else f"layers.{index}.cross_attn"
     return f"{parent}.{projection}_proj"
-
-
-def check_method(method: str, target: ModelShape) -> None:
-    if target.encoder and method not in _METHODS:
-        raise ConfigError(
-            f"method {method!r} cannot draft for an encoder-decoder target "
-            f"({target.architecture}); use a smaller {target.architecture} model, or suffix"
-        )
-
-
-def check_pair(draft: ModelShape, target: ModelShape) -> None:
-    if (draft.encoder or target.encoder) and draft.architecture != target.architecture:
-        raise ConfigError(
-            f"a {draft.architecture} model cannot draft for a {target.architecture} target; "
-            "an encoder-decoder model pairs only with one of its own family"
-        )

@@ -7,15 +7,12 @@ from typing import Annotated, Any, Literal
 from pydantic import BaseModel, Field, NonNegativeInt, PositiveInt
 
 from dist_specdec.config.shapes import ModelShape, Rope
-from dist_specdec.config.validation import validate
-from dist_specdec.errors import CheckpointError
+from dist_specdec.models.common.config import parse_config
 from dist_specdec.models.common.experts import by_layer, read_experts
+from dist_specdec.models.common.mtp import MtpLayout
+from dist_specdec.models.family import Family
 from dist_specdec.models.llama import config as llama
 
-NEEDS_BOS = False
-GENERATION: dict[str, Any] = {}
-NORMS = llama.NORMS
-tensors, chat_template = llama.tensors, llama.chat_template
 _DEFAULTS = {
     "rms_norm_eps": 1e-5,
     "num_shared_experts": 1,
@@ -31,7 +28,7 @@ class _Config(BaseModel):
     sliding_window_pattern: NonNegativeInt | Annotated[str, Field(pattern="^[LG]+$")] | None = 4
 
     def kinds(self) -> list[str]:
-        """A number n stands for n - 1 local layers and a global one."""
+        """Each layer's type. A pattern of n means n - 1 local layers and a global one."""
         pattern = self.sliding_window and self.sliding_window_pattern
         cycle = pattern if isinstance(pattern, str) else "L" * ((pattern or 1) - 1) + "G"
         return self.layer_types or [
@@ -47,15 +44,15 @@ class _MtpConfig(BaseModel):
 
 def read_shape(raw: Mapping[str, Any]) -> ModelShape:
     raw = {**_DEFAULTS, **raw}
-    config = validate(_Config, raw, CheckpointError, "config key")
+    config = parse_config(_Config, raw)
     windows = {"layer_types": config.kinds(), "sliding_window": config.sliding_window}
     shape = llama.read_layers({**raw, **windows}, default_theta=10_000.0)
-    still = Rope((0.0,) * (shape.layers[0].head_dim // 2))
+    no_rope = Rope.none(shape.layers[0].head_dim)
     layers = tuple(
         replace(
             layer,
             head_norms=True,
-            rope=still if config.sliding_window and not layer.window else layer.rope,
+            rope=no_rope if config.sliding_window and not layer.window else layer.rope,
         )
         for layer in shape.layers
     )
@@ -64,15 +61,27 @@ def read_shape(raw: Mapping[str, Any]) -> ModelShape:
 
 
 def module_config(raw: Mapping[str, Any], index: int) -> dict[str, Any]:
-    """An MTP module's block, as a model of its own. Its MLP is dense."""
-    config = validate(_MtpConfig, raw, CheckpointError, "config key")
+    """The config of an MTP module's layer, as a model of its own. Its MLP is dense."""
+    config = parse_config(_MtpConfig, raw)
     kinds, windows = config.mtp_layer_types or ["full_attention"], config.mtp_sliding_windows
-    own = {"num_hidden_layers": 1, "mlp_layer_types": ["dense"]}
-    own["layer_types"] = [kind := kinds[index % len(kinds)]]
+    module = {"num_hidden_layers": 1, "mlp_layer_types": ["dense"]}
+    module["layer_types"] = [kind := kinds[index % len(kinds)]]
     if kind == "sliding_attention" and windows and (window := windows[index % len(windows)]):
-        own["sliding_window"] = window
-    return {**raw, **own}
+        module["sliding_window"] = window
+    return {**raw, **module}
 
 
 def rename(stored: str) -> str | None:
     return llama.rename(stored.replace("mlp.e_score_", "mlp.gate.e_score_"))
+
+
+FAMILY = Family(
+    model_types=("exaone_moe",),
+    read_shape=read_shape,
+    manifest=llama.manifest,
+    rename=rename,
+    model=llama.MODEL,
+    mtp=MtpLayout(
+        module_config, ("mtp.pre_fc_norm_embedding", "mtp.pre_fc_norm_hidden", "mtp.fc", "mtp.norm")
+    ),
+)

@@ -5,24 +5,24 @@ from typing import Any, Literal
 
 from pydantic import BaseModel, ConfigDict, PositiveFloat, PositiveInt
 
-from dist_specdec.checkpoint.folder import Shapes
 from dist_specdec.config.shapes import AttentionShape, ModelShape
+from dist_specdec.config.tensors import Manifest, vector
 from dist_specdec.config.validation import validate
 from dist_specdec.errors import CheckpointError
 from dist_specdec.models.common.config import (
     ActivationName,
     DecoderConfig,
     activation,
-    decoder_tensors,
+    parse_config,
     refuse_features,
     section,
 )
+from dist_specdec.models.common.manifests import decoder_tensors
 from dist_specdec.models.common.rope import read_rope
+from dist_specdec.models.family import Family
 
-NEEDS_BOS = True
 _END_OF_TURN = 106
-# ExecuTorch's export leaves out generation_config.json and the chat template. These stand in.
-GENERATION = {"eos_token_id": [1, _END_OF_TURN, 50]}
+# ExecuTorch's export leaves out the chat template, and generation_config.json too.
 _CHAT = """
 {%- set names = {'system': 'system', 'user': 'user', 'assistant': 'model', 'model': 'model'} %}
 {%- set thought = '<|think|>\\n' if enable_thinking else '' %}
@@ -73,7 +73,7 @@ class _Config(DecoderConfig):
 
 def read_shape(raw: Mapping[str, Any]) -> ModelShape:
     text = section(raw, "text_config") or raw
-    config = validate(_Config, text, CheckpointError, "config key")
+    config = parse_config(_Config, text)
     refuse_features(
         text,
         "attention_bias",
@@ -103,15 +103,15 @@ def read_shape(raw: Mapping[str, Any]) -> ModelShape:
 def _attention(config: _Config, index: int) -> AttentionShape:
     kind = config.layer_types[index]
     full = kind == "full_attention"
-    own = _Heads()
+    heads = _Heads()
     if config.per_layer_config is not None:
         overrides = config.per_layer_config.get(index, {})
-        own = validate(_Heads, overrides, CheckpointError, "per_layer_config key")
+        heads = validate(_Heads, overrides, CheckpointError, "per_layer_config key")
     elif full:
         shared = config.num_global_key_value_heads if config.attention_k_eq_v else None
-        own = _Heads(head_dim=config.global_head_dim, num_key_value_heads=shared)
-    head_dim = own.head_dim or config.head_dim
-    kv_heads = own.num_key_value_heads or config.num_key_value_heads
+        heads = _Heads(head_dim=config.global_head_dim, num_key_value_heads=shared)
+    head_dim = heads.head_dim or config.head_dim
+    kv_heads = heads.num_key_value_heads or config.num_key_value_heads
     config.check_kv_heads(kv_heads)
     rope = config.rope_parameters.get(kind, {})
     return AttentionShape(
@@ -127,13 +127,13 @@ def _attention(config: _Config, index: int) -> AttentionShape:
     )
 
 
-def tensors(shape: ModelShape) -> Shapes:
-    scalars: Shapes = {f"layers.{index}.layer_scalar": (1,) for index in range(len(shape.layers))}
+def manifest(shape: ModelShape) -> Manifest:
+    scalars = {f"layers.{index}.layer_scalar": vector(1) for index in range(len(shape.layers))}
     return decoder_tensors(shape, _NORMS) | scalars
 
 
 def chat_template(stop_ids: frozenset[int]) -> str | None:
-    """A base model, which does not stop at the end of a turn, has none."""
+    """The built-in template. A base model, which does not stop at the end of a turn, has none."""
     return _CHAT if _END_OF_TURN in stop_ids else None
 
 
@@ -141,3 +141,15 @@ def rename(stored: str) -> str | None:
     if stored.startswith(_MEDIA):
         return None
     return stored.removeprefix("model.").removeprefix("language_model.")
+
+
+FAMILY = Family(
+    model_types=("gemma4", "gemma4_text"),
+    read_shape=read_shape,
+    manifest=manifest,
+    rename=rename,
+    model="dist_specdec.models.gemma4.model:Gemma4",
+    needs_bos=True,
+    generation_config={"eos_token_id": [1, _END_OF_TURN, 50]},
+    chat_template=chat_template,
+)

@@ -7,21 +7,24 @@ from dist_specdec.config.shapes import ModelShape
 from dist_specdec.kernels.batch import Batch
 from dist_specdec.kernels.interface import PagedKv
 from dist_specdec.layers.attention import Attention
-from dist_specdec.layers.linear import GatedMlp
+from dist_specdec.layers.mlp import GatedMlp
 from dist_specdec.layers.norm import RmsNorm
 from dist_specdec.layers.shard import Shard
 from dist_specdec.models.common.decoder import Decoder
 
 
 class Gemma4Layer:
+    """Attention and an MLP, each with an RMSNorm before and after, and a factor on the result."""
+
     def __init__(self, shard: Shard, shape: ModelShape, index: int) -> None:
-        name, self._add = f"layers.{index}", shard.kernels.add
+        name = f"layers.{index}"
+        self._add = shard.kernels.add
         self._before_attention, self._after_attention, self._before_mlp, self._after_mlp = (
             RmsNorm(shard, f"{name}.{place}_layernorm", shape.eps)
             for place in ("input", "post_attention", "pre_feedforward", "post_feedforward")
         )
         self._attention = Attention(shard, f"{name}.self_attn", shape.layers[index], shape.eps)
-        self._mlp = GatedMlp(shard, f"{name}.mlp", shape)
+        self._mlp = GatedMlp(shard, f"{name}.mlp", shape.activation)
         self._scalar = shard.scalar(f"{name}.layer_scalar")
 
     def __call__(self, x: Tensor, rotation: Tensor, kv: PagedKv, batch: Batch) -> Tensor:
@@ -31,6 +34,8 @@ class Gemma4Layer:
 
 
 class Gemma4(Decoder):
+    """A stack of `Gemma4Layer`s over a scaled embedding."""
+
     layer = Gemma4Layer
 
     def embedding_scale(self, shape: ModelShape) -> float:
@@ -38,5 +43,5 @@ class Gemma4(Decoder):
 
 
 def embedding_scale(hidden: int, dtype: torch.dtype) -> float:
-    """Rounded to the model's dtype, as in training: 73.5 for the 31B in bf16."""
+    """The root of the width, rounded to the model's dtype as in training (73.5 for the 31B)."""
     return torch.tensor(hidden**0.5, dtype=dtype).item()

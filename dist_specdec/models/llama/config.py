@@ -1,4 +1,4 @@
-"""Llama checkpoints."""
+"""Reading Llama checkpoints. Most other families build on these functions."""
 
 from collections.abc import Mapping
 from dataclasses import replace
@@ -6,21 +6,21 @@ from typing import Any, Literal
 
 from pydantic import PositiveInt
 
-from dist_specdec.checkpoint.folder import Shapes
 from dist_specdec.config.shapes import AttentionShape, ModelShape
-from dist_specdec.config.validation import validate
+from dist_specdec.config.tensors import Manifest
 from dist_specdec.errors import CheckpointError
 from dist_specdec.models.common.config import (
     ActivationName,
     DecoderConfig,
     activation,
-    decoder_tensors,
+    parse_config,
     refuse_features,
 )
+from dist_specdec.models.common.manifests import decoder_tensors
 from dist_specdec.models.common.rope import read_rope
+from dist_specdec.models.family import Family
 
-NEEDS_BOS = False
-GENERATION: dict[str, Any] = {}
+MODEL = "dist_specdec.models.llama.model:Llama"
 NORMS = ("input_layernorm", "post_attention_layernorm")
 
 
@@ -33,6 +33,7 @@ class _Config(DecoderConfig):
     sliding_window: PositiveInt | None = None
 
     def windows(self) -> list[int | None]:
+        """Each layer's sliding window, or None."""
         kinds = self.layer_types or ["full_attention"] * self.num_hidden_layers
         if len(kinds) != self.num_hidden_layers:
             raise CheckpointError(
@@ -49,9 +50,9 @@ def read_shape(raw: Mapping[str, Any]) -> ModelShape:
 
 
 def read_layers(raw: Mapping[str, Any], default_theta: float | None = None) -> ModelShape:
-    """Llama's layers, as other families and draft heads use them: some may have a window."""
+    """The shape of Llama's layers as other families and draft heads use them: some may slide."""
     refuse_features(raw, "attention_bias", "mlp_bias", "rope_interleaved")
-    config = validate(_Config, raw, CheckpointError, "config key")
+    config = parse_config(_Config, raw)
     heads = config.num_attention_heads
     head_dim = config.head_dim or config.hidden_size // heads
     rope = {
@@ -81,14 +82,18 @@ def read_layers(raw: Mapping[str, Any], default_theta: float | None = None) -> M
     )
 
 
-def tensors(shape: ModelShape) -> Shapes:
+def manifest(shape: ModelShape) -> Manifest:
     return decoder_tensors(shape, NORMS)
-
-
-def chat_template(stop_ids: frozenset[int]) -> str | None:
-    """Llama models have no format in common."""
-    return None
 
 
 def rename(stored: str) -> str | None:
     return None if stored.endswith("rotary_emb.inv_freq") else stored.removeprefix("model.")
+
+
+FAMILY = Family(
+    model_types=("llama",),
+    read_shape=read_shape,
+    manifest=manifest,
+    rename=rename,
+    model=MODEL,
+)

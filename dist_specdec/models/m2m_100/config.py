@@ -7,15 +7,10 @@ from typing import Any, Literal
 from pydantic import BaseModel, NonNegativeInt, PositiveInt
 
 from dist_specdec.config.shapes import AttentionShape, EncoderShape, ModelShape, Rope
-from dist_specdec.config.validation import validate
 from dist_specdec.errors import CheckpointError
-from dist_specdec.models.common.config import refuse_features
+from dist_specdec.models.common.config import parse_config, refuse_features
 from dist_specdec.models.encoder_decoder import config as encoder_decoder
-from dist_specdec.models.llama import config as llama
-
-NEEDS_BOS = False
-GENERATION: dict[str, Any] = {"eos_token_id": 2}
-tensors, chat_template = encoder_decoder.tensors, llama.chat_template
+from dist_specdec.models.family import Family
 
 _BLOCK = re.compile(r"(encoder|decoder)\.layers\.(\d+)\.(.+)")
 _INSIDE = {
@@ -54,14 +49,14 @@ class _Config(BaseModel):
 
 def read_shape(raw: Mapping[str, Any]) -> ModelShape:
     refuse_features(raw, "quantization_config")
-    config = validate(_Config, raw, CheckpointError, "config key")
+    config = parse_config(_Config, raw)
     heads = config.decoder_attention_heads
     if config.encoder_attention_heads != heads:
         raise CheckpointError("an encoder with other heads than its decoder's is not implemented")
     if config.d_model % (2 * heads):
         raise CheckpointError(f"d_model {config.d_model} is not {heads} heads of an even size")
     dim = config.d_model // heads
-    layer = AttentionShape(heads, heads, dim, Rope((0.0,) * (dim // 2)), dim**-0.5, biased=True)
+    layer = AttentionShape(heads, heads, dim, Rope.none(dim), dim**-0.5, biased=True)
     return ModelShape(
         architecture="m2m_100",
         vocab=config.vocab_size,
@@ -97,3 +92,13 @@ def rename(stored: str) -> str | None:
     if stack == "encoder":
         return f"encoder.{index}.{part.removeprefix('self_')}.{kind}"
     return f"layers.{index}.{part}.{kind}"
+
+
+FAMILY = Family(
+    model_types=("m2m_100",),
+    read_shape=read_shape,
+    manifest=encoder_decoder.manifest,
+    rename=rename,
+    model=encoder_decoder.MODEL,
+    generation_config={"eos_token_id": 2},
+)

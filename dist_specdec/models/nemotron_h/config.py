@@ -7,17 +7,22 @@ from typing import Annotated, Any, Literal
 
 from pydantic import AliasChoices, BaseModel, BeforeValidator, Field, PositiveFloat, PositiveInt
 
-from dist_specdec.checkpoint.folder import Shapes
 from dist_specdec.config.shapes import AttentionShape, MambaShape, Mixer, ModelShape, Rope
-from dist_specdec.config.validation import unknown, validate
+from dist_specdec.config.sharding import INPUTS, OUTPUTS, Split
+from dist_specdec.config.tensors import Manifest, TensorSpec, vector
+from dist_specdec.config.validation import unknown
 from dist_specdec.errors import CheckpointError
-from dist_specdec.models.common.config import DecoderConfig, attention_tensors, refuse_features
-from dist_specdec.models.common.experts import experts_tensors, mlp_tensors, read_experts
-from dist_specdec.models.llama import config as llama
+from dist_specdec.models.common.config import DecoderConfig, parse_config, refuse_features
+from dist_specdec.models.common.experts import read_experts
+from dist_specdec.models.common.manifests import (
+    attention_tensors,
+    experts_tensors,
+    mlp_tensors,
+    outer_tensors,
+)
+from dist_specdec.models.common.mtp import INPUT_PARTS, MtpLayout
+from dist_specdec.models.family import Family
 
-NEEDS_BOS = False
-GENERATION: dict[str, Any] = {}
-chat_template = llama.chat_template
 _MIXERS: dict[str, Mixer] = {"M": "mamba", "*": "attention", "E": "mlp", "-": "mlp"}
 _LETTERS = {
     "linear_attention": "M",
@@ -66,12 +71,10 @@ def read_shape(raw: Mapping[str, Any]) -> ModelShape:
         raw, "attention_bias", "mlp_bias", "use_bias", "mamba_proj_bias", "sliding_window"
     )
     pattern = _pattern(raw, "", None)
-    config = validate(
-        _Config, {**raw, "num_hidden_layers": len(pattern)}, CheckpointError, "config key"
-    )
+    config = parse_config(_Config, {**raw, "num_hidden_layers": len(pattern)})
     heads, dim = config.num_attention_heads, config.head_dim or config.attention_head_dim or 128
     layer = AttentionShape(
-        heads, config.num_key_value_heads or heads, dim, Rope((0.0,) * (dim // 2)), dim**-0.5
+        heads, config.num_key_value_heads or heads, dim, Rope.none(dim), dim**-0.5
     )
     experts = read_experts(raw, gated=False) if "E" in pattern else None
     return ModelShape(
@@ -91,12 +94,13 @@ def read_shape(raw: Mapping[str, Any]) -> ModelShape:
 
 
 def module_config(raw: Mapping[str, Any], index: int) -> dict[str, Any]:
-    """An MTP module's layers, as a model of their own."""
+    """The config of an MTP module's layers, as a model of their own."""
     pattern = _pattern(raw, "mtp_", "*E")
     return {**raw, "layers_block_type": None, "hybrid_override_pattern": pattern}
 
 
 def _pattern(raw: Mapping[str, Any], prefix: str, default: str | None) -> str:
+    """A letter for each layer, from either spelling of the key that starts with `prefix`."""
     if isinstance(kinds := raw.get(f"{prefix}layers_block_type"), list) and kinds:
         if strange := [str(kind) for kind in kinds if str(kind) not in _LETTERS]:
             raise CheckpointError(unknown("layer type", strange[0], list(_LETTERS)))
@@ -108,7 +112,7 @@ def _pattern(raw: Mapping[str, Any], prefix: str, default: str | None) -> str:
 
 
 def _mamba(raw: Mapping[str, Any]) -> MambaShape:
-    config = validate(_MambaConfig, raw, CheckpointError, "config key")
+    config = parse_config(_MambaConfig, raw)
     if config.mamba_num_heads % config.n_groups:
         raise CheckpointError(
             f"{config.mamba_num_heads} Mamba heads cannot form {config.n_groups} groups"
@@ -124,14 +128,12 @@ def _mamba(raw: Mapping[str, Any]) -> MambaShape:
     )
 
 
-def tensors(shape: ModelShape) -> Shapes:
+def manifest(shape: ModelShape) -> Manifest:
     hidden = shape.hidden
-    found: Shapes = {"embed_tokens.weight": (shape.vocab, hidden), "norm.weight": (hidden,)}
-    if not shape.tied_head:
-        found["lm_head.weight"] = (shape.vocab, hidden)
+    found = outer_tensors(shape)
     for index, layer in enumerate(shape.layers):
         name = f"layers.{index}"
-        found[f"{name}.norm.weight"] = (hidden,)
+        found[f"{name}.norm.weight"] = vector(hidden)
         if shape.attends(index):
             found |= attention_tensors(f"{name}.self_attn", layer, hidden, hidden)
         elif mamba := shape.mamba_at(index):
@@ -143,20 +145,43 @@ def tensors(shape: ModelShape) -> Shapes:
     return found
 
 
-def _mamba_tensors(module: str, hidden: int, shape: MambaShape) -> Shapes:
-    found: Shapes = {
-        "in_proj.weight": (shape.inner + shape.convolved + shape.heads, hidden),
-        "conv1d.weight": (shape.convolved, 1, shape.kernel),
-        "norm.weight": (shape.inner,),
-        "out_proj.weight": (hidden, shape.inner),
+def _mamba_tensors(module: str, hidden: int, shape: MambaShape) -> Manifest:
+    """A Mamba-2 mixer, split by group of heads.
+
+    `in_proj` gives the gate, then x, B and C, which are convolved, then the time steps.
+    """
+    convolved = shape.inner, shape.groups * shape.state, shape.groups * shape.state
+    projected = shape.inner, *convolved, shape.heads
+
+    def by_group(*sections: int) -> Split:
+        return Split(OUTPUTS, shape.groups, sections=sections)
+
+    found = {
+        "in_proj.weight": TensorSpec((sum(projected), hidden), by_group(*projected)),
+        "conv1d.weight": TensorSpec(
+            (shape.convolved, 1, shape.kernel), by_group(*convolved), fp32=True
+        ),
+        "norm.weight": TensorSpec((shape.inner,), by_group(), fp32=True),
+        "out_proj.weight": TensorSpec((hidden, shape.inner), Split(INPUTS, shape.groups)),
     }
-    found |= dict.fromkeys(("A_log", "D", "dt_bias"), (shape.heads,))
+    for name in ("A_log", "D", "dt_bias"):
+        found[name] = TensorSpec((shape.heads,), by_group(), fp32=True)
     if shape.conv_bias:
-        found["conv1d.bias"] = (shape.convolved,)
-    return {f"{module}.{name}": size for name, size in found.items()}
+        found["conv1d.bias"] = TensorSpec((shape.convolved,), by_group(*convolved), fp32=True)
+    return {f"{module}.{name}": spec for name, spec in found.items()}
 
 
 def rename(stored: str) -> str | None:
     for pattern, replacement in _RENAMES:
         stored = re.sub(pattern, replacement, stored)
     return stored
+
+
+FAMILY = Family(
+    model_types=("nemotron_h",),
+    read_shape=read_shape,
+    manifest=manifest,
+    rename=rename,
+    model="dist_specdec.models.nemotron_h.model:NemotronH",
+    mtp=MtpLayout(module_config, (*INPUT_PARTS, "{last}.final_layernorm"), mixer="mixer"),
+)

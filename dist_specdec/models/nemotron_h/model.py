@@ -9,16 +9,19 @@ from dist_specdec.kernels.batch import Batch
 from dist_specdec.kernels.interface import PagedKv
 from dist_specdec.layers.attention import Attention
 from dist_specdec.layers.experts import Experts
-from dist_specdec.layers.linear import SquaredReluMlp
 from dist_specdec.layers.mamba import Mamba
+from dist_specdec.layers.mlp import ReluMlp
 from dist_specdec.layers.norm import RmsNorm
 from dist_specdec.layers.shard import Shard
 from dist_specdec.models.common.decoder import Decoder
 
 
 class NemotronHLayer:
+    """An RMSNorm and one mixer, added to the residual."""
+
     def __init__(self, shard: Shard, shape: ModelShape, index: int) -> None:
-        self._add, self._mix = shard.kernels.add, _mixer(shard, shape, index)
+        self._add = shard.kernels.add
+        self._mix = _mixer(shard, shape, index)
         self._norm = RmsNorm(shard, f"layers.{index}.norm", shape.eps)
 
     def __call__(self, x: Tensor, rotation: Tensor, kv: PagedKv, batch: Batch) -> Tensor:
@@ -37,10 +40,12 @@ def _mixer(
     mlp = (
         Experts(shard, f"{name}.mlp", shape, experts)
         if (experts := shape.experts_at(index))
-        else SquaredReluMlp(shard, f"{name}.mlp", shape)
+        else ReluMlp(shard, f"{name}.mlp", squared=True)
     )
     return lambda x, rotation, kv, batch: mlp(x)
 
 
 class NemotronH(Decoder):
+    """A stack of `NemotronHLayer`s."""
+
     layer = NemotronHLayer

@@ -7,14 +7,9 @@ from typing import Any
 from pydantic import BaseModel, NonNegativeInt, PositiveInt
 
 from dist_specdec.config.shapes import ModelShape
-from dist_specdec.config.validation import validate
-from dist_specdec.errors import CheckpointError
+from dist_specdec.models.common.config import parse_config
+from dist_specdec.models.family import Family
 from dist_specdec.models.llama import config as llama
-
-NEEDS_BOS = False
-GENERATION: dict[str, Any] = {}
-NORMS = llama.NORMS
-tensors, rename, chat_template = llama.tensors, llama.rename, llama.chat_template
 
 
 class _Config(BaseModel):
@@ -29,7 +24,7 @@ class _Config(BaseModel):
 
 
 def read_shape(raw: Mapping[str, Any], default_theta: float | None = 10_000.0) -> ModelShape:
-    config = validate(_Config, raw, CheckpointError, "config key")
+    config = parse_config(_Config, raw)
     slides = config.use_sliding_window and config.sliding_window
     config.layer_types = config.layer_types or [
         "sliding_attention" if slides and index >= config.max_window_layers else "full_attention"
@@ -38,3 +33,12 @@ def read_shape(raw: Mapping[str, Any], default_theta: float | None = 10_000.0) -
     shape = llama.read_layers({**raw, **config.model_dump()}, default_theta)
     layers = tuple(replace(layer, head_norms=True) for layer in shape.layers)
     return replace(shape, architecture="qwen3", layers=layers)
+
+
+FAMILY = Family(
+    model_types=("qwen3",),
+    read_shape=read_shape,
+    manifest=llama.manifest,
+    rename=llama.rename,
+    model=llama.MODEL,
+)

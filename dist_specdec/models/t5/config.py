@@ -7,15 +7,9 @@ from typing import Any, Literal
 from pydantic import BaseModel, Field, NonNegativeInt, PositiveFloat, PositiveInt
 
 from dist_specdec.config.shapes import AttentionShape, EncoderShape, ModelShape, Rope
-from dist_specdec.config.validation import validate
-from dist_specdec.errors import CheckpointError
-from dist_specdec.models.common.config import refuse_features
+from dist_specdec.models.common.config import parse_config, refuse_features
 from dist_specdec.models.encoder_decoder import config as encoder_decoder
-from dist_specdec.models.llama import config as llama
-
-NEEDS_BOS = False
-GENERATION: dict[str, Any] = {"eos_token_id": 1}
-tensors, chat_template = encoder_decoder.tensors, llama.chat_template
+from dist_specdec.models.family import Family
 
 _BLOCK = re.compile(r"(encoder|decoder)\.block\.(\d+)\.layer\.([012])\.(.+)\.weight")
 _MLP = {"wi": "up_proj", "wi_0": "gate_proj", "wi_1": "up_proj", "wo": "down_proj"}
@@ -51,12 +45,13 @@ class _Config(BaseModel):
 
 def read_shape(raw: Mapping[str, Any]) -> ModelShape:
     refuse_features(raw, "quantization_config")
-    config = validate(_Config, raw, CheckpointError, "config key")
+    config = parse_config(_Config, raw)
     gated = config.feed_forward_proj == "gated-gelu"
     if config.dense_act_fn not in (None, "gelu_new" if gated else "relu"):
         refuse_features(raw, "dense_act_fn")
-    heads, start = config.num_heads, config.decoder_start_token_id
-    layer = AttentionShape(heads, heads, config.d_kv, Rope((0.0,) * (config.d_kv // 2)), scale=1.0)
+    heads = config.num_heads
+    start = config.decoder_start_token_id
+    layer = AttentionShape(heads, heads, config.d_kv, Rope.none(config.d_kv), scale=1.0)
     scaled = config.tie_word_embeddings and config.scale_decoder_outputs is not False
     return ModelShape(
         architecture="t5",
@@ -93,7 +88,7 @@ def rename(stored: str) -> str | None:
             kinds = ("attn", "mlp", "") if encodes else ("attn", "cross", "mlp")
             return f"{block}.{kinds[int(part)]}_norm.weight"
         case ["SelfAttention", "relative_attention_bias"] if index == "0":
-            return "encoder." * encodes + "distances.weight"
+            return "encoder.distances.weight" if encodes else "distances.weight"
         case ["EncDecAttention", "relative_attention_bias"]:  # in early files, and never used
             return None
         case ["SelfAttention", projection]:
@@ -103,3 +98,13 @@ def rename(stored: str) -> str | None:
         case ["DenseReluDense", projection] if projection in _MLP:
             return f"{block}.mlp.{_MLP[projection]}.weight"
     return stored
+
+
+FAMILY = Family(
+    model_types=("t5",),
+    read_shape=read_shape,
+    manifest=encoder_decoder.manifest,
+    rename=rename,
+    model=encoder_decoder.MODEL,
+    generation_config={"eos_token_id": 1},
+)

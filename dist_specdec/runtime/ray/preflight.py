@@ -9,6 +9,7 @@ from urllib.request import urlopen
 import ray
 
 from dist_specdec.config.options import Options
+from dist_specdec.drafters.registry import draft_ranks
 from dist_specdec.errors import ConfigError
 from dist_specdec.runtime.ray import private
 
@@ -86,7 +87,7 @@ def _greet(host: str | None, port: int) -> None:
 
 def _check_local_gpus(options: Options) -> None:
     gpus = private.local_gpus()
-    ranks = options.tp + (options.draft_ranks if options.draft_placement == "dedicated" else 0)
+    ranks = options.tp + (draft_ranks(options) if options.draft_placement == "dedicated" else 0)
     if not gpus and options.device == "cuda":
         raise ConfigError(
             "device is cuda, but this host shows no GPU; use --device cpu, "

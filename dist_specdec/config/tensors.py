@@ -1,0 +1,123 @@
+"""Tensors, without their values: what a model expects of each, and how a checkpoint stores it."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Literal
+
+from dist_specdec.config.sharding import INPUTS, OUTPUTS, Split
+
+EMBEDDING = "embed_tokens.weight"
+OUTPUT_HEAD = "lm_head.weight"
+# Of the types that the engine reads, under safetensors' names. I4 is two codes to a byte.
+BITS = {
+    "I4": 4,
+    "U8": 8,
+    "I8": 8,
+    "F8_E4M3": 8,
+    "BF16": 16,
+    "F16": 16,
+    "F32": 32,
+    "I32": 32,
+    "I64": 64,
+}
+
+
+@dataclass(frozen=True)
+class TensorSpec:
+    """A tensor that a model needs: its shape, and how it is divided among ranks.
+
+    This is the one place that says so. Layers read their slices by it (`Shard`), the memory plan
+    adds those slices up, and quantized matrices are checked to have whole groups in each.
+    """
+
+    shape: tuple[int, ...]
+    split: Split | None = None  # None: whole on every rank
+    fp32: bool = False  # held in fp32 whatever the engine's dtype
+    # The share of decoding rows that read it: less than 1 for a routed expert, and 0 for an
+    # encoder, or for an embedding, which is only looked up.
+    read_share: float = 1.0
+    row_order: tuple[int, ...] = ()  # if set, each run of so many rows is read in this order
+
+    def slices(self, rank: int, size: int) -> list[tuple[range, ...]]:
+        """What one of `size` ranks holds: for each section, ranges of the leading dimensions."""
+        if self.split is None:
+            return [()]
+        leading = [range(length) for length in self.shape[: self.split.axis]]
+        spans = self.split.spans(self.shape[self.split.axis], rank, size)
+        return [(*leading, span) for span in spans]
+
+    def held_share(self, rank: int, size: int) -> float:
+        """The share of its values that one of `size` ranks holds."""
+        return len(self.split.held(rank, size)) / self.split.blocks if self.split else 1.0
+
+
+# Every tensor of a model, by the name that its layers ask for.
+Manifest = dict[str, TensorSpec]
+
+
+def vector(size: int) -> TensorSpec:
+    """A norm's weight or the like: whole on every rank, in fp32."""
+    return TensorSpec((size,), fp32=True)
+
+
+def replicated(outputs: int, inputs: int) -> TensorSpec:
+    """A matrix that is whole on every rank."""
+    return TensorSpec((outputs, inputs))
+
+
+def column_parallel(outputs: int, inputs: int) -> TensorSpec:
+    """A matrix of which each rank computes some outputs."""
+    return TensorSpec((outputs, inputs), Split(OUTPUTS, outputs))
+
+
+def row_parallel(outputs: int, inputs: int) -> TensorSpec:
+    """A matrix of which each rank takes some inputs, so that the ranks' results must be summed."""
+    return TensorSpec((outputs, inputs), Split(INPUTS, inputs))
+
+
+def with_biases(manifest: Manifest, wanted: Callable[[str], bool]) -> Manifest:
+    """The manifest, and a bias for each weight whose name is `wanted`, split as its outputs are."""
+    biases = {}
+    for name, weight in manifest.items():
+        if wanted(name):
+            split = weight.split if weight.split and weight.split.axis == OUTPUTS else None
+            bias = replace(weight, shape=weight.shape[:1], split=split, fp32=True)
+            biases[name.removesuffix("weight") + "bias"] = bias
+    return manifest | biases
+
+
+@dataclass(frozen=True)
+class Quantization:
+    """How a quantized matrix's codes are scaled, and where its scales and zeros are."""
+
+    dialect: Literal["executorch", "compressed-tensors"]
+    group: int  # inputs that share a scale; at most all of them
+    tile: int  # outputs that share a scale
+    scales: "StoredTensor"
+    zeros: "StoredTensor | None"
+
+
+@dataclass(frozen=True)
+class StoredTensor:
+    """A tensor in a checkpoint's files.
+
+    A quantized matrix has its codes' file and name, its logical shape, and I4, I8 or F8_E4M3.
+    """
+
+    source: str  # an absolute folder or a hub id
+    file: Path | None  # None for random values
+    name: str
+    shape: tuple[int, ...]
+    dtype: str
+    quantization: Quantization | None = None
+
+    @property
+    def nbytes(self) -> int:
+        """Its size as stored; if quantized, as in memory, where every output has its own scales."""
+        size = math.prod(self.shape) * BITS[self.dtype] // 8
+        if how := self.quantization:
+            groups = self.shape[0] * -(-self.shape[1] // how.group)
+            size += groups * BITS[how.scales.dtype] // 8 * (2 if how.zeros else 1)
+        return size
