@@ -7,97 +7,118 @@ from typing import Any, cast
 
 from dist_specdec.config.request import Request
 from dist_specdec.results import Delta, Logprob, Result
-from dist_specdec.server.fields import Job
-from dist_specdec.server.messages import Json
-from dist_specdec.server.model import Model
+from dist_specdec.server.model import ServedModel
+from dist_specdec.server.parsing import ParsedRequest
 from dist_specdec.server.replies import ReplyParser
-from dist_specdec.text.grammar import PROMPT_TAIL
+from dist_specdec.server.validation import Json
+from dist_specdec.text.thoughts import PROMPT_TAIL
 
 _PROMPT_END = 16  # tokens; enough for the opening of a thought
 _IMPOSSIBLE = -9999.0  # OpenAI's stand-in for minus infinity, which JSON lacks
+# A chunk is sent only if its choice has something under one of these keys.
 _VISIBLE = ("delta", "text", "reasoning_content", "logprobs", "token_ids", "finish_reason")
 _OPENING = {"delta": {"role": "assistant", "content": ""}, "logprobs": None, "finish_reason": None}
 
 
-def chains(result: Result) -> list[int]:
+def chain_lengths(result: Result) -> list[int]:
     """How many drafts each round proposed."""
     return [len(cast(list[int], entry["proposed"])) for entry in result.trace or []]
 
 
 class Answer:
-    def __init__(self, job: Job, model: Model) -> None:
-        self._job, self._results, self._opened = job, dict[int, Result](), set[int]()
-        kind = _ChatChoice if job.chat else _TextChoice
-        self._choices = [kind(request, model) for request in job.requests]
-        chat = "chat.completion.chunk" if job.streams else "chat.completion"
-        self._head = {
-            "id": f"{'chatcmpl' if job.chat else 'cmpl'}-{secrets.token_hex(12)}",
-            "object": chat if job.chat else "text_completion",
+    """Renders one HTTP request's response, whole or as a stream's chunks, for its handler."""
+
+    def __init__(self, parsed: ParsedRequest, model: ServedModel) -> None:
+        self._parsed = parsed
+        self._results: dict[int, Result] = {}  # of the choices that have ended
+        self._opened: set[int] = set()  # the choices whose role has been sent
+        kind = _ChatChoice if parsed.chat else _TextChoice
+        self._choices = [kind(request, model) for request in parsed.requests]
+        chat_object = "chat.completion.chunk" if parsed.streams else "chat.completion"
+        self._envelope = {
+            "id": f"{'chatcmpl' if parsed.chat else 'cmpl'}-{secrets.token_hex(12)}",
+            "object": chat_object if parsed.chat else "text_completion",
             "created": int(time.time()),
             "model": model.name,
         }
 
     def chunks(self, index: int, delta: Delta) -> list[Json]:
-        """A chat's choice opens with its role alone: OpenAI's client, gathering a stream, would
-        count that chunk's logprobs twice. A delta that leaves nothing to see makes no chunk.
+        """The chunks for a delta of choice `index`; none if it leaves nothing to see.
+
+        A chat's choice opens with its role alone: OpenAI's client, gathering a stream, would count
+        that chunk's logprobs twice.
         """
         choices = [self._choice(index, delta)]
-        if self._job.chat and index not in self._opened:
+        if self._parsed.chat and index not in self._opened:
             self._opened.add(index)
             choices.insert(0, {"index": index} | _OPENING)
-        head = self._head | ({"usage": None} if self._job.with_usage else {})
-        return [head | {"choices": [each]} for each in choices if any(map(each.get, _VISIBLE))]
+        envelope = self._envelope | ({"usage": None} if self._parsed.include_usage else {})
+        visible = [choice for choice in choices if any(map(choice.get, _VISIBLE))]
+        return [envelope | {"choices": [choice]} for choice in visible]
 
     def usage_chunk(self) -> Json:
-        return self._head | {"choices": [], "usage": self._usage()}
+        return self._envelope | {"choices": [], "usage": self._usage()}
 
     def whole(self, deltas: dict[int, Delta]) -> Json:
+        """The response that is not streamed, from each choice's one delta."""
         choices = [self._choice(index, deltas[index]) for index in sorted(deltas)]
-        return self._head | {"choices": choices, "usage": self._usage()}
+        return self._envelope | {"choices": choices, "usage": self._usage()}
 
     def _choice(self, index: int, delta: Delta) -> Json:
         choice = {"index": index} | self._choices[index].render(delta)
-        if self._job.with_ids:
+        if self._parsed.return_token_ids:
             choice["token_ids"] = delta.token_ids
         if result := delta.result:
-            self._results[index], choice["seed"] = result, result.seed
-            if self._job.with_ids:
+            self._results[index] = result
+            choice["seed"] = result.seed
+            if self._parsed.return_token_ids:
                 choice["prompt_token_ids"] = result.prompt_token_ids
         return choice
 
     def _usage(self) -> Json:
-        """A prompt counts once, however many choices it has."""
+        """OpenAI's `usage`. A prompt counts once, however many choices it has."""
         results = [self._results[index] for index in sorted(self._results)]
-        firsts = results[:: self._job.n]
-        prompt = sum(len(result.prompt_token_ids) for result in firsts)
+        first_choices = results[:: self._parsed.n]
+        prompt = sum(len(result.prompt_token_ids) for result in first_choices)
+        cached = sum(result.stats.cached_tokens for result in first_choices)
         completion = sum(len(result.token_ids) for result in results)
+        proposed = sum(sum(chain_lengths(result)) for result in results)
         accepted = sum(sum(result.stats.accepted) for result in results)
         return {
             "prompt_tokens": prompt,
             "completion_tokens": completion,
             "total_tokens": prompt + completion,
-            "prompt_tokens_details": {"cached_tokens": sum(r.stats.cached_tokens for r in firsts)},
+            "prompt_tokens_details": {"cached_tokens": cached},
             "completion_tokens_details": {
                 "accepted_prediction_tokens": accepted,
-                "rejected_prediction_tokens": sum(sum(chains(r)) for r in results) - accepted,
+                "rejected_prediction_tokens": proposed - accepted,
             },
         }
 
 
 class _Choice:
-    def __init__(self, request: Request, model: Model) -> None:
-        self._model, self._prompt = model, cast(list[int], request.prompt)
-        if literal := request.params.json_schema is not None:  # begin where the grammar does
+    """Renders one choice's deltas, in order, as entries of `choices`."""
+
+    def __init__(self, request: Request, model: ServedModel) -> None:
+        self._model = model
+        self._prompt = cast(list[int], request.prompt)
+        follows_schema = request.params.json_schema is not None
+        if follows_schema:  # begin where the grammar does
             names = map(model.tokenizer.id_to_token, self._prompt[-PROMPT_TAIL:])
             end = "".join(name for name in names if name in request.marks)
         else:
             end = model.tokenizer.decode(self._prompt[-_PROMPT_END:], skip_special_tokens=False)
-        self._parser = ReplyParser(request.marks, end, literal)
+        self._parser = ReplyParser(
+            request.marks,
+            call_syntax=model.tool_format.syntax if model.tool_format else None,
+            prompt_end=end,
+            follows_schema=follows_schema,
+        )
 
     def render(self, delta: Delta) -> Json:
         raise NotImplementedError
 
-    def _name(self, token: int) -> str:
+    def _token_text(self, token: int) -> str:
         data = self._model.token_bytes(token)
         try:
             return data.decode()
@@ -106,9 +127,12 @@ class _Choice:
 
 
 class _ChatChoice(_Choice):
-    def __init__(self, request: Request, model: Model) -> None:
+    """A chat's choice: a `message`, or in a stream a `delta` of one."""
+
+    def __init__(self, request: Request, model: ServedModel) -> None:
         super().__init__(request, model)
-        self._streams, self._calls = request.streams, 0
+        self._streams = request.streams
+        self._call_count = 0
 
     def render(self, delta: Delta) -> Json:
         reply = self._parser.feed(delta.text, final=bool(delta.result))
@@ -118,12 +142,12 @@ class _ChatChoice(_Choice):
         if reply.reasoning:
             message["reasoning_content"] = reply.reasoning
         for call in reply.calls:
-            entry: Json = {"index": self._calls} if self._streams else {}
+            entry: Json = {"index": self._call_count} if self._streams else {}
             entry |= {"id": f"call_{secrets.token_hex(12)}", "type": "function"}
             entry["function"] = {"name": call.name, "arguments": call.arguments}
             message.setdefault("tool_calls", []).append(entry)
-            self._calls += 1
-        called = self._calls and delta.finish_reason == "stop"
+            self._call_count += 1
+        called = self._call_count and delta.finish_reason == "stop"
         return {
             "delta" if self._streams else "message": message,
             "logprobs": self._logprobs(delta.logprobs) if delta.logprobs else None,
@@ -132,22 +156,29 @@ class _ChatChoice(_Choice):
 
     def _logprobs(self, positions: list[Logprob]) -> Json:
         content = [
-            self._entry(each.token_id, each.logprob)
-            | {"top_logprobs": [self._entry(*pair) for pair in each.top.items()]}
-            for each in positions
+            self._entry(position.token_id, position.logprob)
+            | {"top_logprobs": [self._entry(*pair) for pair in position.top.items()]}
+            for position in positions
         ]
         return {"content": content, "refusal": None}
 
     def _entry(self, token: int, logprob: float) -> Json:
         data = list(self._model.token_bytes(token))
-        return {"token": self._name(token), "logprob": max(_IMPOSSIBLE, logprob), "bytes": data}
+        return {
+            "token": self._token_text(token),
+            "logprob": max(_IMPOSSIBLE, logprob),
+            "bytes": data,
+        }
 
 
 class _TextChoice(_Choice):
-    def __init__(self, request: Request, model: Model) -> None:
+    """A completion's choice: `text`, with logprobs in that route's own layout."""
+
+    def __init__(self, request: Request, model: ServedModel) -> None:
         super().__init__(request, model)
-        self._offset, self._decoder = 0, codecs.getincrementaldecoder("utf-8")("replace")
-        self._first: int | None = None  # of the tokens that have text
+        self._offset = 0  # characters of the tokens whose logprobs have been rendered
+        self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
+        self._first_token: int | None = None  # of the tokens that have text
         self._begun = False
 
     def render(self, delta: Delta) -> Json:
@@ -157,32 +188,35 @@ class _TextChoice(_Choice):
         return choice | ({"reasoning_content": reply.reasoning} if reply.reasoning else {})
 
     def _spaced(self, delta: Delta) -> str:
-        """A completion's text must be ready to append to its prompt."""
-        if self._first is None:
-            self._first = next((t for t in delta.token_ids if t not in self._model.special), None)
-        if self._begun or self._first is None or not delta.text:
+        """The delta's text, with any first space put back, so that it can follow the prompt."""
+        if self._first_token is None:
+            with_text = (token for token in delta.token_ids if token not in self._model.special_ids)
+            self._first_token = next(with_text, None)
+        if self._begun or self._first_token is None or not delta.text:
             return delta.text
         self._begun = True
-        return " " * self._model.lost_space(self._prompt, self._first) + delta.text
+        if self._model.lost_space(self._prompt, self._first_token):
+            return " " + delta.text
+        return delta.text
 
     def _logprobs(self, positions: list[Logprob]) -> dict[str, list[Any]]:
         return {
-            "tokens": [self._name(each.token_id) for each in positions],
-            "token_logprobs": [max(_IMPOSSIBLE, each.logprob) for each in positions],
-            "top_logprobs": [self._top(each) for each in positions],
-            "text_offset": [self._advance(each.token_id) for each in positions],
+            "tokens": [self._token_text(position.token_id) for position in positions],
+            "token_logprobs": [max(_IMPOSSIBLE, position.logprob) for position in positions],
+            "top_logprobs": [self._top(position) for position in positions],
+            "text_offset": [self._advance(position.token_id) for position in positions],
         }
 
     def _top(self, position: Logprob) -> dict[str, float]:
-        """With the chosen token. Of two tokens that are spelt alike, the likelier stays."""
+        """The top logprobs and the chosen token's, by text. Of two alike, the likelier stays."""
         top: dict[str, float] = {}
         for token, logprob in (position.top | {position.token_id: position.logprob}).items():
-            top.setdefault(self._name(token), max(_IMPOSSIBLE, logprob))
+            top.setdefault(self._token_text(token), max(_IMPOSSIBLE, logprob))
         return top
 
     def _advance(self, token: int) -> int:
-        """Where the token starts in the choice's text."""
+        """Move past a token, and return where it starts in the choice's text."""
         start = self._offset
-        if token not in self._model.special:
+        if token not in self._model.special_ids:
             self._offset += len(self._decoder.decode(self._model.token_bytes(token)))
         return start

@@ -1,4 +1,4 @@
-"""The routes."""
+"""The HTTP routes, as a Starlette application."""
 
 from starlette.applications import Starlette
 from starlette.exceptions import HTTPException
@@ -7,40 +7,41 @@ from starlette.responses import Response
 from starlette.routing import Route
 
 from dist_specdec.server.errors import ApiError, as_api_error
-from dist_specdec.server.exchange import Exchange, encode, error_response
-from dist_specdec.server.fields import check_model
-from dist_specdec.server.messages import Json
+from dist_specdec.server.handler import CompletionHandler, encode_json, error_response
 from dist_specdec.server.metrics import CONTENT_TYPE
 from dist_specdec.server.service import Service
+from dist_specdec.server.validation import Json
 
 
 def make_app(service: Service) -> Starlette:
-    async def chat(_: Request) -> Exchange:
-        return Exchange(service, chat=True)
+    """All routes. The two that generate hand each request to a `CompletionHandler`."""
 
-    async def completions(_: Request) -> Exchange:
-        return Exchange(service, chat=False)
+    async def chat(_: Request) -> CompletionHandler:
+        return CompletionHandler(service, chat=True)
+
+    async def completions(_: Request) -> CompletionHandler:
+        return CompletionHandler(service, chat=False)
 
     async def models(request: Request) -> Response:
         service.authorize(request.headers)
-        model = service.open_model()
+        model = service.ready_model()
         card = {"id": model.name, "object": "model", "created": model.created}
         card |= {"owned_by": "dist-specdec", "max_model_len": model.max_seq_len}
         if "name" not in request.path_params:
             return _json({"object": "list", "data": [card]})
-        check_model(request.path_params["name"], model)
+        model.check_name(request.path_params["name"])
         return _json(card)
 
     async def health(_: Request) -> Response:
-        """It needs no key, so it names no host, process or error."""
-        word, status = await service.health()
-        body = {"status": word, "silent_ranks": status.silent_ranks if status else []}
-        return _json(body, 200 if word == "ready" else 503)
+        """Report readiness. This route needs no key, so it names no host, process or error."""
+        state, status = await service.health()
+        body = {"status": state, "silent_ranks": status.silent_ranks if status else []}
+        return _json(body, 200 if state == "ready" else 503)
 
     async def metrics(request: Request) -> Response:
         service.authorize(request.headers)
-        word, status = await service.health()
-        text = service.metrics.render(word == "ready", service.held, status)
+        state, status = await service.health()
+        text = service.metrics.render(state == "ready", service.open_choices, status)
         return Response(text, media_type=CONTENT_TYPE)
 
     routes = [
@@ -55,6 +56,7 @@ def make_app(service: Service) -> Starlette:
 
 
 async def _refuse(request: Request, error: Exception) -> Response:
+    """Answer in OpenAI's shape, also for Starlette's own errors, such as an unknown path."""
     if not isinstance(error, HTTPException):
         return error_response(as_api_error(error))
     message = f"{error.detail}: {request.method} {request.scope['path']:.200}"
@@ -64,4 +66,4 @@ async def _refuse(request: Request, error: Exception) -> Response:
 
 
 def _json(body: Json, status: int = 200) -> Response:
-    return Response(encode(body), status, media_type="application/json")
+    return Response(encode_json(body), status, media_type="application/json")

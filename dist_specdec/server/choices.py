@@ -15,23 +15,27 @@ _LARGEST_TAKE = 256  # deltas; what a slow reader has let pile up is rendered a 
 
 
 class Choices:
-    """Output waits here as tokens, so a slow reader costs at most its answer and stalls nobody.
+    """Submits a request's choices, and queues their deltas from the driver for the handler.
 
+    Output waits here as tokens, so a slow reader costs at most its answer and stalls nobody.
     Waking the event loop takes a core from the ranks, so only a delta that is awaited, or that
     ends a choice, does that. `on_result` also hears of choices that were cancelled.
     """
 
     def __init__(self, requests: Sequence[Request], on_result: Callable[[Result], None]) -> None:
-        self._requests, self._on_result = requests, on_result
+        self._requests = requests
+        self._on_result = on_result
         self.unfinished = len(requests)
-        self._loop, self._woken = asyncio.get_running_loop(), asyncio.Event()
+        self._loop = asyncio.get_running_loop()
+        self._woken = asyncio.Event()
         self._lock = threading.Lock()
         self._deltas: deque[tuple[int, Delta]] = deque()
         self._cancels: dict[int, Cancel] = {}
-        self._awaited = self._closed = False
+        self._awaited = False  # `take` is waiting, so the next delta must wake the loop
+        self._closed = False
 
     def submit(self, driver: DriverApi) -> None:
-        """Blocks, so it runs on another thread, and `close` may come at any point of it."""
+        """Submit every choice. It blocks, so it has a thread, and `close` may come meanwhile."""
         for index, request in enumerate(self._requests):
             cancel = driver.submit(request, partial(self._deliver, index))
             with self._lock:
@@ -60,8 +64,8 @@ class Choices:
                     raise delta.error
         return {index: _joined(deltas) for index, deltas in parts.items()}
 
-    async def rest(self, interval: float) -> None:
-        """Until a choice ends, or the next tick of a clock that all streams share."""
+    async def pause(self, interval: float) -> None:
+        """Let output gather until a choice ends, or a clock that all streams share next ticks."""
         if self._deltas or not interval:
             return await asyncio.sleep(0)
         self._woken.clear()
@@ -72,6 +76,7 @@ class Choices:
             tick.cancel()
 
     def close(self) -> None:
+        """Cancel the unfinished choices, and drop the output that was not taken."""
         with self._lock:
             self._closed = True
             self._deltas.clear()
@@ -79,8 +84,10 @@ class Choices:
             self._cancels.popitem()[1]()
 
     def _deliver(self, index: int, delta: Delta) -> None:
+        """Queue a delta. The driver calls this on its own thread."""
         with self._lock:
-            awaited, self._awaited = self._awaited, False
+            awaited = self._awaited
+            self._awaited = False
             if not self._closed:
                 self._deltas.append((index, delta))
         if awaited or delta.result:
@@ -95,9 +102,9 @@ class Choices:
 
 def _joined(deltas: list[Delta]) -> Delta:
     return Delta(
-        "".join(delta.text for delta in deltas),
-        [token for delta in deltas for token in delta.token_ids],
-        [each for delta in deltas for each in delta.logprobs or ()],
-        deltas[-1].finish_reason,
-        deltas[-1].result,
+        text="".join(delta.text for delta in deltas),
+        token_ids=[token for delta in deltas for token in delta.token_ids],
+        logprobs=[logprob for delta in deltas for logprob in delta.logprobs or ()],
+        finish_reason=deltas[-1].finish_reason,
+        result=deltas[-1].result,
     )

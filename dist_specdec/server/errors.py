@@ -5,7 +5,7 @@ import traceback
 from typing import Any
 
 from dist_specdec.errors import EngineError, QueueFullError, RequestError
-from dist_specdec.text.prompts import PromptTooLong
+from dist_specdec.text.framing import PromptTooLong
 
 log = logging.getLogger(__name__)
 
@@ -13,11 +13,15 @@ _HEADERS = {401: {"www-authenticate": "Bearer"}, 429: {"retry-after": "1"}}
 
 
 class ApiError(Exception):
+    """An HTTP error response. Any part of the server raises it, and the route sends its `body`."""
+
     def __init__(
         self, status: int, message: str, code: str | None = None, param: str | None = None
     ) -> None:
         super().__init__(message)
-        self.status, self.code, self.param = status, code, param
+        self.status = status
+        self.code = code
+        self.param = param
         self.headers = _HEADERS.get(status, {})
 
     @property
@@ -30,14 +34,17 @@ class ApiError(Exception):
 
 
 def invalid(param: str, problem: str) -> ApiError:
+    """The 400 for a wrong value. `problem` continues a sentence that `param` begins."""
     return ApiError(400, f"{param} {problem}", "invalid_value", param)
 
 
 def unsupported(param: str, why: str) -> ApiError:
+    """The 400 for a field or value that this server does not implement."""
     return ApiError(400, f"{param} is not supported: {why}", "unsupported_parameter", param)
 
 
 def as_api_error(error: Exception) -> ApiError:
+    """The response for any exception. One of no known class is a bug: it is logged, and is 500."""
     match error:
         case ApiError():
             return error

@@ -17,23 +17,27 @@ from dist_specdec.driver.loop import DriverApi
 from dist_specdec.errors import ConfigError, EngineError
 from dist_specdec.server.app import make_app
 from dist_specdec.server.errors import ApiError, as_api_error
-from dist_specdec.server.model import Model
+from dist_specdec.server.model import ServedModel
 from dist_specdec.server.options import KEY_VARIABLE, STALL_S, ServerOptions
 from dist_specdec.server.service import Service, shutting_down
 
 log = logging.getLogger(__name__)
 
-_WATCH_S = 0.5
-_POLL_S = 0.05
+_WATCH_S = 0.5  # between looks at the engine's state
+_POLL_S = 0.05  # between looks at whether the drain is over
+_LOAD_POLL_S = 0.1  # between reports of progress, and looks for a stop, while loading
 _CLOSE_S = 2  # for the last bytes to leave
 _KEEP_ALIVE_S = 75  # longer than clients and proxies keep an idle connection, so they close first
+_BACKLOG = 2048  # connections not yet accepted; uvicorn's own default
+_TCP_TIMEOUT_MS = 2 * STALL_S * 1000  # well after the handler has given up on a stalled client
 
 
 def listen(options: ServerOptions, key: str | None) -> socket.socket:
+    """Open the listening socket. It comes first, so that a taken port shows before any loading."""
     host, port = options.host, options.port
     try:
         family, *_, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
-        listener = socket.create_server(address, family=family, backlog=2048)
+        listener = socket.create_server(address, family=family, backlog=_BACKLOG)
     except (OSError, UnicodeError) as error:
         if getattr(error, "errno", None) == errno.EADDRINUSE:
             raise ConfigError(f"port {port} on {host} is taken; give another --port") from None
@@ -41,19 +45,23 @@ def listen(options: ServerOptions, key: str | None) -> socket.socket:
     # Connections inherit these. The second frees one whose reader has stopped for good.
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
     if hasattr(socket, "TCP_USER_TIMEOUT"):
-        listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, 2000 * STALL_S)
+        listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, _TCP_TIMEOUT_MS)
     if key is None and not ipaddress.ip_address(listener.getsockname()[0]).is_loopback:
         log.warning("warning: whoever can reach %s can use the model; set %s", host, KEY_VARIABLE)
     return listener
 
 
 def base_url(listener: socket.socket) -> str:
+    """The URL to give an OpenAI client."""
     host, port = listener.getsockname()[:2]
     return f"http://{f'[{host}]' if ':' in host else host}:{port}/v1"
 
 
 class Server:
-    """Inside its `with` it answers, with 503 until `load` has returned."""
+    """The HTTP server around a driver. `dist-specdec serve` enters it, then calls `load` and `run`.
+
+    Inside its `with` it answers, with 503 until `load` has returned.
+    """
 
     def __init__(
         self, driver: DriverApi, listener: socket.socket, options: ServerOptions, key: str | None
@@ -71,7 +79,8 @@ class Server:
             timeout_keep_alive=_KEEP_ALIVE_S,
             timeout_graceful_shutdown=_CLOSE_S,
         )
-        self._http, self._listener = uvicorn.Server(config), listener
+        self._http = uvicorn.Server(config)
+        self._listener = listener
         self._loop = asyncio.new_event_loop()
         self._thread = threading.Thread(target=self._serve, name="dist-specdec-http", daemon=True)
 
@@ -88,29 +97,31 @@ class Server:
         self._service.close()
 
     def stop(self) -> None:
-        """The first call starts the drain and the second cuts it short. Neither blocks."""
+        """Start the drain, or on a second call cut it short. It never blocks."""
         self._service.draining = True
         self._stops.put(None)
 
     def load(self, progress: Callable[[float], None]) -> str | None:
-        """The model's name once it is served, or None if the server was stopped first."""
-        service, driver = self._service, self._service.driver
+        """Wait for the engine. Returns the model's name, or None if the server is stopped first."""
+        service = self._service
+        driver = service.driver
         while not service.draining:
-            if driver.wait_until_ready(0.1):
-                service.model = Model(driver.plan(), service.options.served_model_name)
+            if driver.wait_until_ready(_LOAD_POLL_S):
+                service.model = ServedModel(driver.plan(), service.options.served_model_name)
                 return service.model.name
             progress(driver.status().loaded)
         return None
 
     def run(self) -> None:
-        """Returns once stopped and drained. Raises `EngineError` if the engine ends first."""
+        """Serve until stopped and drained. Raises `EngineError` if the engine ends first."""
         service = self._service
         asked = service.ask_status()  # not awaited: a frozen driver must not hold up a stop
         while not self._stopped(_WATCH_S):
             if not self._thread.is_alive():
                 raise EngineError("the HTTP server failed")
             if asked.done():
-                status, asked = asked.result(), service.ask_status()
+                status = asked.result()
+                asked = service.ask_status()
                 if status.state in ("failed", "closed"):
                     raise EngineError(status.error or "the engine was stopped")
         timeout = service.options.drain_timeout
@@ -121,6 +132,7 @@ class Server:
                 break
 
     def _stopped(self, within: float) -> bool:
+        """Wait up to `within` seconds for a call of `stop`, and use it up."""
         try:
             self._stops.get(timeout=within)
         except queue.Empty:
@@ -132,6 +144,7 @@ class Server:
             runner.run(self._http.serve([self._listener]))
 
     def _end(self, why: ApiError) -> None:
+        """End the open requests with an error, and then uvicorn. Runs on the event loop."""
         for interrupt in self._service.interrupts:
             interrupt(why)
         self._http.should_exit = True

@@ -14,14 +14,17 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 from prometheus_client.registry import Collector
 
 from dist_specdec.results import Result, Status
-from dist_specdec.server.answers import chains
+from dist_specdec.server.answers import chain_lengths
 
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 _PREFIX = "dist_specdec_"
+# The histograms' buckets: 1, 2, 3, 5, 10, 20, ... ms, up to 500 s.
 _SECONDS = [step * 10**power / 1000 for power in range(6) for step in (1, 2, 3, 5)]
 
 
 class Metrics(Collector):
+    """What /metrics reports. `Service` holds it, and handlers count into it."""
+
     def __init__(self) -> None:
         registry = self._registry = CollectorRegistry()
         self._gauges: list[Metric] = []
@@ -44,11 +47,16 @@ class Metrics(Collector):
         self._proposed = counter("drafts_proposed", "Drafts proposed.", "depth")
         self._reached = counter("drafts_reached", "Drafts behind no rejected one.", "depth")
         self._accepted = counter("drafts_accepted", "Drafts accepted.", "depth")
-        self._first = histogram("first_token_seconds", "From submission to the first token.")
-        self._token = histogram("token_seconds", "A choice's mean time for each later token.")
-        self._whole = histogram("request_seconds", "From a request's arrival to a choice's end.")
+        self._first_token_s = histogram(
+            "first_token_seconds", "From submission to the first token."
+        )
+        self._token_s = histogram("token_seconds", "A choice's mean time for each later token.")
+        self._request_s = histogram(
+            "request_seconds", "From a request's arrival to a choice's end."
+        )
 
     def count(self, arrived: float, result: Result) -> None:
+        """Count a choice that has ended, whose request `arrived` at that monotonic time."""
         stats = result.stats
         self._choices.labels(result.finish_reason).inc()
         self._prompt.inc(len(result.prompt_token_ids))
@@ -56,7 +64,7 @@ class Metrics(Collector):
         self._output.inc(len(result.token_ids))
         self._rounds.inc(stats.rounds)
         self._preemptions.inc(stats.preemptions)
-        lengths = chains(result)
+        lengths = chain_lengths(result)
         for depth, (reached, accepted) in enumerate(
             zip(stats.reached, stats.accepted, strict=True)
         ):
@@ -64,17 +72,20 @@ class Metrics(Collector):
             self._reached.labels(depth).inc(reached)
             self._accepted.labels(depth).inc(accepted)
         if result.token_ids:
-            self._first.observe(stats.ttft_s)
+            self._first_token_s.observe(stats.ttft_s)
         if stats.decode_tokens_per_s:
-            self._token.observe(1 / stats.decode_tokens_per_s)
+            self._token_s.observe(1 / stats.decode_tokens_per_s)
         if result.finish_reason in ("stop", "length"):
-            self._whole.observe(time.monotonic() - arrived)
+            self._request_s.observe(time.monotonic() - arrived)
 
-    def render(self, healthy: bool, held: int, status: Status | None) -> bytes:
-        """Without a `status`, the engine's figures are left out rather than shown stale."""
+    def render(self, healthy: bool, open_choices: int, status: Status | None) -> bytes:
+        """All metrics, in Prometheus's text format.
+
+        Without a `status`, the engine's figures are left out rather than shown stale.
+        """
         gauges: list[tuple[str, str, float]] = [
             ("healthy", "1 if /health answers 200.", healthy),
-            ("choices_open", "Choices that are running, queued or not yet read.", held),
+            ("choices_open", "Choices that are running, queued or not yet read.", open_choices),
         ]
         if status:
             gauges += [
@@ -83,7 +94,9 @@ class Metrics(Collector):
                 ("kv_usage_ratio", "The share in use of the fullest KV pool.", status.kv_usage),
                 ("silent_ranks", "Ranks that seem frozen.", len(status.silent_ranks)),
             ]
-        self._gauges = [GaugeMetricFamily(_PREFIX + name, of, value) for name, of, value in gauges]
+        self._gauges = [
+            GaugeMetricFamily(_PREFIX + name, meaning, value) for name, meaning, value in gauges
+        ]
         if status:
             meaning = "Rebuilds after a lost rank."
             self._gauges.append(CounterMetricFamily(f"{_PREFIX}restarts", meaning, status.restarts))

@@ -18,6 +18,8 @@ STALL_S = 60  # for a body to arrive, and for a reader to take anything
 
 
 class ServerOptions(Settings):
+    """The flags of `dist-specdec serve` that are not the engine's."""
+
     host: str = Field("127.0.0.1", min_length=1, description="The address to listen on.")
     port: int = Field(8000, ge=0, le=65535, description="0 takes a free one.")
     served_model_name: str | None = Field(
@@ -38,6 +40,7 @@ class ServerOptions(Settings):
 
 
 def read_api_key() -> str | None:
+    """The key that clients must send, from the environment; None if they need none."""
     key = os.environ.get(KEY_VARIABLE)
     if key is not None and not key.strip():  # most likely a secret that failed to expand
         raise ConfigError(f"{KEY_VARIABLE} is empty; give it a key, or unset it to need none")

@@ -14,29 +14,36 @@ from dist_specdec.errors import EngineError
 from dist_specdec.results import Status
 from dist_specdec.server.errors import ApiError
 from dist_specdec.server.metrics import Metrics
-from dist_specdec.server.model import Model
+from dist_specdec.server.model import ServedModel
 from dist_specdec.server.options import ServerOptions
 
 T = TypeVar("T")
 
-STATUS_S = 3
-_WORKERS = 4
+STATUS_S = 3  # a driver that takes longer to give its status is "unreachable"
+_WORKERS = 4  # threads that tokenize, submit and render, so that the event loop never blocks
 
 
 class Service:
-    """Only the event loop changes `held` and `interrupts`."""
+    """The state that the routes, the handlers and `Server` share.
+
+    Only the event loop changes `open_choices` and `interrupts`.
+    """
 
     def __init__(self, driver: DriverApi, options: ServerOptions, key: str | None) -> None:
-        self.driver, self.options, self._key = driver, options, key
+        self.driver = driver
+        self.options = options
+        self._key = key
         self.metrics = Metrics()
-        self.model: Model | None = None  # until the engine is ready
+        self.model: ServedModel | None = None  # until the engine is ready
         self.draining = False
-        self.held = 0  # choices of open requests; one that is still being read counts as one
+        self.open_choices = 0  # a request that is still being read counts as one
         self.interrupts: set[Callable[[ApiError], None]] = set()  # each ends an open request
         self._workers = ThreadPoolExecutor(_WORKERS, "dist-specdec-http")
-        self._asker = ThreadPoolExecutor(1, "dist-specdec-status")  # never behind a long prompt
+        # A thread of its own, so that the status never waits behind a long prompt.
+        self._status_worker = ThreadPoolExecutor(1, "dist-specdec-status")
 
     def authorize(self, headers: Headers) -> None:
+        """Answer 401 unless the request has the API key, or the server needs none."""
         if self._key is None:
             return
         scheme, _, given = headers.get("authorization", "").partition(" ")
@@ -45,21 +52,23 @@ class Service:
             message = "the API key is missing or wrong; send `Authorization: Bearer KEY`"
             raise ApiError(401, message, "invalid_api_key")
 
-    def open_model(self) -> Model:
+    def ready_model(self) -> ServedModel:
+        """The model, or a 503 while the server is loading or draining."""
         if self.draining:
             raise shutting_down()
         if not self.model:
             raise ApiError(503, "the model is still loading", "model_loading")
         return self.model
 
-    async def off_loop(self, work: Callable[..., T], *arguments: Any) -> T:
+    async def in_thread(self, work: Callable[..., T], *arguments: Any) -> T:
+        """Await blocking work, which runs on a worker thread."""
         return await asyncio.wrap_future(self._workers.submit(work, *arguments))
 
     def ask_status(self) -> Future[Status]:
-        return self._asker.submit(self.driver.status)
+        return self._status_worker.submit(self.driver.status)
 
     async def health(self) -> tuple[str, Status | None]:
-        """The word is "ready", or says what is wrong."""
+        """The state that /health shows, "ready" or what is wrong, and the engine's status."""
         try:
             status = await asyncio.wait_for(asyncio.wrap_future(self.ask_status()), STATUS_S)
         except (TimeoutError, EngineError):
@@ -71,8 +80,8 @@ class Service:
         return (status.state if self.model else "loading"), status
 
     def close(self) -> None:
-        """A call that waits on the driver ends when the driver is closed."""
-        for pool in (self._workers, self._asker):
+        """Release the threads without waiting. One that waits on the driver ends with it."""
+        for pool in (self._workers, self._status_worker):
             pool.shutdown(wait=False, cancel_futures=True)
 
 

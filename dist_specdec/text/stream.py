@@ -1,20 +1,22 @@
 """From tokens to text that can be streamed, a token at a time."""
 
-import re
 from collections.abc import Sequence
 
 from tokenizers import Tokenizer
 
-_BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
+from dist_specdec.text.token_bytes import BYTE_TOKEN
 
 
 class TextStream:
-    """Joined, the pieces from `take` equal the one-shot decoding, cut before any stop string.
+    """An incremental detokenizer that watches for stop strings. Each `Generation` has one.
+
+    Joined, the pieces from `take` equal the one-shot decoding, cut before any stop string.
 
     Text is first *unsettled*, while later tokens could change it (half a character; a run of byte
     tokens, which one bad byte spoils whole), then *held*, while it could begin a stop string.
 
-    `marks` are special tokens that stay in the text. No stop string matches in or across one.
+    The `special` ids leave no text, except for `kept_tokens`, which the server parses. No stop
+    string matches in or across one of those.
     """
 
     def __init__(
@@ -22,57 +24,67 @@ class TextStream:
         tokenizer: Tokenizer,
         special: frozenset[int],
         stops: Sequence[str],
-        marks: Sequence[str] = (),
+        kept_tokens: Sequence[str] = (),
     ) -> None:
-        self._tokenizer, self._special, self._stops, self._marks = tokenizer, special, stops, marks
+        self._tokenizer = tokenizer
+        self._special = special
+        self._stops = stops
+        self._kept_tokens = kept_tokens
         self._context: list[int] = []  # settled tokens, decoded again for their effect on spacing
         self._context_length = 0
         self._unsettled: list[int] = []
-        self._run = bytearray()  # the byte tokens that `_unsettled` ends with
+        self._byte_run = bytearray()  # the byte tokens that `_unsettled` ends with
         self._held = ""
         self._exempt = 0  # characters, from the first held one, that came too early to end a stop
         self._ready: list[str] = []
 
     def push(self, token: int, may_stop: bool) -> bool:
-        """True if this token completes a stop string."""
+        """Add a token. True if it completes a stop string, which counts only if it `may_stop`."""
         name = self._tokenizer.id_to_token(token)
-        if name and name in self._marks:
-            self._ready.append(self._held + self._fresh() + name)
-            self._held, self._exempt, self._unsettled = "", 0, []
-            self._run.clear()
+        if name and name in self._kept_tokens:
+            self._ready.append(self._held + self._unsettled_text() + name)
+            self._held = ""
+            self._exempt = 0
+            self._unsettled = []
+            self._byte_run.clear()
             return False
         if name is None or token in self._special:
             return False
         self._unsettled.append(token)
-        if byte := _BYTE_TOKEN.fullmatch(name):
-            self._run += bytes.fromhex(byte[1])
-            if not any(_may_end(stop, self._run) for stop in self._stops):
+        if byte := BYTE_TOKEN.fullmatch(name):
+            self._byte_run += bytes.fromhex(byte[1])
+            if not any(_may_end(stop, self._byte_run) for stop in self._stops):
                 return False  # decoding a run again for each of its bytes would be quadratic
         else:
-            self._run.clear()
-        fresh = self._fresh()
+            self._byte_run.clear()
+        fresh = self._unsettled_text()
         text = self._held + fresh
         if may_stop:
             found = [text.find(stop, max(0, self._exempt - len(stop) + 1)) for stop in self._stops]
             if starts := [start for start in found if start >= 0]:
-                self._held, self._unsettled = text[: min(starts)], []
+                self._held = text[: min(starts)]
+                self._unsettled = []
                 return True
         else:
             self._exempt = max(self._exempt, len(text.rstrip("\ufffd")))
         if fresh.endswith("\ufffd") or byte:
             return False
-        self._context, self._unsettled = self._unsettled, []
+        self._context = self._unsettled
+        self._unsettled = []
         self._context_length = len(self._decode(self._context))
         safe = min([len(text), *(_partial_match(text, stop) for stop in self._stops)])
         self._ready.append(text[:safe])
-        self._held, self._exempt = text[safe:], max(0, self._exempt - safe)
+        self._held = text[safe:]
+        self._exempt = max(0, self._exempt - safe)
         return False
 
     def take(self, final: bool) -> str:
-        ready, self._ready = "".join(self._ready), []
-        return ready + self._held + self._fresh() if final else ready
+        """The text that is new since the last call, and if `final`, all that was held back."""
+        ready = "".join(self._ready)
+        self._ready = []
+        return ready + self._held + self._unsettled_text() if final else ready
 
-    def _fresh(self) -> str:
+    def _unsettled_text(self) -> str:
         """The unsettled tokens' text, as it stands."""
         return self._decode(self._context + self._unsettled)[self._context_length :]
 
@@ -81,6 +93,7 @@ class TextStream:
 
 
 def special_ids(tokenizer: Tokenizer) -> frozenset[int]:
+    """The ids that decoding leaves out of the text, such as BOS and the end of a turn."""
     added = tokenizer.get_added_tokens_decoder()
     return frozenset(number for number, token in added.items() if token.special)
 

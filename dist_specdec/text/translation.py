@@ -2,74 +2,89 @@
 
 import difflib
 import re
-from collections.abc import Callable
 
 from tokenizers import Tokenizer
-from tokenizers.pre_tokenizers import Metaspace, Sequence, WhitespaceSplit
 
+from dist_specdec.config.plan import Plan
 from dist_specdec.config.request import Params, Request
-from dist_specdec.config.shapes import ModelShape
 from dist_specdec.errors import RequestError
+from dist_specdec.text.framing import PromptTooLong, no_language_codes
+from dist_specdec.text.tokenizer import tokenize
 
-_CODE = re.compile(r"([a-z]{3}_[A-Z][a-z]{3})|__([a-z]{2,3})__")  # NLLB's, or M2M-100's
+_LANGUAGE_TOKEN = re.compile(r"([a-z]{3}_[A-Z][a-z]{3})|__([a-z]{2,3})__")  # NLLB's, or M2M-100's
 
 
-class Sources:
-    def __init__(self, tokenizer: Tokenizer, shape: ModelShape) -> None:
-        self._shape = shape
-        # Flan's file would make a token of a space at the end or before a sentinel. Neither
-        # SentencePiece nor transformers does.
-        if shape.architecture == "t5" and isinstance(tokenizer.pre_tokenizer, Metaspace):
-            tokenizer.pre_tokenizer = Sequence([WhitespaceSplit(), tokenizer.pre_tokenizer])
-        added = tokenizer.get_added_tokens_decoder() if shape.encoder else {}
-        self._codes: dict[str, int] = {
-            match[1] or match[2]: number
-            for number, token in added.items()
-            if (match := _CODE.fullmatch(token.content)) and number < shape.vocab
+class EncoderDecoderFraming:
+    """The `Framing` of T5 and NLLB, whose prompt is the source: the encoder's input.
+
+    The source is `[source language] text END`, and the decoder starts with
+    `START [target language]`. Only a tokenizer with language codes has the bracketed tokens.
+    """
+
+    def __init__(self, plan: Plan, tokenizer: Tokenizer) -> None:
+        shape = plan.target.shape
+        assert shape.encoder
+        self._tokenizer = tokenizer
+        self._architecture = shape.architecture
+        self._start_token = shape.encoder.start
+        self._end_token = shape.encoder.end
+        self._max_seq_len = plan.max_seq_len
+        self._language_ids: dict[str, int] = {
+            match[1] or match[2]: token_id
+            for token_id, token in tokenizer.get_added_tokens_decoder().items()
+            if (match := _LANGUAGE_TOKEN.fullmatch(token.content)) and token_id < shape.vocab
         }
 
-    def check(self, params: Params) -> None:
-        """Refuse the parameters that this target cannot honour."""
-        self._language("source_lang", params.source_lang, required=False)
-        self.start(params)
-        if self._shape.encoder and params.json_schema is not None:
-            raise RequestError("json_schema is not implemented for encoder-decoder targets")
-
-    def start(self, params: Params) -> list[int]:
-        """Empty unless the target has an encoder."""
-        language = self._language("target_lang", params.target_lang)
-        return [self._shape.encoder.start, *language] if self._shape.encoder else []
-
-    def encode(self, request: Request, tokenize: Callable[[str], list[int]]) -> list[int]:
+    def encode(self, request: Request) -> list[int]:
         """Token ids are the whole source as they stand; text gets its language and its end."""
-        assert self._shape.encoder
+        self._check_params(request.params)
         prompt = request.prompt
         if not isinstance(prompt, str):
-            turns = [each for each in prompt if isinstance(each, dict)]
-            if not turns:
+            messages = [item for item in prompt if isinstance(item, dict)]
+            if not messages:
                 return [token for token in prompt if isinstance(token, int)]
-            if [turn["role"] for turn in turns] != ["user"]:
+            if [message["role"] for message in messages] != ["user"]:
                 raise RequestError("an encoder-decoder target takes one user message, not a chat")
-            prompt = str(turns[0]["content"])
+            prompt = str(messages[0]["content"])
         language = self._language("source_lang", request.params.source_lang)
-        ids = tokenize(prompt)
-        return ids and [*language, *ids, self._shape.encoder.end]
+        ids = tokenize(self._tokenizer, prompt)
+        return [*language, *ids, self._end_token] if ids else []
 
-    def _language(self, name: str, code: str | None, required: bool = True) -> list[int]:
-        if code is None:
-            if self._codes and required:
-                flag, example = name.replace("_", "-"), min(self._codes)
-                raise RequestError(f"this target needs {name} (--{flag}), a code like {example!r}")
-            return []
-        if not self._codes:
-            raise RequestError(
-                f"{name} cannot be used: this {self._shape.architecture} target has no language "
-                "codes; name the languages in the prompt"
+    def check_length(self, ids: list[int], params: Params) -> None:
+        if len(ids) > self._max_seq_len or len(self.start(params)) >= self._max_seq_len:
+            raise PromptTooLong(
+                f"the source has {len(ids)} tokens, but source and output are each limited to "
+                f"{self._max_seq_len} (max_seq_len); translate it a sentence at a time"
             )
-        if code not in self._codes:
-            spelt = {known.lower(): known for known in sorted(self._codes)}
-            nearest = [known for known in spelt if known.startswith(code.lower()[:3])]
-            nearest = difflib.get_close_matches(code.lower(), nearest or spelt, n=3, cutoff=0)
-            names = ", ".join(spelt[known] for known in nearest)
-            raise RequestError(f"unknown {name} {code!r}; the nearest codes are {names}")
-        return [self._codes[code]]
+
+    def start(self, params: Params) -> list[int]:
+        return [self._start_token, *self._language("target_lang", params.target_lang)]
+
+    def _check_params(self, params: Params) -> None:
+        if params.source_lang is not None:  # a source of token ids needs none
+            self._language("source_lang", params.source_lang)
+        self._language("target_lang", params.target_lang)
+        if params.json_schema is not None:
+            raise RequestError("json_schema is not implemented for encoder-decoder targets")
+
+    def _language(self, name: str, code: str | None) -> list[int]:
+        """The token for `code`, the value of the parameter `name`; none if there are no codes."""
+        if not self._language_ids:
+            if code is not None:
+                raise no_language_codes(name, self._architecture)
+            return []
+        if code is None:
+            flag = name.replace("_", "-")
+            example = min(self._language_ids)
+            raise RequestError(f"this target needs {name} (--{flag}), a code like {example!r}")
+        if code not in self._language_ids:
+            nearest = ", ".join(self._nearest_codes(code))
+            raise RequestError(f"unknown {name} {code!r}; the nearest codes are {nearest}")
+        return [self._language_ids[code]]
+
+    def _nearest_codes(self, code: str) -> list[str]:
+        """The codes to suggest for an unknown one, preferring those that begin as it does."""
+        by_lowercase = {known.lower(): known for known in sorted(self._language_ids)}
+        alike = [known for known in by_lowercase if known.startswith(code.lower()[:3])]
+        nearest = difflib.get_close_matches(code.lower(), alike or by_lowercase, n=3, cutoff=0)
+        return [by_lowercase[known] for known in nearest]

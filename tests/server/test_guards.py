@@ -12,9 +12,9 @@ import pytest
 from tokenizers import Tokenizer
 
 from dist_specdec import EngineError, QueueFullError
-from dist_specdec.server import exchange, service
+from dist_specdec.server import handler, service
 from dist_specdec.server.lifecycle import listen
-from dist_specdec.server.model import Model
+from dist_specdec.server.model import ServedModel
 from dist_specdec.server.options import KEY_VARIABLE, ServerOptions
 from dist_specdec.text.grammar import Grammar, Grammars
 from tests.runtime.faults import eventually
@@ -194,8 +194,8 @@ def test_a_client_that_leaves_during_submission_is_cancelled_too(plain, monkeypa
 
 
 def test_a_body_that_never_comes_and_a_reader_that_stops_are_dropped(plain, monkeypatch):
-    monkeypatch.setattr(exchange, "STALL_S", 0.3)
-    monkeypatch.setattr(exchange, "_LAST_WORDS_S", 0.1)
+    monkeypatch.setattr(handler, "STALL_S", 0.3)
+    monkeypatch.setattr(handler, "_SEND_ERROR_S", 0.1)
     with raw(plain, b"content-length: 9\r\n\r\n{") as connection:
         assert connection.recv(12) == b"HTTP/1.1 408"
     body = json.dumps(body_for(CHAT, n=16, stream=True, logprobs=True, top_logprobs=20)).encode()
@@ -222,7 +222,7 @@ def test_a_schema_that_fails_midway_is_the_requests_fault(plain):
     endless = {"type": "object", "properties": {"a": {"$ref": "#/$defs/a"}}, "required": ["a"]}
     endless["$defs"] = {"a": {"$ref": "#/$defs/a"}}
     shared = Grammars(plain.driver.tokenizer, plain.driver.plan().target)
-    grammar = Grammar(shared, endless, [shared.closes])
+    grammar = Grammar(shared, endless, [shared.thought_end])
     with ThreadPoolExecutor() as pool:
         answer = pool.submit(plain.ask, CHAT, body_for(CHAT, json_schema=endless))
         (generation,) = eventually(lambda: plain.driver.open)
@@ -306,7 +306,7 @@ def test_the_official_client_gathers_a_stream_into_the_whole_answer(plain):
 @pytest.mark.hub
 def test_byte_level_tokens_have_their_bytes_too(plan_with, smol):
     text = "a  🙂\té\n\x7f\xad<|im_end|>"
-    model = Model(plan_with(target=smol), None)
+    model = ServedModel(plan_with(target=smol), None)
     ids = Tokenizer.from_file(str(smol / "tokenizer.json")).encode(text).ids
     assert b"".join(map(model.token_bytes, ids)).decode() == text
 

@@ -5,10 +5,10 @@ import json
 
 import pytest
 
-from dist_specdec.server.calls import CALL_MARKS
 from dist_specdec.server.replies import ReplyParser
+from dist_specdec.server.tool_formats.gemma4 import SYNTAX
 
-MARKS = ("<|channel>", "<channel|>", *CALL_MARKS)
+DELIMITERS = ("<|channel>", "<channel|>", *SYNTAX.delimiters)
 THOUGHT = "<|channel>thought\n"
 
 
@@ -44,13 +44,13 @@ ODD = [
 ]
 
 
-def parse(pieces, marks=MARKS, **how):
-    parser = ReplyParser(marks, **how)
+def parse(pieces, delimiters=DELIMITERS, **how):
+    parser = ReplyParser(delimiters, SYNTAX, **how)
     replies = [*map(parser.feed, pieces[:-1]), parser.feed(pieces[-1], final=True)]
     return (
         "".join(reply.reasoning for reply in replies),
         "".join(reply.content for reply in replies),
-        [(each.name, json.loads(each.arguments)) for reply in replies for each in reply.calls],
+        [(call.name, json.loads(call.arguments)) for reply in replies for call in reply.calls],
     )
 
 
@@ -86,17 +86,17 @@ def test_transformers_reads_well_formed_texts_the_same():
     [
         ("Hm.<channel|>Yes.", {"prompt_end": f"x{THOUGHT}"}, ("Hm.", "Yes.")),
         ("Yes.", {"prompt_end": f"{THOUGHT}<channel|>"}, ("", "Yes.")),
-        (f'{THOUGHT}Hm.<channel|>"<|channel>"', {"literal": True}, ("Hm.", '"<|channel>"')),
-        ("<think>\nHm.\n</think>Yes.", {"marks": ("<think>", "</think>")}, ("Hm.", "Yes.")),
-        (f"{THOUGHT}Hm.", {"marks": ()}, ("", f"{THOUGHT}Hm.")),
+        (f'{THOUGHT}Hm.<channel|>"<|channel>"', {"follows_schema": True}, ("Hm.", '"<|channel>"')),
+        ("<think>\nHm.\n</think>Yes.", {"delimiters": ("<think>", "</think>")}, ("Hm.", "Yes.")),
+        (f"{THOUGHT}Hm.", {"delimiters": ()}, ("", f"{THOUGHT}Hm.")),
     ],
-    ids=["opened by the prompt", "closed by it", "in a schema", "qwen", "no marks"],
+    ids=["opened by the prompt", "closed by it", "in a schema", "qwen", "no delimiters"],
 )
 def test_the_prompt_the_schema_and_the_model_decide_what_is_a_thought(text, how, expected):
     for pieces in cuts(text):
         assert parse(pieces, **how) == (*expected, []), pieces
 
 
-def test_text_is_held_back_only_while_it_could_be_a_mark():
-    parser = ReplyParser(MARKS)
+def test_text_is_held_back_only_while_it_could_be_a_delimiter():
+    parser = ReplyParser(DELIMITERS, SYNTAX)
     assert [parser.feed(piece).content for piece in ("a <", "|", "x b")] == ["a ", "", "<|x b"]

@@ -16,14 +16,12 @@ def test_both_routes_translate_and_a_missing_language_is_a_bad_request():
         Server(engine._driver, listener, options, KEY) as server,
     ):
         server.load(lambda share: None)
-        client, own = (
-            Client(base_url(listener)),
-            engine.generate("a cat", max_tokens=12, **LANGUAGES),
-        )
+        client = Client(base_url(listener))
+        text = engine.generate("a cat", max_tokens=12, **LANGUAGES).text
         _, completion = client.ask(COMPLETIONS, {"prompt": "a cat", **fields, **LANGUAGES})
         _, chat = client.ask(CHAT, {"messages": [turn], **fields, **LANGUAGES})
         status, refusal = client.ask(COMPLETIONS, {"prompt": "a cat", **fields})
-    assert completion["choices"][0]["text"] == chat["choices"][0]["message"]["content"] == own.text
+    assert completion["choices"][0]["text"] == chat["choices"][0]["message"]["content"] == text
     assert completion["usage"]["prompt_tokens"] == len(small.inputs("m2m_100", "a cat")[0])
     assert status == 400
     assert "needs target_lang" in refusal["error"]["message"]
