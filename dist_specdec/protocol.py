@@ -1,4 +1,30 @@
-"""The messages between the driver and the ranks: token ids and lengths, never tensors."""
+"""The messages between the driver and the ranks: token ids and lengths, never tensors.
+
+The driver sends the same `Step` to every rank, and gets one `StepResult` back. In a step,
+
+1. the drafter catches up on committed tokens, and proposes a chain of drafts for each sequence;
+2. the target reads the committed tokens that it has not yet seen, and the drafts, in one pass. It
+   samples a token of its own after the last committed token and after each draft.
+
+The driver then accepts drafts for as long as they equal the target's own tokens, and commits them
+with the target's next token. Ranks decide nothing, and are never told what was accepted.
+
+A *row* is one position's keys and values in a model's KV cache. Verifying writes a row for every
+draft, so those of rejected drafts must be trimmed. No message does that. With 10 tokens committed
+and drafts a, b and c, of which only a is accepted, x being the target's token in place of b:
+
+                                                    row   9    10   11   12
+    Work(start=9, end=10, chain=3)               writes   t9   a    b    c
+    Outcome(drafts=[a, b, c], tokens=[a, x, ...])
+    Work(start=11, end=12, new_tokens=[a, x])    writes             x
+
+The second `start` is the whole trim. Row 11 is overwritten. Row 12 is stale, but attention reads no
+row past its own, so it too is overwritten before anything reads it. Every rank holds its share
+of the same rows and gets the same `start`, so all of them trim alike. `draft_start` does the same
+for the drafter's cache. The driver works both out in `RunningSequence.commit`.
+
+Mamba's state has no rows to overwrite; `layers/mamba.py` takes it back to `start` by replaying.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -10,7 +36,7 @@ NO_DRAFT = -1  # fills the end of a chain that a drafter cut short
 
 @dataclass(frozen=True, slots=True)
 class Sampling:
-    """How a sequence turns logits into a token."""
+    """How a sequence turns logits into a token. `driver/sampling.py` makes it from a request."""
 
     seed: int = 0
     temperature: float = 0.0
@@ -22,22 +48,27 @@ class Sampling:
     frequency_penalty: float = 0.0
     banned: tuple[int, ...] = ()  # may not be sampled at positions below `banned_until`
     banned_until: int = 0
-    logprobs: int | None = None
+    logprobs: int | None = None  # if set, report the token's, and those of so many top tokens
     # The dictated output, which only ranks with `Plan.teacher_forcing` read: see rank/forcing.py.
     forced_tokens: tuple[int, ...] = ()
 
     @property
     def penalises(self) -> bool:
+        """Whether logits depend on which tokens the sequence already has."""
         return self.repetition_penalty != 1 or bool(self.presence_penalty or self.frequency_penalty)
 
     @property
     def truncates(self) -> bool:
+        """Whether top-k, top-p or min-p drops tokens before one is drawn."""
         return self.temperature > 0 and bool(self.top_k or self.top_p < 1 or self.min_p)
 
 
 @dataclass(slots=True)
 class Admission:
-    """A sequence takes over a slot."""
+    """The news that a sequence takes over a slot, whose last holder the ranks then forget.
+
+    A slot is the number, below `max_batch`, by which all later messages name the sequence.
+    """
 
     slot: int
     prompt_len: int
@@ -47,9 +78,12 @@ class Admission:
 
 @dataclass(slots=True)
 class NewPages:
-    """Pages for one slot's block table in one cache group, from entry `first` on."""
+    """Pages for one slot's block table in one cache group, from entry `first` on.
 
-    group: int
+    They replace whatever those entries held. The ranks are not told when a page is freed.
+    """
+
+    group: int  # an index into `Plan.groups`
     slot: int
     first: int
     pages: list[int]
@@ -57,7 +91,7 @@ class NewPages:
 
 @dataclass(slots=True)
 class Work:
-    """One sequence's part of a step.
+    """One sequence's part of a step: a chunk of its prefill, or a round of decoding.
 
     `start` is the accepted length. Rows from there on are overwritten, which is the whole trim.
     """
@@ -68,7 +102,7 @@ class Work:
     end: int
     samples: bool  # false for a prefill chunk that is not the last
     drafting: bool = False  # the drafter follows this sequence, perhaps at a lag
-    draft_start: int = 0  # it first catches up on its rows [draft_start, draft_end)
+    draft_start: int = 0  # its valid length; it first catches up on rows [draft_start, draft_end)
     draft_end: int = 0
     chain: int = 0  # drafts that it is to propose
     scratch: int = 0  # rows past `draft_end` that it may write while it does
@@ -77,15 +111,19 @@ class Work:
 
     @property
     def drafts(self) -> int:
+        """The number of drafts that the target verifies, whoever made them."""
         return self.chain + len(self.given)
 
     @property
     def rows(self) -> int:
+        """The number of rows that this sequence has in the target's pass."""
         return self.end - self.start + self.drafts
 
 
 @dataclass(slots=True)
 class Step:
+    """What every rank is to do next, for the whole batch. Its lists apply in this order."""
+
     admissions: list[Admission] = field(default_factory=list)
     pages: list[NewPages] = field(default_factory=list)
     work: list[Work] = field(default_factory=list)
@@ -94,17 +132,23 @@ class Step:
 
 @dataclass(slots=True)
 class Outcome:
-    """The drafts, and the target's own token after 0, 1, ... of them."""
+    """One sequence's result: the drafts, and the target's own token after 0, 1, ... of them.
+
+    So `drafts[i]` is right if it equals `tokens[i]`. There are no tokens if the `Work` did not
+    sample, or the step did not verify.
+    """
 
     drafts: list[int]
     tokens: list[int]
-    logprobs: list[Logprob] | None = None
+    logprobs: list[Logprob] | None = None  # by token
     scores: list[list[float]] | None = None  # by draft, under teacher forcing
 
 
 @dataclass(slots=True)
 class StepResult:
-    outcomes: list[Outcome]  # one per `Work`
+    """The ranks' answer to a `Step`, with the seconds that its parts took."""
+
+    outcomes: list[Outcome]  # one for each of `Step.work`, in its order
     draft_s: float = 0.0  # these two include their collectives
     verify_s: float = 0.0
     draft_collectives_s: float = 0.0

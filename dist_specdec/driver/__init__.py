@@ -1,1 +1,12 @@
-"""The driver: it decides everything and holds no tensors."""
+"""The driver: it decides what the ranks compute in each step, and holds no tensors.
+
+Read `dist_specdec/protocol.py` first, for what a step is. Then, in this order:
+
+    loop.py            the driver's thread: schedule a step, send it, take in its result
+    scheduler.py       which sequences run in a step, and what becomes of their results
+    sequence.py        one running request, and `commit`, which trims rejected drafts
+    draft_cursor.py    the same for the drafter's KV cache
+    generation.py      acceptance, stop rules and the output
+    speculation/       how many drafts a sequence gets, and from where
+    block_table.py     a sequence's pages, from the pools and prefix cache of page_pool.py
+"""

@@ -1,29 +1,36 @@
-"""One request's output: acceptance, stop rules, statistics and deltas."""
+"""One request's output: which drafts are accepted, when it stops, and what its client is sent."""
 
-import secrets
-import time
 from collections.abc import Callable
-from typing import Any
 
 from dist_specdec.config.plan import Plan
 from dist_specdec.config.request import Request
+from dist_specdec.driver.encoder_source import split_prompt
+from dist_specdec.driver.request_stats import StatsRecorder
+from dist_specdec.driver.sampling import make_sampling
 from dist_specdec.errors import Error
-from dist_specdec.protocol import Outcome, Sampling, StepResult
-from dist_specdec.results import Delta, FailedDelta, FinishReason, Logprob, Result, Stats
+from dist_specdec.protocol import Outcome
+from dist_specdec.results import Delta, FailedDelta, FinishReason, Logprob, Result
 from dist_specdec.text.grammar import Grammar
 from dist_specdec.text.stream import TextStream
 
-Deliver = Callable[[Delta], None]
-_COLDEST = 1e-5  # below this, dividing by the temperature is greedy or overflows
+Deliver = Callable[[Delta], None]  # hands a piece of the output to the request's client
 
 
 def count_accepted(outcome: Outcome) -> int:
-    """A draft is accepted if it and all before it are the target's own tokens."""
-    pairs = enumerate(zip(outcome.drafts, outcome.tokens, strict=False))
-    return next((depth for depth, (draft, token) in pairs if draft != token), len(outcome.drafts))
+    """The number of drafts accepted: those before the first that is not the target's own token."""
+    for depth, (draft, token) in enumerate(zip(outcome.drafts, outcome.tokens, strict=False)):
+        if draft != token:
+            return depth
+    return len(outcome.drafts)
 
 
 class Generation:
+    """A request's tokens and text, from its submission to its result.
+
+    The `Driver` makes one for each request, and the `Scheduler` feeds it the target's tokens. It
+    holds nothing on the ranks, so it survives preemption and their restart.
+    """
+
     def __init__(
         self,
         request: Request,
@@ -34,69 +41,85 @@ class Generation:
         grammar: Grammar | None = None,
         start: list[int] | None = None,
     ) -> None:
-        """With a `start` for the decoder, the `prompt` is the encoder's source."""
-        self.source, prompt = (prompt, start) if start else ([], prompt)
-        self.guess = request.guess
+        """`prompt` is the request's, as token ids. For `start`, see `split_prompt`."""
+        params = request.params
+        self.request = request
         self.grammar = grammar
-        self._error: Error | None = None
-        params = self._params = request.params
-        self._streams, self._text, self._deliver = request.streams, text, deliver
-        self.tokens, self.prompt_len = list(prompt), len(prompt)
-        self.limit = min(plan.max_seq_len, len(prompt) + params.max_tokens)
+        # `tokens` has the committed ones, prompt first. It only grows: a draft never enters it.
+        self.source, self.tokens = split_prompt(prompt, start)
+        self.prompt_len = len(self.tokens)
+        self.limit = min(plan.max_seq_len, self.prompt_len + params.max_tokens)  # on `tokens`
         self.chain = plan.options.chain if params.chain is None else params.chain
         self._stop_ids = {
             *params.stop_token_ids,
             *(() if params.ignore_eos else plan.target.stop_ids),
         }
-        self.sampling = Sampling(
-            seed=secrets.randbits(53) if params.seed is None else params.seed,  # exact in JSON
-            temperature=params.temperature if params.temperature >= _COLDEST else 0,
-            top_k=max(0, params.top_k),
-            top_p=params.top_p,
-            min_p=params.min_p,
-            repetition_penalty=params.repetition_penalty,
-            presence_penalty=params.presence_penalty,
-            frequency_penalty=params.frequency_penalty,
-            banned=tuple(self._stop_ids),
-            banned_until=len(prompt) + params.min_tokens,
-            logprobs=params.logprobs,
-            forced_tokens=request.forced_tokens,
-        )
-        self.stats = Stats()
+        self.sampling = make_sampling(request, self.prompt_len, self._stop_ids)
+        self.recorder = StatsRecorder(params.trace)
+        self.stats = self.recorder.stats
         self.finished = False
+
+        self._prompt = list(prompt)
+        self._text = text
+        self._deliver = deliver
+        self._error: Error | None = None
         self._logprobs: list[Logprob] = []
-        self._pieces: list[str] = []
-        self._trace: list[dict[str, Any]] = []
-        self._delivered = 0
-        self._round_tokens = 0
-        self._first_count = 1  # tokens from the first pass, which may have verified a guess
-        self._arrived = self._first_token = self._last_token = time.perf_counter()
+        self._pieces: list[str] = []  # the text of each delta so far
+        self._delivered = 0  # output tokens in those deltas
 
-    def count_round(self, outcome: Outcome, accepted: int, result: StepResult, wall: float) -> None:
-        stats = self.stats
-        stats.rounds += 1
-        for counts in (stats.reached, stats.accepted):
-            counts += [0] * (len(outcome.drafts) - len(counts))
-        for depth in range(min(accepted + 1, len(outcome.drafts))):
-            stats.reached[depth] += 1
-            stats.accepted[depth] += depth < accepted
-        stats.draft_s += result.draft_s - result.draft_collectives_s
-        stats.verify_s += result.verify_s - result.verify_collectives_s
-        stats.collectives_s += result.draft_collectives_s + result.verify_collectives_s
-        stats.driver_s += wall - result.draft_s - result.verify_s
-        if self._params.trace:
-            self._trace.append({"proposed": outcome.drafts, "accepted": accepted})
-            if outcome.scores:
-                self._trace[-1] |= {"position": len(self.tokens), "scores": outcome.scores}
+    @property
+    def output(self) -> list[int]:
+        """The tokens generated so far."""
+        return self.tokens[self.prompt_len :]
 
-    def emit(self, outcome: Outcome, accepted: int, in_round: bool) -> FinishReason | None:
-        """Take the target's tokens one at a time, up to the first that ends the request."""
-        self._last_token = time.perf_counter()
-        if len(self.tokens) == self.prompt_len:
-            self._first_token, self._first_count = self._last_token, accepted + 1
-        for depth, token in enumerate(outcome.tokens[: accepted + 1]):
+    @property
+    def room_for_drafts(self) -> int:
+        """The most drafts that a round could use, since it adds a token of the target's own."""
+        return self.limit - len(self.tokens) - 1
+
+    def emit(self, outcome: Outcome, accepted: int, is_round: bool) -> FinishReason | None:
+        """Append the accepted drafts and the target's next token. Returns why to stop, if at all.
+
+        Only a round counts towards the acceptance statistics; the plain end of a prefill does not.
+        """
+        self.recorder.note_arrival(accepted + 1)
+        position = len(self.tokens)
+        reason = self._append_until_stop(outcome, accepted + 1)
+        if is_round:
+            self.recorder.count_round(outcome, accepted, position, len(self.tokens) - position)
+        return reason
+
+    def report(self) -> None:
+        """Deliver what is new, if the request streams."""
+        if self.request.streams:
+            self._deliver(self._delta(final=False))
+
+    def finish(self, reason: FinishReason, error: Error | None = None) -> None:
+        """Deliver the last delta, which carries the result."""
+        self.finished = True
+        output = self.output
+        self.recorder.finish(len(output))
+        delta = self._delta(final=True)
+        if error := error or self._error:
+            delta = FailedDelta(delta.text, delta.token_ids, delta.logprobs, error=error)
+        delta.finish_reason = reason
+        delta.result = Result(
+            finish_reason=reason,
+            text="".join(self._pieces),
+            token_ids=output,
+            prompt_token_ids=self._prompt,
+            seed=self.sampling.seed,
+            logprobs=None if self.sampling.logprobs is None else self._logprobs,
+            error=str(error) if error else None,
+            stats=self.stats,
+            trace=self.recorder.trace,
+        )
+        self._deliver(delta)
+
+    def _append_until_stop(self, outcome: Outcome, count: int) -> FinishReason | None:
+        """Take `count` of the target's tokens one at a time, up to one that ends the request."""
+        for depth, token in enumerate(outcome.tokens[:count]):
             self.tokens.append(token)
-            self._round_tokens += in_round
             if outcome.logprobs:
                 self._logprobs.append(outcome.logprobs[depth])
             may_stop = len(self.tokens) >= self.sampling.banned_until
@@ -109,39 +132,10 @@ class Generation:
         self._error = self.grammar.prepare() if self.grammar else None
         return "error" if self._error else None
 
-    def report(self) -> None:
-        if self._streams:
-            self._deliver(self._delta(final=False))
-
-    def finish(self, reason: FinishReason, error: Error | None = None) -> None:
-        self.finished = True
-        delta, stats, output = self._delta(final=True), self.stats, self.tokens[self.prompt_len :]
-        stats.tau = self._round_tokens / stats.rounds if stats.rounds else 0.0
-        stats.alpha = [
-            a / r if r else 0.0 for a, r in zip(stats.accepted, stats.reached, strict=True)
-        ]
-        stats.ttft_s = self._first_token - self._arrived
-        if self._last_token > self._first_token:
-            seconds = self._last_token - self._first_token
-            stats.decode_tokens_per_s = (len(output) - self._first_count) / seconds
-        if error := error or self._error:
-            delta = FailedDelta(delta.text, delta.token_ids, delta.logprobs, error=error)
-        delta.finish_reason = reason
-        delta.result = Result(
-            finish_reason=reason,
-            text="".join(self._pieces),
-            token_ids=output,
-            prompt_token_ids=self.source or self.tokens[: self.prompt_len],
-            seed=self.sampling.seed,
-            logprobs=None if self.sampling.logprobs is None else self._logprobs,
-            error=str(error) if error else None,
-            stats=stats,
-            trace=self._trace if self._params.trace else None,
-        )
-        self._deliver(delta)
-
     def _delta(self, final: bool) -> Delta:
-        first, self._delivered = self._delivered, len(self.tokens) - self.prompt_len
+        """The text, tokens and log-probabilities since the last delta."""
+        first = self._delivered
+        self._delivered = len(self.tokens) - self.prompt_len
         self._pieces.append(self._text.take(final))
         logprobs = None if self.sampling.logprobs is None else self._logprobs[first:]
         return Delta(self._pieces[-1], self.tokens[self.prompt_len + first :], logprobs)

@@ -6,71 +6,31 @@ import threading
 import time
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Protocol
 
 from dist_specdec.config.plan import Plan
 from dist_specdec.config.request import Request
 from dist_specdec.driver.deadline import tokens_per_step
 from dist_specdec.driver.generation import Deliver, Generation
+from dist_specdec.driver.interfaces import Cancel, DriverApi, RankLost, Ranks
 from dist_specdec.driver.rounds import run_round
 from dist_specdec.driver.scheduler import Scheduler
 from dist_specdec.errors import EngineError, Error, QueueFullError, RequestError
 from dist_specdec.planning.memory import as_settled
-from dist_specdec.protocol import Step, StepResult
 from dist_specdec.results import Delta, RankInfo, State, Status
 from dist_specdec.text.grammar import Grammar, Grammars
 from dist_specdec.text.prompts import PromptEncoder
 from dist_specdec.text.stream import TextStream, special_ids
 
+__all__ = ["Cancel", "Driver", "DriverApi", "RankLost", "Ranks"]
+
 log = logging.getLogger(__name__)
 
-Cancel = Callable[[], None]
-_IDLE_CHECK_S = 0.5
-
-
-class RankLost(EngineError):
-    """A rank died, hung or raised. The message names it."""
-
-
-class Ranks(Protocol):
-    """What a runtime provides. Any call but `stop` may raise `RankLost`.
-
-    `progress` raises once the driver is closing, so every long wait calls it, a step's included.
-    """
-
-    replaceable: bool  # `start` works again after `stop`
-
-    def start(self, progress: Callable[[float], None]) -> list[RankInfo]: ...
-    def step(self, step: Step) -> StepResult: ...
-    def use_variant(self, index: int) -> None: ...
-    def check(self) -> None: ...
-    def stop(self) -> None: ...
-
-    def silent(self) -> list[int]:
-        """Ranks that seem frozen but are not yet given up. Any thread may ask."""
-
-
-class DriverApi(Protocol):
-    """A driver as its clients see it, in this process or another. All of it is thread-safe."""
-
-    def submit(self, request: Request, deliver: Deliver) -> Cancel:
-        """Refuse at once by raising, or deliver deltas, the last of them with a result."""
-
-    def status(self) -> Status: ...
-
-    def plan(self) -> Plan: ...
-
-    def use_variant(self, index: int) -> None:
-        """Run later requests under this one of `Plan.variants`. None may be open."""
-
-    def wait_until_ready(self, timeout: float) -> bool:
-        """Raises what made the start fail."""
-
-    def close(self) -> None: ...
+_IDLE_CHECK_S = 0.5  # between checks on idle ranks, so that a lost one is replaced before a request
+_SHUTDOWN_GRACE_S = 30  # for stopping the ranks, after the last step has had its time
 
 
 class _Closing(Exception):
-    pass
+    """Unwinds the driver's thread, from wherever it waits, once `close` has been called."""
 
 
 class _Variant:
@@ -92,39 +52,44 @@ class _Variant:
 
 
 class Driver:
+    """The engine's control loop, on a thread of its own. A runtime makes one over its `Ranks`.
+
+    Clients use it through `DriverApi`, from any thread. The loop itself is `_serve`. When a rank
+    is lost, all are restarted, and open requests go on from the tokens that they have emitted.
+    """
+
     def __init__(self, plan: Plan, ranks: Ranks) -> None:
-        self._options, self._ranks = plan.options, ranks
-        self._variants = [_Variant(index, each) for index, each in enumerate(plan.variants)]
+        self._options = plan.options
+        self._ranks = ranks
+        self._variants = [_Variant(index, variant) for index, variant in enumerate(plan.variants)]
         self._active = self._variants[0]
         self._special = special_ids(self._active.encoder.tokenizer)
         self._grammars = Grammars(self._active.encoder.tokenizer, plan.target)
         # Other threads reach the schedulers only through this. Its `put` is safe in a finaliser.
         self._inbox: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
         self._lock = threading.Lock()  # for `_open`, and for `_state` against `submit`
-        self._open = 0
+        self._open = 0  # requests that were submitted and have not finished
         self._state: State = "loading"
         self._closing = False
-        self._started = threading.Event()
+        self._started = threading.Event()  # the first start is over, for better or worse
         self._failure: Error | None = None
         self._infos: list[RankInfo] = []
-        self._loaded, self._restarts = 0.0, 0
+        self._loaded = 0.0  # the share of loading that is done
+        self._restarts = 0
         self._thread = threading.Thread(target=self._run, name="dist-specdec-driver", daemon=True)
         self._thread.start()
 
     def submit(self, request: Request, deliver: Deliver) -> Cancel:
-        def counted(delta: Delta) -> None:
+        """Tokenize and check a request in the caller's thread, and queue it for the driver's."""
+
+        def deliver_and_count(delta: Delta) -> None:
             if delta.result:
                 with self._lock:
                     self._open -= 1
             deliver(delta)
 
-        encoder, scheduler = self._active.encoder, self._active.scheduler
-        text = TextStream(encoder.tokenizer, self._special, request.params.stop, request.marks)
-        plan = self._active.plan
-        prompt, schema = encoder.encode(request), request.params.json_schema
-        grammar = None if schema is None else Grammar(self._grammars, schema, prompt)
-        start = encoder.sources.start(request.params)
-        generation = Generation(request, prompt, plan, text, counted, grammar, start)
+        scheduler = self._active.scheduler
+        generation = self._make_generation(request, deliver_and_count)
         with self._lock:
             if self._state in ("failed", "closed"):
                 raise EngineError(self._reason())
@@ -138,7 +103,8 @@ class Driver:
         return partial(self._inbox.put, partial(scheduler.end, generation, "cancelled"))
 
     def status(self) -> Status:
-        running, pools = len(self._active.scheduler.running), self._active.scheduler.pools
+        running = len(self._active.scheduler.running)
+        pools = self._active.scheduler.pools
         return Status(
             state=self._state,
             ranks=self._infos,
@@ -163,10 +129,6 @@ class Driver:
             self._active = self._variants[index]
             self._inbox.put(self._announce_variant)
 
-    def _announce_variant(self) -> None:
-        if self._state == "ready":  # ranks that are still loading hear of it when they are done
-            self._ranks.use_variant(self._active.index)
-
     def wait_until_ready(self, timeout: float) -> bool:
         started = self._started.wait(timeout)
         if self._state in ("failed", "closed"):
@@ -174,21 +136,30 @@ class Driver:
         return started
 
     def close(self, timeout: float | None = None) -> None:
-        """By default, waits out a step that runs in this process."""
+        """End open requests with an error, stop the ranks and wait for the driver's thread.
+
+        The default `timeout` waits out a step that runs in this process.
+        """
         self._closing = True
-        self._inbox.put(lambda: None)
-        self._thread.join(timeout or self._options.step_timeout + 30)
+        self._inbox.put(lambda: None)  # wakes an idle driver
+        self._thread.join(timeout or self._options.step_timeout + _SHUTDOWN_GRACE_S)
+
+    def _make_generation(self, request: Request, deliver: Deliver) -> Generation:
+        encoder = self._active.encoder
+        plan = self._active.plan
+        text = TextStream(encoder.tokenizer, self._special, request.params.stop, request.marks)
+        prompt = encoder.encode(request)
+        schema = request.params.json_schema
+        grammar = None if schema is None else Grammar(self._grammars, schema, prompt)
+        start = encoder.sources.start(request.params)
+        return Generation(request, prompt, plan, text, deliver, grammar=grammar, start=start)
 
     def _run(self) -> None:
+        """The thread's whole life: start the ranks and serve, and do so again if one is lost."""
         try:
             while True:
                 try:
-                    self._infos = self._ranks.start(self._on_progress)
-                    for variant in self._variants:
-                        variant.fit_to(self._infos)
-                    self._state = "ready"
-                    self._announce_variant()
-                    self._started.set()
+                    self._start_ranks()
                     self._serve()
                 except RankLost as lost:
                     self._prepare_restart(lost)
@@ -202,25 +173,45 @@ class Driver:
         finally:
             self._shut_down()
 
+    def _start_ranks(self) -> None:
+        self._infos = self._ranks.start(self._on_progress)
+        for variant in self._variants:
+            variant.fit_to(self._infos)
+        self._state = "ready"
+        self._announce_variant()
+        self._started.set()
+
+    def _announce_variant(self) -> None:
+        if self._state == "ready":  # ranks that are still loading hear of it when they are done
+            self._ranks.use_variant(self._active.index)
+
     def _serve(self) -> None:
-        mark = time.perf_counter()
+        """Schedule a step, run it and take in its result, over and over until the driver closes."""
+        began = time.perf_counter()
         while not self._closing:
             self._drain_inbox()
-            if (scheduler := self._active.scheduler).busy:
+            scheduler = self._active.scheduler
+            if scheduler.busy:
                 step = scheduler.schedule()
-                grammars = [sequence.generation.grammar for sequence in scheduler.running]
+                grammars = {
+                    sequence.slot: sequence.generation.grammar
+                    for sequence in scheduler.running
+                    if sequence.generation.grammar
+                }
                 result = run_round(step, grammars, self._ranks.step)
-                began, mark = mark, time.perf_counter()
-                scheduler.complete(step, result, mark - began)
+                ended = time.perf_counter()
+                scheduler.complete(step, result, ended - began)
+                began = ended  # so the time that `complete` took counts towards the next step
             else:
                 try:
                     self._inbox.get(timeout=_IDLE_CHECK_S)()
                 except queue.Empty:
                     self._ranks.check()
-                mark = time.perf_counter()
+                began = time.perf_counter()
         raise _Closing
 
     def _prepare_restart(self, lost: RankLost) -> None:
+        """Stop the surviving ranks and requeue every request, or raise if no restart is allowed."""
         if self._closing:
             raise _Closing
         if not self._ranks.replaceable:
@@ -235,12 +226,14 @@ class Driver:
             variant.scheduler.forget_ranks()
 
     def _shut_down(self) -> None:
+        """Refuse further requests, end the open ones with an error, and stop the ranks."""
         with self._lock:
             self._state = "failed" if self._failure else "closed"
         self._started.set()
         self._drain_inbox()
         scheduler = self._active.scheduler
-        for generation in [*(s.generation for s in scheduler.running), *scheduler.waiting]:
+        running = [sequence.generation for sequence in scheduler.running]
+        for generation in [*running, *scheduler.waiting]:
             scheduler.end(generation, "error", EngineError(self._reason()))
         self._ranks.stop()
 
@@ -249,6 +242,7 @@ class Driver:
             self._inbox.get()()
 
     def _on_progress(self, share: float) -> None:
+        """Note how far loading is. Every long wait calls this, so that closing can end it."""
         if self._closing:
             raise _Closing
         self._loaded = share

@@ -1,30 +1,43 @@
 """Sending a round to the ranks: whole, or in halves when a grammar must see the drafts first."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 
 from dist_specdec.protocol import Step, StepResult, Work
 from dist_specdec.text.grammar import Grammar
 
+Send = Callable[[Step], StepResult]
 
-def run_round(
-    step: Step, grammars: Sequence[Grammar | None], send: Callable[[Step], StepResult]
-) -> StepResult:
-    """`grammars[i]` belongs to `step.work[i]`."""
-    pairs = list(zip(step.work, grammars, strict=False))
-    for work, grammar in pairs:
-        _guide(work, grammar)  # which also keeps the drafter's first draft legal
-    if not any(grammar and work.chain for work, grammar in pairs):
-        return send(step)
 
+def run_round(step: Step, grammars: Mapping[int, Grammar], send: Send) -> StepResult:
+    """Run `step` on the ranks. `grammars` has those of the sequences that have one, by slot."""
+    constrained = [work for work in step.work if work.slot in grammars]
+    for work in constrained:
+        _constrain(work, grammars[work.slot])  # which also keeps the drafter's first draft legal
+    if any(work.chain for work in constrained):
+        return _propose_then_verify(step, grammars, send)
+    return send(step)
+
+
+def _propose_then_verify(step: Step, grammars: Mapping[int, Grammar], send: Send) -> StepResult:
+    """Run a round as two steps, since the mask of a row depends on the drafts before it."""
     proposal = send(replace(step, verifies=False))
-    second = Step()
-    for (work, grammar), outcome in zip(pairs, proposal.outcomes, strict=True):
-        rest = replace(work, new_tokens=[], draft_start=work.draft_end, chain=0, scratch=0)
-        rest.given = outcome.drafts
-        _guide(rest, grammar)
-        second.work.append(rest)
-    result = send(second)
+
+    verification = Step()
+    for work, proposed in zip(step.work, proposal.outcomes, strict=True):
+        second_half = replace(
+            work,
+            new_tokens=[],
+            draft_start=work.draft_end,
+            chain=0,
+            scratch=0,
+            given=proposed.drafts,
+        )
+        if work.slot in grammars:
+            _constrain(second_half, grammars[work.slot])
+        verification.work.append(second_half)
+    result = send(verification)
+
     for outcome, proposed in zip(result.outcomes, proposal.outcomes, strict=True):
         outcome.drafts = proposed.drafts[: len(outcome.tokens)]  # an illegal one counts as rejected
     result.draft_s += proposal.draft_s
@@ -32,8 +45,8 @@ def run_round(
     return result
 
 
-def _guide(work: Work, grammar: Grammar | None) -> None:
-    """Mask each row, and drop the drafts whose rows cannot be reached."""
-    if grammar and work.samples:
+def _constrain(work: Work, grammar: Grammar) -> None:
+    """Mask each row that samples, and drop the drafts whose rows cannot be reached."""
+    if work.samples:
         work.masks = grammar.masks(work.given)
         work.given = work.given[: len(work.masks) - 1]

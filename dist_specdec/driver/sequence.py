@@ -1,105 +1,170 @@
 """A running request's place on the ranks: its slot, its pages and how far each model has read."""
 
-from collections.abc import Sequence as Many
+from collections.abc import Sequence
+from dataclasses import dataclass
 
-from dist_specdec.config.caches import PAGE, pages_for
-from dist_specdec.config.options import MAX_CHAIN
+from dist_specdec.config.caches import PAGE
 from dist_specdec.config.plan import Plan
-from dist_specdec.drafters.suffix.automaton import SuffixAutomaton
 from dist_specdec.driver.block_table import BlockTable, PageKeys, longest_hit
-from dist_specdec.driver.generation import Generation
+from dist_specdec.driver.draft_cursor import DraftCursor
+from dist_specdec.driver.generation import Generation, count_accepted
 from dist_specdec.driver.page_pool import PagePool
-from dist_specdec.protocol import Work
+from dist_specdec.protocol import Admission, NewPages, Outcome, Work
 
 
-class Sequence:
-    """Lives from admission to finish or preemption, and starts on whatever the cache holds."""
+class RunningSequence:
+    """A request that holds a slot and KV pages on the ranks. The `Scheduler` makes and drops it.
+
+    It lives from admission to finish or preemption, and starts on whatever the prefix cache holds.
+    Its `Generation`, with the tokens, outlives a preemption.
+
+    `length` counts the valid rows in the target's KV cache, and `cursor.length` those in the
+    drafter's. The ranks keep neither number: every `Work` tells them where to write next.
+    """
 
     def __init__(
-        self, generation: Generation, slot: int, plan: Plan, pools: Many[PagePool]
+        self, generation: Generation, slot: int, plan: Plan, pools: Sequence[PagePool]
     ) -> None:
-        self.generation, self.tokens, self.slot = generation, generation.tokens, slot
-        self._draft = plan.draft
+        self.generation = generation
+        self.tokens = generation.tokens  # the same list, which grows
+        self.slot = slot
         self.decoding = False  # the prefill is over: all tokens but the newest are in the cache
+        self._tokens_sent = 0  # that the ranks have
+
         # If the prefill ends the request, the drafter's pages could only stand in the way of a hit.
-        has_rounds = generation.limit > len(self.tokens) + 1
-        self.drafting = bool(plan.draft and generation.chain and has_rounds) and self.draft_room > 0
-        if plan.draft and len(generation.source) > plan.draft.checkpoint.shape.max_positions:
-            self.drafting = False
-        self.announced = 0  # tokens that the ranks have
+        self.speculates = bool(generation.chain) and generation.room_for_drafts > 0
+        # None if the drafter does not follow this sequence.
+        self.cursor = DraftCursor.open(plan, generation) if self.speculates else None
 
-        searches = plan.suffix and generation.chain and has_rounds
-        self.automaton = SuffixAutomaton(self.tokens) if searches else None
-        self.match: tuple[int, list[int]] = (0, [])  # its length, and what followed it
-
-        gapless = self.drafting and plan.draft and plan.draft.needs_every_tap
-        # Every row of a decoder depends on its source, which a page's key does not name.
-        shares = not (gapless or any(group.per_request or group.source for group in plan.groups))
-        keys = PageKeys(self.tokens) if plan.options.prefix_cache and shares else None
+        keys = PageKeys(self.tokens) if self._may_share_pages(plan) else None
         self.tables = [
-            BlockTable(index, group, pools[index], keys)
+            generation.source.block_table(index, group, pools[index], keys)
             for index, group in enumerate(plan.groups)
-            if self.drafting or not group.draft
+            if self.cursor or not group.draft
         ]
-        draft_tables = [table for table in self.tables if table.group.draft]
-        # A drafter fed by the target cannot fill a gap that the target skips.
-        bound = plan.draft and plan.draft.reads_target
-        needed = [table for table in self.tables if bound or not table.group.draft]
-        hit = longest_hit(needed, (len(self.tokens) - 1) // PAGE)  # a row must remain, for logits
-        draft_hit = longest_hit(draft_tables, hit)
+        self.length = self._find_cached_prefix() * PAGE
         for table in self.tables:
-            table.adopt(draft_hit if table.group.draft else hit)
-        self.length, self.draft_length = hit * PAGE, draft_hit * PAGE  # valid rows
+            table.adopt(self.valid_rows(table) // PAGE)
 
-    @property
-    def draft_goal(self) -> int:
-        """The rows that the drafter must have in order to propose."""
-        assert self._draft
-        return len(self.tokens) - self._draft.lookahead
-
-    @property
-    def draft_room(self) -> int:
-        """The longest chain that the drafter and its position limit allow."""
-        assert self._draft
-        room = self._draft.checkpoint.shape.max_positions - self.draft_goal + 1
-        return min(room, self._draft.longest_chain)
+    def valid_rows(self, table: BlockTable) -> int:
+        """The length of the model, target or drafter, that `table` belongs to."""
+        return self.cursor.length if self.cursor and table.group.draft else self.length
 
     def prefill_fits(self) -> bool:
         """Whether the rest of the prompt has room, without which admitting it would be wasted."""
-        for table in self.tables:
-            rows = len(self.generation.source if table.group.source else self.tokens)
-            needed = min(table.group.held(rows), pages_for(rows) - table.first)
-            if table.pool.free + len(table.pages) - table.first < needed:
-                return False
-        return True
+        return all(table.could_reach(len(self.tokens)) for table in self.tables)
 
-    def rows_after(self, work: Work, table: BlockTable) -> int:
-        if table.group.source:
-            return len(self.generation.source)
-        return work.draft_end + work.scratch if table.group.draft else work.end + work.drafts
+    def admission(self) -> Admission:
+        """The message that gives this sequence its slot on the ranks."""
+        generation = self.generation
+        return Admission(
+            slot=self.slot,
+            prompt_len=generation.prompt_len,
+            sampling=generation.sampling,
+            source=generation.source.tokens,
+        )
+
+    def plan(self, given: Sequence[int], chain: int, budget: int, draft_budget: int) -> Work:
+        """This sequence's part of the next step. Nothing changes until it is reserved.
+
+        The target reads up to `budget` committed tokens, and then the drafts: those `given`, or up
+        to `chain` from the drafter, which may catch up on `draft_budget` rows first.
+        """
+        end = min(len(self.tokens), self.length + budget)
+        samples = end == len(self.tokens)
+        work = Work(
+            slot=self.slot,
+            new_tokens=self.tokens[self._tokens_sent :],
+            start=self.length,
+            end=end,
+            samples=samples,
+            given=given if samples else (),
+        )
+        if self.cursor:
+            self.cursor.plan(work, chain, self.decoding, draft_budget)
+        return work
+
+    def budget_used(self, work: Work) -> int:
+        """How much of a step's token budget `work` takes. Drafts take none."""
+        return work.end - work.start + self.generation.source.rows_encoded_in(work)
+
+    def reserve(self, work: Work) -> list[NewPages] | None:
+        """Take pages for all that `work` may write, which must then be sent to the ranks.
+
+        Returns the pages that the ranks have yet to hear of. If a pool has too few, it takes none
+        and returns None.
+        """
+        target_rows = work.end + work.drafts
+        draft_rows = work.draft_end + work.scratch
+        needs = [(table, draft_rows if table.group.draft else target_rows) for table in self.tables]
+        for table, rows in needs:
+            if table.lacks(rows) > table.pool.free:
+                return None
+        self._tokens_sent = len(self.tokens)
+        return [pages for table, rows in needs for pages in table.grow(rows, self.slot)]
 
     def commit(self, work: Work, accepted: int) -> None:
-        """Keep the accepted rows. Call this after the step's tokens have been emitted."""
-        known = len(self.tokens) - 1 if work.samples else work.end  # a stop may cut a chain short
-        self.length = min(work.end + accepted, known)
+        """Keep the rows of accepted drafts, and trim those of rejected ones.
+
+        The trim moves no data and sends no message. The lengths simply stop short of the rejected
+        rows, so the next `Work` has every rank write over them. Pages that hold nothing else go
+        back to their pools.
+
+        Call this after the step's tokens have been emitted.
+        """
+        # The newest token has no row yet, and a stop may have cut the accepted drafts short.
+        limit = len(self.tokens) - 1 if work.samples else work.end
+        self.length = min(work.end + accepted, limit)
         self.decoding = work.samples
-        if self.automaton:  # it keeps pace with a prefill, so that no step reads a whole prompt
-            self.automaton.read_to(self.length + 1)
-            self.match = self.automaton.match(MAX_CHAIN)
-        if self.drafting:
-            assert self._draft
-            kept = min(accepted, work.scratch) if self._draft.keeps_drafts else 0
-            self.draft_length = min(work.draft_end + kept, known)
+        if self.cursor:
+            self.cursor.commit(work, accepted, limit)
         for table in self.tables:
-            if not table.group.source:
-                table.commit(self.draft_length if table.group.draft else self.length)
-        if self.drafting and self.draft_room <= 0:
-            self.drafting = False
-            for table in self.tables:
-                if table.group.draft:
-                    table.release()
-            self.tables = [table for table in self.tables if not table.group.draft]
+            table.commit(self.valid_rows(table))
+        if self.cursor and self.cursor.exhausted:
+            self._stop_drafting()
 
     def release(self) -> None:
+        """Give all pages back. Those in the prefix cache stay findable."""
         for table in self.tables:
             table.release()
+
+    def _may_share_pages(self, plan: Plan) -> bool:
+        return (
+            plan.options.prefix_cache
+            and not any(group.per_request for group in plan.groups)
+            and self.generation.source.allows_prefix_cache(plan.groups)
+            and (self.cursor is None or self.cursor.allows_prefix_cache)
+        )
+
+    def _find_cached_prefix(self) -> int:
+        """The number of pages that the target can skip. This also starts the drafter's cursor."""
+        limit = (len(self.tokens) - 1) // PAGE  # a row must remain, for logits
+        if self.cursor is None:
+            return longest_hit(self.tables, limit)
+        target_tables = [table for table in self.tables if not table.group.draft]
+        draft_tables = [table for table in self.tables if table.group.draft]
+        return self.cursor.start_on_cache(target_tables, draft_tables, limit)
+
+    def _stop_drafting(self) -> None:
+        self.cursor = None
+        for table in self.tables:
+            if table.group.draft:
+                table.release()
+        self.tables = [table for table in self.tables if not table.group.draft]
+
+
+@dataclass(slots=True)
+class SequenceResult:
+    """One sequence's part of a finished step. The `Scheduler` shows it to the `Speculator`."""
+
+    sequence: RunningSequence
+    work: Work
+    outcome: Outcome
+    accepted: int  # drafts
+    is_round: bool  # a round of decoding, or the end of a prefill that verified given drafts
+
+    @classmethod
+    def of(cls, sequence: RunningSequence, work: Work, outcome: Outcome) -> "SequenceResult":
+        """Judge `outcome`, before the sequence has committed it."""
+        is_round = sequence.decoding or bool(work.given)
+        return cls(sequence, work, outcome, count_accepted(outcome), is_round)

@@ -246,7 +246,7 @@ class Simulation:
         tables = [table for sequence in self.scheduler.running for table in sequence.tables]
         for sequence in self.scheduler.running:
             for table in sequence.tables:
-                length = sequence.draft_length if table.group.draft else sequence.length
+                length = sequence.cursor.length if table.group.draft else sequence.length
                 oldest = max(0, length + 1 - (table.group.window or length + 1))
                 assert table.first * PAGE <= oldest, "a wrong KV row: a needed page was let go"
         for pool in self.scheduler.pools:

@@ -8,9 +8,9 @@ import pytest
 from dist_specdec.config.caches import PAGE, CacheGroup
 from dist_specdec.driver import scheduler as scheduling
 from dist_specdec.driver.block_table import BlockTable, PageKeys
+from dist_specdec.driver.draft_cursor import MAX_LAG
 from dist_specdec.driver.page_pool import PagePool
-from dist_specdec.driver.scheduler import MAX_LAG
-from dist_specdec.driver.sequence import Sequence
+from dist_specdec.driver.sequence import RunningSequence
 from tests.driver.simulation import KINDS, VOCAB, Costs, Simulation, plain_output, simulated_plan
 
 DRAFTERS = [None, "eagle3", "model"]
@@ -109,10 +109,11 @@ FAULTS = {
         BlockTable, "release", lambda _: lambda self: None
     ),
     "the last draft counts as read by the drafter": (
-        Sequence, "commit", lambda real: lambda self, w, n: real(self, replace(w, scratch=99), n)
+        RunningSequence, "commit",
+        lambda real: lambda self, w, n: real(self, replace(w, scratch=99), n),
     ),
     "a head's guessed rows are kept": (
-        Sequence, "commit",
+        RunningSequence, "commit",
         lambda real: lambda self, w, n: real(self, replace(w, draft_end=w.draft_end + n), n),
     ),
     "rows that will be rewritten count as final": (
@@ -173,7 +174,12 @@ def test_the_youngest_gives_way_and_the_queue_keeps_its_order():
 
 def test_a_prompt_that_waits_for_pages_is_not_looked_up_every_round(monkeypatch):
     lookups = []
-    monkeypatch.setattr(scheduling, "Sequence", lambda *a: lookups.append(a) or Sequence(*a))
+
+    def look_up(*arguments):
+        lookups.append(arguments)
+        return RunningSequence(*arguments)
+
+    monkeypatch.setattr(scheduling, "RunningSequence", look_up)
     simulation = Simulation(simulated_plan(pages=40))
     for n in range(2):
         simulation.submit(tokens(400, n), max_tokens=200, ignore_eos=True)

@@ -1,1 +1,1 @@
-"""How many drafts each sequence gets in a round, and from where."""
+"""How many drafts each sequence gets in a round, and from where. Start at speculator.py."""

@@ -1,0 +1,69 @@
+"""The driver's two sides: what clients may ask of it, and what it asks of a runtime's ranks."""
+
+from collections.abc import Callable
+from typing import Protocol
+
+from dist_specdec.config.plan import Plan
+from dist_specdec.config.request import Request
+from dist_specdec.driver.generation import Deliver
+from dist_specdec.errors import EngineError
+from dist_specdec.protocol import Step, StepResult
+from dist_specdec.results import RankInfo, Status
+
+Cancel = Callable[[], None]  # ends a submitted request; harmless once it has finished
+
+
+class RankLost(EngineError):
+    """A rank died, hung or raised. The message names it."""
+
+
+class Ranks(Protocol):
+    """All of an engine's ranks, as a runtime provides them to the `Driver`.
+
+    Any call but `stop` may raise `RankLost`.
+    """
+
+    replaceable: bool  # `start` works again after `stop`
+
+    def start(self, progress: Callable[[float], None]) -> list[RankInfo]:
+        """Start the ranks and wait for them to load, telling `progress` the share that is done.
+
+        `progress` raises once the driver is closing, so every long wait calls it, a step's
+        included.
+        """
+
+    def step(self, step: Step) -> StepResult:
+        """Run `step` on every rank, and wait for its result."""
+
+    def use_variant(self, index: int) -> None:
+        """Run the steps that follow under this one of `Plan.variants`."""
+
+    def check(self) -> None:
+        """Raise `RankLost` if a rank has gone. The driver asks while it is idle."""
+
+    def stop(self) -> None: ...
+
+    def silent(self) -> list[int]:
+        """Ranks that seem frozen but are not yet given up. Any thread may ask."""
+
+
+class DriverApi(Protocol):
+    """A driver as its clients see it, in this process or another. All of it is thread-safe."""
+
+    def submit(self, request: Request, deliver: Deliver) -> Cancel:
+        """Queue a request, or refuse it at once by raising.
+
+        `deliver` then gets its deltas, the last of them with a result.
+        """
+
+    def status(self) -> Status: ...
+
+    def plan(self) -> Plan: ...
+
+    def use_variant(self, index: int) -> None:
+        """Run later requests under this one of `Plan.variants`. None may be open."""
+
+    def wait_until_ready(self, timeout: float) -> bool:
+        """Whether the ranks loaded within `timeout` seconds. Raises what made the start fail."""
+
+    def close(self) -> None: ...

@@ -1,0 +1,33 @@
+"""Turning a request's `Params` into the `Sampling` that the ranks get.
+
+A new sampling parameter is declared in `config/request.py`, carried by `protocol.Sampling`, copied
+from one to the other here, and applied in `layers/sampler.py`.
+"""
+
+import secrets
+from collections.abc import Collection
+
+from dist_specdec.config.request import Request
+from dist_specdec.protocol import Sampling
+
+_COLDEST = 1e-5  # below this, dividing by the temperature is greedy or overflows
+_SEED_BITS = 53  # so that a drawn seed is exact in JSON
+
+
+def make_sampling(request: Request, prompt_len: int, stop_ids: Collection[int]) -> Sampling:
+    """How the ranks are to sample for `request`. A seed is drawn if it names none."""
+    params = request.params
+    return Sampling(
+        seed=secrets.randbits(_SEED_BITS) if params.seed is None else params.seed,
+        temperature=params.temperature if params.temperature >= _COLDEST else 0,
+        top_k=max(0, params.top_k),
+        top_p=params.top_p,
+        min_p=params.min_p,
+        repetition_penalty=params.repetition_penalty,
+        presence_penalty=params.presence_penalty,
+        frequency_penalty=params.frequency_penalty,
+        banned=tuple(stop_ids),
+        banned_until=prompt_len + params.min_tokens,
+        logprobs=params.logprobs,
+        forced_tokens=request.forced_tokens,
+    )
