@@ -4,6 +4,7 @@ A KV row holds a hash of the tokens that it depends on. Every pass checks the ro
 so a page that is stale, wrongly shared or evicted too early trips an assertion where it is used.
 """
 
+import random
 from collections import Counter, defaultdict
 from dataclasses import dataclass, field, replace
 
@@ -87,8 +88,32 @@ class Costs:
     draft_row: float = 0.02e-3
 
 
+class Noise:
+    """A busy host: all passes jitter, some stall, and the first at each size pays to set it up."""
+
+    def __init__(self, seed, jitter=0.1, stall_odds=0.05, stall=10, setting_up=5):
+        self._rng = random.Random(seed)
+        self._jitter = jitter  # the most that it adds, as a share of the pass
+        self._stall_odds = stall_odds
+        self._stall = stall  # these two multiply a pass's time
+        self._setting_up = setting_up
+        self._sizes_seen = set()
+
+    def factor(self, size):
+        """How many times its true cost a pass of this size takes, this time."""
+        factor = 1 + self._jitter * self._rng.random()
+        if self._rng.random() < self._stall_odds:
+            factor *= self._stall
+        if size not in self._sizes_seen:
+            self._sizes_seen.add(size)
+            factor *= self._setting_up
+        return factor
+
+
 @dataclass
 class _Slot:
+    """What the ranks know of one sequence."""
+
     seed: int
     hashes: list = field(default_factory=lambda: [0])
     tables: dict = field(default_factory=lambda: defaultdict(dict))
@@ -97,10 +122,15 @@ class _Slot:
 
 
 class SimulatedRanks:
-    """`accuracy`, the chance that a draft is right, and `costs` may change between steps."""
+    """Ranks that run a `Step` on hashes in place of tensors.
+
+    `accuracy`, the chance that a draft is right, and `costs` may change between steps.
+    """
 
     def __init__(self, plan, accuracy=0.7, costs=None):
-        self.plan, self.accuracy, self.costs = plan, accuracy, costs or Costs()
+        self.plan = plan
+        self.accuracy = accuracy
+        self.costs = costs or Costs()
         self.most_taps = 0  # that ever waited for the drafter, in one slot
         self.wipe()
 
@@ -127,7 +157,8 @@ class SimulatedRanks:
         known = len(_extend(slot.hashes, work.new_tokens)) - 1
         assert work.start < work.end <= known and work.samples == (work.end == known)
         assert not (work.chain and work.given) and work.end + work.drafts < self.plan.max_seq_len
-        hashes, drafts = slot.hashes[: work.end + 1], []
+        hashes = slot.hashes[: work.end + 1]
+        drafts = []
         for _ in range(work.chain):
             wrong = hash((hashes[-1],)) % 1000 >= 1000 * self.accuracy
             drafts.append((_next_token(hashes[-1], slot.seed) + wrong) % VOCAB)
@@ -144,7 +175,8 @@ class SimulatedRanks:
         return Outcome(drafts, tokens if work.samples else [])
 
     def _draft(self, work, slot, hashes):
-        draft, guesses = self.plan.draft, max(0, work.chain - 1)
+        draft = self.plan.draft
+        guesses = max(0, work.chain - 1)
         assert work.drafting and work.draft_start < work.draft_end
         assert work.draft_end + guesses <= draft.checkpoint.shape.max_positions
         assert not work.chain or work.draft_end + draft.lookahead == work.end
@@ -180,21 +212,25 @@ class SimulatedRanks:
             found += self._pages[group, table.get(entry)]
         assert found[first % PAGE :][: len(rows) - first] == rows[first:], "a wrong KV row"
 
-    def _seconds(self, work):
-        costs, chains = self.costs, [each.chain for each in work]
-        caught_up = sum(each.draft_end - each.draft_start for each in work)
+    def _seconds(self, works):
+        """The time of drafting, and of verifying."""
+        costs = self.costs
+        chains = [work.chain for work in works]
+        caught_up = sum(work.draft_end - work.draft_start for work in works)
         passes = max(*chains, bool(caught_up))
         if self.plan.draft and self.plan.draft.flat_cost:
             passes = min(passes, 1)
         rows = caught_up + sum(max(0, chain - 1) for chain in chains)
         return (
             passes * costs.draft + rows * costs.draft_row,
-            costs.verify + sum(each.rows for each in work) * costs.verify_row,
+            costs.verify + sum(work.rows for work in works) * costs.verify_row,
         )
 
 
 @dataclass
 class Job:
+    """A submitted request, and the deltas that it has delivered."""
+
     generation: Generation
     deltas: list
 
@@ -204,13 +240,22 @@ class Job:
 
 
 class Simulation:
-    def __init__(self, plan, accuracy=0.7, costs=None):
-        self.plan, self.scheduler = plan, Scheduler(plan)
+    """A scheduler and its simulated ranks.
+
+    `noise` disturbs the timings that the scheduler sees. `clock` keeps the true costs, so that it
+    judges the scheduler's choices and not its luck.
+    """
+
+    def __init__(self, plan, accuracy=0.7, costs=None, noise=None):
+        self.plan = plan
+        self.scheduler = Scheduler(plan)
+        self.noise = noise
         self.ranks = SimulatedRanks(plan, accuracy, costs)
         self.clock = 0.0
 
     def submit(self, prompt, **params):
-        request, deltas = make_request(prompt, {"seed": 0, **params}), []
+        request = make_request(prompt, {"seed": 0, **params})
+        deltas = []
         text = TextStream(_TOKENIZER, frozenset(), request.params.stop)
         job = Job(Generation(request, prompt, self.plan, text, deltas.append), deltas)
         self.scheduler.waiting.append(job.generation)
@@ -225,9 +270,11 @@ class Simulation:
     def step(self):
         step = self.scheduler.schedule()
         result = self.ranks.step(step)
-        wall = result.draft_s + result.verify_s
-        self.clock += wall
-        self.scheduler.complete(step, result, wall)
+        self.clock += result.draft_s + result.verify_s
+        if self.noise:
+            result.draft_s *= self.noise.factor(("draft", sum(w.chain > 0 for w in step.work)))
+            result.verify_s *= self.noise.factor(("verify", sum(w.rows for w in step.work)))
+        self.scheduler.complete(step, result, result.draft_s + result.verify_s)
         return step
 
     def run(self):

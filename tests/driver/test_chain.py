@@ -1,9 +1,13 @@
 """`chain: auto` on simulated costs and a simulated clock."""
 
+import math
+from statistics import mean
+
 import pytest
 
+from dist_specdec.driver.speculation import cost
 from tests.builders import local
-from tests.driver.simulation import Costs, Simulation, plain_output, simulated_plan
+from tests.driver.simulation import Costs, Noise, Simulation, plain_output, simulated_plan
 from tests.models.oracles import proposals
 from tests.support import GEMMA, GEMMA_HEAD
 
@@ -12,8 +16,8 @@ CHEAP_ROWS = Costs()
 DEAR_ROWS = Costs(verify=4e-3, verify_row=1e-3, draft=0.5e-3, draft_row=0.1e-3)
 
 
-def speed(drafter, chain, accuracy, costs, streams=1, requests=12):
-    simulation = Simulation(simulated_plan(drafter, chain=chain), accuracy, costs)
+def speed(drafter, chain, accuracy, costs, streams=1, requests=12, noise=None):
+    simulation = Simulation(simulated_plan(drafter, chain=chain), accuracy, costs, noise)
     tokens = 100 if streams == 1 else 40
     for wave in range(requests):
         for stream in range(streams):
@@ -28,6 +32,28 @@ def speed(drafter, chain, accuracy, costs, streams=1, requests=12):
 def test_auto_nearly_matches_the_best_fixed_chain(drafter, costs, accuracy):
     best = max(speed(drafter, chain, accuracy, costs) for chain in (0, 1, 2, 3, 4, 6, 9))
     assert speed(drafter, "auto", accuracy, costs) >= 0.95 * best
+
+
+def share_of_best_under_noise(costs, accuracy):
+    """Auto's speed over the best fixed chain's, for each of a few seeds."""
+    best = max(speed("eagle3", chain, accuracy, costs) for chain in (0, 1, 2, 3, 4, 6, 9))
+    return [speed("eagle3", "auto", accuracy, costs, noise=Noise(seed)) / best for seed in range(4)]
+
+
+@pytest.mark.parametrize("costs", [CHEAP_ROWS, DEAR_ROWS], ids=["cheap rows", "dear rows"])
+@pytest.mark.parametrize("accuracy", [0.5, 0.8])
+def test_auto_stays_near_the_best_fixed_chain_when_timings_are_noisy(costs, accuracy):
+    assert min(share_of_best_under_noise(costs, accuracy)) >= 0.96
+
+
+@pytest.mark.parametrize(
+    ("constant", "disabled"),
+    [("_MAX_RATIO", math.inf), ("_WARM_UP_PASSES", 1)],
+    ids=["stalls", "slow first passes"],
+)
+def test_noise_misleads_auto_without_the_guard_against_it(constant, disabled, monkeypatch):
+    monkeypatch.setattr(cost, constant, disabled)
+    assert mean(share_of_best_under_noise(DEAR_ROWS, 0.5)) < 0.96
 
 
 @pytest.mark.parametrize("drafter", DRAFTERS)

@@ -11,6 +11,7 @@ from dist_specdec.driver.block_table import BlockTable, PageKeys
 from dist_specdec.driver.draft_cursor import MAX_LAG
 from dist_specdec.driver.page_pool import PagePool
 from dist_specdec.driver.sequence import RunningSequence
+from dist_specdec.protocol import Outcome, StepResult
 from tests.driver.simulation import KINDS, VOCAB, Costs, Simulation, plain_output, simulated_plan
 
 DRAFTERS = [None, "eagle3", "model"]
@@ -159,6 +160,41 @@ def test_requests_join_and_leave_between_rounds_each_with_its_own_chain():
     decoding = [(1, 5), (1, 0), (1, 2)]
     assert shapes[:4] == [[*decoding, (chunk, 0)] for chunk in (9, 9, 9, 3)]
     assert shapes[4:8] == [decoding] * 3 + [[(1, 5), (1, 2)]]
+
+
+def test_results_reach_their_sequences_by_slot_whatever_their_order():
+    simulation = Simulation(simulated_plan("model", chain=3))
+    prompts = [tokens(5 + n, n) for n in range(3)]
+    jobs = [simulation.submit(prompt, max_tokens=30, ignore_eos=True) for prompt in prompts]
+    while simulation.scheduler.busy:
+        step = simulation.scheduler.schedule()
+        step.work.reverse()
+        simulation.scheduler.complete(step, simulation.ranks.step(step), 1.0)
+    for job, prompt in zip(jobs, prompts, strict=True):
+        assert job.result.token_ids == plain_output(prompt, 0, 30, ignore_eos=True)
+
+
+@pytest.mark.parametrize(
+    ("drafter", "catches_up", "catches_up_next"),
+    [("model", (9, 10), (11, 12)), ("eagle3", (8, 9), (9, 11))],
+)
+def test_a_rejection_trims_by_moving_the_next_start(drafter, catches_up, catches_up_next):
+    """The examples in the docstrings of protocol.py and `DraftCursor`."""
+    simulation = Simulation(simulated_plan(drafter, chain=3), accuracy=0)
+    simulation.submit(tokens(8), max_tokens=20, ignore_eos=True)
+    simulation.step()
+    simulation.step()  # no draft is right, so 10 tokens are committed
+
+    step = simulation.scheduler.schedule()
+    (work,) = step.work
+    assert (work.start, work.end, work.chain, work.scratch) == (9, 10, 3, 2)
+    assert (work.draft_start, work.draft_end) == catches_up
+    outcome = Outcome(drafts=[1, 2, 3], tokens=[1, 7, 8, 9])
+    simulation.scheduler.complete(step, StepResult([outcome]), 1.0)
+
+    (work,) = simulation.scheduler.schedule().work
+    assert (work.start, work.end, work.new_tokens) == (11, 12, [1, 7])
+    assert (work.draft_start, work.draft_end) == catches_up_next
 
 
 def test_the_youngest_gives_way_and_the_queue_keeps_its_order():

@@ -78,11 +78,11 @@ def test_alone_it_proposes_what_brute_force_does_and_changes_nothing(params):
     for ours, theirs in zip(drafted, plain, strict=True):
         assert ours.token_ids == theirs.token_ids and not theirs.stats.reached
         tokens, known = ours.prompt_token_ids + ours.token_ids, len(ours.prompt_token_ids) + 1
-        for each in ours.trace:
+        for entry in ours.trace:
             assert (
-                each["proposed"] == brute_force(tokens[:known], min(4, len(tokens) - known - 1))[1]
+                entry["proposed"] == brute_force(tokens[:known], min(4, len(tokens) - known - 1))[1]
             )
-            known += each["accepted"] + 1
+            known += entry["accepted"] + 1
     assert sum(sum(result.stats.accepted) for result in drafted) > 20
 
 
