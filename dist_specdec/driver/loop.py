@@ -151,7 +151,7 @@ class Driver:
         prompt = encoder.encode(request)
         schema = request.params.json_schema
         grammar = None if schema is None else Grammar(self._grammars, schema, prompt)
-        start = encoder.sources.start(request.params)
+        start = encoder.framing.start(request.params)
         return Generation(request, prompt, plan, text, deliver, grammar=grammar, start=start)
 
     def _run(self) -> None:

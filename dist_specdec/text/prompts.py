@@ -26,7 +26,6 @@ class PromptEncoder:
             self.framing = EncoderDecoderFraming(plan, self.tokenizer)
         else:
             self.framing = DecoderOnlyFraming(plan, self.tokenizer, self.template)
-        self.sources = self.framing  # the driver's name for it
         self._vocab = shape.vocab
 
     def encode(self, request: Request) -> list[int]:

@@ -93,7 +93,7 @@ def test_a_cached_prefix_holds_no_row_that_another_continuation_built(form, fami
 def test_drafts_are_the_same_after_rests_short_chains_and_preemption(form, family, monkeypatch):
     built, lengths = family("glm4_moe", 3), cycle([3, 1, 3, 0, 3, 0, 0, 2, 3, *[0] * 7])
     monkeypatch.setattr(ChainPolicy, "choose", lambda _, count, rows: [next(lengths)] * count)
-    monkeypatch.setattr("dist_specdec.driver.scheduler.MAX_LAG", 5)
+    monkeypatch.setattr("dist_specdec.driver.draft_cursor.MAX_LAG", 5)
     layers = 3 + (1 if form == "repeated" else 3)
     options = {"draft_option": {"form": form}, "kv_cache_memory": 8 * layers * 8192}
     with watched(built.folder, method="mtp", max_seq_len=64, **options) as (engine, seen):
