@@ -103,7 +103,7 @@ class Request:
     prompt: str | list[int] | list[dict[str, Any]]
     params: Params
     streams: bool = False  # deliver every round's delta, not only the last
-    marks: tuple[str, ...] = ()  # special tokens to keep in the text, for a server to parse
+    kept_tokens: tuple[str, ...] = ()  # special tokens kept in the text, for a server to parse
     forced_tokens: tuple[int, ...] = ()  # for `check`: the output, dictated
     guess: tuple[int, ...] = ()  # a likely output, whose tokens serve as free drafts
 

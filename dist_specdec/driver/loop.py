@@ -147,7 +147,9 @@ class Driver:
     def _make_generation(self, request: Request, deliver: Deliver) -> Generation:
         encoder = self._active.encoder
         plan = self._active.plan
-        text = TextStream(encoder.tokenizer, self._special, request.params.stop, request.marks)
+        text = TextStream(
+            encoder.tokenizer, self._special, request.params.stop, request.kept_tokens
+        )
         prompt = encoder.encode(request)
         schema = request.params.json_schema
         grammar = None if schema is None else Grammar(self._grammars, schema, prompt)

@@ -105,11 +105,11 @@ class _Choice:
         follows_schema = request.params.json_schema is not None
         if follows_schema:  # begin where the grammar does
             names = map(model.tokenizer.id_to_token, self._prompt[-PROMPT_TAIL:])
-            end = "".join(name for name in names if name in request.marks)
+            end = "".join(name for name in names if name in request.kept_tokens)
         else:
             end = model.tokenizer.decode(self._prompt[-_PROMPT_END:], skip_special_tokens=False)
         self._parser = ReplyParser(
-            request.marks,
+            request.kept_tokens,
             call_syntax=model.tool_format.syntax if model.tool_format else None,
             prompt_end=end,
             follows_schema=follows_schema,

@@ -120,7 +120,7 @@ def _chat_request(body: ChatBody, values: Json, model: ServedModel) -> Request:
             if not body.parallel_tool_calls:
                 call_end = model.tokenizer.token_to_id(tool_format.syntax.closes)
                 values["stop_token_ids"] = [*params.stop_token_ids, call_end]
-    return replace(make_request(messages, values), marks=delimiters)
+    return replace(make_request(messages, values), kept_tokens=delimiters)
 
 
 def _completion_requests(body: CompletionBody, values: Json, model: ServedModel) -> list[Request]:
@@ -132,7 +132,7 @@ def _completion_requests(body: CompletionBody, values: Json, model: ServedModel)
     }
     # A schema lets the model think first, and the thought must stay out of the JSON.
     delimiters = model.thought_delimiters if "json_schema" in values else ()
-    return [replace(make_request(prompt, values), marks=delimiters) for prompt in body.prompt]
+    return [replace(make_request(prompt, values), kept_tokens=delimiters) for prompt in body.prompt]
 
 
 def _seed_choice(request: Request, number: int) -> Request:

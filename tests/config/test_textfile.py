@@ -22,7 +22,9 @@ def test_a_file_reads_the_same_with_or_without_a_byte_order_mark(text, encoding,
     assert read_text(path) == text
 
 
-@pytest.mark.parametrize("text", ["\x1b[1mbold\x1b[0m", "~{a~}", "+ADw-", "天空" * 3000, ""], ids=range(5))
+@pytest.mark.parametrize(
+    "text", ["\x1b[1mbold\x1b[0m", "~{a~}", "+ADw-", "天空" * 3000, ""], ids=range(5)
+)
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-32"])
 def test_odd_text_is_not_taken_for_another_encoding(text, encoding, tmp_path):
     path = tmp_path / "prompts.txt"

@@ -154,7 +154,7 @@ class ScriptedDriver:
 
     def submit(self, request, deliver):
         special = special_ids(self.tokenizer)
-        text = TextStream(self.tokenizer, special, request.params.stop, request.marks)
+        text = TextStream(self.tokenizer, special, request.params.stop, request.kept_tokens)
         generation = Generation(request, request.prompt, self._plan, text, deliver)
         self.requests.append(request)
         self.generations.append(generation)
