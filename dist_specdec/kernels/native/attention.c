@@ -1,5 +1,6 @@
-// Paged attention. For each KV head a page holds keys [dim, PAGE], then values [PAGE, dim].
+// Paged attention, with the kernels that feed it: RoPE, and writing K and V.
 //
+// For each KV head a page holds keys [dim, PAGE], then values [PAGE, dim].
 // Keys are taken in spans that start at fixed positions, a key's lane is its position modulo LANES,
 // and a masked key adds exactly zero. So a query's sums do not depend on the queries in its tile.
 #include <math.h>
@@ -45,6 +46,7 @@ INLINE void write_entries(char *to, int64_t stride, const float *x, int64_t dim,
   else for (int64_t i = 0; i < dim; i++) to[i * stride] = to_float8(x[i]);
 }
 
+// Norms and rotates each row's heads, writes K and V to the cache, and outputs scaled queries.
 void store_kv(const Store *a, Part *part) {
   const Cache *c = &a->cache;
   const int64_t dim = c->dim, bytes = c->item_bytes;
@@ -161,6 +163,7 @@ INLINE void mix(const int bytes, const int rows, const int vectors, Tile *t, con
     UNROLL for (int v = 0; v < vectors; v++) store(t->outputs[r] + d + v * LANES, sums[r][v]);
 }
 
+// One tile's attention: an online softmax over its keys, a span at a time.
 INLINE void attend_tile(const int bytes, const int rows, Tile *t) {
   const int64_t dim = t->cache->dim;
   const int64_t first = greater(0, t->positions[0] - t->window + 1);
@@ -206,6 +209,8 @@ static void attend_rows(const Attend *a, int64_t kv_head, int64_t row, int64_t r
   }
 }
 
+// Attention over the cache. A task is a few rows of one sequence with one KV head, and tasks are
+// dealt to the parts in turn.
 void attend(const Attend *a, Part *part) {
   const Cache *c = &a->cache;
   int64_t task = 0;
@@ -225,6 +230,7 @@ typedef struct {
   double scale;
 } Rotation;
 
+// RoPE's table for the given positions: y is [rows, cos | sin].
 void rotation(const Rotation *a, Part *part) {
   FOR_MY_SHARE(row, a->rows, part) {
     float *y = a->y + 2 * row * a->pairs;

@@ -15,6 +15,7 @@ typedef struct {
   int64_t outputs, inputs;
 } Squeeze;
 
+// Finds each output's exponent floor, and counts the weights below it, which need patches.
 void survey(const Squeeze *a, Part *part) {
   const int64_t inputs = a->inputs, chunks = (inputs / 2 + CHUNK - 1) / CHUNK;
   FOR_MY_SHARE(panel, (a->outputs + PANEL - 1) / PANEL, part)
@@ -58,6 +59,7 @@ static void squeeze_chunk(const Squeeze *a, int64_t panel, int64_t step, uint32_
   }
 }
 
+// Writes the 12-bit codes and the patches, once the counts have been summed into starts.
 void squeeze(const Squeeze *a, Part *part) {
   const int64_t chunks = (a->inputs / 2 + CHUNK - 1) / CHUNK;
   FOR_MY_SHARE(panel, (a->outputs + PANEL - 1) / PANEL, part)

@@ -29,7 +29,7 @@ static int wait_for(atomic_long *counter, long turn, double timeout) {
   return 1;
 }
 
-// Has a single part.
+// Replaces x with its sum over the ranks, added in rank order. Has a single part.
 void all_reduce(const AllReduce *a, Part *part) {
   if (*part->timed_out) return;
   const double began = now();

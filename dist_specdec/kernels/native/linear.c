@@ -55,6 +55,7 @@ INLINE void decode(const int format, Floats out[4], const Chunk *c, int64_t step
   }
 }
 
+// Adds one chunk's products to the totals of a tile of rows.
 // `x` is [rows, CHUNK] words and `totals` is [rows, PANEL]. A tile that is one of `many` has
 // little to prefetch, and does that at once, which leaves its loop to the arithmetic.
 INLINE void multiply_tile(const int format, const int rows, const int many, Chunk *c,
@@ -112,6 +113,7 @@ typedef struct {
   int64_t rows, inputs, outputs, steps, format;
 } Linear;
 
+// One panel's outputs, for `rows` rows from `first` on.
 INLINE void multiply_panel(const int format, const Linear *a, int64_t panel, int64_t first,
                            int64_t rows) {
   _Alignas(64) float totals[BLOCK_ROWS * PANEL], expanded[CHUNK * PANEL];
@@ -166,8 +168,10 @@ static void stage_row(const Linear *a, int64_t row) {
   }
 }
 
+// A product's first call: rounds x to the weights' precision and lays it out chunk by chunk.
 void stage(const Linear *a, Part *part) { FOR_MY_SHARE(row, a->rows, part) stage_row(a, row); }
 
+// A product's second call: y = staged x times the weights' transpose. Parts share the panels.
 void multiply(const Linear *a, Part *part) {
   const int64_t panels = (a->outputs + PANEL - 1) / PANEL;
   const int64_t blocks = (a->rows + BLOCK_ROWS - 1) / BLOCK_ROWS;
@@ -194,7 +198,7 @@ typedef struct {
   double scale;
 } Embed;
 
-// So that a tied head need not be held a second time.
+// Decodes one row of a 12-bit matrix, so that a tied head need not be held a second time.
 static void embed_bfloat12(const Embed *a, float *y, int64_t id) {
   const int64_t panel = id / PANEL, chunks = (a->steps + CHUNK - 1) / CHUNK;
   for (int64_t chunk = 0; chunk < chunks; chunk++) {
@@ -214,6 +218,7 @@ static void embed_bfloat12(const Embed *a, float *y, int64_t id) {
   }
 }
 
+// Embedding lookup: each token's row, scaled, or zeros if this rank's table lacks the id.
 void embed(const Embed *a, Part *part) {
   const float scale = a->scale;
   FOR_MY_SHARE(row, a->rows, part) {

@@ -186,10 +186,12 @@ INLINE void multiply_panel(const int kind, const Product *a, int64_t panel) {
    : (m)->kind == INT8 ? function(INT8, __VA_ARGS__)         \
                        : function(FLOAT8, __VA_ARGS__))
 
+// A product's first call: lays x out as the tiles read it, and sums each run of its inputs.
 void stage_for_codes(const Product *a, Part *part) {
   FOR_MY_SHARE(row, a->rows, part) WITH_KIND(&a->matrix, stage_row, a, row);
 }
 
+// A product's second call: y = staged x times the matrix's transpose. Parts share the panels.
 void multiply_codes(const Product *a, Part *part) {
   FOR_MY_SHARE(panel, count_of(a->matrix.outputs, PANEL), part)
     WITH_KIND(&a->matrix, multiply_panel, a, panel);
@@ -220,6 +222,7 @@ INLINE void look_up(const int kind, const Lookup *a, float *y, int64_t id) {
   }
 }
 
+// Embedding lookup: each token's row, dequantized and scaled, or zeros if the table lacks the id.
 void embed_codes(const Lookup *a, Part *part) {
   const Matrix *m = &a->matrix;
   FOR_MY_SHARE(row, a->rows, part) {

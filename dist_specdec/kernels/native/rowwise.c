@@ -1,4 +1,4 @@
-// Kernels that treat each row on its own.
+// Kernels that treat each row on its own: norms, sums, activations, and the sampler's.
 #include <math.h>
 
 #include "team.h"
@@ -15,11 +15,13 @@ typedef struct {
   FOR_MY_SHARE(row, (a)->rows, part) \
   for (int64_t i = row * (a)->width, left = (a)->width; left > 0; i += LANES, left -= LANES)
 
+// RMSNorm, with `other` as its weight and `constant` as its epsilon.
 void rms_norm(const Rows *a, Part *part) {
   FOR_MY_SHARE(row, a->rows, part)
     normalise(a->y + row * a->width, a->x + row * a->width, a->other, a->width, a->constant);
 }
 
+// y = (x + other) x constant.
 void add(const Rows *a, Part *part) {
   const float scale = a->constant;
   FOR_EACH_VECTOR(a, part) {
@@ -28,7 +30,7 @@ void add(const Rows *a, Part *part) {
   }
 }
 
-// `other` is one row.
+// As `add`, where `other` is one row that is added to all.
 void add_row(const Rows *a, Part *part) {
   const float scale = a->constant;
   FOR_EACH_VECTOR(a, part) {
@@ -37,6 +39,7 @@ void add_row(const Rows *a, Part *part) {
   }
 }
 
+// y = activation(gate) x up, where a row of x is gate | up.
 // Both activations are x sigmoid(z): z = x for SiLU, and twice the argument of tanh for GELU.
 void gated(const Rows *a, Part *part) {
   const int gelu = a->constant != 0;
@@ -49,6 +52,7 @@ void gated(const Rows *a, Part *part) {
   }
 }
 
+// y = cap x tanh(x / cap).
 void soft_cap(const Rows *a, Part *part) {
   const float cap = a->constant;
   FOR_EACH_VECTOR(a, part) {
@@ -63,6 +67,7 @@ typedef struct {
   int64_t rows, width, y_stride, column;
 } Place;
 
+// Copies x into y from `column` on: one piece of a concatenation.
 void place(const Place *a, Part *part) {
   FOR_MY_SHARE(row, a->rows, part)
     memcpy(a->y + row * a->y_stride + a->column, a->x + row * a->width, 4 * a->width);
@@ -75,6 +80,7 @@ typedef struct {
   int64_t rows, width;
 } Best;
 
+// Each row's argmax, as an int64 key of its score and id. Ties go to the lowest id.
 void best(const Best *a, Part *part) {
   FOR_MY_SHARE(row, a->rows, part) {
     const float *scores = a->scores + row * a->width;
@@ -121,6 +127,7 @@ INLINE double logarithm(double x) {
   return fma(n, M_LN2, s * series);
 }
 
+// Gumbel noise for each id, from output id + 1 of SplitMix64 seeded with `stream`.
 void gumbel(const Gumbel *a, Part *part) {
   FOR_MY_SHARE(i, a->count, part) {
     uint64_t z = a->stream + (a->ids[i] + 1) * 0x9E3779B97F4A7C15;
@@ -136,7 +143,7 @@ typedef struct {
   int64_t count;
 } Read;
 
-// Only reads, for measuring the memory's bandwidth.
+// Reads x and does no more, for measuring the memory's bandwidth.
 void read_all(const Read *a, Part *part) {
   Words seen = {0};
   FOR_MY_SHARE(line, a->count / 16, part) {

@@ -11,7 +11,7 @@ typedef struct {
   int64_t parts, arguments[22];
 } Call;
 
-// Returns nonzero if a collective timed out.
+// The library's entry point, which calls.py uses. Returns nonzero if a collective timed out.
 int run(const Call *calls, int count, int threads) {
   _Alignas(64) atomic_long taken = 0, done = 0;  // parts, numbered across all calls
   atomic_int timed_out = 0;

@@ -1,3 +1,5 @@
+// The calling convention between the thread team and the kernels.
+//
 // Every kernel is `void name(const Arguments *, Part *)` and does one part of its work. Parts may
 // run in any order, on any thread. An Arguments struct has only 8-byte fields, in the order in
 // which Python passes them.
