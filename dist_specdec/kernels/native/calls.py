@@ -5,40 +5,49 @@ import struct
 import weakref
 from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from dist_specdec.kernels.interface import Pass
+from dist_specdec.kernels.native.guard import unguarded, views_and_allocations_only
 
 _CALL_BYTES = 24 * 8  # the size of `Call` in team.c
 _MAX_REPLAYED_ROWS = 64  # beyond this, Python's share of a pass is too small to matter
-_LARGE = 1 << 18  # floats
+_POOLED_FLOATS = 1 << 18  # a fresh buffer this large would spend its time faulting pages in
 
 
 @dataclass
 class _Recording:
+    """A pass at one row count: its calls, and the buffers whose addresses they hold."""
+
     inputs: list[Tensor]
     calls: bytes = b""
     outputs: tuple[Tensor, ...] = ()
+    allocated: list[Tensor] = field(default_factory=list)  # by torch; `calls` may point into them
 
 
 class Caller:
+    """Runs kernels of the C library, or records them. Each `NativeKernels` has one."""
+
     def __init__(self, library: ctypes.CDLL) -> None:
-        self._library, self.threads = library, torch.get_num_threads()
+        self._library = library
+        self.threads = torch.get_num_threads()
         self._addresses: dict[str, int] = {}
         self._recording: _Recording | None = None
         self._free_blocks: defaultdict[tuple[int, bool], list[np.ndarray]] = defaultdict(list)
 
     def constant(self, name: str) -> int:
+        """The value of an int64 that the library exports."""
         return ctypes.c_int64.in_dll(self._library, name).value
 
     def __call__(self, kernel: str, *arguments: Tensor | float | None, parts: int = 0) -> None:
-        """Arguments come in the order of the kernel's struct; a Python float is a C double.
+        """Run a kernel, or store the call if a pass is being recorded.
 
-        The work is cut into `parts`, by default one for each thread.
+        Arguments come in the order of the kernel's struct; a Python float is a C double. The work
+        is cut into `parts`, by default one for each thread.
         """
         if kernel not in self._addresses:
             self._addresses[kernel] = ctypes.addressof(ctypes.c_char.in_dll(self._library, kernel))
@@ -63,8 +72,14 @@ class Caller:
         block is reused as soon as its tensor is dropped, which keeps a pass in the CPU's caches.
         Other large buffers have blocks too, apart from those, or each would fault its pages in.
         """
-        if not self._recording and rows * width < _LARGE:
+        if self._recording:
+            with unguarded():
+                return self._pooled(rows, width)
+        if rows * width < _POOLED_FLOATS:
             return torch.empty(rows, width, dtype=torch.float32)
+        return self._pooled(rows, width)
+
+    def _pooled(self, rows: int, width: int) -> Tensor:
         size = 1 << (rows * width).bit_length()
         free = self._free_blocks[size, bool(self._recording)]
         block = free.pop() if free else torch.empty(size, dtype=torch.float32).numpy()
@@ -73,6 +88,11 @@ class Caller:
         return torch.from_numpy(view)
 
     def replayable(self, run: Pass) -> Pass:
+        """Wrap `run`, to record it on first use at each row count and replay it from then on.
+
+        A replay is one call into C. Recording raises `NotReplayableError` if `run` computes with
+        torch, or reads a value on the host.
+        """
         recordings: dict[int, _Recording] = {}
 
         def replay(*inputs: Tensor) -> tuple[Tensor, ...]:
@@ -91,9 +111,10 @@ class Caller:
         return replay
 
     def _record(self, run: Pass, inputs: Sequence[Tensor]) -> _Recording:
-        recording = self._recording = _Recording([each.clone() for each in inputs])
+        recording = self._recording = _Recording([tensor.clone() for tensor in inputs])
         try:
-            recording.outputs = run(*recording.inputs)
+            with views_and_allocations_only(recording.allocated):
+                recording.outputs = run(*recording.inputs)
         finally:
             self._recording = None
         return recording
