@@ -53,8 +53,8 @@ def test_the_trained_head_passes_and_shifted_taps_are_put_right(smol, monkeypatc
         probes = probe(driver, requests, len(wirings), 3, 0, lambda _: None)
 
     def findings(configured, rewirings):
-        runs = [probes.scripted[wirings.index(each)] for each in (configured, *rewirings.values())]
-        return diagnose(replace(probes, scripted=runs), rewirings)
+        runs = [probes.forced[wirings.index(each)] for each in (configured, *rewirings.values())]
+        return diagnose(replace(probes, forced=runs), rewirings)
 
     assert len(intact) == 5 and findings(right, intact).passed
     for shifted in ({"taps": [2, 19, 27]}, {"taps": [4, 21, 29]}):
@@ -120,22 +120,22 @@ def test_there_must_be_a_drafter_to_check(flags, cli):
     [{}, {"tp": 2}, {"tp": 2, "draft_tp": 1}, {"tp": 2, "draft_placement": "dedicated"}],
     ids=["tp1", "tp2", "draft1", "dedicated"],
 )
-def test_a_script_is_scored_by_the_drafters_own_likelihood(options, tmp_path):
+def test_a_forced_text_is_scored_by_the_drafters_own_likelihood(options, tmp_path):
     target = random_llama(tmp_path / "target", num_hidden_layers=8)
     head = RandomHead(Design(rows=700), oracles.load(target))
     folder = head.save(tmp_path / "head", head.sizes | {"draft_vocab_size": 700}, "midlayer.")
-    prompt, script = random_ids(10), random_ids(21, seed=1)
-    script[1] = int(head.oracle(prompt + script)(prompt + script[:1], [0]).argmax())
-    params = make_params({"max_tokens": len(script), "chain": 3, "trace": True})
+    prompt, forced = random_ids(10), random_ids(21, seed=1)
+    forced[1] = int(head.oracle(prompt + forced)(prompt + forced[:1], [0]).argmax())
+    params = make_params({"max_tokens": len(forced), "chain": 3, "trace": True})
     with threaded(target, draft=folder, teacher_forcing=True, **options) as (engine, _):
         (result,) = as_finished(
-            engine._driver, [(0, Request(prompt, params, forced_tokens=(*script,)))]
+            engine._driver, [(0, Request(prompt, params, forced_tokens=(*forced,)))]
         )
-    assert result.token_ids == script
-    oracle, expected = head.oracle(prompt + script), []
-    for start in range(1, len(script), 4):
-        drafts = script[start : start + 3]
-        rows = oracle(prompt + script[:start], drafts).log_softmax(-1)
+    assert result.token_ids == forced
+    oracle, expected = head.oracle(prompt + forced), []
+    for start in range(1, len(forced), 4):
+        drafts = forced[start : start + 3]
+        rows = oracle(prompt + forced[:start], drafts).log_softmax(-1)
         expected += [[row[t], row.argmax() == t] for row, t in zip(rows, drafts, strict=True)]
     expected = torch.tensor(expected)
     assert expected[:, 0].isinf().any() and expected[:, 1].any()

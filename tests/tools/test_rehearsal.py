@@ -9,7 +9,7 @@ from dist_specdec.kernels.interface import Kernels
 from dist_specdec.kernels.native.backend import NativeKernels
 from dist_specdec.planning.memory import weight_bytes
 from dist_specdec.tools.gpu_check import engines, timing
-from dist_specdec.tools.gpu_check.decoding import Decoder
+from dist_specdec.tools.gpu_check.inline_engine import InlineEngine
 from dist_specdec.tools.gpu_check.models import Gemma
 from dist_specdec.tools.gpu_check.pair import check_pair
 from dist_specdec.tools.gpu_check.run import _SMALL, run_checks
@@ -31,7 +31,7 @@ def test_the_engine_checks_pass_on_sound_kernels(capsys):
 
 def test_at_its_real_size_the_check_tells_rounding_from_a_window_that_is_one_short():
     def rows(model, **options):
-        return engines.first_rows(Decoder(model.plan(**engines.OPTIONS, **options), CPU))
+        return engines.first_rows(InlineEngine(model.plan(**engines.OPTIONS, **options), CPU))
 
     reference = rows(_SMALL, kernels="torch", graphs=False)
     engines.assert_near(rows(_SMALL), reference)

@@ -93,7 +93,7 @@ def diagnose(probes: Probes, rewirings: Mapping[str, dict[str, Any]]) -> Finding
         for depth in range(max(len(each["proposed"]) for each in rounds))
     ]
     contexts = by_context([*probes.short, *probes.long])
-    wirings = compare([_scores(results) for results in probes.scripted], rewirings)
+    wirings = compare([_scores(results) for results in probes.forced], rewirings)
     return Findings(
         depths=depths,
         tokens_per_round=1 + sum(depth.accepted for depth in depths) / len(rounds),

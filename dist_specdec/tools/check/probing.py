@@ -36,7 +36,7 @@ _ASKED_AGAIN = 3  # prompts, at each longer context
 class Probes:
     short: list[Result]  # the prompts as they are
     long: list[Result]  # some of them again, after a history
-    scripted: list[list[Result]]  # by plan: `short`'s text, dictated
+    forced: list[list[Result]]  # by plan: `short`'s text, under teacher forcing
 
 
 def probe(
@@ -55,21 +55,21 @@ def probe(
         traced.append(replace(request, params=params))
     compared = range(plans if plans > 1 else 0)
     progress(0)
-    short, scripted = _run(driver, traced), []
+    short, forced = _run(driver, traced), []
     for plan in compared:
         progress((1 + plan) / (2 + len(compared)))
         driver.use_variant(plan)
-        scripted.append(_run(driver, [_dictated(result, chain) for result in short]))
+        forced.append(_run(driver, [_teacher_forced(result, chain) for result in short]))
     driver.use_variant(0)
     progress((1 + len(compared)) / (2 + len(compared)))
     long = []
     for batch in _after_histories(traced, short, min(max_context, driver.status().max_seq_len)):
         long += _run(driver, batch[:1]) + _run(driver, batch[1:])  # the first caches the history
     progress(1)
-    return Probes(short, long, scripted)
+    return Probes(short, long, forced)
 
 
-def _dictated(result: Result, chain: int) -> Request:
+def _teacher_forced(result: Result, chain: int) -> Request:
     params = Params.model_construct(
         max_tokens=len(result.token_ids), ignore_eos=True, chain=chain, trace=True
     )

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from dist_specdec.results import Logprob
-from dist_specdec.tools.gpu_check.decoding import Decoder
+from dist_specdec.tools.gpu_check.inline_engine import InlineEngine
 from dist_specdec.tools.gpu_check.models import Gemma
 
 Check = tuple[str, Callable[[], None]]
@@ -18,13 +18,13 @@ _LENGTHS = [5, 70, 31]
 _BF16_ERROR = 0.05  # of a row's spread, as a root mean square
 
 
-def outputs(decoder: Decoder, **params: Any) -> list[list[Logprob] | None]:
-    return [r.logprobs for r in decoder.decode(_LENGTHS, max_tokens=12, logprobs=8, **params)]
+def outputs(engine: InlineEngine, **params: Any) -> list[list[Logprob] | None]:
+    return [r.logprobs for r in engine.decode(_LENGTHS, max_tokens=12, logprobs=8, **params)]
 
 
-def first_rows(decoder: Decoder) -> torch.Tensor:
+def first_rows(engine: InlineEngine) -> torch.Tensor:
     """Every token's log-probability after each prompt. The vocabulary must be at most 1,024."""
-    results = decoder.decode(_LENGTHS, max_tokens=1, logprobs=1024)
+    results = engine.decode(_LENGTHS, max_tokens=1, logprobs=1024)
     tops = [row.top for result in results for row in result.logprobs or ()]
     return torch.tensor([[top[token] for token in sorted(top)] for top in tops])
 
@@ -35,44 +35,44 @@ def assert_near(found: torch.Tensor, expected: torch.Tensor) -> None:
         raise AssertionError(f"logits are off by {error:.1%} of their spread")
 
 
-def assert_chains_change_nothing(decoder: Decoder) -> None:
+def assert_chains_change_nothing(engine: InlineEngine) -> None:
     for params in ({}, SAMPLED):
-        plain = outputs(decoder, chain=0, **params)
+        plain = outputs(engine, chain=0, **params)
         for chain in (1, 4):
-            if outputs(decoder, chain=chain, **params) != plain:
+            if outputs(engine, chain=chain, **params) != plain:
                 raise AssertionError(f"chain {chain} changed the logits, with {params or 'greedy'}")
 
 
 def cases(model: Gemma, device: torch.device) -> Iterator[Check]:
     @cache
-    def decoder(**options: Any) -> Decoder:
-        return Decoder(model.plan(**OPTIONS, **options), device)
+    def engine(**options: Any) -> InlineEngine:
+        return InlineEngine(model.plan(**OPTIONS, **options), device)
 
     def matches_the_reference() -> None:
-        assert_near(first_rows(decoder()), first_rows(decoder(kernels="torch", graphs=False)))
+        assert_near(first_rows(engine()), first_rows(engine(kernels="torch", graphs=False)))
 
     def graphs_change_nothing() -> None:
         replayed, eager = (
             each.decode(_LENGTHS, max_tokens=12, chain=3, logprobs=8, trace=True)
-            for each in (decoder(), decoder(graphs=False))
+            for each in (engine(), engine(graphs=False))
         )
         if [(r.logprobs, r.trace) for r in replayed] != [(r.logprobs, r.trace) for r in eager]:
             raise AssertionError("replayed passes give other logits or drafts than eager ones")
 
     yield "engine: logits match the torch reference", matches_the_reference
     yield "engine: graphs change no bit", graphs_change_nothing
-    yield "engine: speculation changes no bit", lambda: assert_chains_change_nothing(decoder())
+    yield "engine: speculation changes no bit", lambda: assert_chains_change_nothing(engine())
     if device.type == "cuda":
-        yield "engine: one host synchronisation a round", partial(_waits_once, decoder)
+        yield "engine: one host synchronisation a round", partial(_waits_once, engine)
 
 
-def _waits_once(decoder: Callable[[], Decoder]) -> None:
-    decoder().submit(_LENGTHS, max_tokens=8, chain=3, **SAMPLED)
+def _waits_once(engine: Callable[[], InlineEngine]) -> None:
+    engine().submit(_LENGTHS, max_tokens=8, chain=3, **SAMPLED)
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         torch.cuda.set_sync_debug_mode("warn")
         try:
-            rounds = sum(any(w.samples for w in step.work) for step, _, _ in decoder().steps())
+            rounds = sum(any(w.samples for w in step.work) for step, _, _ in engine().steps())
         finally:
             torch.cuda.set_sync_debug_mode("default")
     waits = [f"{w.filename}:{w.lineno}" for w in caught if "called a synchron" in str(w.message)]

@@ -13,7 +13,7 @@ from dist_specdec.parallel.rendezvous import open_store
 from dist_specdec.rank.graphs import release_graphs
 from dist_specdec.rank.loading import choose_device
 from dist_specdec.tools.gpu_check import engines
-from dist_specdec.tools.gpu_check.decoding import Decoder
+from dist_specdec.tools.gpu_check.inline_engine import InlineEngine
 from dist_specdec.tools.gpu_check.models import Gemma
 
 _DEADLINE_S = 180
@@ -21,7 +21,7 @@ _DEADLINE_S = 180
 
 def check_pair(model: Gemma, device: torch.device) -> None:
     """At TP 2, with the draft on one rank: logits match TP 1, and speculation changes no bit."""
-    expected = engines.first_rows(Decoder(model.plan(**engines.OPTIONS), device))
+    expected = engines.first_rows(InlineEngine(model.plan(**engines.OPTIONS), device))
     with TemporaryDirectory() as scratch:
         arguments = model, device.type, str(Path(scratch, "store")), expected.tolist()
         ranks = torch.multiprocessing.spawn(_run_rank, arguments, nprocs=2, join=False)
@@ -39,8 +39,8 @@ def _run_rank(rank: int, model: Gemma, kind: str, store: str, expected: list[lis
     os.environ["NCCL_SOCKET_IFNAME"] = os.environ["GLOO_SOCKET_IFNAME"] = "lo"
     torch.set_num_threads(1)
     plan = model.plan(**engines.OPTIONS, tp=2, draft_tp=1)
-    decoder = Decoder(plan, choose_device(kind, rank), rank, open_store(store))
-    engines.assert_near(engines.first_rows(decoder), torch.tensor(expected))
-    engines.assert_chains_change_nothing(decoder)
+    engine = InlineEngine(plan, choose_device(kind, rank), rank, open_store(store))
+    engines.assert_near(engines.first_rows(engine), torch.tensor(expected))
+    engines.assert_chains_change_nothing(engine)
     release_graphs()
     leave_groups()

@@ -8,7 +8,7 @@ import torch
 
 from dist_specdec.planning.memory import kv_bytes, room_for_kv, weight_bytes
 from dist_specdec.rank.fitting import free_memory
-from dist_specdec.tools.gpu_check.decoding import Decoder
+from dist_specdec.tools.gpu_check.inline_engine import InlineEngine
 from dist_specdec.tools.gpu_check.models import PERIOD, Gemma
 
 _ROUNDS = 24
@@ -26,11 +26,11 @@ def largest_that_fits(model: Gemma, device: torch.device) -> Gemma | None:
 
 def report(model: Gemma, device: torch.device, prompt: int, ceiling: float) -> Iterator[str]:
     """`ceiling` is the measured GB/s. Bandwidth counts the target's weights, and not its KV."""
-    decoder = Decoder(model.plan(max_batch=8), device)
+    engine = InlineEngine(model.plan(max_batch=8), device)
     yield "streams chain  round ms  draft ms verify ms      GB/s  of ceiling"
     for streams, chain in _CASES:
-        decoder.submit([prompt] * streams, max_tokens=_ROUNDS + streams + chain, chain=chain)
-        steps = list(decoder.steps())
+        engine.submit([prompt] * streams, max_tokens=_ROUNDS + streams + chain, chain=chain)
+        steps = list(engine.steps())
         rounds = [
             (wall, result.draft_s, result.verify_s)
             for step, result, wall in steps
@@ -40,8 +40,8 @@ def report(model: Gemma, device: torch.device, prompt: int, ceiling: float) -> I
             yield f"{streams:7} {chain:5}  not timed: the KV pool does not hold that many streams"
             continue
         wall, draft, verify = map(median, zip(*rounds, strict=True))
-        rate = decoder.rank.info.weight_bytes / verify / 1e9
+        rate = engine.rank.info.weight_bytes / verify / 1e9
         times = "".join(f"{1000 * seconds:10.2f}" for seconds in (wall, draft, verify))
         yield f"{streams:7} {chain:5}{times}{rate:10.0f}{rate / ceiling:12.0%}"
-    (result,) = decoder.decode([prompt], max_tokens=1, chain=0)
+    (result,) = engine.decode([prompt], max_tokens=1, chain=0)
     yield f"A prefill of {prompt} tokens takes {1000 * result.stats.ttft_s:.0f} ms."

@@ -20,7 +20,7 @@ from dist_specdec.results import Delta, Result
 from dist_specdec.text.stream import TextStream
 
 
-class Decoder:
+class InlineEngine:
     """With fixed chains and seeds, the ranks of a group schedule alike and need no driver."""
 
     def __init__(
