@@ -81,7 +81,11 @@ class _Guard(TorchDispatchMode):
         result = func(*args, **(kwargs or {}))
         if allocates:
             self._allocated.append(result)
-        elif isinstance(result, Tensor) and not torch._C._is_alias_of(result, args[0]):
+        elif isinstance(result, Tensor) and not _share_memory(result, args[0]):
             # `contiguous`, `reshape`, `to` and the like give a view only where they can.
             raise NotReplayableError(f"`{name}` to make a copy")
         return result
+
+
+def _share_memory(a: Tensor, b: Tensor) -> bool:
+    return a.untyped_storage().data_ptr() == b.untyped_storage().data_ptr()
