@@ -1,8 +1,11 @@
-"""What layers may ask of a backend.
+"""The `Kernels` interface: the operations that layers may ask of a backend.
 
-Activations are contiguous fp32 `[rows, width]`. A product rounds its inputs to the engine's dtype,
-but need not round a quantized weight, and sums in fp32. Every kernel is row-invariant: a
-row's result does not depend, by a single bit, on the rows beside it.
+Activations are contiguous fp32 `[rows, width]`, with a row for each token of the batch. A product
+rounds its inputs to the engine's dtype, but need not round a quantized weight, and sums in fp32.
+
+Every kernel is row-invariant (batch-invariant): a row's result does not depend, by a single bit, on
+the rows beside it. That is why verifying several drafts in one pass gives the very logits that
+plain decoding would.
 """
 
 from abc import ABC, abstractmethod
@@ -18,14 +21,19 @@ from dist_specdec.kernels.batch import Batch
 from dist_specdec.kernels.quantized import Quantized
 from dist_specdec.parallel.group import Group
 
+# A forward pass, as a function of tensors. Its last argument is a `Batch`'s data.
 Pass = Callable[..., tuple[Tensor, ...]]
 Keys = TypeVar("Keys", Tensor, int)
-_LOW = 0xFFFFFFFF
+_ID_MASK = 0xFFFFFFFF  # a key's low half, which holds the id's complement
+FLOAT8_MAX = 448  # the greatest float8_e4m3fn, at which a float8 KV pool saturates
 
 
 @dataclass(frozen=True)
 class Heads:
-    """The heads of one attention layer that this rank computes."""
+    """The attention heads of one layer that this rank computes, with their norms.
+
+    `queries` and `kv` number the whole layer's heads. The norms' weights are `[head_dim]`.
+    """
 
     shape: AttentionShape
     queries: range
@@ -36,14 +44,16 @@ class Heads:
 
     @property
     def group(self) -> int:
+        """The number of query heads that share a KV head."""
         return self.shape.heads // self.shape.kv_heads
 
 
 @dataclass(frozen=True)
 class PagedKv:
-    """The pool has the engine's dtype, or float8_e4m3fn: unscaled, and saturating at 448.
+    """One layer's paged KV cache: its pool of pages, and the block table that maps them.
 
-    A layer with latent attention has a pool of its own form: see `latent`.
+    The pool has the engine's dtype, or float8_e4m3fn: unscaled, and saturating at `FLOAT8_MAX`. A
+    layer with latent attention has a pool of its own form: see `latent`.
     """
 
     pool: Tensor  # [pages, kv heads, 2, PAGE x head_dim]; the backend arranges the last dimension
@@ -51,26 +61,39 @@ class PagedKv:
 
 
 def rank_keys(scores: Tensor, ids: Tensor) -> Tensor:
-    """int64 keys that order fp32 scores, and equal scores by lowest id."""
+    """Pack fp32 scores and their ids into int64 keys that order by score, then by lowest id.
+
+    An argmax or top-k of keys has no ties, so it is the same however the vocabulary is sharded.
+    """
     bits = (scores + 0.0).view(torch.int32)  # the sum turns -0 into +0
-    return ((bits ^ ((bits >> 31) & 0x7FFFFFFF)).long() << 32) | (_LOW - ids)
+    return ((bits ^ ((bits >> 31) & 0x7FFFFFFF)).long() << 32) | (_ID_MASK - ids)
 
 
 def key_ids(keys: Keys) -> Keys:
-    return _LOW - (keys & _LOW)
+    """The ids that `rank_keys` packed."""
+    return _ID_MASK - (keys & _ID_MASK)
 
 
 def key_scores(keys: Tensor) -> Tensor:
+    """The scores that `rank_keys` packed."""
     bits = (keys >> 32).int()
     return (bits ^ ((bits >> 31) & 0x7FFFFFFF)).view(torch.float32)
 
 
 class Kernels(ABC):
+    """A backend: the operations from which layers, drafters and the sampler are built.
+
+    Layers reach it through their `Shard`. While loading they `pack` each matrix into a form that
+    only the backend reads, and in a pass they hand that back to `linear` or `embed`. An attention
+    layer calls `store_kv` and then `attend`.
+    """
+
     name: str
     capturable = False  # no kernel reads a value on the host, so a CUDA graph can hold a pass
 
     def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
-        self.device, self.dtype = device, dtype
+        self.device = device
+        self.dtype = dtype
         self.weight_bytes = 0  # of the matrices packed so far: what a pass over them reads
 
     @abstractmethod
@@ -83,14 +106,18 @@ class Kernels(ABC):
 
     @abstractmethod
     def linear(self, x: Tensor, weight: Any) -> Tensor:
-        """`[rows, inputs]` to `[rows, outputs]`."""
+        """Multiply `[rows, inputs]` by a packed matrix, giving `[rows, outputs]`."""
 
     @abstractmethod
     def embed(self, tokens: Tensor, table: Any, first: int, scale: float) -> Tensor:
-        """Scaled rows of a table that starts at id `first`; zeros for the ids that it lacks."""
+        """Look up `[rows]` ids in this rank's part of an embedding, as scaled `[rows, hidden]`.
+
+        The table starts at id `first`. An id that it lacks gives zeros.
+        """
 
     @abstractmethod
-    def rms_norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor: ...
+    def rms_norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
+        """RMSNorm of each row, times a `[width]` weight."""
 
     @abstractmethod
     def add(self, x: Tensor, y: Tensor, scale: float = 1.0) -> Tensor:
@@ -98,18 +125,19 @@ class Kernels(ABC):
 
     @abstractmethod
     def gated(self, x: Tensor, activation: Activation) -> Tensor:
-        """`[rows, gate | up]` to activation(gate) x up."""
+        """A gated MLP's activation: `[rows, gate | up]` to activation(gate) x up."""
 
     @abstractmethod
-    def soft_cap(self, x: Tensor, cap: float) -> Tensor: ...
+    def soft_cap(self, x: Tensor, cap: float) -> Tensor:
+        """Logit soft-capping: cap x tanh(x / cap)."""
 
     @abstractmethod
     def concat(self, parts: Sequence[Tensor]) -> Tensor:
-        """Side by side."""
+        """Join `[rows, width]` tensors side by side."""
 
     @abstractmethod
     def rotation(self, positions: Tensor, frequencies: Tensor, scale: float) -> Tensor:
-        """`[rows, cos | sin]` for RoPE."""
+        """RoPE's table, `[rows, cos | sin]`, from `[rows]` positions and `[pairs]` frequencies."""
 
     @abstractmethod
     def store_kv(
@@ -126,22 +154,27 @@ class Kernels(ABC):
 
     @abstractmethod
     def all_reduce(self, x: Tensor, group: Group) -> Tensor:
-        """Sum in rank order. May overwrite `x`."""
+        """Sum `x` over the group's ranks, in rank order. May overwrite `x`."""
 
     @abstractmethod
     def best(self, scores: Tensor, ids: Tensor) -> Tensor:
-        """Each row's greatest `rank_keys` value. `ids` ascend."""
+        """The argmax of each row of `[rows, n]` scores, as its `rank_keys` value: int64 `[rows]`.
+
+        `ids` is int64 `[n]`, and ascends.
+        """
 
     @abstractmethod
     def gumbel(self, streams: Sequence[int], ids: Tensor) -> Tensor:
-        """Noise `[streams, n]`: from output `id + 1` of SplitMix64 seeded with the row's stream.
+        """Gumbel noise for sampling, `[streams, n]`, for int64 `ids` of `[n]` or `[streams, n]`.
 
-        `ids` is int64 `[n]` or `[streams, n]`.
+        It comes from output `id + 1` of SplitMix64 seeded with the row's stream.
         """
 
     def replayable(self, run: Pass, group: Group) -> Pass:
-        """A faster `run`, which must compute with this backend's kernels and nothing else.
+        """A faster form of the pass `run`, if the backend can record and replay one.
 
-        Its arguments are tensors, the last of them a `Batch`'s data.
+        `run` must compute with this backend's kernels and nothing else. Of torch it may use only
+        views and uninitialised allocations, and it may read no value on the host. Its arguments are
+        tensors, the last of them a `Batch`'s data.
         """
         return run

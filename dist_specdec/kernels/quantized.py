@@ -8,7 +8,9 @@ from torch import Tensor
 
 @dataclass(frozen=True)
 class Quantized:
-    """weight[n, k] = (code[n, k] - zeros[n, k // group]) x scales[n, k // group], in fp32.
+    """A matrix as codes with scales by group. Checkpoint readers make it for `Kernels.pack`.
+
+    weight[n, k] = (code[n, k] - zeros[n, k // group]) x scales[n, k // group], in fp32.
 
     `codes` is uint8 `[outputs, inputs / 2]` for INT4, with the even input in the low nibble; else
     int8 or float8_e4m3fn `[outputs, inputs]`. `group` is a multiple of 16, or all of the inputs;
@@ -22,11 +24,13 @@ class Quantized:
 
     @property
     def nibbles(self) -> bool:
+        """Whether the codes are INT4, two to a byte."""
         return self.codes.dtype == torch.uint8
 
     @property
     def shape(self) -> tuple[int, int]:
-        return len(self.codes), self.codes.shape[1] * (1 + self.nibbles)
+        codes_per_byte = 2 if self.nibbles else 1
+        return len(self.codes), self.codes.shape[1] * codes_per_byte
 
     @property
     def nbytes(self) -> int:
@@ -40,7 +44,7 @@ class Quantized:
         return Quantized(self.codes[rows], self.scales[rows], zeros, self.group)
 
     def expand(self) -> Tensor:
-        """fp32 `[outputs, inputs]`."""
+        """Dequantize, to fp32 `[outputs, inputs]`."""
 
         def spread(per_group: Tensor) -> Tensor:
             return per_group.float().repeat_interleave(self.group, 1)[:, : self.shape[1]]
@@ -48,5 +52,6 @@ class Quantized:
         codes = self.codes
         if self.nibbles:
             codes = torch.stack([codes & 15, codes >> 4], 2).flatten(1)
-        zeros = 8 * self.nibbles if self.zeros is None else spread(self.zeros)
+        default_zero = 8 if self.nibbles else 0
+        zeros = default_zero if self.zeros is None else spread(self.zeros)
         return (codes.float() - zeros) * spread(self.scales)

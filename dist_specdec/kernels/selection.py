@@ -23,6 +23,10 @@ log = logging.getLogger(__name__)
 def choose_kernels(
     options: Options, shape: ModelShape, device: torch.device, dtype: torch.dtype
 ) -> Kernels:
+    """The backend that `options.kernels` names; for "auto", native on a CPU and Triton on a GPU.
+
+    If that one cannot run here, "auto" warns and falls back to torch, and a name is a ConfigError.
+    """
     if options.kernels == "native" or (options.kernels == "auto" and device.type == "cpu"):
         try:
             if device.type != "cpu":
@@ -47,6 +51,7 @@ def choose_kernels(
 def _triton_kernels(
     shape: ModelShape, device: torch.device, dtype: torch.dtype, exact: bool
 ) -> Kernels:
+    """The Triton backend, or `Unavailable` with what this model or machine lacks."""
     if any(layer.head_dim > 512 for layer in shape.layers):
         raise Unavailable("they need head sizes up to 512")
     try:

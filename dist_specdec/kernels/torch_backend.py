@@ -1,4 +1,4 @@
-"""The torch backend: the reference, the CUDA path, and the fallback for any CPU.
+"""The torch backend: the reference for the other two, and the fallback on any device.
 
 Torch picks a reduction order by shape. To stay row-invariant, matmuls here see one shape only (or
 oneDNN's prepacked kernel, whose order is fixed), and everything else that rounds more than once
@@ -16,27 +16,37 @@ from torch import Tensor
 from dist_specdec.config.caches import PAGE
 from dist_specdec.config.shapes import Activation
 from dist_specdec.kernels.batch import Batch
-from dist_specdec.kernels.interface import Heads, Kernels, PagedKv, rank_keys
+from dist_specdec.kernels.interface import FLOAT8_MAX, Heads, Kernels, PagedKv, rank_keys
 from dist_specdec.kernels.quantized import Quantized
 from dist_specdec.kernels.transfer import upload
 from dist_specdec.parallel.group import Group
 
 _MAX_SCORES = 1 << 25  # attention scores held at once
 _MAX_EXPANDED = 1 << 22  # quantized weights expanded at once
+# The rows of every matmul. Fewer are padded, which costs a GPU little.
+_GPU_TILE_ROWS = 64
+_CPU_TILE_ROWS = 8
 
 
 def _signed(value: int) -> int:
+    """A uint64's bits as an int64, for torch's arithmetic."""
     return (value + 2**63) % 2**64 - 2**63
 
 
 class TorchKernels(Kernels):
+    """`Kernels` in plain torch operations: the easiest to read, and the slowest.
+
+    Without `exact` it gives up row-invariance for speed: fp32 in place of fp64, matmuls of any
+    shape, and the collective library's own all-reduce.
+    """
+
     name = "torch"
 
     def __init__(self, device: torch.device, dtype: torch.dtype, exact: bool = True) -> None:
         super().__init__(device, dtype)
         self._exact = exact
         self._wide = torch.float64 if exact else torch.float32
-        self._tile = 64 if device.type == "cuda" else 8
+        self._tile = _GPU_TILE_ROWS if device.type == "cuda" else _CPU_TILE_ROWS
         self._onednn = (
             (device.type, dtype) == ("cpu", torch.bfloat16)
             and torch.backends.mkldnn.is_available()
@@ -48,6 +58,7 @@ class TorchKernels(Kernels):
         return weight if isinstance(weight, Quantized) else self._prepare(weight)
 
     def _prepare(self, weight: Tensor) -> Tensor:
+        """A plain matrix in oneDNN's prepacked layout, where oneDNN is used."""
         return torch.ops.mkldnn._reorder_linear_weight(weight, 8) if self._onednn else weight
 
     def pack_table(self, weight: Tensor | Quantized, packed: Any = None) -> Tensor | Quantized:
@@ -58,7 +69,8 @@ class TorchKernels(Kernels):
             step = max(1, _MAX_EXPANDED // weight.shape[1])
             parts = (weight[n : n + step].expand() for n in range(0, len(weight), step))
             return torch.cat([self.linear(x, self._prepare(p.to(self.dtype))) for p in parts], 1)
-        rows, x = len(x), x.to(self.dtype)
+        rows = len(x)
+        x = x.to(self.dtype)
         if self._onednn:
             x = x.repeat(2, 1) if rows == 1 else x  # one row takes another code path
             y = torch.ops.mkldnn._linear_pointwise(x, weight, None, "none", [], "")
@@ -103,7 +115,8 @@ class TorchKernels(Kernels):
     def store_kv(
         self, qkv: Tensor, rotation: Tensor, heads: Heads, kv: PagedKv, batch: Batch
     ) -> Tensor:
-        dim, kv_heads = heads.shape.head_dim, len(heads.kv)
+        dim = heads.shape.head_dim
+        kv_heads = len(heads.kv)
         q, rest = qkv.unflatten(1, (-1, dim)).tensor_split([len(heads.queries)], 1)
         k, v = rest[:, :kv_heads], rest[:, -kv_heads:]  # the same, if values come from keys
         if heads.shape.head_norms:
@@ -120,13 +133,14 @@ class TorchKernels(Kernels):
         pages = kv.table[batch.slots, batch.positions // PAGE]
         entries = torch.stack([rotate(k), v], 2)
         if kv.pool.dtype == torch.float8_e4m3fn:
-            entries = entries.clamp(-448, 448)
+            entries = entries.clamp(-FLOAT8_MAX, FLOAT8_MAX)
         rows = kv.pool.unflatten(-1, (PAGE, dim))
         rows[pages, :kv_heads, :, batch.positions % PAGE] = entries.to(rows.dtype)
         return (rotate(q) * heads.shape.scale).flatten(1)
 
     def attend(self, queries: Tensor, heads: Heads, kv: PagedKv, batch: Batch) -> Tensor:
-        outputs, row = [], 0
+        outputs = []
+        row = 0
         for slot, positions in batch.runs:
             keys = min(positions.stop, (heads.shape.window or positions.stop) + len(positions))
             step = max(1, _MAX_SCORES // (len(heads.queries) * keys))
@@ -141,7 +155,9 @@ class TorchKernels(Kernels):
     def _attend(
         self, q: Tensor, heads: Heads, kv: PagedKv, slot: int, positions: range, horizons: Tensor
     ) -> Tensor:
-        dim, window = heads.shape.head_dim, heads.shape.window or positions.stop
+        """Attention for consecutive rows of one sequence: `[rows, heads x head_dim]` in and out."""
+        dim = heads.shape.head_dim
+        window = heads.shape.window or positions.stop
         first = max(0, positions.start - window + 1)
         seen = torch.arange(first, int(horizons[-1]) + 1, device=q.device)
         entries = kv.pool.unflatten(-1, (PAGE, dim))[

@@ -1,4 +1,4 @@
-"""Values on their way to and from the device."""
+"""Copying values between the host and the device."""
 
 from typing import Any
 
@@ -8,7 +8,7 @@ from torch import Tensor
 
 
 def upload(values: Any, device: torch.device, dtype: type[np.generic] = np.int32) -> Tensor:
-    """A blocking copy would wait for all of the GPU's queued work."""
+    """Copy host values to the device, without blocking on the GPU's queued work."""
     host = torch.from_numpy(np.array(values, dtype))
     if device.type == "cuda":
         host = host.pin_memory()
@@ -16,5 +16,5 @@ def upload(values: Any, device: torch.device, dtype: type[np.generic] = np.int32
 
 
 def download(values: Tensor) -> list[int]:
-    """Waits for the device."""
+    """Copy values to the host, which waits for the device."""
     return values.tolist()

@@ -26,7 +26,7 @@ def crowded_attention():
     """Several spans a lane and rows in turns, which otherwise take thousands of keys."""
     from dist_specdec.kernels.triton import attention
 
-    with patch.multiple(attention, BUSY=2, _SPAN=32, SCRATCH_BYTES=5000, _SPREAD=1):
+    with patch.multiple(attention, FULL_WAVE=2, _SPAN=32, SCRATCH_BYTES=5000, _MAX_PROGRAMS=1):
         CASES["attend 32 wide, float32"]()
         CASES["attend 16 wide, float32"]()
 
@@ -41,7 +41,7 @@ def interpreted_engine(target, **options):
 
     with (
         patch.object(matmul, "_tile", one_tile),
-        patch.object(attention, "_SPREAD", 1),
+        patch.object(attention, "_MAX_PROGRAMS", 1),
         local(target, kernels="triton", max_seq_len=64, **options) as engine,
     ):
         assert engine.status().ranks[0].kernels == "triton"
@@ -61,8 +61,8 @@ def quantized_engine_reproduces_tokens_and_logprobs():
     case = expected_cases(folder)[0]
     with interpreted_engine(folder) as engine, local(folder, kernels="torch") as reference:
         found, exact = (
-            each.generate(case["prompt_ids"], max_tokens=2, logprobs=8)
-            for each in (engine, reference)
+            backend.generate(case["prompt_ids"], max_tokens=2, logprobs=8)
+            for backend in (engine, reference)
         )
     assert found.token_ids == case["token_ids"][:2]
     for ours, theirs in zip(found.logprobs, exact.logprobs, strict=True):

@@ -1,4 +1,4 @@
-"""The kernel interface over the C library. Argument orders match the structs in the C files."""
+"""The `Kernels` interface over the C library. Arguments come in the order of the C structs."""
 
 import ctypes
 from collections.abc import Callable, Sequence
@@ -18,17 +18,28 @@ from dist_specdec.kernels.quantized import Quantized
 from dist_specdec.parallel.group import Group
 from dist_specdec.parallel.shared_memory import LINE_WORDS, SLOT_BYTES
 
-_SMALL = 1 << 13
-_NO_WINDOW = 2**31 - 1
+_THREADED_FLOATS = 1 << 13  # on a smaller input, a second thread does not pay for light work
+# A product is cut into parts of about this many bytes of weights, or fewer where it has more rows.
+_PART_BYTES = 1 << 20
+_ROWS_PER_READ = 16  # rows whose arithmetic counts as much as reading the weights once
+_MAX_PARTS_PER_THREAD = 8  # enough to even out a slow thread; every part has its overhead
+_NO_WINDOW = 2**31 - 1  # the widest that attention.c's int32 holds
 
 
 class NativeKernels(Kernels):
+    """`Kernels` in C for x86-64 CPUs: the default on a CPU.
+
+    A method only allocates its output and issues calls, and never touches a value. So the same code
+    serves whether `Caller` runs those calls or records them.
+    """
+
     name = "native"
 
     def __init__(self, dtype: torch.dtype, library: ctypes.CDLL) -> None:
         super().__init__(torch.device("cpu"), dtype)
         self._call = Caller(library)
-        self._empty, self._packer = self._call.empty, Packer(self._call)
+        self._empty = self._call.empty
+        self._packer = Packer(self._call)
 
     def pack(self, weight: Tensor | Quantized, quantize: bool = False) -> Packed | PackedCodes:
         packed: Packed | PackedCodes
@@ -45,17 +56,23 @@ class NativeKernels(Kernels):
         return packed if packed and packed.format != Format.FLOAT8 else self._packer.table(weight)
 
     def linear(self, x: Tensor, weight: Packed | PackedCodes) -> Tensor:
-        rows, w = x.shape[0], weight
-        y = self._empty(rows, w.outputs)
-        if isinstance(w, PackedCodes):
-            stage, multiply, size = "stage_for_codes", "multiply_codes", w.codes.nbytes
-            arguments = *w.fields, y, self._empty(rows, w.staged_width), x, rows, w.staged_width
+        """Two calls: one stages `x` in the layout that the tiles read, and one multiplies."""
+        rows = x.shape[0]
+        y = self._empty(rows, weight.outputs)
+        if isinstance(weight, PackedCodes):
+            stage, multiply = "stage_for_codes", "multiply_codes"
+            size = weight.codes.nbytes
+            staged = self._empty(rows, weight.staged_width)
+            arguments = *weight.fields, y, staged, x, rows, weight.staged_width
         else:
-            stage, multiply, size = "stage", "multiply", w.data.nbytes
-            staged = self._empty(rows, w.steps + self._packer.chunk)
-            arguments = y, staged, x, *w.tensors, rows, w.inputs, w.outputs, w.steps, w.format
-        self._call(stage, *arguments, parts=self._parts(x))
-        self._call(multiply, *arguments, parts=self._balanced(size * (1 + rows // 16) >> 20))
+            stage, multiply = "stage", "multiply"
+            size = weight.data.nbytes
+            staged = self._empty(rows, weight.steps + self._packer.chunk)
+            layout = weight.inputs, weight.outputs, weight.steps, weight.format
+            arguments = y, staged, x, *weight.tensors, rows, *layout
+        work = size * (1 + rows // _ROWS_PER_READ)
+        self._call(stage, *arguments, parts=self._light_parts(x))
+        self._call(multiply, *arguments, parts=self._heavy_parts(work // _PART_BYTES))
         return y
 
     def embed(
@@ -83,14 +100,16 @@ class NativeKernels(Kernels):
         return self._rowwise("soft_cap", x, None, x.shape[1], cap)
 
     def concat(self, parts: Sequence[Tensor]) -> Tensor:
-        y, column = self._empty(len(parts[0]), sum(part.shape[1] for part in parts)), 0
+        y = self._empty(len(parts[0]), sum(part.shape[1] for part in parts))
+        column = 0
         for part in parts:
             self._call("place", y, part, *part.shape, y.shape[1], column)
             column += part.shape[1]
         return y
 
     def rotation(self, positions: Tensor, frequencies: Tensor, scale: float) -> Tensor:
-        rows, pairs = len(positions), len(frequencies)
+        rows = len(positions)
+        pairs = len(frequencies)
         y = self._empty(rows, 2 * pairs)
         self._call("rotation", y, positions, frequencies, rows, pairs, float(scale))
         return y
@@ -115,7 +134,7 @@ class NativeKernels(Kernels):
             queries,
             batch.horizons,
             *reach,
-            parts=self._balanced(len(y) * len(heads.kv)),
+            parts=self._heavy_parts(len(y) * len(heads.kv)),
         )
         return y
 
@@ -129,13 +148,13 @@ class NativeKernels(Kernels):
 
     def best(self, scores: Tensor, ids: Tensor) -> Tensor:
         keys = torch.empty(scores.shape[0], dtype=torch.int64)
-        self._call("best", keys, scores, ids, *scores.shape, parts=self._parts(scores))
+        self._call("best", keys, scores, ids, *scores.shape, parts=self._light_parts(scores))
         return keys
 
     def gumbel(self, streams: Sequence[int], ids: Tensor) -> Tensor:
         noise = self._empty(len(streams), ids.shape[-1])
-        for row, own, stream in zip(noise, ids.expand_as(noise), streams, strict=True):
-            self._call("gumbel", row, own, len(own), stream)
+        for row, row_ids, stream in zip(noise, ids.expand_as(noise), streams, strict=True):
+            self._call("gumbel", row, row_ids, len(row_ids), stream)
         return noise
 
     def replayable(self, run: Pass, group: Group) -> Pass:
@@ -152,23 +171,30 @@ class NativeKernels(Kernels):
         panel = self._call.constant("codes_panel_width")
         return pack_codes(weight, self.dtype, panel, self._packer.allocate)
 
-    def _parts(self, x: Tensor) -> int:
-        """A second thread does not pay for light work on a small input."""
-        return 1 if len(x) == 1 or x.numel() < _SMALL else self._call.threads
+    def _light_parts(self, x: Tensor) -> int:
+        """How many parts to cut light work on `x` into: one a thread, unless `x` is small."""
+        return 1 if len(x) == 1 or x.numel() < _THREADED_FLOATS else self._call.threads
 
-    def _balanced(self, pieces: int) -> int:
-        """More parts than threads where the work allows, so that a slow thread takes fewer."""
+    def _heavy_parts(self, pieces: int) -> int:
+        """How many parts to cut heavy work into, given the `pieces` that it is worth.
+
+        There are more parts than threads where the work allows, so that a slow thread takes fewer.
+        """
         threads = self._call.threads
-        return 1 if threads == 1 else threads * min(max(1, pieces // threads), 8)
+        if threads == 1:
+            return 1
+        return threads * min(max(1, pieces // threads), _MAX_PARTS_PER_THREAD)
 
     def _cache(self, heads: Heads, kv: PagedKv, batch: Batch) -> tuple[Tensor | int, ...]:
+        """The fields of attention.c's `Cache`."""
         tensors = kv.pool, kv.table, batch.positions, batch.slots
         sizes = len(batch.slots), len(heads.queries), len(heads.kv), heads.shape.head_dim
         return *tensors, kv.table.shape[1], *sizes, kv.pool.element_size()
 
     def _rowwise(
-        self, kernel: str, x: Tensor, other: Tensor | None, width: int, c: float
+        self, kernel: str, x: Tensor, other: Tensor | None, width: int, constant: float
     ) -> Tensor:
+        """Call a kernel that takes rowwise.c's `Rows`, for an output of `[rows, width]`."""
         y = self._empty(x.shape[0], width)
-        self._call(kernel, y, x, other, *y.shape, float(c), parts=self._parts(x))
+        self._call(kernel, y, x, other, *y.shape, float(constant), parts=self._light_parts(x))
         return y

@@ -20,6 +20,8 @@ log = logging.getLogger(__name__)
 
 _CHECKSUM_BYTES = hashlib.sha256().digest_size
 _HERE = Path(__file__).parent
+_COMPILE_TIMEOUT_S = 300
+_SHOWN_ERROR_CHARS = 2000  # of the compiler's output
 # No contraction: where the compiler fuses a multiply and an add could differ between tile sizes.
 _FLAGS = (
     "-O3",
@@ -33,7 +35,7 @@ _FLAGS = (
 
 
 class Unavailable(Exception):
-    """The native kernels cannot run here; the message says why."""
+    """A backend cannot run here; the message says why. `choose_kernels` catches it."""
 
 
 @functools.cache
@@ -78,9 +80,11 @@ def _provide(library: Path, arguments: list[str]) -> None:
         with tempfile.TemporaryDirectory(dir=library.parent) as scratch:
             built = Path(scratch, library.name)
             command = [*compiler, *arguments, "-lm", "-o", str(built)]
-            done = subprocess.run(command, capture_output=True, text=True, timeout=300)
+            done = subprocess.run(
+                command, capture_output=True, text=True, timeout=_COMPILE_TIMEOUT_S
+            )
             if done.returncode:
-                reason = done.stderr.strip()[:2000]
+                reason = done.stderr.strip()[:_SHOWN_ERROR_CHARS]
                 raise Unavailable(f"{compiler[0]} could not build them: {reason}")
             content = built.read_bytes()
             built.write_bytes(content + hashlib.sha256(content).digest())  # the loader ignores it
@@ -88,6 +92,7 @@ def _provide(library: Path, arguments: list[str]) -> None:
 
 
 def _cpu_features() -> list[str]:
+    """The CPU's feature flags, or none where Linux does not list them."""
     try:
         lines = Path("/proc/cpuinfo").read_text().splitlines()
     except OSError:

@@ -1,4 +1,4 @@
-"""Weights in the layouts that linear.c reads.
+"""Packing plain weights into the layouts that linear.c reads.
 
 A matrix is cut into panels of outputs, and a panel into steps along the inputs. A step holds a
 4-byte word for each output: one fp32 input, or two bf16 ones.
@@ -21,13 +21,18 @@ from torch import Tensor
 from dist_specdec.kernels.native.calls import Caller
 
 _HUGE_PAGE = 2 << 20
-_ARENA = 64 << 20
+_ARENA = 64 << 20  # bytes mapped at once, for small matrices to share
+_CACHE_LINE = 64
 _WEIGHTS_AT_ONCE = 1 << 18  # packing works in cache-sized parts
-_FLOAT8_LEAST, _FLOAT8_MOST = 2.0**-15, 2.0**-8 * 31 / 16  # exponent fields 0x70 to 0x77
+# The magnitudes that FLOAT8 holds: exponent fields 0x70 to 0x77.
+_FLOAT8_LEAST = 2.0**-15
+_FLOAT8_MOST = 2.0**-8 * 31 / 16
 _MOST_PATCHED = 0.01  # beyond this share, as in a pruned matrix, plain bf16 is faster
 
 
 class Format(IntEnum):
+    """How a packed weight is stored. The numbers are those of panels.h."""
+
     FLOAT32 = 0
     BFLOAT16 = 1
     FLOAT8 = 2
@@ -36,23 +41,26 @@ class Format(IntEnum):
 
 @dataclass(frozen=True)
 class Packed:
+    """A plain matrix as `Packer` laid it out, for `NativeKernels.linear` and `embed`."""
+
     format: Format
     outputs: int
     inputs: int
     data: Tensor
-    per_output: Tensor | None = (
-        None  # FLOAT8's scales, or BFLOAT12's floor for both halves of a word
-    )
+    # FLOAT8's scales, or BFLOAT12's floor for both halves of a word.
+    per_output: Tensor | None = None
     patches: Tensor | None = None  # place in a chunk of steps << 16 | bf16 value
     patch_starts: Tensor | None = None  # by panel and chunk
     row_major: bool = False  # its panels have one output each; it serves only as an embedding
 
     @property
     def steps(self) -> int:
+        """The number of steps in a panel."""
         return self.inputs if self.format == Format.FLOAT32 else -(-self.inputs // 2)
 
     @property
     def tensors(self) -> tuple[Tensor | None, ...]:
+        """The tensors, in the order of linear.c's structs."""
         return self.data, self.per_output, self.patches, self.patch_starts
 
     @property
@@ -61,14 +69,19 @@ class Packed:
 
 
 class Packer:
-    """Packs matrices one after another into huge pages, so that a pass is one long read."""
+    """Packs `[outputs, inputs]` matrices for `NativeKernels`.
+
+    They lie one after another in huge pages, so that a pass is one long read.
+    """
 
     def __init__(self, call: Caller) -> None:
         self._call = call
-        self.panel, self.chunk = call.constant("panel_width"), call.constant("chunk_steps")
+        self.panel = call.constant("panel_width")  # outputs
+        self.chunk = call.constant("chunk_steps")  # steps that stay in L1 together
         self._room = torch.empty(0, dtype=torch.uint8)
 
     def plain(self, weight: Tensor) -> Packed:
+        """Pack a matrix in its own dtype, fp32 or bf16."""
         form = Format.FLOAT32 if weight.dtype == torch.float32 else Format.BFLOAT16
         data, parts = self._parts(weight, 8 * weight.element_size())
         for part, target in parts:
@@ -83,11 +96,15 @@ class Packer:
         return Packed(form, len(weight), weight.shape[1], data, row_major=True)
 
     def lossy(self, weight: Tensor) -> Packed:
-        """A byte a weight, `seeemmmm`, and a scale per output. Two vectors share one's lanes."""
+        """Quantize bf16 to a byte a weight, `seeemmmm`, and a scale per output.
+
+        Two vectors share one's lanes. A matrix that does not suit is packed plain.
+        """
         if weight.dtype != torch.bfloat16 or weight.shape[1] % 4:
             return self.plain(weight)
         data, parts = self._parts(weight, 8)
-        scales, lanes = [], 2 * self._call.constant("vector_lanes")
+        scales = []
+        lanes = 2 * self._call.constant("vector_lanes")
         for part, target in parts:
             scales.append(part.abs().amax(1).float().clamp(min=1e-30) / _FLOAT8_MOST)
             size = (part.abs() / scales[-1][:, None]).clamp(_FLOAT8_LEAST, _FLOAT8_MOST)
@@ -95,13 +112,17 @@ class Packer:
             codes = rounded.to(torch.uint8) | (part < 0).to(torch.uint8) << 7
             codes = self._by_step(codes.view(torch.int16)).view(torch.uint8)
             target.view(-1, lanes, 2).copy_(codes.view(-1, 2, lanes).transpose(1, 2))
-        return Packed(Format.FLOAT8, len(weight), weight.shape[1], data, torch.cat(scales))
+        return Packed(
+            Format.FLOAT8, len(weight), weight.shape[1], data, per_output=torch.cat(scales)
+        )
 
     def lossless(self, weight: Tensor) -> Packed:
+        """Pack bf16 in 12 bits a weight, or plain if the matrix does not suit."""
         outputs, inputs = weight.shape
         if weight.dtype != torch.bfloat16 or inputs % 4:
             return self.plain(weight)
-        panels, chunks = -(-outputs // self.panel), -(-inputs // (2 * self.chunk))
+        panels = -(-outputs // self.panel)
+        chunks = -(-inputs // (2 * self.chunk))
         floors = torch.zeros(panels * self.panel, dtype=torch.int32)
         starts = torch.zeros(panels * chunks + 1, dtype=torch.int64)
         self._call("survey", weight, floors, starts, None, None, outputs, inputs)
@@ -111,26 +132,41 @@ class Packer:
         patches = torch.empty(int(starts[-1]), dtype=torch.int32)
         data = self.allocate(len(floors) * inputs * 3 // 2)
         self._call("squeeze", weight, floors, starts, patches, data, outputs, inputs)
-        return Packed(Format.BFLOAT12, outputs, inputs, data, floors, patches, starts)
+        return Packed(
+            Format.BFLOAT12,
+            outputs,
+            inputs,
+            data,
+            per_output=floors,
+            patches=patches,
+            patch_starts=starts,
+        )
 
     def allocate(self, size: int) -> Tensor:
+        """Take the arena's next `size` bytes, which start on a cache line."""
         if size > len(self._room):
             length = -(-max(size, _ARENA) // _HUGE_PAGE) * _HUGE_PAGE
             memory = mmap.mmap(-1, length, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
             with contextlib.suppress(OSError):  # a kernel without huge pages
                 memory.madvise(mmap.MADV_HUGEPAGE)
             self._room = torch.frombuffer(memory, dtype=torch.uint8)
-        taken, self._room = self._room[:size], self._room[-(-size // 64) * 64 :]
+        taken = self._room[:size]
+        self._room = self._room[-(-size // _CACHE_LINE) * _CACHE_LINE :]
         return taken
 
     def _parts(self, weight: Tensor, bits: int) -> tuple[Tensor, Iterator[tuple[Tensor, Tensor]]]:
-        """Room for the matrix; and its parts, padded to whole panels and steps, with theirs."""
+        """Allocate room for a matrix, and pair each part of the matrix with its share of the room.
+
+        The parts are padded to whole panels and steps.
+        """
         spare = weight.shape[1] % 2 if weight.dtype == torch.bfloat16 else 0
-        inputs, panel = weight.shape[1] + spare, self.panel
+        inputs = weight.shape[1] + spare
+        panel = self.panel
         rows = max(1, _WEIGHTS_AT_ONCE // (panel * inputs)) * panel
         data = self.allocate(-(-len(weight) // panel) * panel * inputs * bits // 8)
         parts = (F.pad(part, (0, spare, 0, -len(part) % panel)) for part in weight.split(rows))
         return data, zip(parts, data.split(rows * inputs * bits // 8), strict=True)
 
     def _by_step(self, part: Tensor) -> Tensor:
+        """Reorder `[outputs, steps]` to `[panels, steps, panel]`, flattened."""
         return part.view(-1, self.panel, part.shape[1]).transpose(1, 2).reshape(-1)

@@ -14,15 +14,18 @@ from torch import Tensor
 
 from dist_specdec.kernels.quantized import Quantized
 
-BLOCK = 8
+BLOCK = 8  # inputs
+# Both in the order of quantized.c's enums.
 _KINDS = (torch.uint8, torch.int8, torch.float8_e4m3fn)
 _SCALE_TYPES = (torch.float32, torch.bfloat16, torch.float16)
 _LONGEST_RUN = 128  # the zero is taken off this often, before the sum can drown its own low bits
-_BYTES_AT_ONCE = 1 << 18
+_BYTES_AT_ONCE = 1 << 18  # packing works in cache-sized parts
 
 
 @dataclass(frozen=True)
 class PackedCodes:
+    """A `Quantized` matrix in panels, for `NativeKernels.linear` and `embed`."""
+
     codes: Tensor
     scales: Tensor
     zeros: Tensor | None
@@ -30,13 +33,13 @@ class PackedCodes:
     outputs: int
     group: int
     run: int  # inputs that are summed before a scale is applied
-    kind: int
-    scale_type: int
-    rounds: bool
+    kind: int  # an index into _KINDS
+    scale_type: int  # an index into _SCALE_TYPES
+    rounds: bool  # whether inputs are rounded to bf16, the engine's dtype
 
     @property
     def fields(self) -> tuple[Tensor | int | None, ...]:
-        """quantized.c's `Matrix`."""
+        """The fields of quantized.c's `Matrix`, whose order this class keeps."""
         return tuple(vars(self).values())
 
     @property
@@ -45,12 +48,14 @@ class PackedCodes:
 
     @property
     def staged_width(self) -> int:
+        """The floats in a staged row of inputs: whole blocks, then the sum of each run."""
         return -(-self.inputs // BLOCK) * BLOCK + -(-self.inputs // self.run)
 
 
 def pack_codes(
     weight: Quantized, dtype: torch.dtype, panel: int, allocate: Callable[[int], Tensor]
 ) -> PackedCodes:
+    """Lay a matrix out in panels of `panel` outputs, in bytes from `allocate`."""
     outputs, inputs = weight.shape
 
     def by_panel(table: Tensor, unit: torch.dtype, multiple: int = 1) -> Tensor:

@@ -1,5 +1,8 @@
-"""The GPU backend. Importing any module here imports Triton.
+"""The GPU backend, in Triton. Importing any module here imports Triton.
 
-Each file has a family's kernels and the functions that launch them. Grids depend on shapes alone.
-Row counts, and the pointers whose alignment follows them, are never specialised on.
+`backend.py` implements `Kernels`. The files that it calls each have a family's kernels and the
+functions that launch them, whose arguments and shapes are those of the `Kernels` methods.
+
+Grids depend on shapes alone, so a CUDA graph can capture a pass. Row counts, and the pointers whose
+alignment follows them, are never specialised on.
 """

@@ -1,4 +1,4 @@
-"""Paged attention for ragged rows.
+"""Paged attention for ragged rows, split along the keys as in flash-decoding.
 
 Keys are cut into spans at fixed positions, and the spans dealt in turn to a fixed number of lanes.
 One kernel runs a softmax along each lane, and a second merges a row's lanes. Tiles have one shape
@@ -17,49 +17,69 @@ from dist_specdec.config.caches import PAGE
 from dist_specdec.kernels.batch import Batch
 from dist_specdec.kernels.interface import Heads, PagedKv
 from dist_specdec.kernels.triton import float8
-from dist_specdec.kernels.triton.launching import BUSY, TYPES, Launch, blocks, power_of_two
+from dist_specdec.kernels.triton.launching import FULL_WAVE, TYPES, Launch, blocks, power_of_two
 
 SCRATCH_BYTES = 256 << 20  # for the lanes' sums; more rows than fit are taken in turns
-_SPAN = 128
-_SPREAD = 2048  # programs, beyond which those that find no work cost more than the rest gain
-_MERGED = 8192  # sums that one program merges
+_SPAN = 128  # consecutive keys that go to one lane
+_MAX_PROGRAMS = 2048  # beyond this, programs that find no work cost more than the rest gain
+_MERGED_SUMS = 8192  # sums that one program merges
+_MAX_MERGED_HEADS = 32  # the most (row, query head) pairs that those sums may belong to
+_MIN_DOT_WIDTH = 16  # `tl.dot` takes nothing narrower
 _NO_WINDOW = 1 << 30
 
 
 class Tile(NamedTuple):
-    queries: int
+    """What one program takes at a time, and the warps and pipeline stages that it runs with."""
+
+    queries: int  # (row, query head) pairs
     keys: int
     warps: int
     stages: int
 
 
 def _tile(dim: int, dtype: torch.dtype) -> Tile:
+    """The tile for a head size, which never depends on the number of rows.
+
+    Wider heads take more warps, and fewer keys or stages, to fit registers and shared memory.
+    """
     if dtype == torch.float32:
-        return Tile(16, 32 if dim <= 128 else 16, 4 if dim <= 128 else 8, 1)
-    return Tile(32, 32, 4, 5) if dim <= 256 else Tile(32, 32, 8, 3)
+        if dim <= 128:
+            return Tile(queries=16, keys=32, warps=4, stages=1)
+        return Tile(queries=16, keys=16, warps=8, stages=1)
+    if dim <= 256:
+        return Tile(queries=32, keys=32, warps=4, stages=5)
+    return Tile(queries=32, keys=32, warps=8, stages=3)
 
 
 def attend(
     launch: Launch, queries: Tensor, heads: Heads, kv: PagedKv, batch: Batch, dtype: torch.dtype
 ) -> Tensor:
-    y, count, dim = queries.new_empty(queries.shape), len(heads.queries), heads.shape.head_dim
+    """Launch `_attend_lane` and then `_merge_lanes`, for as many rows at once as scratch holds."""
+    y = queries.new_empty(queries.shape)
+    count = len(heads.queries)
+    dim = heads.shape.head_dim
     if not count:
         return y
-    window, padded = heads.shape.window or _NO_WINDOW, max(16, power_of_two(dim))
-    lanes, tile = min(blocks(BUSY, len(heads.kv)), blocks(window, _SPAN) + 1), _tile(padded, dtype)
+    window = heads.shape.window or _NO_WINDOW
+    padded = max(_MIN_DOT_WIDTH, power_of_two(dim))
+    # Enough lanes for one row to fill the GPU, but no more than the spans that a window touches.
+    lanes = min(blocks(FULL_WAVE, len(heads.kv)), blocks(window, _SPAN) + 1)
+    tile = _tile(padded, dtype)
     used = min(lanes, blocks(kv.table.shape[1] * PAGE, _SPAN))  # the others are past every key
     step = max(1, min(len(y), SCRATCH_BYTES // (4 * used * count * dim)))
-    sums, totals = y.new_empty(step * count, used, dim), y.new_empty(step * count, used, 2)
+    sums = y.new_empty(step * count, used, dim)  # each lane's weighted values
+    totals = y.new_empty(step * count, used, 2)  # its greatest score, and the sum of its weights
     shared = {"HEADS": count, "DIM": dim, "WINDOW": window, "SPAN": _SPAN, "LANES": lanes}
     all_lanes = power_of_two(lanes)
-    columns = min(padded, _MERGED // all_lanes)
-    merged = min(_MERGED // (all_lanes * columns), 32)
+    columns = min(padded, _MERGED_SUMS // all_lanes)
+    merged = min(_MERGED_SUMS // (all_lanes * columns), _MAX_MERGED_HEADS)
     for start in range(0, len(y), step):
         rows = min(step, len(y) - start)
         reach = batch.positions[start:], batch.horizons[start:]
         tiles = blocks(rows * min(heads.group, count), tile.queries)
+        # A tile may hold several sequences, which that many programs can share.
         most_runs = min(rows, blocks(tile.queries, min(heads.group, count)))
-        sharers = max(1, min(most_runs, _SPREAD // (tiles * len(heads.kv) * used)))
+        sharers = max(1, min(most_runs, _MAX_PROGRAMS // (tiles * len(heads.kv) * used)))
         launch(
             _attend_lane,
             (tiles, len(heads.kv) * used, sharers),
@@ -101,6 +121,7 @@ def _blocks_before(
 
 @triton.jit
 def _read(pointers: tl.tensor, wanted: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
+    """Load cache entries as DTYPE, with zeros where they are not `wanted`."""
     entries = tl.load(pointers, wanted, 0.0)
     if entries.dtype == tl.uint8:
         entries = float8.decode(entries.to(tl.int32) << 24)
@@ -136,16 +157,18 @@ def _attend_lane(
     N: tl.constexpr,
     D: tl.constexpr,
 ) -> None:
-    """A tile is M of the (row, query head) pairs that read one KV head.
+    """An online softmax over one lane's keys, for one tile.
 
-    The sequences in it are dealt to the programs along the last axis. Other ranks have the first
-    `skip` query heads of the first KV head.
+    A tile is M of the (row, query head) pairs that read one KV head. The sequences in it are dealt
+    to the programs along the last axis. Other ranks have the first `skip` query heads of the first
+    KV head. N is the keys in a block, and D is DIM padded.
     """
     kv_head, lane = tl.program_id(1) // used, tl.program_id(1) % used
     first_head = tl.maximum(kv_head * GROUP - skip, 0)
     readers = tl.minimum((kv_head + 1) * GROUP - skip, HEADS) - first_head
     pair = tl.program_id(0) * M + tl.arange(0, M)
-    row, live = pair // readers, pair < rows * readers
+    row = pair // readers
+    live = pair < rows * readers
     entry = row * HEADS + first_head + pair % readers
     slot = tl.load(slots + row, live, 0)
     oldest = tl.maximum(tl.load(positions + row, live, 0) - WINDOW + 1, 0)
@@ -157,14 +180,14 @@ def _attend_lane(
     pool += kv_head * (2 * PAGE * DIM)
 
     for index in range(tl.program_id(2), tl.max(sequence, 0) + 1, tl.num_programs(2)):
-        mine = sequence == index
-        low = tl.min(tl.where(mine, oldest, 1 << 30), 0)
-        high = tl.max(tl.where(mine, newest, -1), 0)
-        pages = table + tl.max(tl.where(mine, slot, 0), 0) * table_stride
+        in_sequence = sequence == index
+        low = tl.min(tl.where(in_sequence, oldest, 1 << 30), 0)
+        high = tl.max(tl.where(in_sequence, newest, -1), 0)
+        pages = table + tl.max(tl.where(in_sequence, slot, 0), 0) * table_stride
         first = _blocks_before(low // N, lane, SPAN // N, LANES)
         stop = _blocks_before((high + N) // N, lane, SPAN // N, LANES)
         if first < stop:
-            cells = mine[:, None] & (d < DIM)[None, :]
+            cells = in_sequence[:, None] & (d < DIM)[None, :]
             q = tl.load(queries + entry[:, None] * DIM + d[None, :], cells, 0.0).to(DTYPE)
             peak = tl.full((M,), -1e30, tl.float32)  # finite, so that nothing seen is not a NaN
             total = tl.full((M,), 0, tl.float32)
@@ -181,15 +204,17 @@ def _attend_lane(
                 seen = (key[None, :] >= oldest[:, None]) & (key[None, :] <= newest[:, None])
                 scores = tl.where(seen, scores, -float("inf"))
                 higher = tl.maximum(peak, tl.max(scores, 1))
-                weights, decay = tl.exp(scores - higher[:, None]), tl.exp(peak - higher)
-                peak, total = higher, total * decay + tl.sum(weights, 1)
+                weights = tl.exp(scores - higher[:, None])
+                decay = tl.exp(peak - higher)
+                peak = higher
+                total = total * decay + tl.sum(weights, 1)
                 values = _read(pool + at[:, None] + d[None, :] + PAGE * DIM, wanted, DTYPE)
                 mixed *= decay[:, None]
                 mixed = tl.dot(weights.to(DTYPE), values, mixed, input_precision="ieee")
             part = entry * used + lane
             tl.store(sums + part[:, None] * DIM + d[None, :], mixed, cells)
-            tl.store(totals + 2 * part, peak, mine)
-            tl.store(totals + 2 * part + 1, total, mine)
+            tl.store(totals + 2 * part, peak, in_sequence)
+            tl.store(totals + 2 * part + 1, total, in_sequence)
 
 
 @triton.jit(do_not_specialize=["positions", "horizons", "rows", "used"])
@@ -210,9 +235,15 @@ def _merge_lanes(
     L: tl.constexpr,
     D: tl.constexpr,
 ) -> None:
-    """Reads only the lanes that hold some of a row's own keys. The others may be unwritten."""
-    entry, d = tl.program_id(0) * M + tl.arange(0, M), tl.program_id(1) * D + tl.arange(0, D)
-    live, lane = entry < rows * HEADS, tl.arange(0, L)[None, :]
+    """Merge the lanes' partial softmaxes, for M (row, query head) pairs and D of their columns.
+
+    It reads only the lanes that hold some of a row's own keys. The others may be unwritten. L is
+    LANES padded.
+    """
+    entry = tl.program_id(0) * M + tl.arange(0, M)
+    d = tl.program_id(1) * D + tl.arange(0, D)
+    live = entry < rows * HEADS
+    lane = tl.arange(0, L)[None, :]
     oldest = tl.maximum(tl.load(positions + entry // HEADS, live, 0) - WINDOW + 1, 0)[:, None]
     newest = tl.load(horizons + entry // HEADS, live, -1)[:, None]
     first_span = oldest // SPAN + (lane + LANES - oldest // SPAN % LANES) % LANES

@@ -1,4 +1,4 @@
-"""The kernel interface over the Triton kernels."""
+"""The `Kernels` interface over the Triton kernels."""
 
 from collections.abc import Sequence
 from functools import partial
@@ -17,10 +17,15 @@ from dist_specdec.kernels.triton.matrices import Matrix, lay_out, to_int8
 from dist_specdec.parallel.group import Group
 
 INTERPRETED = triton.knobs.runtime.interpret  # as it was when the kernels were decorated
+_CUBLAS_ABOVE_ROWS = 16  # without `exact`; up to here, a product is bound by reading its weights
 
 
 class TritonKernels(Kernels):
-    """Launches on the current CUDA device and stream."""
+    """`Kernels` in Triton: the default on a GPU. It launches on the current device and stream.
+
+    Without `exact` it gives up row-invariance for speed: cuBLAS multiplies plain matrices by many
+    rows, and NCCL's own all-reduce sums over ranks.
+    """
 
     name = "triton"
     capturable = True
@@ -34,6 +39,7 @@ class TritonKernels(Kernels):
             mend()
 
     def _launch(self, kernel: Any, grid: Sequence[int], *arguments: Any, **constants: Any) -> None:
+        """Launch a kernel. All launches pass here, so that tests can compile them without a GPU."""
         kernel[tuple(grid)](*arguments, **constants)
 
     def pack(self, weight: Tensor | Quantized, quantize: bool = False) -> Matrix:
@@ -46,7 +52,8 @@ class TritonKernels(Kernels):
         return lay_out(weight) if packed is None else packed
 
     def linear(self, x: Tensor, weight: Matrix) -> Tensor:
-        if self._exact or weight.bits or len(x) <= 16 or self.device.type == "cpu":
+        few_rows = len(x) <= _CUBLAS_ABOVE_ROWS
+        if self._exact or weight.bits or few_rows or self.device.type == "cpu":
             return matmul.linear(self._launch, x, weight, self.dtype)
         if self.dtype == torch.float32:
             return x @ weight.data.T

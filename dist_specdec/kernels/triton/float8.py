@@ -1,4 +1,4 @@
-"""float8_e4m3fn by its bits, because Triton has the type only from sm_89 on."""
+"""Converting float8_e4m3fn by its bits, because Triton has the type only from sm_89 on."""
 
 import torch
 import triton

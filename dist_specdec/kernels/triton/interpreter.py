@@ -17,13 +17,16 @@ from triton.runtime.interpreter import TensorHandle, interpreter_builder
 
 
 def _values(x: Any) -> np.ndarray:
+    """An interpreter tensor's values, with bf16 widened to fp32."""
     is_bf16 = x.dtype.scalar == tl.bfloat16
     return (x.data.astype(np.uint32) << 16).view(np.float32) if is_bf16 else x.data
 
 
 def _dot(a: Any, b: Any, total: Any, *precision: Any) -> Any:
-    """Like a tensor core, round once for every 16 inputs."""
-    left, right, sums = _values(a).astype(np.float64), _values(b).astype(np.float64), total.data
+    """A matrix product that, like a tensor core, rounds once for every 16 inputs."""
+    left = _values(a).astype(np.float64)
+    right = _values(b).astype(np.float64)
+    sums = total.data
     for k in range(0, len(right), 16):
         sums = (sums + left[:, k : k + 16] @ right[k : k + 16]).astype(np.float32)
     return TensorHandle(sums, tl.float32)
@@ -31,12 +34,17 @@ def _dot(a: Any, b: Any, total: Any, *precision: Any) -> Any:
 
 @cache
 def mend() -> None:
+    """Patch the interpreter's casts and dot, and spare it needless work, once in a process."""
     builder: Any = interpreter_builder
-    plain_cast, patch_language = builder.cast_impl, interpreter._patch_lang
+    plain_cast = builder.cast_impl
+    patch_language = interpreter._patch_lang
 
     @cache
     def patch_once(function: Any) -> Any:
-        """It would redo this at every call. Only a process that also compiles needs it undone."""
+        """Patch the language for a kernel once, where the interpreter would at every call.
+
+        Only a process that also compiles needs it undone.
+        """
         patch_language(function)
         return SimpleNamespace(restore=lambda: None)
 
@@ -48,7 +56,8 @@ def mend() -> None:
             x = TensorHandle(_values(x), tl.float32)
         return plain_cast(x, to)
 
-    builder.cast_impl, builder.create_dot = cast, _dot
+    builder.cast_impl = cast
+    builder.create_dot = _dot
     interpreter._patch_lang = patch_once
     # It would compute an overflow check for each integer operation, and then drop it.
     builder.options = replace(builder.options, sanitize_overflow=False)

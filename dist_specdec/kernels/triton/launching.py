@@ -1,11 +1,13 @@
-"""What the kernel families share on the host."""
+"""Host-side helpers for sizing and launching the Triton kernels."""
 
 from collections.abc import Callable
 
 import torch
 import triton.language as tl
 
-BUSY = 128  # about a program for every multiprocessor. Fixed, because it sets the order of sums
+# Programs that fill a GPU: about one for every multiprocessor. It is fixed, and not read from the
+# device, because it sets the order of sums.
+FULL_WAVE = 128
 TYPES = {torch.bfloat16: tl.bfloat16, torch.float32: tl.float32}
 
 # launch(kernel, grid, *arguments, **constants)
@@ -13,9 +15,10 @@ Launch = Callable[..., None]
 
 
 def blocks(count: int, size: int) -> int:
+    """The number of blocks of `size` that cover `count`."""
     return -(-count // size)
 
 
 def power_of_two(count: int) -> int:
-    """The least that holds `count`."""
+    """The least power of two that is at least `count`."""
     return 1 << (count - 1).bit_length()

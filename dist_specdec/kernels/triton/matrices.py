@@ -15,13 +15,18 @@ from dist_specdec.kernels.triton import float8
 from dist_specdec.kernels.triton.launching import blocks
 
 _ROWS_AT_ONCE = 8192  # bounds the temporaries while packing
-_WHOLE_ROW = 1 << 30
+_WHOLE_ROW = 1 << 30  # the group of a matrix with one scale for each output
+# A block of inputs is the largest power of two in this range that divides them, or else is padded.
+_MIN_BLOCK = 32
+_MAX_BLOCK = 128
 _UNIT = tl.constexpr(2.0**-22)  # the least subnormal times the greatest power of two
 
 
 @dataclass(frozen=True)
 class Matrix:
-    """Plain `data` is `[outputs, inputs]`.
+    """A matrix as `TritonKernels.pack` laid it out, for `read_tile`.
+
+    Plain `data` is `[outputs, inputs]`.
 
     Quantized `data` is int32 `[inputs / block, outputs, words]`, so that a tile is contiguous.
     Field f of word w holds input f x words + w of its block: a thread of the tensor core's operand
@@ -32,30 +37,36 @@ class Matrix:
     outputs: int
     inputs: int
     bits: int = 0  # of a code; 0 if plain
-    floating: bool = False
+    floating: bool = False  # whether the codes are float8
     scales: Tensor | None = None  # [groups, outputs]
     zeros: Tensor | None = None
     group: int = _WHOLE_ROW
 
     @property
     def block(self) -> int:
+        """The number of inputs in a block of a quantized matrix."""
         return self.data.shape[2] * 32 // self.bits
 
     @property
     def arguments(self) -> tuple[Any, ...]:
+        """What a kernel needs of the matrix at run time, in the order of `read_tile`."""
         return self.data, self.scales, self.zeros, self.outputs, self.inputs
 
     @property
     def constants(self) -> dict[str, int]:
+        """What a kernel needs of the matrix when it is compiled."""
         return {"BITS": self.bits, "FLOATING": self.floating, "GROUP": self.group}
 
 
 def lay_out(weight: Tensor | Quantized) -> Matrix:
+    """Arrange `[outputs, inputs]` as `Matrix` describes. No value changes."""
     outputs, inputs = weight.shape
     if not isinstance(weight, Quantized):
         return Matrix(weight.contiguous(), outputs, inputs)
-    bits, block = 4 if weight.nibbles else 8, max(32, gcd(inputs, 128))
-    count, fields = blocks(inputs, block), 32 // bits
+    bits = 4 if weight.nibbles else 8
+    fields = 32 // bits  # codes in a word
+    block = max(_MIN_BLOCK, gcd(inputs, _MAX_BLOCK))
+    count = blocks(inputs, block)
     data = weight.codes.new_empty(count, outputs, block // fields, 4, dtype=torch.uint8)
     for start in range(0, outputs, _ROWS_AT_ONCE):
         rows = slice(start, start + _ROWS_AT_ONCE)
@@ -68,29 +79,33 @@ def lay_out(weight: Tensor | Quantized) -> Matrix:
         codes = codes.permute(1, 0, 3, 2)
         data[:, rows] = codes[..., ::2] | codes[..., 1::2] << 4 if weight.nibbles else codes
     return Matrix(
-        data.view(torch.int32)[..., 0],
-        outputs,
-        inputs,
-        bits,
-        weight.codes.is_floating_point(),
-        weight.scales.T.contiguous(),
-        None if weight.zeros is None else weight.zeros.T.contiguous(),
-        weight.group if weight.group < inputs else _WHOLE_ROW,
+        data=data.view(torch.int32)[..., 0],
+        outputs=outputs,
+        inputs=inputs,
+        bits=bits,
+        floating=weight.codes.is_floating_point(),
+        scales=weight.scales.T.contiguous(),
+        zeros=None if weight.zeros is None else weight.zeros.T.contiguous(),
+        group=weight.group if weight.group < inputs else _WHOLE_ROW,
     )
 
 
 def to_int8(weight: Tensor) -> Quantized:
-    """With one scale a row."""
-    codes, scales = [], []
+    """Quantize `[outputs, inputs]` to INT8, with one scale for each output."""
+    codes = []
+    scales = []
     for rows in weight.split(_ROWS_AT_ONCE):
         scales.append(rows.abs().amax(1, keepdim=True).float().clamp(min=1e-30) / 127)
         codes.append((rows / scales[-1]).round().to(torch.int8))
-    return Quantized(torch.cat(codes), torch.cat(scales), None, weight.shape[1])
+    return Quantized(torch.cat(codes), torch.cat(scales), zeros=None, group=weight.shape[1])
 
 
 @triton.jit
 def _field(words: tl.tensor, AT: tl.constexpr, BITS: tl.constexpr, ZERO: tl.constexpr) -> tl.tensor:
-    """(field - ZERO) x _UNIT, exactly. Converting an integer is slow, so read it as a subnormal."""
+    """Extract an integer code from each word, as (field - ZERO) x _UNIT, exactly.
+
+    Converting an integer is slow, so it is read as a subnormal.
+    """
     field = (words & (((1 << BITS) - 1) << AT)).to(tl.float32, bitcast=True)
     return field * 2.0 ** (127 - AT) - ZERO * _UNIT
 
@@ -111,9 +126,10 @@ def read_tile(
     N: tl.constexpr,
     K: tl.constexpr,
 ) -> tl.tensor:
-    """`[N, K]`: rows `n` from input `start`, and zeros where not `held` or past the last input.
+    """Load and dequantize an `[N, K]` tile: the matrix's rows `n`, from input `start` on.
 
-    A quantized matrix gives fp32, and K must be its block.
+    It has zeros where not `held` or past the last input. A quantized matrix gives fp32, and K must
+    be its block.
     """
     if BITS == 0:
         k = start + tl.arange(0, K)

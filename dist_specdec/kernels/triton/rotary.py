@@ -10,10 +10,14 @@ from dist_specdec.kernels.interface import Heads, PagedKv
 from dist_specdec.kernels.triton import float8
 from dist_specdec.kernels.triton.launching import Launch, blocks, power_of_two
 
+_PAIRS_AT_ONCE = 512  # rotated by one program, which so takes several narrow heads
+
 
 def rotation(launch: Launch, positions: Tensor, frequencies: Tensor, scale: float) -> Tensor:
-    rows, pairs = len(positions), len(frequencies)
-    y, block = frequencies.new_empty(rows, 2 * pairs), power_of_two(pairs)
+    rows = len(positions)
+    pairs = len(frequencies)
+    y = frequencies.new_empty(rows, 2 * pairs)
+    block = power_of_two(pairs)
     launch(_rotation, (rows,), y, positions, frequencies, pairs, float(scale), BLOCK=block)
     return y
 
@@ -21,10 +25,11 @@ def rotation(launch: Launch, positions: Tensor, frequencies: Tensor, scale: floa
 def store_kv(
     launch: Launch, qkv: Tensor, rotation: Tensor, heads: Heads, kv: PagedKv, batch: Batch
 ) -> Tensor:
-    shape, rows = heads.shape, len(qkv)
+    shape = heads.shape
+    rows = len(qkv)
     queries = qkv.new_empty(rows, len(heads.queries) * shape.head_dim)
     half = power_of_two(shape.head_dim // 2)
-    together = max(1, 512 // half)
+    together = max(1, _PAIRS_AT_ONCE // half)
     launch(
         _store_kv,
         (blocks(rows * (len(heads.queries) + 2 * len(heads.kv)), together),),
@@ -54,7 +59,9 @@ def _rotation(
     scale: tl.tensor,
     BLOCK: tl.constexpr,
 ) -> None:
-    row, pair = tl.program_id(0), tl.arange(0, BLOCK)
+    """One row's scaled cosines, then its sines."""
+    row = tl.program_id(0)
+    pair = tl.arange(0, BLOCK)
     angle = tl.load(positions + row).to(tl.float32) * tl.load(frequencies + pair, pair < pairs)
     angle = angle.to(tl.float64)  # which has no fast approximation that fails on large angles
     y += row * 2 * pairs + pair
@@ -89,7 +96,10 @@ def _store_kv(
     HEADS: tl.constexpr,
     HALF: tl.constexpr,
 ) -> None:
-    """A program takes `HEADS` of the batch's heads, which run q, k, v within each row."""
+    """Norm and rotate `HEADS` of the batch's heads, and write them as queries or to the cache.
+
+    The heads run q, k, v within each row. HALF is half of DIM, padded.
+    """
     entry = (tl.program_id(0) * HEADS + tl.arange(0, HEADS))[:, None]
     row, head = (entry // (QUERIES + 2 * KV)).to(tl.int64), entry % (QUERIES + 2 * KV)
     is_query, is_value = head < QUERIES, head >= QUERIES + KV

@@ -9,13 +9,17 @@ from torch import Tensor
 from dist_specdec.config.shapes import Activation
 from dist_specdec.kernels.triton.launching import Launch, blocks, power_of_two
 
-_BLOCK = 1024
+_BLOCK = 1024  # columns that one element-wise program takes
+# A norm's program holds a whole row, so its warps grow with the width.
+_COLUMNS_PER_WARP = 512
+_MAX_WARPS = 16
 
 
 def rms_norm(launch: Launch, x: Tensor, weight: Tensor, eps: float) -> Tensor:
-    y, width = x.new_empty(x.shape), x.shape[1]
+    y = x.new_empty(x.shape)
+    width = x.shape[1]
     block = power_of_two(width)
-    warps = min(max(block // 512, 1), 16)
+    warps = min(max(block // _COLUMNS_PER_WARP, 1), _MAX_WARPS)
     launch(_rms_norm, (len(x),), y, x, weight, width, float(eps), BLOCK=block, num_warps=warps)
     return y
 
@@ -35,6 +39,7 @@ def soft_cap(launch: Launch, x: Tensor, cap: float) -> Tensor:
 def _by_element(
     launch: Launch, kernel: Any, width: int, x: Tensor, *others: Any, **constants: Any
 ) -> Tensor:
+    """Launch an element-wise kernel, for an output of `[rows, width]`."""
     y = x.new_empty(len(x), width)
     launch(kernel, (len(x), blocks(width, _BLOCK)), y, width, x, *others, BLOCK=_BLOCK, **constants)
     return y
@@ -49,7 +54,8 @@ def _rms_norm(
     eps: tl.tensor,
     BLOCK: tl.constexpr,
 ) -> None:
-    row, column = tl.program_id(0).to(tl.int64) * width, tl.arange(0, BLOCK)
+    row = tl.program_id(0).to(tl.int64) * width
+    column = tl.arange(0, BLOCK)
     values = tl.load(x + row + column, column < width, 0.0)
     weights = tl.load(weight + column, column < width, 0.0)
     values *= tl.rsqrt(tl.sum(values * values, 0) / width + eps)
@@ -67,7 +73,8 @@ def _add(
     BLOCK: tl.constexpr,
 ) -> None:
     column = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
-    at, inside = tl.program_id(0).to(tl.int64) * width + column, column < width
+    at = tl.program_id(0).to(tl.int64) * width + column
+    inside = column < width
     added = tl.load(other + column, inside) if ONE_ROW else tl.load(other + at, inside)
     tl.store(y + at, (tl.load(x + at, inside) + added) * scale, inside)
 
@@ -77,7 +84,8 @@ def _gated(
     y: tl.tensor, width: tl.tensor, x: tl.tensor, GELU: tl.constexpr, BLOCK: tl.constexpr
 ) -> None:
     column = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
-    row, inside = tl.program_id(0).to(tl.int64) * width, column < width
+    row = tl.program_id(0).to(tl.int64) * width
+    inside = column < width
     gate = tl.load(x + 2 * row + column, inside)
     up = tl.load(x + 2 * row + width + column, inside)
     # Both are gate x sigmoid(z), since (1 + tanh(u)) / 2 = sigmoid(2u).
@@ -91,7 +99,8 @@ def _soft_cap(
     y: tl.tensor, width: tl.tensor, x: tl.tensor, cap: tl.tensor, BLOCK: tl.constexpr
 ) -> None:
     column = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
-    at, inside = tl.program_id(0).to(tl.int64) * width + column, column < width
+    at = tl.program_id(0).to(tl.int64) * width + column
+    inside = column < width
     z = tl.load(x + at, inside) / cap
     small = tl.exp(-2 * tl.abs(z))
     tl.store(y + at, tl.where(z < 0, small - 1, 1 - small) / (1 + small) * cap, inside)

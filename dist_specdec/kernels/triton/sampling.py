@@ -1,4 +1,4 @@
-"""The best token of each row, and the sampler's noise."""
+"""The sampler's kernels: each row's argmax, and Gumbel noise."""
 
 from collections.abc import Sequence
 
@@ -11,20 +11,24 @@ from torch import Tensor
 from dist_specdec.kernels.transfer import upload
 from dist_specdec.kernels.triton.launching import Launch, blocks
 
+_BEST_BLOCK = 2048  # scores that one program reduces
+_NOISE_BLOCK = 512  # fewer, since each takes two logarithms in fp64
+
 
 def best(launch: Launch, scores: Tensor, ids: Tensor) -> Tensor:
-    (rows, width), block = scores.shape, 2048
-    keys = scores.new_empty(rows, blocks(width, block), dtype=torch.int64)
-    launch(_best, keys.shape, keys, scores.contiguous(), ids.contiguous(), width, BLOCK=block)
+    rows, width = scores.shape
+    keys = scores.new_empty(rows, blocks(width, _BEST_BLOCK), dtype=torch.int64)
+    launch(_best, keys.shape, keys, scores.contiguous(), ids.contiguous(), width, BLOCK=_BEST_BLOCK)
     return keys.amax(1)
 
 
 def gumbel(launch: Launch, streams: Sequence[int], ids: Tensor) -> Tensor:
-    width, block = ids.shape[-1], 512
+    width = ids.shape[-1]
     noise = ids.new_empty(len(streams), width, dtype=torch.float32)
     seeds = upload(np.array(streams, np.uint64).view(np.int64), ids.device, np.int64)
-    grid, stride = (len(streams), blocks(width, block)), width * (ids.dim() - 1)
-    launch(_gumbel, grid, noise, seeds, ids.contiguous(), width, stride, BLOCK=block)
+    grid = len(streams), blocks(width, _NOISE_BLOCK)
+    stride = width if ids.dim() == 2 else 0  # between rows of `ids`
+    launch(_gumbel, grid, noise, seeds, ids.contiguous(), width, stride, BLOCK=_NOISE_BLOCK)
     return noise
 
 
@@ -33,7 +37,8 @@ def _best(
     keys: tl.tensor, scores: tl.tensor, ids: tl.tensor, width: tl.tensor, BLOCK: tl.constexpr
 ) -> None:
     """The greatest `rank_keys` value in one block of a row."""
-    row, column = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    row = tl.program_id(0).to(tl.int64)
+    column = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     values = tl.load(scores + row * width + column, column < width)
     bits = tl.where(values == 0, 0, values.to(tl.int32, bitcast=True))  # -0 ties with +0
     order = tl.where(column < width, bits ^ ((bits >> 31) & 0x7FFFFFFF), -(2**31))
@@ -52,7 +57,9 @@ def _gumbel(
     stride: tl.tensor,
     BLOCK: tl.constexpr,
 ) -> None:
-    row, column = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    """One block of a row's noise: SplitMix64, to a uniform value, to -log(-log(u))."""
+    row = tl.program_id(0).to(tl.int64)
+    column = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     z = (tl.load(ids + row * stride + column, column < width, 0) + 1).to(tl.uint64)
     z = z * 0x9E3779B97F4A7C15 + tl.load(seeds + row).to(tl.uint64)
     z = (z ^ (z >> 30)) * 0xBF58476D1CE4E5B9
