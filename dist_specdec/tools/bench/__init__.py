@@ -1,1 +1,4 @@
-"""`dist-specdec bench`: timing drafters against plain decoding."""
+"""`dist-specdec bench`: timing drafters against plain decoding.
+
+`sweep.py` runs the trials, `report.py` summarises them, and `display.py` shows the summary.
+"""

@@ -1,4 +1,4 @@
-"""A report as tables and as a plot."""
+"""Showing a benchmark's report as tables and as a plot."""
 
 from collections.abc import Iterable, Sequence
 from pathlib import Path
@@ -9,10 +9,11 @@ from rich.table import Table
 
 from dist_specdec.tools.bench.report import ALL, PARTS, Row
 
-_ALPHA_SHOWN = 5
+_ALPHA_SHOWN = 5  # depths whose acceptance rates fit in a column
 
 
 def print_tables(rows: Sequence[Row], ceiling: float | None) -> None:
+    """Print the speeds, then where a round's time goes. `ceiling` is the memory's GB/s."""
     console = Console(markup=False, emoji=False, highlight=False, width=200)
     speeds = (
         [
@@ -28,8 +29,8 @@ def print_tables(rows: Sequence[Row], ceiling: float | None) -> None:
         ]
         for row in sorted(rows, key=lambda row: row.category == ALL)
     )
-    heads = ["category", "arm", "streams", "tokens/s", "speed-up", "TTFT ms", "tau", "alpha"]
-    console.print(_table([*heads, "identical"], speeds))
+    headers = ["category", "arm", "streams", "tokens/s", "speed-up", "TTFT ms", "tau", "alpha"]
+    console.print(_table([*headers, "identical"], speeds))
     costs = (
         [
             _label(row, rows),
@@ -44,6 +45,7 @@ def print_tables(rows: Sequence[Row], ceiling: float | None) -> None:
 
 
 def _label(row: Row, rows: Sequence[Row]) -> str:
+    """An arm's name: its drafter's folder, or whole path where that is ambiguous, and its chain."""
     if row.draft is None:
         return "plain"
     name = Path(row.draft).name
@@ -51,14 +53,15 @@ def _label(row: Row, rows: Sequence[Row]) -> str:
     return f"{name if name and len(namesakes) == 1 else row.draft} x {row.chain}"
 
 
-def _table(heads: Sequence[str], lines: Iterable[Sequence[str]]) -> Table:
-    table = Table(*heads, box=box.MARKDOWN)
+def _table(headers: Sequence[str], lines: Iterable[Sequence[str]]) -> Table:
+    table = Table(*headers, box=box.MARKDOWN)
     for line in lines:
         table.add_row(*line)
     return table
 
 
 def plot(rows: Sequence[Row], path: Path) -> None:
+    """Save bar charts of each arm's speed and of the parts of its rounds."""
     from matplotlib.figure import Figure
 
     rows = [row for row in reversed(rows) if row.category == ALL]
@@ -68,7 +71,8 @@ def plot(rows: Sequence[Row], path: Path) -> None:
     bars = speed.barh(places, [row.tokens_per_s for row in rows], color="slategray")
     speed.bar_label(bars, [f"{row.speedup or 0:.2f}x" for row in rows], padding=3)
     labels = [
-        _label(row, rows) + f", {row.concurrency} streams" * (row.concurrency > 1) for row in rows
+        _label(row, rows) + (f", {row.concurrency} streams" if row.concurrency > 1 else "")
+        for row in rows
     ]
     speed.set_yticks(places, labels, parse_math=False)
     speed.set(xlabel="tokens/s", xmargin=0.15)

@@ -7,11 +7,13 @@ from dist_specdec.results import Stats
 
 
 def pooled_tau(stats: Sequence[Stats]) -> float:
-    return sum(each.tau * each.rounds for each in stats) / max(1, sum(s.rounds for s in stats))
+    """The mean number of tokens that a round emits."""
+    tokens = sum(request.tau * request.rounds for request in stats)
+    return tokens / max(1, sum(request.rounds for request in stats))
 
 
 def pooled_alpha(stats: Sequence[Stats]) -> list[float]:
-    """For each depth that was reached."""
-    reached = map(sum, zip_longest(*(each.reached for each in stats), fillvalue=0))
-    accepted = map(sum, zip_longest(*(each.accepted for each in stats), fillvalue=0))
+    """The acceptance rate at each depth that was reached, given acceptance so far."""
+    reached = map(sum, zip_longest(*(request.reached for request in stats), fillvalue=0))
+    accepted = map(sum, zip_longest(*(request.accepted for request in stats), fillvalue=0))
     return [hits / tries for hits, tries in zip(accepted, reached, strict=True) if tries]

@@ -1,4 +1,4 @@
-"""From trials to the rows of a report."""
+"""Summarising a benchmark's trials as the rows of its report."""
 
 from collections import defaultdict
 from collections.abc import Sequence
@@ -9,44 +9,51 @@ from typing import Any
 from dist_specdec.tools.bench.pooling import pooled_alpha, pooled_tau
 from dist_specdec.tools.bench.sweep import PLAIN, Arm, Trial
 
-FORMAT = 1
-ALL = "all"
-PARTS = ("draft", "verify", "collectives", "driver")
+FORMAT = 1  # the JSON report's version
+ALL = "all"  # the category that pools every prompt
+PARTS = ("draft", "verify", "collectives", "driver")  # of a round's time, as `Stats` has them
 
 
 @dataclass(frozen=True)
 class Row:
+    """One arm's results at one concurrency in one category. Its fields are the JSON report's."""
+
     draft: str | None
     chain: int | str
     concurrency: int
     category: str
     tokens_per_s: float  # alone, of decoding; concurrent, of the whole set, prefill included
-    speedup: float | None
+    speedup: float | None  # over plain decoding
     ttft_s: float
-    tau: float
-    alpha: list[float]
-    identical: int
+    tau: float  # tokens emitted per round
+    alpha: list[float]  # acceptance rates, by depth
+    identical: int  # requests whose tokens equal plain decoding's
     requests: int
-    round_ms: dict[str, float]
+    round_ms: dict[str, float]  # by each of PARTS
     weight_gb_per_s: float  # the target's matrices over its pass's time
 
 
 def summarise(trials: Sequence[Trial], weight_bytes: int) -> list[Row]:
-    """Rates and times are medians. Sets of several prompts mix categories, so have only `ALL`."""
+    """A row for each concurrency, category and arm.
+
+    Rates and times are medians. Sets of several prompts mix categories, so have only `ALL`.
+    """
     cells: defaultdict[tuple[int, str], defaultdict[Arm, list[Trial]]]
     cells = defaultdict(lambda: defaultdict(list))
     for trial in trials:
-        size, category = len(trial.entries), trial.entries[0].category
+        size = len(trial.entries)
+        category = trial.entries[0].category
         for name in dict.fromkeys([ALL, category] if size == 1 and category else [ALL]):
             cells[size, name][trial.arm].append(trial)
     return [
-        _row(own, _rate(by_arm[PLAIN]), category, weight_bytes)
+        _row(arm_trials, _rate(by_arm[PLAIN]), category, weight_bytes)
         for (_, category), by_arm in cells.items()
-        for own in by_arm.values()
+        for arm_trials in by_arm.values()
     ]
 
 
 def raw_trials(trials: Sequence[Trial]) -> list[dict[str, Any]]:
+    """Every trial's measurements, for the JSON report."""
     return [
         {
             "draft": trial.arm.draft,
@@ -70,10 +77,11 @@ def raw_trials(trials: Sequence[Trial]) -> list[dict[str, Any]]:
 
 
 def _rate(trials: Sequence[Trial]) -> float:
+    """The median tokens a second, as `Row.tokens_per_s` defines it."""
     if len(trials[0].entries) > 1:
         return median(sum(len(r.token_ids) for r in t.results) / t.seconds for t in trials)
     stats = [trial.results[0].stats for trial in trials]
-    return median([each.decode_tokens_per_s for each in stats if each.rounds] or [0])
+    return median([request.decode_tokens_per_s for request in stats if request.rounds] or [0])
 
 
 def _row(trials: Sequence[Trial], plain_rate: float, category: str, weight_bytes: int) -> Row:
@@ -90,7 +98,7 @@ def _row(trials: Sequence[Trial], plain_rate: float, category: str, weight_bytes
         category=category,
         tokens_per_s=_rate(trials),
         speedup=_rate(trials) / plain_rate if plain_rate else None,
-        ttft_s=median(each.ttft_s for each in stats),
+        ttft_s=median(request.ttft_s for request in stats),
         tau=pooled_tau(stats),
         alpha=pooled_alpha(stats),
         identical=sum(sum(trial.identical) for trial in trials),

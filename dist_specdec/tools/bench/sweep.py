@@ -12,14 +12,16 @@ from dist_specdec.driver.loop import DriverApi
 from dist_specdec.errors import EngineError, RequestError
 from dist_specdec.results import Result
 
-_WARM_UP_TOKENS = 16
+_WARM_UP_TOKENS = 16  # untimed, for each arm, so that no trial pays for first use
 
 
 @dataclass(frozen=True)
 class Arm:
+    """One configuration that the benchmark compares: a drafter and a draft length."""
+
     draft: str | None
     chain: int | str
-    variant: int = 0
+    variant: int = 0  # the loaded plan that has this drafter: see `DriverApi.use_variant`
 
 
 PLAIN = Arm(None, 0)
@@ -37,7 +39,7 @@ class Trial:
 
 
 def spread(entries: Sequence[Entry], count: int) -> list[Entry]:
-    """Take from each category in turn."""
+    """Choose `count` prompts, taking from each category in turn."""
     categories = defaultdict(list)
     for entry in entries:
         categories[entry.category].append(entry)
@@ -53,7 +55,10 @@ def sweep(
     repeats: int,
     progress: Callable[[float], None],
 ) -> Iterator[Trial]:
-    """`arms` includes `PLAIN`. A set that the prompts cannot fill starts over with the first."""
+    """Yield a trial for every arm on every set of prompts, rotating which arm goes first.
+
+    `arms` includes `PLAIN`. A set that the prompts cannot fill starts over with the first.
+    """
     sets = [
         list(islice(cycle(entries), first, first + size))
         for size in concurrencies
@@ -68,20 +73,20 @@ def sweep(
         for arm in arms:
             results, seconds = runs[arm]
             pairs = zip(results, runs[PLAIN][0], strict=True)
-            yield Trial(
-                arm, members, results, seconds, [a.token_ids == b.token_ids for a, b in pairs]
-            )
+            identical = [result.token_ids == plain.token_ids for result, plain in pairs]
+            yield Trial(arm, entries=members, results=results, seconds=seconds, identical=identical)
         progress((number + 1) / len(sets))
 
 
 def _run(
     driver: DriverApi, arm: Arm, entries: Sequence[Entry], changes: dict[str, int]
 ) -> tuple[list[Result], float]:
+    """Submit prompts together under one arm, and return their results and the seconds taken."""
     jobs = []
     for index, entry in enumerate(entries):
         seed = entry.request.params.seed
-        own = {**changes, "chain": arm.chain, "seed": entry.line if seed is None else seed}
-        params = entry.request.params.model_copy(update=own)
+        overrides = {**changes, "chain": arm.chain, "seed": entry.line if seed is None else seed}
+        params = entry.request.params.model_copy(update=overrides)
         jobs.append((index, replace(entry.request, params=params)))
     driver.use_variant(arm.variant)
     began = time.perf_counter()

@@ -1,4 +1,8 @@
-"""What `check` runs: real rounds with the drafter, then one text through each wiring."""
+"""What `check` runs: real rounds with the drafter, then their text through each wiring.
+
+The wirings run under teacher forcing: all are fed the target's text and scored on it, so their
+scores can be compared token by token.
+"""
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -28,12 +32,14 @@ PROMPTS = (
     "Describe the water cycle from the ocean to the clouds and back.",
     "What are the arguments for and against working from home?",
 )
-_SHORTEST_HISTORY = 256
+_SHORTEST_HISTORY = 256  # tokens put before a prompt; each longer context doubles them
 _ASKED_AGAIN = 3  # prompts, at each longer context
 
 
 @dataclass(frozen=True)
 class Probes:
+    """The traced results of `probe`, for `diagnose`."""
+
     short: list[Result]  # the prompts as they are
     long: list[Result]  # some of them again, after a history
     forced: list[list[Result]]  # by plan: `short`'s text, under teacher forcing
@@ -47,7 +53,10 @@ def probe(
     max_context: int,
     progress: Callable[[float], None],
 ) -> Probes:
-    """Plan 0 has the drafter as configured, and the others its rewirings."""
+    """Run the prompts as they are, then teacher-forced under each plan, then at longer contexts.
+
+    Plan 0 has the drafter as configured, and the others its rewirings.
+    """
     traced = []
     for index, request in enumerate(requests):
         seed = index if request.params.seed is None else request.params.seed
@@ -55,7 +64,8 @@ def probe(
         traced.append(replace(request, params=params))
     compared = range(plans if plans > 1 else 0)
     progress(0)
-    short, forced = _run(driver, traced), []
+    short = _run(driver, traced)
+    forced = []
     for plan in compared:
         progress((1 + plan) / (2 + len(compared)))
         driver.use_variant(plan)
@@ -70,6 +80,7 @@ def probe(
 
 
 def _teacher_forced(result: Result, chain: int) -> Request:
+    """A request that must emit `result`'s tokens again, while the drafter is scored on them."""
     params = Params.model_construct(
         max_tokens=len(result.token_ids), ignore_eos=True, chain=chain, trace=True
     )
@@ -94,6 +105,7 @@ def _after_histories(
 
 
 def _run(driver: DriverApi, requests: Sequence[Request]) -> list[Result]:
+    """The requests' results, in order. An error in any of them is raised."""
     results = sorted(as_finished(driver, enumerate(requests)), key=lambda result: result.index)
     for result in results:
         if result.error:

@@ -21,7 +21,10 @@ from dist_specdec.text.stream import TextStream
 
 
 class InlineEngine:
-    """With fixed chains and seeds, the ranks of a group schedule alike and need no driver."""
+    """A minimal engine for the GPU checks: one rank and its scheduler, run on random prompts.
+
+    With fixed chains and seeds, the ranks of a group schedule alike and need no driver.
+    """
 
     def __init__(
         self, plan: Plan, device: torch.device, rank: int = 0, store: dist.Store | None = None
@@ -32,7 +35,7 @@ class InlineEngine:
         self._finished: dict[int, Result] = {}
 
     def submit(self, lengths: list[int], **params: Any) -> None:
-        """A random prompt of each length, the same every time."""
+        """Queue a random prompt of each length, the same every time."""
         self._finished.clear()
         for index, length in enumerate(lengths):
             ids = random.Random(index).choices(range(self.plan.target.shape.vocab), k=length)
@@ -46,7 +49,7 @@ class InlineEngine:
             self._scheduler.waiting.append(Generation(request, ids, self.plan, text, keep))
 
     def steps(self) -> Iterator[tuple[Step, StepResult, float]]:
-        """Runs what was submitted. Each step comes with its seconds, scheduling included."""
+        """Run what was submitted. Yields each step, its result and its seconds with scheduling."""
         while self._scheduler.busy:
             began = time.perf_counter()
             step = self._scheduler.schedule()
@@ -55,6 +58,7 @@ class InlineEngine:
             yield step, result, time.perf_counter() - began
 
     def decode(self, lengths: list[int], **params: Any) -> list[Result]:
+        """Run a random prompt of each length to its end, and return the results in order."""
         self.submit(lengths, **params)
         for _ in self.steps():
             pass

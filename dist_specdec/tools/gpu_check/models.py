@@ -11,6 +11,7 @@ from dist_specdec.config.plan import Plan
 from dist_specdec.planning.planner import make_plan
 
 PERIOD = 6  # five sliding layers, then a full one
+# A quantization config for INT4 weights with 16-bit activations.
 _W4A16 = {
     "quant_method": "compressed-tensors",
     "format": "pack-quantized",
@@ -26,7 +27,7 @@ _W4A16 = {
 
 @dataclass(frozen=True)
 class Gemma:
-    """The defaults are the 31B's."""
+    """The sizes of a Gemma 4 target with an EAGLE-3 drafter. The defaults are the 31B's."""
 
     layers: int = 60
     hidden: int = 5376
@@ -37,8 +38,9 @@ class Gemma:
     int4: bool = False
 
     def plan(self, **options: Any) -> Plan:
+        """A plan for the pair with random bf16 weights, under these engine options."""
         with TemporaryDirectory() as scratch:
-            for role, config in (("target", self._target()), ("draft", self._head())):
+            for role, config in (("target", self._target()), ("draft", self._drafter())):
                 options[role] = Path(scratch, role)
                 options[role].mkdir()
                 (options[role] / "config.json").write_text(json.dumps(config))
@@ -46,6 +48,7 @@ class Gemma:
             return make_plan(load_options(None, options), needs_tokenizer=False)
 
     def _sizes(self) -> dict[str, Any]:
+        """The config keys that the target and the drafter share."""
         return {
             "vocab_size": self.vocab,
             "hidden_size": self.hidden,
@@ -72,7 +75,7 @@ class Gemma:
             "quantization_config": _W4A16 if self.int4 else None,
         }
 
-    def _head(self) -> dict[str, Any]:
+    def _drafter(self) -> dict[str, Any]:
         return {
             "speculators_model_type": "eagle3",
             "transformer_layer_config": self._sizes() | {"num_hidden_layers": 1, "rope_theta": 1e4},

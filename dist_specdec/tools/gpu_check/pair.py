@@ -1,4 +1,4 @@
-"""Two ranks in processes of their own: the collectives, inside graphs and out."""
+"""A check of two ranks in processes of their own: the collectives, inside graphs and out."""
 
 import os
 import time
@@ -16,7 +16,7 @@ from dist_specdec.tools.gpu_check import engines
 from dist_specdec.tools.gpu_check.inline_engine import InlineEngine
 from dist_specdec.tools.gpu_check.models import Gemma
 
-_DEADLINE_S = 180
+_DEADLINE_S = 180  # a broken collective may hang rather than fail
 
 
 def check_pair(model: Gemma, device: torch.device) -> None:
@@ -36,6 +36,7 @@ def check_pair(model: Gemma, device: torch.device) -> None:
 
 
 def _run_rank(rank: int, model: Gemma, kind: str, store: str, expected: list[list[float]]) -> None:
+    """One rank's process. `kind` is the device type, and `expected` is TP 1's `first_rows`."""
     os.environ["NCCL_SOCKET_IFNAME"] = os.environ["GLOO_SOCKET_IFNAME"] = "lo"
     torch.set_num_threads(1)
     plan = model.plan(**engines.OPTIONS, tp=2, draft_tp=1)

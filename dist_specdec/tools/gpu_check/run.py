@@ -14,25 +14,29 @@ from dist_specdec.tools.gpu_check.models import PERIOD, Gemma
 from dist_specdec.tools.gpu_check.pair import check_pair
 
 _SMALL = Gemma(layers=PERIOD, hidden=1024, heads=8, window=40, vocab=1024)  # the 31B's heads
-_PROMPT = 512
+_PROMPT = 512  # tokens, in the timed runs
 
 
 def run_checks(checks: Iterable[engines.Check]) -> int:
-    """Returns the number that failed. One failure does not hide the others."""
+    """Run every check, print its outcome, and return the number that failed."""
     failed = 0
     for name, check in checks:
-        began, verdict = time.perf_counter(), "ok"
+        began = time.perf_counter()
+        verdict = "ok"
         try:
             check()
         except Exception:
             traceback.print_exc()
-            failed, verdict = failed + 1, "FAILED"
+            failed += 1
+            verdict = "FAILED"
         print(f"{verdict:<7}{name} ({time.perf_counter() - began:.1f} s)", flush=True)
     return failed
 
 
 def check_gpus(timed: bool) -> bool:
-    device, gpus = choose_device("cuda"), torch.cuda.device_count()
+    """Run all checks on this machine's GPUs, and the timings if `timed`. True if all passed."""
+    device = choose_device("cuda")
+    gpus = torch.cuda.device_count()
     print(f"{gpus} x {torch.cuda.get_device_name(device)}, torch {torch.__version__}", flush=True)
     failed = run_checks(kernels.cases(device, full=True))
     failed += run_checks(engines.cases(_SMALL, device))
@@ -53,6 +57,7 @@ def check_gpus(timed: bool) -> bool:
 
 
 def _time(name: str, model: Gemma, device: torch.device, ceiling: float) -> None:
+    """Print the round times of as many of the model's layers as the GPU holds."""
     if (fitting := timing.largest_that_fits(model, device)) is None:
         print(f"\nThis GPU cannot hold {PERIOD} layers of gemma4-31B in {name}.")
         return

@@ -11,11 +11,12 @@ from dist_specdec.rank.fitting import free_memory
 from dist_specdec.tools.gpu_check.inline_engine import InlineEngine
 from dist_specdec.tools.gpu_check.models import PERIOD, Gemma
 
-_ROUNDS = 24
+_ROUNDS = 24  # about as many are timed in each case
 _CASES = [(1, 0), (1, 3), (1, 8), (8, 0), (8, 3)]  # streams and chain
 
 
 def largest_that_fits(model: Gemma, device: torch.device) -> Gemma | None:
+    """The model, cut by whole periods of layers until it fits the device with KV to spare."""
     for layers in range(model.layers, 0, -PERIOD):
         plan = replace(model, layers=layers).plan(max_batch=8)
         weights = weight_bytes(plan, 0, draft=False) + weight_bytes(plan, 0, draft=True)
@@ -25,7 +26,10 @@ def largest_that_fits(model: Gemma, device: torch.device) -> Gemma | None:
 
 
 def report(model: Gemma, device: torch.device, prompt: int, ceiling: float) -> Iterator[str]:
-    """`ceiling` is the measured GB/s. Bandwidth counts the target's weights, and not its KV."""
+    """Time rounds after prompts of `prompt` tokens, and yield the lines of a table.
+
+    `ceiling` is the measured GB/s. Bandwidth counts the target's weights, and not its KV.
+    """
     engine = InlineEngine(model.plan(max_batch=8), device)
     yield "streams chain  round ms  draft ms verify ms      GB/s  of ceiling"
     for streams, chain in _CASES:
