@@ -76,7 +76,7 @@ class Batch:
 
         Horizons never fall within a sequence. A sliding window counts back from the position.
         """
-        return self.data[_HORIZONS] if len(self.data) > _HORIZONS else self.positions
+        return self.data[_HORIZONS if len(self.data) > _HORIZONS else _POSITIONS]
 
     @cached_property
     def anchors(self) -> Tensor:

@@ -60,7 +60,7 @@ class PagedKv:
     table: Tensor  # int32 [slots, pages per sequence]
 
 
-def rank_keys(scores: Tensor, ids: Tensor) -> Tensor:
+def sort_keys(scores: Tensor, ids: Tensor) -> Tensor:
     """Pack fp32 scores and their ids into int64 keys that order by score, then by lowest id.
 
     An argmax or top-k of keys has no ties, so it is the same however the vocabulary is sharded.
@@ -70,12 +70,12 @@ def rank_keys(scores: Tensor, ids: Tensor) -> Tensor:
 
 
 def key_ids(keys: Keys) -> Keys:
-    """The ids that `rank_keys` packed."""
+    """The ids that `sort_keys` packed."""
     return _ID_MASK - (keys & _ID_MASK)
 
 
 def key_scores(keys: Tensor) -> Tensor:
-    """The scores that `rank_keys` packed."""
+    """The scores that `sort_keys` packed."""
     bits = (keys >> 32).int()
     return (bits ^ ((bits >> 31) & 0x7FFFFFFF)).view(torch.float32)
 
@@ -158,7 +158,7 @@ class Kernels(ABC):
 
     @abstractmethod
     def best(self, scores: Tensor, ids: Tensor) -> Tensor:
-        """The argmax of each row of `[rows, n]` scores, as its `rank_keys` value: int64 `[rows]`.
+        """The argmax of each row of `[rows, n]` scores, as its `sort_keys` value: int64 `[rows]`.
 
         `ids` is int64 `[n]`, and ascends.
         """

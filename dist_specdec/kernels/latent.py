@@ -11,7 +11,7 @@ from torch import Tensor
 
 from dist_specdec.config.caches import PAGE
 from dist_specdec.kernels.batch import Batch
-from dist_specdec.kernels.interface import FLOAT8_MAX, PagedKv, key_ids, rank_keys
+from dist_specdec.kernels.interface import FLOAT8_MAX, PagedKv, key_ids, sort_keys
 
 _KEYS_AT_ONCE = 2048  # in one step of the online softmax
 _VALUES_AT_ONCE = 1 << 23  # in any one temporary
@@ -101,6 +101,6 @@ def select(queries: Tensor, weights: Tensor, history: History, count: int) -> Te
     for seen in history.blocks():
         keys, hidden = history.read(seen)
         scores = (weights @ (queries @ keys.T).relu_())[:, 0].float()
-        best = torch.cat([best, rank_keys(scores.masked_fill_(hidden, -torch.inf), seen)], 1)
+        best = torch.cat([best, sort_keys(scores.masked_fill_(hidden, -torch.inf), seen)], 1)
         best = best.topk(min(count, best.shape[1])).values
     return key_ids(best)

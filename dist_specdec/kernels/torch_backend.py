@@ -16,7 +16,7 @@ from torch import Tensor
 from dist_specdec.config.caches import PAGE
 from dist_specdec.config.shapes import Activation
 from dist_specdec.kernels.batch import Batch
-from dist_specdec.kernels.interface import FLOAT8_MAX, Heads, Kernels, PagedKv, rank_keys
+from dist_specdec.kernels.interface import FLOAT8_MAX, Heads, Kernels, PagedKv, sort_keys
 from dist_specdec.kernels.quantized import Quantized
 from dist_specdec.kernels.transfer import upload
 from dist_specdec.parallel.group import Group
@@ -181,7 +181,7 @@ class TorchKernels(Kernels):
 
     def best(self, scores: Tensor, ids: Tensor) -> Tensor:
         values, columns = scores.max(-1)  # the first of equal maxima
-        return rank_keys(values, ids[columns])
+        return sort_keys(values, ids[columns])
 
     def gumbel(self, streams: Sequence[int], ids: Tensor) -> Tensor:
         def shifted(z: Tensor, bits: int) -> Tensor:  # without the sign's extension

@@ -16,7 +16,7 @@ from torch import Tensor
 
 from dist_specdec.cache.sequence import SequenceState
 from dist_specdec.kernels.batch import take_rows
-from dist_specdec.kernels.interface import key_ids, key_scores, rank_keys
+from dist_specdec.kernels.interface import key_ids, key_scores, sort_keys
 from dist_specdec.kernels.transfer import upload
 from dist_specdec.layers.shard import Shard
 from dist_specdec.layers.vocabulary import Vocabulary
@@ -93,7 +93,7 @@ class Sampler:
         """The log-probabilities of `token` and of the `count` likeliest, from one row of logits."""
         # A copy, because on a GPU the order of the sum follows the row's alignment.
         values = self._gather(logits).clone().log_softmax(-1)
-        top = rank_keys(values, self._all_ids).topk(min(count, len(values))).values
+        top = sort_keys(values, self._all_ids).topk(min(count, len(values))).values
         pairs = zip(key_ids(top).tolist(), key_scores(top).tolist(), strict=True)
         return Logprob(token, values[token].item(), dict(pairs))
 
@@ -131,13 +131,13 @@ class Sampler:
         scores = scores + self._kernels.gumbel(streams, ids)
         if ids.ndim == 1:
             return self._kernels.best(scores, ids)
-        return rank_keys(scores, ids).amax(-1)
+        return sort_keys(scores, ids).amax(-1)
 
     def _truncate(self, scores: Tensor, sampling: Sampling) -> tuple[Tensor, Tensor]:
         """Candidates from all shards, with -inf for those that top-k, top-p or min-p drop."""
         if cut := 0 < sampling.top_k < len(self._all_ids):
             count = min(sampling.top_k, max(self._widths))
-            keys = F.pad(rank_keys(scores, self._ids), (0, 1), value=_LEAST_KEY).topk(count).values
+            keys = F.pad(sort_keys(scores, self._ids), (0, 1), value=_LEAST_KEY).topk(count).values
             keys = self._group.all_gather(keys).transpose(0, 1).flatten(1)
             keys = keys.topk(sampling.top_k).values
             scores, ids = key_scores(keys), key_ids(keys)
@@ -152,7 +152,7 @@ class Sampler:
             if scores.device.type == "cpu":  # where looking costs no wait, and sorting is slow
                 # Tokens below this bound hold less than 1 - top_p together.
                 count = int((chances >= (1 - sampling.top_p) / 2 / count).sum(-1).max())
-            order = rank_keys(scores, ids).topk(count).indices
+            order = sort_keys(scores, ids).topk(count).indices
             scores, chances, ids = scores.gather(1, order), chances.gather(1, order), ids[order]
         dropped = chances < sampling.min_p * chances.amax(-1, keepdim=True)
         if sampling.top_p < 1:

@@ -41,6 +41,7 @@ def test_arguments_win_over_the_file(tmp_path):
         ("target: !!python/object/apply:os.getcwd []", "line 1: not valid YAML"),
         ("- target", "must hold `option: value` lines"),
         ("target: t\nmethod: eagle3", "needs a draft"),
+        ("target: t\nmethod: eagel3", "unknown method 'eagel3'; did you mean 'eagle3'"),
         ("target: t\nruntime: local\ntp: 2", "the local runtime is one rank"),
         ("target: t\ndraft_option: {taps: [1]}", "no drafter to apply to"),
         ("target: t\nruntime: torchrun", "torchrun did not start this process"),

@@ -11,20 +11,31 @@ from dist_specdec.planning.memory import kv_bytes, weight_bytes, working_bytes
 from dist_specdec.rank import fitting, loading
 from dist_specdec.tools.gpu_check.models import Gemma
 from tests.builders import local, plan, random_ids, random_llama
-from tests.support import GEMMA, GEMMA_HEAD
+from tests.models import mtp_models, seq2seq_models
+from tests.support import CHECKPOINTS, GEMMA, GEMMA_HEAD
 
 MIB = 2**20
 
 
-@pytest.mark.parametrize(("model", "tp"), [("gemma", 1), ("gemma", 8), ("odd", 2), ("odd", 5)])
+ODD = {"num_attention_heads": 9, "num_key_value_heads": 3, "hidden_size": 63}
+MODELS = {
+    "eagle3": lambda _: {"target": GEMMA, "draft": GEMMA_HEAD},
+    "assistant": lambda _: {"target": GEMMA, "draft": CHECKPOINTS / "gemma4-tiny-assistant"},
+    "dflash": lambda _: {"target": GEMMA, "draft": CHECKPOINTS / "gemma4-tiny-dflash"},
+    "llama": lambda folder: {"target": random_llama(folder, **ODD)},
+    "t5": lambda _: {"target": seq2seq_models.folder("t5")},
+    **{
+        family: lambda folder, family=family: {"target": mtp_models.Family(folder, family).folder}
+        for family in ("glm4_moe", "nemotron_h")
+    },
+}
+
+
+@pytest.mark.parametrize(
+    ("model", "tp"), [("eagle3", 1), ("eagle3", 8), ("llama", 5), *((name, 3) for name in MODELS)]
+)
 def test_the_estimate_is_what_each_rank_reads(model, tp, tmp_path, monkeypatch):
-    if model == "gemma":
-        laid = plan(GEMMA, draft=GEMMA_HEAD, tp=tp, dtype="bfloat16")
-    else:
-        folder = random_llama(
-            tmp_path, num_attention_heads=9, num_key_value_heads=3, hidden_size=63
-        )
-        laid = plan(folder, tp=tp)
+    laid = plan(tp=tp, dtype="bfloat16", **MODELS[model](tmp_path))
     parts, read = [], Weights.read
     monkeypatch.setattr(Weights, "read", lambda *args: parts.append(read(*args)) or parts[-1])
     monkeypatch.setattr(loading, "form_groups", lambda _, rank, *__: {range(tp): Group(rank, tp)})
@@ -32,7 +43,7 @@ def test_the_estimate_is_what_each_rank_reads(model, tp, tmp_path, monkeypatch):
         parts.clear()
         loading.Rank(laid, rank, torch.device("meta"), None, lambda _: None)
         estimate = weight_bytes(laid, rank, False) + weight_bytes(laid, rank, True)
-        assert estimate == pytest.approx(sum(part.nbytes for part in parts), rel=0.01)
+        assert estimate == sum(part.nbytes for part in parts)
 
 
 def test_gpu_pools_fill_what_the_fullest_rank_has_left(monkeypatch):

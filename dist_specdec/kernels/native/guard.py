@@ -32,8 +32,8 @@ class NotReplayableError(RuntimeError):
     def __str__(self) -> str:
         return (
             f"a recorded pass used torch's {self.args[0]}, which its replays would skip. Compute "
-            "with the `Kernels` interface instead, or declare the pass not replayable: see "
-            "`ModelShape.replayable` and `Shard.replayable`"
+            "with the `Kernels` interface instead, or declare the pass not replayable: call "
+            "`shard.forbid_replay()` when the layer is built"
         )
 
 

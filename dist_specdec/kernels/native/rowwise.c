@@ -98,7 +98,7 @@ void best(const Best *a, Part *part) {
         peak = peaks[lane], column = columns[lane];
     for (; i < a->width; i++)
       if (scores[i] > peak) peak = scores[i], column = i;
-    int32_t bits;  // as `rank_keys` in interface.py
+    int32_t bits;  // as `sort_keys` in interface.py
     peak += 0.0f;
     memcpy(&bits, &peak, 4);
     bits ^= (bits >> 31) & 0x7FFFFFFF;

@@ -36,7 +36,7 @@ def gumbel(launch: Launch, streams: Sequence[int], ids: Tensor) -> Tensor:
 def _best(
     keys: tl.tensor, scores: tl.tensor, ids: tl.tensor, width: tl.tensor, BLOCK: tl.constexpr
 ) -> None:
-    """The greatest `rank_keys` value in one block of a row."""
+    """The greatest `sort_keys` value in one block of a row."""
     row = tl.program_id(0).to(tl.int64)
     column = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     values = tl.load(scores + row * width + column, column < width)
