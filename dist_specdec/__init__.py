@@ -11,8 +11,7 @@ from dist_specdec.errors import (
     RequestError,
 )
 from dist_specdec.results import Delta, DraftRequest, Result, Translation
-
-__version__ = "0.2.0"  # also in pyproject.toml; a Ray job gets the package without its metadata
+from dist_specdec.version import __version__
 
 __all__ = [
     "CheckpointError",

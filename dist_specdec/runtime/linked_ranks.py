@@ -1,175 +1,239 @@
-"""The driver's end of the links to its ranks: every wait has a deadline and names a culprit."""
+"""The driver's end of the links to its ranks. `rank_service` is the other end.
+
+Every wait has a deadline, and every failure names the rank at fault.
+"""
 
 import contextlib
 import logging
 import selectors
 import time
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any
+from typing import assert_never
 
 from dist_specdec.driver.loop import RankLost
-from dist_specdec.errors import Error
-from dist_specdec.protocol import Failure, Loading, Notice, Step, StepResult, UseVariant
+from dist_specdec.errors import ConfigError
+from dist_specdec.protocol import Step, StepResult
 from dist_specdec.results import RankInfo
+from dist_specdec.runtime.handshake import ReleaseMismatch
 from dist_specdec.runtime.link import Endpoint, Link, dial
+from dist_specdec.runtime.messages import (
+    Crashed,
+    FromRank,
+    Goodbye,
+    Heartbeat,
+    Notice,
+    Ping,
+    Ready,
+    Refused,
+    ToRank,
+    UseVariant,
+)
 
 log = logging.getLogger(__name__)
 
-POLL_S = 0.2
-PING = "ping"  # an idle rank answers it with a heartbeat
+POLL_S = 0.2  # how soon a wait notices that the driver is closing
 _SILENCE_S = 3  # 15 missed heartbeats
 _GRACE_S = 1.5  # for the peers of a lost rank to show life, which tells them apart from it
-_MIN_PATIENCE_S = 20
+_MIN_PATIENCE_S = 20  # for a sign of life from a starting rank, however short `step_timeout` is
 _LOADING_STALL_S = 1800  # alive but reading nothing, which a download on a new host can be
+_DIED = "died or was cut off"
 
 
 class LinkedRanks:
-    """Subclasses say how rank processes come and go."""
+    """The driver's `Ranks` when they are other processes, each at the end of a link.
+
+    The Ray and torchrun runtimes subclass it, to say how those processes come and go.
+    """
 
     replaceable = False
 
     def __init__(self, timeout: float) -> None:
         self._timeout = timeout
         self._overdue = f"did not answer within step_timeout ({timeout:g} s)"
-        self._patience = max(timeout, _MIN_PATIENCE_S)  # for a sign of life from a starting rank
+        self._patience = max(timeout, _MIN_PATIENCE_S)
         self._progress: Callable[[float], None] = lambda share: None
-        self._links: list[Link] = []
+        self._links: list[Link[ToRank, FromRank]] = []  # by rank
         self._infos: list[RankInfo] = []
         self._selector = selectors.PollSelector()
         self._healthy = False
         self._awaited: dict[int, float] = {}  # since when a rank has owed a sign of life
-        self._said: set[str] = set()  # warnings shown since the start; ranks repeat each other's
+        self._warned: set[str] = set()  # warnings shown since the start; ranks repeat each other's
 
     def spawn(self, progress: Callable[[float], None]) -> Sequence[Endpoint]:
+        """Start or find the rank processes. Returns where each of them listens, by rank."""
         raise NotImplementedError
 
     def start(self, progress: Callable[[float], None]) -> list[RankInfo]:
-        self._infos, self._progress = [], progress
-        self._said.clear()
+        """Spawn the ranks, dial them, and wait until all have loaded."""
+        self._infos = []
+        self._progress = progress
+        self._warned.clear()
         for rank, endpoint in enumerate(self.spawn(progress)):
-            try:
-                self._links.append(dial(endpoint, self._timeout))
-            except ConnectionError as error:
-                raise self._lost([rank], f"could not be reached: {error}") from None
-            self._selector.register(self._links[-1], selectors.EVENT_READ, rank)
-        self._infos, self._healthy = self._await_loading(), True
+            link = self._dial(rank, endpoint)
+            self._links.append(link)
+            self._selector.register(link, selectors.EVENT_READ, rank)
+        self._infos = self._await_loading()
+        self._healthy = True
         return self._infos
 
     def step(self, step: Step) -> StepResult:
+        """Send the step to every rank, and return rank 0's result once all have answered."""
         deadline = time.monotonic() + self._timeout
         for rank in range(len(self._links)):
-            self._send(rank, step)
+            self._ask(rank, step)
         results: dict[int, StepResult] = {}
         while True:
-            messages = self._receive(POLL_S)
-            failures = {rank: m for rank, m in messages if isinstance(m, Failure)}
-            results |= {rank: m for rank, m in messages if isinstance(m, StepResult)}
+            crashes: dict[int, str] = {}
+            for rank, message in self._receive(POLL_S):
+                match message:
+                    case StepResult():
+                        results[rank] = message
+                    case Crashed(reason):
+                        crashes[rank] = reason
+                    case Heartbeat() if rank not in results:  # it owes the next one from now
+                        self._awaited[rank] = time.monotonic()
             if len(results) == len(self._links):
                 return results[0]
-            if (overdue := time.monotonic() > deadline) or failures:
-                raise self._blame(set(results), failures, overdue)
-            for rank, _ in messages:
-                if rank not in results:
-                    self._awaited[rank] = time.monotonic()
+            if (overdue := time.monotonic() > deadline) or crashes:
+                raise self._blame(set(results), crashes, overdue)
             self._progress(1.0)
 
     def use_variant(self, index: int) -> None:
-        for rank, link in enumerate(self._links):
-            try:
-                link.send(UseVariant(index))
-            except ConnectionError:
-                raise self._lost([rank], "died or was cut off") from None
+        for rank in range(len(self._links)):
+            self._send(rank, UseVariant(index))
 
     def check(self) -> None:
-        """Between steps. A server that reports a frozen rank gets no request to expose it."""
+        """Ping the ranks between steps, and give up on those that have not answered in time.
+
+        A server that reports a frozen rank gets no request to expose it.
+        """
         self._receive(0)
         if frozen := self._quiet_for(self._timeout):
             raise self._lost(frozen, self._overdue)
         for rank in range(len(self._links)):
             if rank not in self._awaited:
-                self._send(rank, PING)
+                self._ask(rank, Ping())
 
     def silent(self) -> list[int]:
         return self._quiet_for(_SILENCE_S)
 
     def stop(self) -> None:
+        """Close the links, with a goodbye unless a rank was lost or the start did not finish."""
         for link in self._links:
             self._selector.unregister(link)
             if self._healthy:
                 with contextlib.suppress(ConnectionError):
-                    link.send(None)
+                    link.send(Goodbye())
             link.close()
-        self._links, self._healthy, self._awaited = [], False, {}
+        self._links = []
+        self._healthy = False
+        self._awaited = {}
 
-    def _send(self, rank: int, message: Step | str) -> None:
+    def _dial(self, rank: int, endpoint: Endpoint) -> Link[ToRank, FromRank]:
+        try:
+            return dial(endpoint, self._timeout)
+        except ReleaseMismatch as mismatch:  # not a lost rank, since a restart would not help
+            raise ConfigError(
+                f"cannot use rank {rank} on {endpoint.host}: {mismatch}; "
+                "install the same release on every node"
+            ) from None
+        except ConnectionError as error:
+            raise self._lost([rank], f"could not be reached: {error}") from None
+
+    def _ask(self, rank: int, message: Step | Ping) -> None:
+        """Send a message that the rank must answer."""
         self._awaited.setdefault(rank, time.monotonic())
+        self._send(rank, message)
+
+    def _send(self, rank: int, message: ToRank) -> None:
         try:
             self._links[rank].send(message)
         except ConnectionError:
-            raise self._lost([rank], "died or was cut off") from None
+            raise self._lost([rank], _DIED) from None
 
     def _quiet_for(self, seconds: float) -> list[int]:
+        """The ranks that have owed a sign of life for longer than this. Any thread may ask."""
         before = time.monotonic() - seconds
         return sorted(rank for rank, since in self._awaited.copy().items() if since < before)
 
     def _await_loading(self) -> list[RankInfo]:
+        """Wait until every rank is ready, and report their mean progress meanwhile."""
         infos: dict[int, RankInfo] = {}
-        moved = time.monotonic()
-        heard = dict.fromkeys(range(len(self._links)), moved)  # those still loading
+        last_progress = time.monotonic()
+        last_heard = dict.fromkeys(range(len(self._links)), last_progress)  # those still loading
         shares = [0.0] * len(self._links)
-        while heard:
+        while last_heard:
             for rank, message in self._receive(POLL_S):
-                heard[rank] = time.monotonic()
-                if isinstance(message, Failure):
-                    raise self._blame(set(infos), {rank: message}, overdue=False)
-                if not isinstance(message, Loading):
-                    infos[rank], shares[rank] = message, 1.0
-                    del heard[rank]
-                elif message.share > shares[rank]:
-                    shares[rank], moved = message.share, time.monotonic()
+                last_heard[rank] = time.monotonic()
+                match message:
+                    case Heartbeat(loaded) if loaded > shares[rank]:
+                        shares[rank] = loaded
+                        last_progress = time.monotonic()
+                    case Ready(info):
+                        infos[rank] = info
+                        shares[rank] = 1.0
+                        del last_heard[rank]
+                    case Crashed(reason):
+                        raise self._blame(set(infos), {rank: reason}, overdue=False)
             self._progress(sum(shares) / len(shares))
             since = time.monotonic() - self._patience
-            if silent := [rank for rank, at in heard.items() if at < since]:
+            if silent := [rank for rank, heard in last_heard.items() if heard < since]:
                 raise self._lost(silent, f"fell silent for {self._patience:g} s while loading")
-            if time.monotonic() > moved + _LOADING_STALL_S:
-                raise self._lost(heard, f"loaded nothing for {_LOADING_STALL_S} s")
+            if time.monotonic() > last_progress + _LOADING_STALL_S:
+                raise self._lost(last_heard, f"loaded nothing for {_LOADING_STALL_S} s")
         return [infos[rank] for rank in sorted(infos)]
 
-    def _receive(self, timeout: float) -> list[tuple[int, Any]]:
-        messages = []
+    def _receive(self, timeout: float) -> list[tuple[int, FromRank]]:
+        """Wait for signs of life, and return at most one from each rank, as (rank, message).
+
+        Warnings are logged here, and a dead link or a refusal is raised.
+        """
+        messages: list[tuple[int, FromRank]] = []
         for key, _ in self._selector.select(timeout):
+            rank = key.data
             try:
-                message = self._links[key.data].receive()
+                message = self._links[rank].receive()
             except ConnectionError:
-                raise self._lost([key.data], "died or was cut off") from None
-            if isinstance(message, Error):  # the user's to mend; a restart would not help
-                raise message
-            if not isinstance(message, Notice):
-                messages.append((key.data, message))
-                self._awaited.pop(key.data, None)
-            elif message.message not in self._said:
-                self._said.add(message.message)
-                log.warning("%s", message.message)
+                raise self._lost([rank], _DIED) from None
+            match message:
+                case StepResult() | Heartbeat() | Ready() | Crashed():
+                    messages.append((rank, message))
+                    self._awaited.pop(rank, None)
+                case Refused(error):
+                    raise error
+                case Notice(text):
+                    if text not in self._warned:
+                        self._warned.add(text)
+                        log.warning("%s", text)
+                case _:
+                    assert_never(message)
         return messages
 
-    def _blame(self, done: set[int], failures: dict[int, Failure], overdue: bool) -> RankLost:
-        """A lost rank makes its peers fail too, so look for a death or a silence first."""
+    def _blame(self, done: set[int], crashes: dict[int, str], overdue: bool) -> RankLost:
+        """Find the rank at fault, after a crash or a missed deadline.
+
+        A lost rank makes its peers stall or crash too, so this listens a little longer, and blames
+        a death or a silence first. `done` are the ranks that answered; `crashes` holds reasons.
+        """
         late = set(range(len(self._links))) - done
-        silent, busy = late - set(failures), late - set(failures)
+        busy = late - set(crashes)  # those that have neither answered nor crashed
+        silent = set(busy)  # those of them that send no heartbeat either
         until = time.monotonic() + _GRACE_S
         while busy and time.monotonic() < until:
             for rank, message in self._receive(POLL_S):
                 silent.discard(rank)
-                if not isinstance(message, Loading):
+                if not isinstance(message, Heartbeat):
                     busy.discard(rank)
-        if overdue and (busy or not failures):
+        if overdue and (busy or not crashes):
             return self._lost(silent or busy or late, self._overdue)
-        rank, failure = next(iter(failures.items()))
+        rank, reason = next(iter(crashes.items()))
         if silent:
-            return self._lost(silent, f"fell silent, and a peer failed: {failure.message}")
-        return self._lost([rank], f"failed: {failure.message}")
+            return self._lost(silent, f"fell silent, and a peer failed: {reason}")
+        return self._lost([rank], f"failed: {reason}")
 
     def _lost(self, ranks: Iterable[int], what: str) -> RankLost:
+        """Mark the engine unhealthy, and make the error that says what these ranks did."""
+
         def name(rank: int) -> str:
             if not self._infos:
                 return f"rank {rank}"

@@ -1,9 +1,10 @@
-"""A rank's end of its link to the driver."""
+"""A rank's end of its link to the driver. `linked_ranks` is the other end."""
 
 import contextlib
 import logging
 import threading
 from collections.abc import Callable
+from typing import assert_never
 
 import torch
 import torch.distributed as dist
@@ -11,62 +12,66 @@ import torch.distributed as dist
 from dist_specdec.config.plan import Plan
 from dist_specdec.errors import Error
 from dist_specdec.parallel.group import leave_groups
-from dist_specdec.protocol import Failure, Loading, UseVariant
+from dist_specdec.protocol import Step
 from dist_specdec.rank.graphs import release_graphs
 from dist_specdec.rank.loading import Rank, choose_device
 from dist_specdec.runtime.link import Link, Listener
-from dist_specdec.runtime.linked_ranks import PING
+from dist_specdec.runtime.messages import (
+    Crashed,
+    FromRank,
+    Goodbye,
+    Heartbeat,
+    Ping,
+    Ready,
+    Refused,
+    ToRank,
+    UseVariant,
+)
 
 log = logging.getLogger(__name__)
+
+LinkToDriver = Link[FromRank, ToRank]
 
 _DRIVER_WAIT_S = 600
 _HEARTBEAT_S = 0.2
 
-loaded = threading.Event()  # from then on, this process's rank ends when its driver does
+# Set once this process's rank has loaded. From then on, the rank ends when its driver does.
+loaded = threading.Event()
 
 
-def accept_driver(listener: Listener) -> Link:
+def accept_driver(listener: Listener) -> LinkToDriver:
+    """Wait for the driver to dial, and stop listening: a rank has one driver in its life."""
     with contextlib.closing(listener):
         return listener.accept(_DRIVER_WAIT_S)
 
 
 def serve_rank(
-    link: Link,
+    link: LinkToDriver,
     plan: Plan,
     index: int,
     local_index: int,
     threads: int,
     open_store: Callable[[], dist.Store],
 ) -> bool:
-    """Load, then run steps until the driver leaves. True if it said goodbye."""
+    """Load rank `index`, then run steps until the driver leaves. True if it said goodbye.
+
+    `local_index` chooses among this host's GPUs. `open_store` gives the store where ranks meet.
+    """
     heart = _Heart(link)
     try:
         with heart:
             torch.set_num_threads(threads)
             device = choose_device(plan.options.device, local_index)
-            rank = Rank(plan, index, device, open_store(), heart.advance)
+            rank = Rank(plan, index, device, open_store(), heart.set_progress)
         loaded.set()
-        link.send(rank.info)
-        while (step := link.receive()) is not None:
-            if isinstance(step, UseVariant):
-                rank.use_variant(step.index)
-                continue
-            if step == PING:
-                with contextlib.suppress(ConnectionError):
-                    link.send(Loading(1.0))
-                continue
-            with heart:
-                result = rank.step(step)
-            if index:  # the driver takes rank 0's word; the others only report that they are done
-                result.outcomes = []
-            with contextlib.suppress(ConnectionError):  # its goodbye may be waiting to be read
-                link.send(result)
+        link.send(Ready(rank.info))
+        _serve_until_goodbye(link, rank, heart, sends_outcomes=index == 0)
     except ConnectionError:
         return False
     except Exception as error:
         log.debug("Rank %d failed", index, exc_info=True)
         with contextlib.suppress(ConnectionError):
-            link.send(error if isinstance(error, Error) else Failure(repr(error)))
+            link.send(Refused(error) if isinstance(error, Error) else Crashed(repr(error)))
             link.receive(_DRIVER_WAIT_S)  # stay, so that the driver can tell this from a death
         return False
     finally:
@@ -77,11 +82,17 @@ def serve_rank(
 
 
 class _Heart:
-    """Beats inside its `with`, so that a rank which waits for a frozen peer is not blamed."""
+    """A thread that sends heartbeats while the rank is inside `with heart`.
 
-    def __init__(self, link: Link) -> None:
-        self._link, self._share, self._busy = link, 0.0, False
-        self._lock, self._stopped = threading.Lock(), threading.Event()
+    A rank that waits for a frozen peer thus shows life, and is not blamed.
+    """
+
+    def __init__(self, link: LinkToDriver) -> None:
+        self._link = link
+        self._progress = 0.0
+        self._busy = False
+        self._lock = threading.Lock()
+        self._stopped = threading.Event()
         threading.Thread(target=self._beat, daemon=True).start()
 
     def __enter__(self) -> None:
@@ -91,8 +102,8 @@ class _Heart:
         with self._lock:  # no beat may follow the answer
             self._busy = False
 
-    def advance(self, share: float) -> None:
-        self._share = share
+    def set_progress(self, share: float) -> None:
+        self._progress = share
 
     def stop(self) -> None:
         self._stopped.set()
@@ -102,4 +113,35 @@ class _Heart:
             while not self._stopped.wait(_HEARTBEAT_S):
                 with self._lock:
                     if self._busy:
-                        self._link.send(Loading(self._share))
+                        self._link.send(Heartbeat(self._progress))
+
+
+def _serve_until_goodbye(
+    link: LinkToDriver, rank: Rank, heart: _Heart, sends_outcomes: bool
+) -> None:
+    """Handle the driver's messages.
+
+    The driver takes rank 0's word for a step's outcomes; the others only report that they are done.
+    """
+    while True:
+        match message := link.receive():
+            case Step():
+                with heart:
+                    result = rank.step(message)
+                if not sends_outcomes:
+                    result.outcomes = []
+                _answer(link, result)
+            case UseVariant(index):
+                rank.use_variant(index)
+            case Ping():
+                _answer(link, Heartbeat(loaded=1.0))
+            case Goodbye():
+                return
+            case _:
+                assert_never(message)
+
+
+def _answer(link: LinkToDriver, message: FromRank) -> None:
+    """Send to a driver that may have left, in which case its goodbye may be waiting to be read."""
+    with contextlib.suppress(ConnectionError):
+        link.send(message)

@@ -5,7 +5,7 @@ import re
 import pytest
 
 from dist_specdec import EngineError
-from dist_specdec.runtime import remote
+from dist_specdec.runtime import remote_driver
 from tests.runtime.faults import (
     DEDICATED,
     PROMPTLY,
@@ -127,7 +127,7 @@ def test_a_rank_that_freezes_as_it_starts_is_noticed_well_within_a_minute():
 def test_a_lost_driver_fails_every_call_and_its_ranks_end(fault, monkeypatch):
     silence = 6 if fault == "suspend" else 0
     if silence:
-        monkeypatch.setattr(remote, "SILENCE_S", silence)
+        monkeypatch.setattr(remote_driver, "SILENCE_S", silence)
     newcomers = Newcomers()
     with engine_with(tp=1) as engine:
         (driver,), ranks = newcomers.named("DriverActor"), rank_processes(engine)

@@ -9,8 +9,9 @@ import pytest
 
 from dist_specdec import Delta, Engine, EngineError, Result
 from dist_specdec.config.request import make_request
+from dist_specdec.runtime.driver_server import DriverServer
 from dist_specdec.runtime.link import LOOPBACK
-from dist_specdec.runtime.remote import DriverServer, RemoteDriver
+from dist_specdec.runtime.remote_driver import RemoteDriver
 
 pytestmark = [pytest.mark.cluster, pytest.mark.timeout(60)]
 

@@ -4,10 +4,11 @@ from contextlib import ExitStack
 
 from dist_specdec.config.plan import Plan
 from dist_specdec.driver.loop import Driver
-from dist_specdec.runtime.link import Endpoint, forward_warnings
+from dist_specdec.runtime.driver_server import DriverServer
+from dist_specdec.runtime.forwarding import forward_warnings
+from dist_specdec.runtime.link import Endpoint
 from dist_specdec.runtime.ray.rank_actor import own_address
 from dist_specdec.runtime.ray.ranks import RayRanks
-from dist_specdec.runtime.remote import DriverServer
 
 
 class DriverActor:

@@ -12,7 +12,7 @@ from dist_specdec.driver.loop import DriverApi
 from dist_specdec.errors import ConfigError, EngineError
 from dist_specdec.runtime.ray.cluster import connection, scratch_folder
 from dist_specdec.runtime.ray.driver_actor import DriverActor
-from dist_specdec.runtime.remote import RemoteDriver
+from dist_specdec.runtime.remote_driver import RemoteDriver
 
 _NAMESPACE = "dist_specdec"
 _START_S = 120

@@ -6,8 +6,9 @@ from typing import TYPE_CHECKING
 import ray
 
 from dist_specdec.config.plan import Plan
+from dist_specdec.runtime.forwarding import forward_warnings
 from dist_specdec.runtime.host import use_interface_of
-from dist_specdec.runtime.link import LOOPBACK, Endpoint, Listener, forward_warnings
+from dist_specdec.runtime.link import LOOPBACK, Endpoint, Listener
 from dist_specdec.runtime.ray.private import die_with_parent
 
 if TYPE_CHECKING:

@@ -1,0 +1,148 @@
+"""The driver's end of its links to clients in other processes. `remote_driver` is the other end."""
+
+import contextlib
+import logging
+import threading
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from typing import Any, assert_never
+
+from dist_specdec.config.request import Request
+from dist_specdec.driver.loop import Cancel, Driver
+from dist_specdec.errors import EngineError, Error
+from dist_specdec.results import Delta
+from dist_specdec.runtime.link import Link, Listener
+from dist_specdec.runtime.messages import (
+    CancelRequest,
+    FromClient,
+    GetPlan,
+    GetStatus,
+    KeepAlive,
+    Notice,
+    Output,
+    Raised,
+    Returned,
+    ReturnValue,
+    SelectVariant,
+    Submit,
+    ToClient,
+    WaitUntilReady,
+)
+from dist_specdec.runtime.outbox import SILENCE_S, Outbox
+
+log = logging.getLogger(__name__)
+
+_CLOSE_S = 2  # the driver's process ends next, so nothing is worth a longer wait
+
+
+class DriverServer:
+    """Serves a driver at `endpoint` to any number of clients. Ray's driver actor runs one."""
+
+    def __init__(self, driver: Driver, host: str) -> None:
+        self._driver = driver
+        self._listener = Listener(host, SILENCE_S)
+        self._sessions: set[_Session] = set()
+        self.endpoint = self._listener.endpoint
+        threading.Thread(target=self._accept, daemon=True).start()
+
+    def notify(self, notice: Notice) -> None:
+        """Send a warning to every client."""
+        for session in list(self._sessions):
+            session.outbox.put(notice)
+
+    def close(self) -> None:
+        """Close the driver, and then the links, so that clients still get their last deltas."""
+        self._driver.close(_CLOSE_S)
+        self._listener.close()
+        for session in list(self._sessions):
+            session.outbox.close()
+            session.outbox.join(_CLOSE_S)
+
+    def _accept(self) -> None:
+        with contextlib.suppress(OSError):
+            while True:
+                link = self._listener.accept()
+                threading.Thread(target=self._serve, args=(link,), daemon=True).start()
+
+    def _serve(self, link: Link[ToClient, FromClient]) -> None:
+        session = _Session(self._driver, link)
+        self._sessions.add(session)
+        try:
+            session.run()
+        finally:
+            self._sessions.remove(session)
+
+
+class _Session:
+    """One client's link, and the requests that it has open."""
+
+    def __init__(self, driver: Driver, link: Link[ToClient, FromClient]) -> None:
+        self.outbox: Outbox[ToClient] = Outbox(link, keep_alive=KeepAlive())
+        self._driver = driver
+        self._link = link
+        # Submissions and cancellations keep their order on a thread apart from the other calls. A
+        # submission can take seconds to tokenize or compile, and a health check must not wait.
+        self._in_order = ThreadPoolExecutor(1)
+        self._lock = threading.Lock()
+        self._cancels: dict[int, Cancel | None] = {}  # by call id; None while it is submitted
+
+    def run(self) -> None:
+        """Handle the client's messages until its link ends, then cancel what it left open."""
+        try:
+            with self._in_order, contextlib.suppress(ConnectionError):
+                while True:
+                    self._handle(self._link.receive())
+        finally:
+            for call_id in list(self._cancels):
+                self.cancel(call_id)
+            self.outbox.close()
+
+    def submit(self, call_id: int, request: Request) -> None:
+        self._cancels[call_id] = None
+        try:
+            cancel = self._driver.submit(request, partial(self._deliver, call_id))
+        except Exception:
+            del self._cancels[call_id]
+            raise
+        with self._lock:
+            if call_id in self._cancels:  # it may have finished already
+                self._cancels[call_id] = cancel
+
+    def cancel(self, call_id: int) -> None:
+        if cancel := self._cancels.get(call_id):
+            cancel()
+
+    def _handle(self, message: FromClient) -> None:
+        match message:
+            case Submit(call_id, request):
+                self._in_order.submit(self._answer, call_id, self.submit, call_id, request)
+            case CancelRequest(call_id):
+                self._in_order.submit(self.cancel, call_id)
+            case GetStatus(call_id):
+                self._answer(call_id, self._driver.status)
+            case GetPlan(call_id):
+                self._answer(call_id, self._driver.plan)
+            case SelectVariant(call_id, index):
+                self._answer(call_id, self._driver.use_variant, index)
+            case WaitUntilReady(call_id, timeout):
+                self._answer(call_id, self._driver.wait_until_ready, timeout)
+            case _:
+                assert_never(message)
+
+    def _answer(self, call_id: int, method: Callable[..., ReturnValue], *arguments: Any) -> None:
+        """Make a call, and send what it returns or raises. Even a bug fails only this call."""
+        try:
+            self.outbox.put(Returned(call_id, method(*arguments)))
+        except Error as error:
+            self.outbox.put(Raised(call_id, error))
+        except Exception as error:
+            log.debug("A call to %s failed", method.__name__, exc_info=True)
+            failure = EngineError(f"{method.__name__} failed in the driver: {error!r}")
+            self.outbox.put(Raised(call_id, failure))
+
+    def _deliver(self, call_id: int, delta: Delta) -> None:
+        if delta.result:
+            with self._lock:
+                del self._cancels[call_id]
+        self.outbox.put(Output(call_id, delta))
