@@ -21,7 +21,7 @@ from dist_specdec.runtime.link import LOOPBACK, Listener
 pytestmark = pytest.mark.cluster
 
 TIMEOUT = 1
-PLANS = [SimpleNamespace(options=SimpleNamespace(device="cpu"))]
+PLAN = SimpleNamespace(options=SimpleNamespace(device="cpu"))
 
 
 class ScriptedRanks(linked_ranks.LinkedRanks):
@@ -48,7 +48,7 @@ class ScriptedRanks(linked_ranks.LinkedRanks):
 
     def _serve(self, listener, index):
         link = self._ends[index] = rank_service.accept_driver(listener)
-        self.goodbyes.put(rank_service.serve_rank(link, PLANS, index, 0, 1, lambda: None))
+        self.goodbyes.put(rank_service.serve_rank(link, PLAN, index, 0, 1, lambda: None))
 
     def _act(self, phase, index, *_):
         script = self._scripts[index] if phase == self._phase else "answer"
