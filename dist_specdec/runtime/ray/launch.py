@@ -10,16 +10,18 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 from dist_specdec.config.plan import Plan
 from dist_specdec.driver.loop import DriverApi
 from dist_specdec.errors import ConfigError, EngineError
+from dist_specdec.runtime.ray import private
 from dist_specdec.runtime.ray.cluster import connection, scratch_folder
 from dist_specdec.runtime.ray.driver_actor import DriverActor
 from dist_specdec.runtime.remote_driver import RemoteDriver
 
 _NAMESPACE = "dist_specdec"
-_START_S = 120
-_STOP_S = 4
+_START_S = 120  # for the driver's actor to start and name its endpoint
+_STOP_S = 4  # for it to close in good order, before it is killed
 
 
 def open_driver(plan: Plan, stack: ExitStack) -> DriverApi:
+    """Start loading an engine on Ray, and attach to it. Closing `stack` stops it."""
     embedded = stack.enter_context(connection.use(plan.options.address))
     actor = _create(plan, stack.enter_context(scratch_folder()) if embedded else None)
     stack.callback(_destroy, actor)
@@ -27,7 +29,10 @@ def open_driver(plan: Plan, stack: ExitStack) -> DriverApi:
 
 
 def open_detached(plan: Plan, name: str, stack: ExitStack, undo: ExitStack) -> DriverApi:
-    """An engine that outlives `stack` and this process. Closing `undo` stops it."""
+    """Start loading a named engine, and attach to it.
+
+    It outlives `stack` and this process. Closing `undo` stops it.
+    """
     stack.enter_context(connection.use(_lasting(plan.options.address)))
     try:
         actor = _create(plan, None, name=name, namespace=_NAMESPACE, lifetime="detached")
@@ -38,15 +43,18 @@ def open_detached(plan: Plan, name: str, stack: ExitStack, undo: ExitStack) -> D
 
 
 def attach(name: str, address: str | None, stack: ExitStack) -> DriverApi:
+    """Attach to a named engine. Closing `stack` only detaches."""
     return _attach(_find(name, address, stack), stack)
 
 
 def stop(name: str, address: str | None) -> None:
+    """Stop a named engine. This opens no link, so it works on an engine of any release."""
     with ExitStack() as stack:
         _destroy(_find(name, address, stack))
 
 
 def _create(plan: Plan, scratch: str | None, **naming: Any) -> Any:
+    """Create the driver's actor, and return its handle. `naming` are options for Ray."""
     # On the caller's node, where the plan's paths are known to be good. Not soft: Ray would then
     # put an actor that needs no CPU on any node at random.
     here = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=False)
@@ -62,14 +70,16 @@ def _lasting(address: str | None) -> str:
 
 
 def _find(name: str, address: str | None, stack: ExitStack) -> Any:
+    """The handle of a named engine's driver actor. This connects to Ray until `stack` closes."""
     stack.enter_context(
         connection.use(None if ray.is_initialized() and not address else _lasting(address))
     )
     try:
-        return ray.get_actor(name, _NAMESPACE)
+        with private.quiet_lookup():
+            return ray.get_actor(name, _NAMESPACE)
     except ValueError:
         actors = ray.util.list_named_actors(all_namespaces=True)
-        running = ", ".join(each["name"] for each in actors if each["namespace"] == _NAMESPACE)
+        running = ", ".join(actor["name"] for actor in actors if actor["namespace"] == _NAMESPACE)
         raise ConfigError(f"no engine is named {name!r}; running: {running or 'none'}") from None
 
 
@@ -84,6 +94,7 @@ def _attach(actor: Any, stack: ExitStack) -> DriverApi:
 
 
 def _destroy(actor: Any) -> None:
+    """Ask the driver's actor to close, then kill it, which also ends its ranks."""
     if not ray.is_initialized():  # shut down already, which ended the actors
         return
     with contextlib.suppress(ray.exceptions.RayError):

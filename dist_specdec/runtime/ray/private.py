@@ -22,6 +22,7 @@ _API_SERVER = "ray._private.node.Node.start_api_server"
 _CLIENT_SERVER = "ray._private.node.Node.start_ray_client_server"  # it needs a fixed port
 _LOG_MONITOR = "ray._private.node.Node.start_log_monitor"
 _ERROR_PRINTER = "ray._private.worker.listen_error_messages"
+_CLASS_LOADER_LOG = "ray._private.function_manager.logger"
 _NODE = "ray._private.worker._global_node"
 _SESSION_FOLDER = "ray._private.node.Node.get_session_dir_path"
 _SPANS_HOSTS = "ray._private.ray_constants.ENABLE_RAY_CLUSTER"
@@ -36,6 +37,7 @@ NAMES = (
     _CLIENT_SERVER,
     _LOG_MONITOR,
     _ERROR_PRINTER,
+    _CLASS_LOADER_LOG,
     _NODE,
     _SESSION_FOLDER,
     _SPANS_HOSTS,
@@ -85,6 +87,16 @@ def quiet_client() -> Iterator[None]:
         patches.enter_context(mock.patch(_ERROR_PRINTER))
         if "RAY_ENABLE_UV_RUN_RUNTIME_ENV" not in os.environ:
             patches.enter_context(mock.patch(_UPLOADS_UNDER_UV, False))
+        yield
+
+
+@contextmanager
+def quiet_lookup() -> Iterator[None]:
+    """A context for `ray.get_actor`, in which Ray prints nothing if it cannot load the class.
+
+    That happens with an actor of another release. Ray logs a traceback, but the handle works.
+    """
+    with mock.patch(_CLASS_LOADER_LOG):
         yield
 
 
@@ -144,6 +156,7 @@ def local_gpus() -> int:
 
 
 def _find(name: str) -> Any:
+    """The object with this dotted name, or an error that names the Ray to install."""
     try:
         return pkgutil.resolve_name(name)
     except (ImportError, AttributeError):
