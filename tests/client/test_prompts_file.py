@@ -32,8 +32,8 @@ def read(tmp_path, text, name="prompts.jsonl", encoding="utf-8"):
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le"])
 def test_json_prompts_read_the_same_however_they_were_saved(tmp_path, layout, name, encoding):
     requests = [entry.request for entry in read(tmp_path, LAYOUTS[layout], name, encoding)]
-    assert [each.prompt for each in requests] == ["née\u2028two", [2, 5], CHAT, "first"]
-    assert [each.params.max_tokens for each in requests] == [3, 7, 7, 7]
+    assert [request.prompt for request in requests] == ["née\u2028two", [2, 5], CHAT, "first"]
+    assert [request.params.max_tokens for request in requests] == [3, 7, 7, 7]
 
 
 def test_plain_text_is_a_prompt_a_line_whatever_it_looks_like(tmp_path):
@@ -79,3 +79,8 @@ def test_every_bad_line_is_reported_by_number(tmp_path):
 def test_a_file_that_cannot_be_used_says_where(tmp_path, text, encoding, message):
     with pytest.raises(ConfigError, match=message):
         read(tmp_path, text, "prompts", encoding)
+
+
+def test_a_file_of_a_conversation_a_line_is_a_prompt_a_line(tmp_path):
+    entries = read(tmp_path, f"{json.dumps(CHAT)}\n\n{json.dumps(CHAT)}\n", "p.txt")
+    assert [(entry.line, entry.request.prompt) for entry in entries] == [(1, CHAT), (3, CHAT)]
