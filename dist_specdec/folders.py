@@ -28,7 +28,10 @@ def usual_cache() -> Path:
 
 
 def writable_cache() -> Path:
-    """The usual cache, or else a private folder among the temporary files. Raises `OSError`."""
+    """A folder for files that the package builds and loads. Raises `OSError` if there is none.
+
+    It is the usual cache if that will do, or else a private folder among the temporary files.
+    """
     usual = usual_cache()
     if is_writable(usual) and not os.statvfs(usual).f_flag & os.ST_NOEXEC:
         return usual

@@ -14,23 +14,27 @@ class Logprob:
     """The target's log-probabilities at one position, before penalties and temperature."""
 
     token_id: int
-    logprob: float
-    top: dict[int, float]  # most likely first
+    logprob: float  # of that token, the one emitted
+    top: dict[int, float]  # by token id, most likely first
 
 
 @dataclass(slots=True)
 class Stats:
-    """One request's counts. The prefill emits the first token and is not a round."""
+    """One request's counts and timings, found in `Result.stats`.
+
+    A round is one pass of the target that verifies the drafts, if any, and adds a token of its own.
+    The prefill emits the first token and is not a round.
+    """
 
     rounds: int = 0
     tau: float = 0.0  # tokens emitted per round, bonus included
-    alpha: list[float] = field(default_factory=list)  # accepted[j] / reached[j]
+    alpha: list[float] = field(default_factory=list)  # by depth j, accepted[j] / reached[j]
     reached: list[int] = field(default_factory=list)  # drafts at depth j after j acceptances
-    accepted: list[int] = field(default_factory=list)
-    cached_tokens: int = 0
-    preemptions: int = 0
-    ttft_s: float = 0.0
-    decode_tokens_per_s: float = 0.0
+    accepted: list[int] = field(default_factory=list)  # those of them that were accepted
+    cached_tokens: int = 0  # of the prompt, taken from the prefix cache
+    preemptions: int = 0  # times it gave up its pages, for want of KV or after a lost rank
+    ttft_s: float = 0.0  # from arrival to the first token, queueing included
+    decode_tokens_per_s: float = 0.0  # of the tokens after the first pass
     # Seconds spent in this request's rounds, which batch-mates share. The four do not overlap.
     draft_s: float = 0.0
     verify_s: float = 0.0
@@ -41,21 +45,30 @@ class Stats:
 
 @dataclass(slots=True)
 class Result:
+    """A finished request: its output, why it ended, and its statistics.
+
+    `Engine.generate` returns one, and the last `Delta` of a stream carries one.
+    """
+
     finish_reason: FinishReason
-    index: int = 0
-    text: str = ""
-    token_ids: list[int] = field(default_factory=list)
+    index: int = 0  # the prompt's place in a batch
+    text: str = ""  # without special tokens, a final stop token or the stop string
+    token_ids: list[int] = field(default_factory=list)  # the output, with a final stop token
     prompt_token_ids: list[int] = field(default_factory=list)
-    seed: int | None = None
-    logprobs: list[Logprob] | None = None
-    error: str | None = None
+    seed: int | None = None  # as given or as drawn; passing it again repeats a sampled output
+    logprobs: list[Logprob] | None = None  # if asked for, one for each token
+    error: str | None = None  # why it failed, if `finish_reason` is "error"
     stats: Stats = field(default_factory=Stats)
-    trace: list[dict[str, Any]] | None = None
+    trace: list[dict[str, Any]] | None = None  # if asked for, each round's "proposed", "accepted"
 
 
 @dataclass(slots=True)
 class Delta:
-    """What one round added. The last delta of a stream carries the whole result."""
+    """One item of a stream: what a round added to the output.
+
+    Text is held back while it could be half a character or the start of a stop string. Only the
+    last delta has a `finish_reason` and the whole `result`.
+    """
 
     text: str
     token_ids: list[int]
@@ -73,7 +86,7 @@ class FailedDelta(Delta):
 
 @dataclass(frozen=True, slots=True)
 class Translation:
-    """One update of a live session."""
+    """The translation of a sentence so far, as `LiveSession.update` returns it."""
 
     text: str
     stable: str  # the whole words at its start that the update before had too
@@ -94,27 +107,31 @@ class DraftRequest:
 
 @dataclass(frozen=True, slots=True)
 class RankInfo:
+    """One rank, which is one worker that holds a shard of the models. Found in `Status.ranks`."""
+
     rank: int
     role: str  # "target", "draft" or "target+draft"
     host: str
     pid: int
     device: str
-    kernels: str
+    kernels: str  # the backend's name
     threads: int
-    weight_bytes: int
+    weight_bytes: int  # of its target shard, or of its draft shard if it has only that
     kv_cache_memory: int | None = None  # as given, or as a GPU's free memory settled it
 
 
 @dataclass(frozen=True, slots=True)
 class Status:
+    """An engine's state and load at one moment, as `Engine.status` returns it."""
+
     state: State
     ranks: list[RankInfo]
     loaded: float  # share of the weights read so far
-    restarts: int
-    running: int
-    waiting: int
+    restarts: int  # times that the ranks were started again after one was lost
+    running: int  # requests in the batch
+    waiting: int  # requests in the queue
     kv_usage: float  # of the fullest pool; pages that are merely cached count as free
-    max_seq_len: int
-    max_batch: int
-    error: str | None
+    max_seq_len: int  # the most tokens in a sequence, prompt included
+    max_batch: int  # the most requests that run at once
+    error: str | None  # why the engine failed
     silent_ranks: list[int] = field(default_factory=list)  # no sign of life for a few seconds

@@ -9,9 +9,13 @@ from dist_specdec.driver.loop import DriverApi
 from dist_specdec.errors import EngineError
 from dist_specdec.results import Result
 
+_TOP_TOKENS = 1024  # the most log-probabilities that a request may ask for
+
 
 @dataclass(frozen=True)
 class Comparison:
+    """How a speculative result compares with plain decoding. `generate` prints and records it."""
+
     lossless: bool
     speedup: float | None  # of decoding; None if the output was a single token
     first_difference: int | None = None  # a position in the output
@@ -28,6 +32,8 @@ class Comparison:
 
 
 def compare(driver: DriverApi, request: Request, result: Result) -> Comparison:
+    """Decode the request again at chain 0, with the result's seed, and compare the outputs."""
+
     def plainly(**changes: Any) -> Result:
         params = request.params.model_copy(update={"chain": 0, "seed": result.seed, **changes})
         (plain,) = as_finished(driver, [(0, replace(request, params=params, streams=False))])
@@ -39,12 +45,14 @@ def compare(driver: DriverApi, request: Request, result: Result) -> Comparison:
     rate = plain.stats.decode_tokens_per_s
     speedup = result.stats.decode_tokens_per_s / rate if rate else None
     pairs = enumerate(zip(result.token_ids, plain.token_ids, strict=False))
-    position = next((index for index, (ours, theirs) in pairs if ours != theirs), None)
+    position = next((index for index, (token, expected) in pairs if token != expected), None)
     if position is None:
         if (result.token_ids, result.text) == (plain.token_ids, plain.text):
-            return Comparison(True, speedup)
-        return Comparison(False, speedup, min(len(result.token_ids), len(plain.token_ids)))
-    top = (plainly(max_tokens=position + 1, logprobs=1024).logprobs or [])[-1].top
-    ours, theirs = result.token_ids[position], plain.token_ids[position]
-    gap = top[theirs] - top[ours] if ours in top and theirs in top else None
-    return Comparison(False, speedup, position, gap)
+            return Comparison(lossless=True, speedup=speedup)
+        shorter = min(len(result.token_ids), len(plain.token_ids))
+        return Comparison(lossless=False, speedup=speedup, first_difference=shorter)
+    top = (plainly(max_tokens=position + 1, logprobs=_TOP_TOKENS).logprobs or [])[-1].top
+    token = result.token_ids[position]
+    expected = plain.token_ids[position]
+    gap = top[expected] - top[token] if token in top and expected in top else None
+    return Comparison(lossless=False, speedup=speedup, first_difference=position, logit_gap=gap)

@@ -16,7 +16,10 @@ from dist_specdec.runtime.selection import torchrun_rank
 
 
 def say(message: str) -> None:
-    """Print a message as it is: a user's brackets are never markup. A full log stops no work."""
+    """Print a message on stderr as it is: a user's brackets are never markup.
+
+    A log that is full stops no work.
+    """
     try:
         print(message, file=sys.stderr, flush=True)
     except OSError:
@@ -71,7 +74,10 @@ def _discard(stream: TextIO) -> None:
 
 @contextmanager
 def progress_bar(label: str) -> Iterator[Callable[[float], None]]:
-    """Yields a function that takes the share done. A log file gets a line per quarter instead."""
+    """A context that shows progress on stderr, and yields a function that takes the share done.
+
+    A log file gets a line per quarter instead of a bar. Under torchrun, only rank 0 shows any.
+    """
     if torchrun_rank():
         yield lambda share: None
     elif sys.stderr.isatty():

@@ -1,4 +1,4 @@
-"""`dist-specdec generate`."""
+"""`dist-specdec generate`: answers to one prompt, or to a file of them."""
 
 import json
 import time
@@ -61,10 +61,11 @@ def generate(
         plan = plan_to_run(options)
         if not prompts:
             PromptEncoder(plan).encode(entries[0].request)  # refuse it before loading anything
-        file, todo = None, dict(enumerate(entries))
+        file = None
+        todo = dict(enumerate(entries))
         if output:
-            marks = fingerprints(plan, (entry.request for entry in entries))
-            file = stack.enter_context(closing(OutputFile(output, marks)))
+            expected = fingerprints(plan, (entry.request for entry in entries))
+            file = stack.enter_context(closing(OutputFile(output, expected)))
             todo = {index: entry for index, entry in todo.items() if index not in file.finished}
             if file.finished:
                 say(f"{output} already has {len(file.finished)} of {len(entries)} results")
@@ -72,7 +73,7 @@ def generate(
             return
         with progress_bar("Loading") as progress:
             driver = launch(plan, stack, progress)
-        run = _Run(driver, file, as_json, compare)
+        run = _Run(driver, file, as_json=as_json, compares=compare)
         if prompts:
             run.many(todo)
         elif todo:
@@ -83,13 +84,16 @@ def generate(
 
 @dataclass
 class _Run:
+    """Runs the command's prompts on a ready engine, and sends the results where the flags say."""
+
     driver: DriverApi
     file: OutputFile | None
     as_json: bool
     compares: bool
-    changed: bool = False
+    changed: bool = False  # a comparison has found a difference
 
     def one(self, request: Request) -> None:
+        """Run `--prompt`, and stream its text unless the result goes out as JSON."""
         streams = not (self.as_json or self.file)
         with Stream(partial(self.driver.submit, replace(request, streams=streams))) as stream:
             for delta in stream:
@@ -100,11 +104,15 @@ class _Run:
         self._record(request, stream.result)
 
     def many(self, entries: dict[int, Entry]) -> None:
+        """Run `--prompts`, given by index in the file. A refused prompt does not stop the rest."""
         jobs = [(index, entry.request) for index, entry in entries.items()]
-        stats, tokens, refused, began = [], 0, 0, time.perf_counter()
+        stats = []
+        tokens = 0
+        refused = 0
+        began = time.perf_counter()
         with progress_bar("Generating") as progress:
             # Comparing speeds needs each prompt to run alone.
-            for result in as_finished(self.driver, jobs, window=int(self.compares)):
+            for result in as_finished(self.driver, jobs, window=1 if self.compares else None):
                 entry = entries[result.index]
                 if result.error:
                     if failure := self.driver.status().error:
@@ -123,6 +131,7 @@ class _Run:
             raise RequestError(f"{refused} of {len(jobs)} prompts were refused; the rest are done")
 
     def _record(self, request: Request, result: Result) -> None:
+        """Compare a result if asked to, then write it as JSON or show its trace."""
         record = asdict(result)
         if self.compares and not result.error:
             comparison = compare_with_plain(self.driver, request, result)

@@ -1,4 +1,4 @@
-"""`dist-specdec gpu-check`."""
+"""`dist-specdec gpu-check`: a self-test of the GPU code."""
 
 from typing import Annotated
 

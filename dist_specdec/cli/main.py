@@ -22,7 +22,7 @@ from dist_specdec.cli.translate import translate
 from dist_specdec.errors import EngineError, Error
 from dist_specdec.runtime.selection import torchrun_rank
 
-_RANK_ZERO_FIRST_S = 5
+_RANK_ZERO_FIRST_S = 5  # another rank holds its error back for this long, so that it shows once
 
 app = typer.Typer(
     help="Tensor-parallel speculative decoding that never changes the target's output.",
@@ -54,6 +54,7 @@ def _program_options(
 
 
 def main() -> None:
+    """Run the command line. An `EngineError` exits with 1, and any other `Error` with 2."""
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))  # clean up first
     if not (rank := torchrun_rank()):
         logger = logging.getLogger("dist_specdec")

@@ -59,6 +59,9 @@ def _describe(name: str, status: Status) -> str:
         f"{status.running} running, {status.waiting} waiting, KV {status.kv_usage:.0%} full, "
         f"{status.restarts} restarts, up to {status.max_seq_len} tokens a sequence",
     ]
-    lines += [f"rank {r.rank}: {r.role} on {r.host}, pid {r.pid}, {r.device}" for r in status.ranks]
+    lines += [
+        f"rank {info.rank}: {info.role} on {info.host}, pid {info.pid}, {info.device}"
+        for info in status.ranks
+    ]
     lines += [f"rank {rank} is silent" for rank in status.silent_ranks]
     return "\n".join(lines)

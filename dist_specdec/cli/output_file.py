@@ -16,14 +16,19 @@ from dist_specdec.config.request import Request
 from dist_specdec.errors import ConfigError
 
 FORMAT = 1
-_SAMPLES = 256
-_OPENING = b'{"format": '
+# These three are part of the stored format: with other values, no earlier file would resume.
+_SAMPLES = 256  # from each weight file, evenly spaced
+_SAMPLE_BYTES = 4096
+_FINGERPRINT_DIGITS = 16
+
+_OPENING = b'{"format": '  # of every line
 
 
 def fingerprints(plan: Plan, requests: Iterable[Request]) -> list[str]:
-    """Of what decides each result. Defaults are left out, so that new ones change nothing.
+    """A hash for each request of all that decides its result. Output files store these.
 
-    The target is known by samples of its weight files, since a path says nothing of its contents.
+    Defaults are left out, so that new ones change nothing. The target is known by samples of its
+    weight files, since a path says nothing of its contents.
     """
     model = hashlib.sha256(plan.dtype.encode())
     if plan.options.kv_cache_dtype != "auto":
@@ -36,20 +41,24 @@ def fingerprints(plan: Plan, requests: Iterable[Request]) -> list[str]:
         with path.open("rb") as file:
             for sample in range(_SAMPLES):
                 file.seek(size * sample // _SAMPLES)
-                model.update(file.read(4096))
-    marks = []
+                model.update(file.read(_SAMPLE_BYTES))
+    digests = []
     for request in requests:
         params = request.params.model_dump(exclude_defaults=True, exclude={"chain", "trace"})
         content = json.dumps([model.hexdigest(), request.prompt, params], sort_keys=True)
-        marks.append(hashlib.sha256(content.encode()).hexdigest()[:16])
-    return marks
+        digests.append(hashlib.sha256(content.encode()).hexdigest()[:_FINGERPRINT_DIGITS])
+    return digests
 
 
 class OutputFile:
-    """`finished` holds the indices that need no new run. Failed prompts are run again."""
+    """The locked file to which `generate` appends results, after checking those that it holds.
+
+    `finished` holds the indices of the prompts that need no new run. Failed prompts are run again.
+    """
 
     def __init__(self, path: Path, fingerprints: Sequence[str]) -> None:
-        self._path, self._fingerprints = path, fingerprints
+        self._path = path
+        self._fingerprints = fingerprints
         self.finished: set[int] = set()
         try:
             self._file = self._open(path)
@@ -59,6 +68,7 @@ class OutputFile:
             raise ConfigError(f"cannot write {path}: {error.strerror}") from None
 
     def append(self, record: dict[str, Any]) -> None:
+        """Add one result as a line, and wait until it is on the disk."""
         header = {"format": FORMAT, "request": self._fingerprints[record["index"]]}
         try:
             _write(self._file, json.dumps(header | record).encode() + b"\n")
@@ -139,15 +149,16 @@ class OutputFile:
                     file.seek(len(line), os.SEEK_CUR)
 
     def _remove_staged_copies(self) -> None:
-        """Those of runs that were killed in `_replace`. They hold nothing that the file lacks."""
+        """Delete what runs left that were killed in `_replace`. The file lacks nothing of it."""
         path = self._path.resolve()
         staged = re.compile(re.escape(path.name) + r"\.\d+\.partial")
         with contextlib.suppress(OSError):
-            for each in path.parent.iterdir():
-                if staged.fullmatch(each.name):
-                    each.unlink()
+            for sibling in path.parent.iterdir():
+                if staged.fullmatch(sibling.name):
+                    sibling.unlink()
 
     def _open(self, path: Path) -> BinaryIO:
+        """Open a file for reading and appending, and lock it against other runs."""
         if path.exists() and not path.is_file():
             raise ConfigError(f"{path} is not a regular file; to pipe results, use --json")
         file = path.open("a+b")
@@ -161,6 +172,7 @@ class OutputFile:
         return file
 
     def _refusal(self, line: int, problem: str) -> ConfigError:
+        """Close the file, and make the error that says why it cannot be resumed."""
         self.close()
         return ConfigError(
             f"cannot resume {self._path}: line {line} {problem}. "
@@ -176,6 +188,7 @@ def _is_torn(line: bytes) -> bool:
 
 
 def _write(file: BinaryIO, data: bytes) -> None:
+    """Write through to the disk."""
     file.write(data)
     file.flush()
     os.fsync(file.fileno())

@@ -1,4 +1,4 @@
-"""`dist-specdec plan`."""
+"""`dist-specdec plan`: an estimate of memory and speed, which needs no GPU."""
 
 import json
 import os
@@ -34,10 +34,11 @@ def plan(
     if not 0 < bandwidth < float("inf"):
         raise ConfigError(f"--bandwidth must be a positive number of GB/s, not {bandwidth:g}")
     options = load_options(config, engine)
-    if not all(map(_at_hand, filter(None, [options.target, options.draft]))):
+    if not all(map(_has_local_weights, filter(None, [options.target, options.draft]))):
         options = options.model_copy(update={"load_format": "random"})
-    laid = plan_for(options, needs_tokenizer=False)
-    found, caveat = estimate(laid, size, bandwidth * 1e9, context), _caveat(laid)
+    engine_plan = plan_for(options, needs_tokenizer=False)
+    found = estimate(engine_plan, size, bandwidth * 1e9, context)
+    caveat = _caveat(engine_plan)
     if as_json:
         print(json.dumps(asdict(found) | {"caveat": caveat}))
     else:
@@ -46,28 +47,36 @@ def plan(
         raise typer.Exit(1)
 
 
-def _at_hand(source: str) -> bool:
-    """Then its header can be read for free. Shards may be on their way, so they do not count."""
+def _has_local_weights(source: str) -> bool:
+    """Whether a checkpoint is one local file, whose header can be read for free.
+
+    Shards may be on their way, so they do not count.
+    """
     return os.path.isfile(os.path.expanduser(f"{source}/model.safetensors"))
 
 
-def _caveat(laid: Plan) -> str | None:
-    """ExecuTorch exports Gemma 4 with the config of the plain model."""
-    known = any(tensor.file or tensor.quantization for tensor in laid.target.tensors.values())
-    if known or laid.target.shape.architecture != "gemma4":
+def _caveat(engine_plan: Plan) -> str | None:
+    """A warning that the estimate may miss the target's quantization, if it may.
+
+    ExecuTorch exports Gemma 4 with the config of the plain model.
+    """
+    known = any(
+        tensor.file or tensor.quantization for tensor in engine_plan.target.tensors.values()
+    )
+    if known or engine_plan.target.shape.architecture != "gemma4":
         return None
     return (
-        f"The target is counted in {laid.dtype}, since a config does not show ExecuTorch's "
+        f"The target is counted in {engine_plan.dtype}, since a config does not show ExecuTorch's "
         "quantization. To count that, give the target and the draft as local folders."
     )
 
 
 def _describe(found: Estimate, memory: int, bandwidth: float) -> str:
+    """The estimate as text: a table of the ranks' memory, then what fits and how fast it runs."""
     rows: list[tuple[str, ...]] = [("rank", "role", "target", "draft", "KV", "working")]
-    rows += [
-        (str(r.rank), r.role, *map(gib, (r.target_bytes, r.draft_bytes, r.kv_bytes, r.work_bytes)))
-        for r in found.ranks
-    ]
+    for rank in found.ranks:
+        sizes = rank.target_bytes, rank.draft_bytes, rank.kv_bytes, rank.work_bytes
+        rows.append((str(rank.rank), rank.role, *map(gib, sizes)))
     lines = ["{:<5}{:<13}{:>11}{:>11}{:>11}{:>11}".format(*row) for row in rows]
     if not found.fits:
         return "\n".join([*lines, f"\nThis does not fit in {gib(memory)} a rank: {found.problem}"])

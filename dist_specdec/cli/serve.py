@@ -1,4 +1,4 @@
-"""`dist-specdec serve`."""
+"""`dist-specdec serve`: the HTTP server, in front of a new engine or a named one."""
 
 import importlib.util
 import signal
@@ -20,7 +20,7 @@ from dist_specdec.errors import ConfigError
 from dist_specdec.runtime.selection import open_driver, torchrun_rank
 from dist_specdec.server.options import ServerOptions, read_api_key
 
-_EXTRA = ("llguidance", "prometheus_client", "starlette", "uvicorn")
+_EXTRA = ("llguidance", "prometheus_client", "starlette", "uvicorn")  # the `serve` extra's modules
 
 
 @flags_of(Options, "engine", "Engine")
@@ -44,7 +44,8 @@ def serve(
             launch(plan_to_run(load_options(config, engine)), stack)
         from dist_specdec.server.lifecycle import Server, base_url, listen
 
-        options, key = validate(ServerOptions, http, ConfigError, "option"), read_api_key()
+        options = validate(ServerOptions, http, ConfigError, "option")
+        key = read_api_key()
         listener = stack.enter_context(listen(options, key))
         driver = _open(engine, config, attach, stack)
         server = stack.enter_context(Server(driver, listener, options, key))
@@ -59,14 +60,19 @@ def serve(
 
 
 def _check_attach(engine: Values, config: Path | None) -> None:
+    """Refuse what `--attach` cannot honour: torchrun, and options for a new engine."""
     if torchrun_rank() is not None:
         raise ConfigError("--attach starts no ranks; run it without torchrun")
-    if given := sorted(engine.keys() - {"address"}) + ["config"] * bool(config):
+    given = sorted(engine.keys() - {"address"})
+    if config:
+        given.append("config")
+    if given:
         flag = given[0].replace("_", "-")
         raise ConfigError(f"--attach takes the engine as it runs; leave out --{flag}")
 
 
 def _open(engine: Values, config: Path | None, name: str | None, stack: ExitStack) -> DriverApi:
+    """Start loading an engine, or attach to the one with this name."""
     if name is None:
         return open_driver(plan_to_run(load_options(config, engine)), stack)
     from dist_specdec.runtime.ray.launch import attach
@@ -75,12 +81,15 @@ def _open(engine: Values, config: Path | None, name: str | None, stack: ExitStac
 
 
 def _stay_for_the_drain() -> Callable[[int], None]:
-    """torchrun signals every rank at once, but rank 0 needs the others to finish its requests."""
+    """A signal handler for a rank other than 0, which ignores the signal once it has loaded.
+
+    torchrun signals every rank at once, but rank 0 needs the others to finish its requests.
+    """
     from dist_specdec.runtime.rank_service import loaded
 
     return lambda number: None if loaded.is_set() else sys.exit(128 + number)
 
 
 def _on_signals(handle: Callable[[int], None]) -> None:
-    for each in (signal.SIGTERM, signal.SIGINT):
-        signal.signal(each, lambda number, _: handle(number))
+    for stop_signal in (signal.SIGTERM, signal.SIGINT):
+        signal.signal(stop_signal, lambda number, _: handle(number))

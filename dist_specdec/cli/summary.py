@@ -7,13 +7,14 @@ from dist_specdec.tools.bench.pooling import pooled_alpha, pooled_tau
 
 
 def speculation(stats: Sequence[Stats]) -> str:
+    """Rounds, tokens per round (tau) and acceptance by depth (alpha), pooled over requests."""
+    rounds = sum(request.rounds for request in stats)
     alpha = " ".join(f"{rate:.2f}" for rate in pooled_alpha(stats)) or "-"
-    return (
-        f"rounds {sum(each.rounds for each in stats)}, tau {pooled_tau(stats):.2f}, alpha {alpha}"
-    )
+    return f"rounds {rounds}, tau {pooled_tau(stats):.2f}, alpha {alpha}"
 
 
 def describe(result: Result, sampled: bool) -> str:
+    """One result's counts and speed in a line, with its seed if it was sampled."""
     stats = result.stats
     return (
         f"{len(result.token_ids)} tokens ({result.finish_reason}), {speculation([stats])}, "
@@ -22,6 +23,7 @@ def describe(result: Result, sampled: bool) -> str:
 
 
 def trace_lines(result: Result) -> list[str]:
+    """A line for each round of a result that has a trace."""
     return [
         f"round {number}: proposed {entry['proposed']}, accepted {entry['accepted']}"
         for number, entry in enumerate(result.trace or (), 1)

@@ -1,4 +1,4 @@
-"""`dist-specdec translate`."""
+"""`dist-specdec translate`: live translation of standard input."""
 
 import io
 import json
@@ -22,6 +22,7 @@ from dist_specdec.results import Translation
 from dist_specdec.runtime.selection import torchrun_rank
 from dist_specdec.text.prompts import PromptEncoder
 
+# Request parameters that get no flag here.
 _UNUSED = ["chain", "chat_template_kwargs", "json_schema", "logprobs", "raw", "trace"]
 
 
@@ -54,18 +55,29 @@ def translate(
 
 
 def _follow(session: LiveSession, lines: Iterable[str], as_json: bool) -> int:
-    """Returns how many lines were refused."""
-    sentence = refused = 0
-    last: tuple[str, Translation] | None = None
+    """Translate and print each line as it comes. Returns how many lines were refused."""
+    sentence = 0
+    refused = 0
+    last: tuple[str, Translation] | None = None  # the open sentence's source and translation
 
-    def show(source: str, now: Translation, final: bool) -> None:
-        stable = now.text if final else now.stable
+    def show(source: str, update: Translation, final: bool) -> None:
+        stable = update.text if final else update.stable
         if as_json:
-            record = {"sentence": sentence, "source": source, "text": now.text, "stable": stable}
-            record |= {"final": final, "finish_reason": now.result.finish_reason}
-            line = json.dumps(record | {"stats": None if final else asdict(now.result.stats)})
+            record = {
+                "sentence": sentence,
+                "source": source,
+                "text": update.text,
+                "stable": stable,
+                "final": final,
+                "finish_reason": update.result.finish_reason,
+                "stats": None if final else asdict(update.result.stats),
+            }
+            line = json.dumps(record)
+        elif final:
+            line = update.text
         else:
-            line = now.text if final else f"{stable} [{now.text[len(stable) :].lstrip()}]".lstrip()
+            unstable = update.text[len(stable) :].lstrip()
+            line = f"{stable} [{unstable}]".lstrip()
         print(line, flush=True)
 
     for number, line in enumerate(chain(lines, [""]), 1):
@@ -80,5 +92,6 @@ def _follow(session: LiveSession, lines: Iterable[str], as_json: bool) -> int:
         elif last:
             show(*last, final=True)
             session.reset()
-            sentence, last = sentence + 1, None
+            sentence += 1
+            last = None
     return refused

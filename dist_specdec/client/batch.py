@@ -11,14 +11,20 @@ from dist_specdec.driver.loop import Cancel, DriverApi
 from dist_specdec.errors import Error, QueueFullError
 from dist_specdec.results import Delta, Result
 
-_RETRY_S = 0.1
+_RETRY_S = 0.1  # between attempts on a full queue
 
 # An index for the result, and a request or the error that stood in its way.
 Job = tuple[int, Request | Error]
 
 
-def as_finished(driver: DriverApi, jobs: Iterable[Job], window: int = 0) -> Iterator[Result]:
-    """Keep `window` requests open; by default, enough that the batch never waits for the client."""
+def as_finished(
+    driver: DriverApi, jobs: Iterable[Job], window: int | None = None
+) -> Iterator[Result]:
+    """Run the jobs, and yield each result as it finishes. A refused job yields one with an error.
+
+    `window` requests are kept open: by default, enough that the batch never waits for the client.
+    Closing the iterator cancels those that are open.
+    """
     window = window or 2 * driver.status().max_batch
     pending = deque(jobs)
     finished: queue.SimpleQueue[tuple[int, Delta]] = queue.SimpleQueue()

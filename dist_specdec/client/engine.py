@@ -17,43 +17,62 @@ from dist_specdec.results import Result, Status
 
 
 class Engine:
-    """Made by `start` or `connect`. Any number of threads and tasks may use it at once.
+    """A handle on a running engine, which generates text. `start` and `connect` return one.
 
-    A prompt is a string, a list of token ids or a list of messages. docs/python.md lists the
-    request parameters.
+    A prompt is a string, a list of token ids or a list of chat messages. A string becomes one user
+    turn of the chat template unless `raw=True`. `params` are request parameters, such as
+    `max_tokens`, `temperature` and `seed`; docs/options.md lists them all.
+
+    Any number of threads and tasks may use a handle at once, and their requests share batches.
+    Leaving `with engine:` closes it, and so does the end of the program.
     """
 
     def __init__(self, driver: DriverApi, stack: ExitStack) -> None:
-        self._driver, self._stack = driver, stack
+        self._driver = driver
+        self._stack = stack  # closing it stops the engine, or detaches from a named one
         atexit.register(stack.close)
 
     def generate(self, prompt: Prompt, **params: Any) -> Result:
-        with Stream(self._submit(prompt, params, streams=False)) as stream:
+        """Generate an answer to one prompt, and return it once it is complete.
+
+        Raises `RequestError` if this request is refused or cannot go on (`QueueFullError` if too
+        many are waiting), and `EngineError` if the engine is closed or has failed.
+        """
+        with Stream(self._submitter(prompt, params, streams=False)) as stream:
             result = next(stream).result
         assert result
         return result
 
     async def agenerate(self, prompt: Prompt, **params: Any) -> Result:
-        result = (await anext(AsyncStream(self._submit(prompt, params, streams=False)))).result
+        """`generate` for asyncio. Cancelling the task cancels the request."""
+        result = (await anext(AsyncStream(self._submitter(prompt, params, streams=False)))).result
         assert result
         return result
 
     def stream(self, prompt: Prompt, **params: Any) -> Stream:
-        return Stream(self._submit(prompt, params, streams=True))
+        """Submit one prompt, and return an iterator over its output, with a `Delta` for each round.
+
+        A refusal is raised here, and a later failure by the iterator; the errors are those of
+        `generate`. Closing or dropping the stream cancels the request.
+        """
+        return Stream(self._submitter(prompt, params, streams=True))
 
     def astream(self, prompt: Prompt, **params: Any) -> AsyncStream:
-        return AsyncStream(self._submit(prompt, params, streams=True))
+        """`stream` for asyncio, to be read with `async for`. The first read submits the request."""
+        return AsyncStream(self._submitter(prompt, params, streams=True))
 
     def generate_many(
         self, prompts: Iterable[Prompt | Mapping[str, Any]], **params: Any
     ) -> list[Result]:
-        """Batched, in order. A prompt that fails comes back with `error` set.
+        """Generate answers to many prompts in batches, and return them in the prompts' order.
 
-        An item may be a mapping like a line of a prompts file, with parameters of its own.
+        An item may be a mapping like a line of a prompts file, with parameters of its own that win
+        over `params`: `{"prompt": "Why?", "max_tokens": 8}`. A prompt that fails raises nothing,
+        and comes back with `error` set. A full queue is waited out.
         """
         if isinstance(prompts, str | Mapping):
             raise RequestError("generate_many takes a list of prompts; for one, use generate")
-        make_params(params)
+        make_params(params)  # a bad shared parameter raises, since it is no one prompt's fault
         jobs: list[Job] = []
         for index, item in enumerate(prompts):
             try:
@@ -63,14 +82,22 @@ class Engine:
         return sorted(as_finished(self._driver, jobs), key=lambda result: result.index)
 
     def live(self, prefix: str = "", **params: Any) -> LiveSession:
-        """A session that translates a growing sentence. `prefix` goes before each update's text."""
+        """Open a session that translates a sentence again each time that it grows.
+
+        `prefix` goes before each update's text. Raises `RequestError` unless the target is an
+        encoder-decoder model.
+        """
         return LiveSession(self._driver, prefix, params)
 
     def status(self) -> Status:
+        """The engine's state, ranks and load at this moment."""
         return self._driver.status()
 
     def close(self) -> None:
-        """Stop the engine, or only detach if the handle came from `connect`."""
+        """Stop the engine, or only detach if the handle came from `connect`.
+
+        This handle's open requests end in an `EngineError`. Closing again does nothing.
+        """
         atexit.unregister(self._stack.close)
         self._stack.close()
 
@@ -80,5 +107,6 @@ class Engine:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _submit(self, prompt: Prompt, params: Mapping[str, Any], streams: bool) -> Submit:
+    def _submitter(self, prompt: Prompt, params: Mapping[str, Any], streams: bool) -> Submit:
+        """Check a request, and return the function with which a stream submits it."""
         return partial(self._driver.submit, replace(make_request(prompt, params), streams=streams))

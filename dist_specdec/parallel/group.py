@@ -1,4 +1,4 @@
-"""A set of ranks and the collectives between them."""
+"""Groups of ranks, and the collectives between their members."""
 
 import os
 import socket
@@ -18,15 +18,21 @@ from dist_specdec.parallel.shared_memory import SharedMemory
 _all_gather = getattr(dist, "all_gather_single", dist.all_gather_into_tensor)  # the older name
 _SCATTERED_BYTES = 1 << 20  # beyond this, a sum's traffic matters more than its latency
 _LOADING = timedelta(hours=1)  # the driver notices a stalled load sooner
+_ARRIVAL = timedelta(minutes=2)  # ranks may arrive far apart, however short a step must be
 
 
 def add_in_order(parts: torch.Tensor) -> torch.Tensor:
+    """Sum `[ranks, ...]` to `[...]`, from the first rank to the last, which fixes the rounding."""
     first, *others = parts
     return sum(others, first)
 
 
 class Group:
-    """`rank` counts within the group. A group of one needs no transport."""
+    """The ranks that share a model, as one of them sees it. Layers and kernels call it.
+
+    `rank` counts within the group. CPU ranks on one host exchange data through `shared`, and others
+    through `processes`. A group of one needs no transport.
+    """
 
     def __init__(
         self,
@@ -35,20 +41,22 @@ class Group:
         processes: dist.ProcessGroup | None = None,
         shared: SharedMemory | None = None,
     ) -> None:
-        self.rank, self.size, self.shared = rank, size, shared
+        self.rank = rank
+        self.size = size
+        self.shared = shared
         self._processes = processes
         # Time in collectives, waiting included. An array, so that native code can add to it.
         self.seconds = np.zeros(1)
 
     def all_gather(self, x: torch.Tensor) -> torch.Tensor:
-        """`[...]` to `[size, ...]`."""
+        """Stack every rank's `x` in rank order: `[...]` to `[size, ...]`."""
         if self.size == 1:
             return x[None]
         began = time.perf_counter()
         if self.shared:
-            mine = x.numpy()
-            raw = self.shared.all_gather(mine.ravel().view(np.uint8))
-            gathered = torch.from_numpy(raw.view(mine.dtype).reshape(self.size, *mine.shape))
+            local = x.numpy()
+            raw = self.shared.all_gather(local.ravel().view(np.uint8))
+            gathered = torch.from_numpy(raw.view(local.dtype).reshape(self.size, *local.shape))
         else:
             gathered = x.new_empty(self.size, *x.shape)
             _all_gather(gathered.view(-1), x.reshape(-1), group=self._processes)
@@ -61,13 +69,18 @@ class Group:
         exact: bool,
         add: Callable[[torch.Tensor], torch.Tensor] = add_in_order,
     ) -> torch.Tensor:
-        """Sum over ranks. A ring's order depends on where an element lies, so `exact` avoids it."""
+        """Sum `x` over the ranks, perhaps in place.
+
+        A ring's order of addition depends on where an element lies, so `exact` avoids the ring:
+        `add` then sums the ranks' parts, `[size, ...]` to `[...]`.
+        """
         if self.size == 1:
             return x
         large = self.size > 2 and x.nbytes >= _SCATTERED_BYTES and x.numel() % self.size == 0
         if exact and large and self._processes and not self.shared:
             # Each rank adds up one slice, in the same order.
-            began, slices = time.perf_counter(), x.new_empty(self.size, x.numel() // self.size)
+            began = time.perf_counter()
+            slices = x.new_empty(self.size, x.numel() // self.size)
             dist.all_to_all_single(slices, x.view_as(slices), group=self._processes)
             self.seconds[0] += time.perf_counter() - began
             return self.all_gather(add(slices)).view_as(x)
@@ -79,6 +92,7 @@ class Group:
         return x
 
     def broadcast(self, x: torch.Tensor, source: int) -> torch.Tensor:
+        """The `x` of the member `source`. The others pass a buffer of the same shape and dtype."""
         if self.size == 1 or self.shared:
             return self.all_gather(x)[source]
         began = time.perf_counter()
@@ -87,6 +101,7 @@ class Group:
         return x
 
     def set_timeout(self, seconds: float) -> None:
+        """Limit how long a collective of the process group waits for a peer."""
         if self._processes:
             self._processes.set_timeout(timedelta(seconds=seconds))
 
@@ -104,9 +119,9 @@ def form_groups(
     gpus = [device.index] if device.type == "cuda" else None
     if gpus and store:
         _refuse_shared_gpus(store, rank, members[0], device)
-    backend, limit = "nccl" if gpus else "gloo", timedelta(seconds=timeout)
-    # Ranks may arrive far apart, which says nothing about how long a step may take.
-    patience = max(limit, timedelta(minutes=2))
+    backend = "nccl" if gpus else "gloo"
+    limit = timedelta(seconds=timeout)
+    patience = max(limit, _ARRIVAL)
     dist.init_process_group(
         backend, store=store, rank=rank, world_size=len(members[0]), timeout=patience
     )
@@ -116,7 +131,8 @@ def form_groups(
         processes = dist.new_group(list(ranks), timeout=_LOADING if gpus else limit)
         if rank in ranks:
             assert isinstance(processes, dist.ProcessGroup)
-            index, shared = ranks.index(rank), None
+            index = ranks.index(rank)
+            shared = None
             if gpus and len(ranks) > 1:
                 # NCCL connects on first use: do so before ranks drift apart or measure memory.
                 dist.barrier(processes, device_ids=gpus)
@@ -127,20 +143,24 @@ def form_groups(
 
 
 def leave_groups() -> None:
+    """Destroy this process's process groups, if it has any."""
     if dist.is_initialized():
         dist.destroy_process_group()
 
 
 def _refuse_shared_gpus(store: dist.Store, rank: int, world: range, device: torch.device) -> None:
-    """Each of a node's ranks may be shown one GPU, and only its UUID says if that is the same."""
+    """Raise a `ConfigError` on every rank if two of them are on one GPU.
+
+    Each of a node's ranks may be shown one GPU, and only its UUID says if that is the same.
+    """
     uuid = torch.cuda.get_device_properties(device).uuid
     store.set(f"gpu/{rank}", f"GPU {uuid} on {socket.gethostname()}")
     owners: dict[str, int] = {}
-    for each in world:
-        gpu = store.get(f"gpu/{each}").decode()
-        if owners.setdefault(gpu, each) != each:
+    for peer in world:
+        gpu = store.get(f"gpu/{peer}").decode()
+        if owners.setdefault(gpu, peer) != peer:
             raise ConfigError(
-                f"ranks {owners[gpu]} and {each} are both on {gpu}, but NCCL needs a GPU for each "
+                f"ranks {owners[gpu]} and {peer} are both on {gpu}, but NCCL needs a GPU for each "
                 "rank; start fewer ranks on that node, show it more GPUs (CUDA_VISIBLE_DEVICES), "
                 "or use --device cpu"
             )
@@ -151,9 +171,9 @@ def _share_memory(
 ) -> SharedMemory | None:
     """A segment that every member has mapped, or None if they are not all on one host."""
 
-    def exchange(mine: Any) -> list[Any]:
+    def exchange(local: Any) -> list[Any]:
         values: list[Any] = [None] * size
-        dist.all_gather_object(values, mine, group=processes)
+        dist.all_gather_object(values, local, group=processes)
         return values
 
     hosts = exchange(shared_memory.host_identity() if shared_memory.SUPPORTED else None)
@@ -161,12 +181,13 @@ def _share_memory(
         return None
     descriptor = shared_memory.create_segment(size)  # rank 0's is the one used
     try:
-        path, shared = exchange(f"/proc/{os.getpid()}/fd/{descriptor}")[0], None
+        path = exchange(f"/proc/{os.getpid()}/fd/{descriptor}")[0]
+        shared = None
         try:
             shared = SharedMemory(path, rank, size, timeout)
         finally:
-            everyone = all(exchange(shared is not None))
-        return shared if everyone else None
+            all_mapped = all(exchange(shared is not None))
+        return shared if all_mapped else None
     except OSError:
         return None
     finally:

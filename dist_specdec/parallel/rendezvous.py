@@ -1,4 +1,4 @@
-"""Where the ranks of one engine find each other."""
+"""The rendezvous: a key-value store through which the ranks of one engine find each other."""
 
 import socket
 import sys
@@ -28,6 +28,7 @@ def host_store(host: str) -> tuple[dist.Store, tuple[str, int]]:
 
 
 def open_store(address: StoreAddress) -> dist.Store:
+    """Connect to the store at this address."""
     if isinstance(address, str):
         return dist.FileStore(address, -1)
     return dist.TCPStore(*address, is_master=False, timeout=_PATIENCE)

@@ -16,31 +16,42 @@ from pathlib import Path
 
 import numpy as np
 
-SLOT_BYTES = 1 << 20
+SLOT_BYTES = 1 << 20  # the most that a rank passes in one turn
 LINE_WORDS = 16  # counters sit on cache lines of their own
-_NAP_AFTER_S = 2e-3
+_NAP_AFTER_S = 2e-3  # a wait spins for this long, and then leaves the core to others
+_NAP_S = 1e-4
 
 # Plain stores become visible in order on x86-64 only.
 SUPPORTED = sys.platform == "linux" and platform.machine() == "x86_64"
 
 
 def host_identity() -> tuple[str, ...]:
-    """Equal for processes that may open each other's descriptors and share a network."""
+    """Name this host: equally for processes that can share descriptors and a network."""
     boot = Path("/proc/sys/kernel/random/boot_id").read_text()
     spaces = (os.readlink(f"/proc/self/ns/{kind}") for kind in ("pid", "net"))
     return socket.gethostname(), boot, *spaces
 
 
 def create_segment(size: int) -> int:
-    """A descriptor. The segment has no name, so it cannot outlive its ranks."""
+    """Create the memory for `size` ranks, and return its file descriptor.
+
+    The segment has no name, so it cannot outlive its ranks.
+    """
     descriptor = os.memfd_create("dist-specdec-collectives")
     os.ftruncate(descriptor, size * (8 * LINE_WORDS + 2 * SLOT_BYTES))
     return descriptor
 
 
 class SharedMemory:
+    """One rank's mapping of a segment. `Group` and the native all-reduce use it.
+
+    `counters` is `[size]`, and `banks` is `[2, size, SLOT_BYTES]`.
+    """
+
     def __init__(self, path: str, rank: int, size: int, timeout: float) -> None:
-        self.rank, self.size, self.timeout = rank, size, timeout
+        self.rank = rank
+        self.size = size
+        self.timeout = timeout
         with open(path, "r+b") as file:
             memory = np.frombuffer(mmap.mmap(file.fileno(), 0), np.uint8)
         header = size * 8 * LINE_WORDS
@@ -48,7 +59,7 @@ class SharedMemory:
         self.banks = memory[header:].reshape(2, size, SLOT_BYTES)
 
     def all_gather(self, data: np.ndarray) -> np.ndarray:
-        """Bytes `[n]` to `[size, n]`."""
+        """Stack every rank's bytes in rank order: `[n]` to `[size, n]`."""
         gathered = np.empty((self.size, len(data)), np.uint8)
         for start in range(0, len(data), SLOT_BYTES):
             part = data[start : start + SLOT_BYTES]
@@ -67,9 +78,10 @@ class SharedMemory:
             if waited > self.timeout:
                 raise self.timed_out()
             if waited > _NAP_AFTER_S:
-                time.sleep(1e-4)
+                time.sleep(_NAP_S)
             else:
                 os.sched_yield()
 
     def timed_out(self) -> TimeoutError:
+        """The error for a wait that ran out, here or in native code."""
         return TimeoutError(f"a peer did not reach a collective within {self.timeout:g} s")

@@ -1,4 +1,4 @@
-"""The driver and its only rank in the caller's process."""
+"""The local runtime: the driver and its only rank in the caller's process."""
 
 from collections.abc import Callable
 from contextlib import ExitStack
@@ -13,6 +13,11 @@ from dist_specdec.results import RankInfo
 
 
 class LocalRanks:
+    """The driver's `Ranks` when the only rank is an object that it calls directly.
+
+    There is no link, so there is no heartbeat, deadline or restart either.
+    """
+
     replaceable = False
 
     def __init__(self, plan: Plan) -> None:
@@ -45,6 +50,7 @@ class LocalRanks:
 
 
 def open_driver(plan: Plan, stack: ExitStack) -> DriverApi:
+    """Start loading an engine in this process. Closing `stack` stops it."""
     driver = Driver(plan, LocalRanks(plan))
     stack.callback(driver.close)
     return driver

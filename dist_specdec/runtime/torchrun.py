@@ -1,16 +1,13 @@
-"""Each torchrun process is a rank. The driver lives beside rank 0.
+"""The torchrun runtime: each torchrun process is a rank, and the driver lives beside rank 0.
 
-Run as a module, this is torchrun itself, but it leaves the program's arguments as they are
-and exits with the code of the rank that failed.
+Each rank posts its endpoint in torchrun's store, where the driver finds it. Run as a module, this
+is `torchrun_launcher`.
 """
 
 import itertools
 import json
-import logging
 import os
-import signal
 import socket
-import sys
 import threading
 import time
 from collections.abc import Callable
@@ -23,46 +20,53 @@ from dist_specdec.config.plan import Plan
 from dist_specdec.driver.loop import Driver, DriverApi, RankLost
 from dist_specdec.errors import ConfigError, EngineError
 from dist_specdec.runtime.host import default_threads, use_interface_of
-from dist_specdec.runtime.link import LOOPBACK, Endpoint, Link, Listener
+from dist_specdec.runtime.link import LOOPBACK, Endpoint, Listener
 from dist_specdec.runtime.linked_ranks import LinkedRanks
-from dist_specdec.runtime.rank_service import serve_rank
+from dist_specdec.runtime.rank_service import LinkToDriver, serve_rank
 
 _ARRIVAL_S = 600  # a node may have to download the checkpoints first
-_STORE_S = 5
+_STORE_S = 5  # to reach a store that should be up already
 _POLL_S = 0.1
-_EXIT_S = 5
-_engines = itertools.count()
+_EXIT_S = 5  # for rank 0's thread to leave its process groups
+_engines = itertools.count()  # started by this process
 
 
 class _TorchrunRanks(LinkedRanks):
+    """Ranks that torchrun has started already, and that cannot be replaced."""
+
     def __init__(self, store: dist.Store, plan: Plan) -> None:
         super().__init__(plan.options.step_timeout)
-        self._store, self._world = store, plan.placement.world
+        self._store = store
+        self._world = plan.placement.world
 
     def spawn(self, progress: Callable[[float], None]) -> list[Endpoint]:
-        return [_endpoint(self._store, rank, lambda: progress(0)) for rank in self._world]
+        return [_await_endpoint(self._store, rank, lambda: progress(0)) for rank in self._world]
 
 
 def open_driver(plan: Plan, stack: ExitStack) -> DriverApi:
-    """Returns on rank 0 only. Any other rank serves until rank 0 closes, then exits."""
+    """Make this process a rank of the engine, and on rank 0 start the driver too.
+
+    It returns on rank 0 only. Any other rank serves until rank 0 closes, then exits.
+    """
     if next(_engines):
         raise ConfigError("torchrun's ranks serve one engine and exit; start torchrun again")
     options = plan.options
-    rank, world = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
-    neighbours = int(os.environ.get("LOCAL_WORLD_SIZE", world))
+    rank = int(os.environ["RANK"])
+    world = int(os.environ["WORLD_SIZE"])
+    local_world = int(os.environ.get("LOCAL_WORLD_SIZE", world))
     try:
         store = _open_store()
-        host = LOOPBACK if neighbours == world else _own_address(store, rank, world - 1)
+        host = LOOPBACK if local_world == world else _reachable_address(store, rank, world - 1)
         listener = Listener(host, options.step_timeout)
-        port, key = listener.endpoint.port, listener.endpoint.key.hex()
-        store.set(f"link/{rank}", json.dumps([host, port, key]))
+        _post_endpoint(store, rank, listener.endpoint)
     except dist.DistError:
         raise _store_gone() from None
     use_interface_of(host)
-    threads = options.threads or default_threads(neighbours)
+    threads = options.threads or default_threads(local_world)
 
     def serve() -> None:
-        link, local_rank = _accept_driver(listener, store), int(os.environ["LOCAL_RANK"])
+        link = _accept_driver(listener, store)
+        local_rank = int(os.environ["LOCAL_RANK"])
         if not serve_rank(link, plan, rank, local_rank, threads, lambda: store):
             raise EngineError("the engine failed or rank 0 was lost; see rank 0's output")
 
@@ -73,9 +77,9 @@ def open_driver(plan: Plan, stack: ExitStack) -> DriverApi:
     if rank:
         serve()
         raise SystemExit(0)
-    own_rank = threading.Thread(target=serve_quietly, name="dist-specdec-rank", daemon=True)
-    own_rank.start()
-    stack.callback(own_rank.join, _EXIT_S)
+    rank_thread = threading.Thread(target=serve_quietly, name="dist-specdec-rank", daemon=True)
+    rank_thread.start()
+    stack.callback(rank_thread.join, _EXIT_S)
     stack.callback(listener.close)
     driver = Driver(plan, _TorchrunRanks(store, plan))
     stack.callback(driver.close)
@@ -83,6 +87,7 @@ def open_driver(plan: Plan, stack: ExitStack) -> DriverApi:
 
 
 def _open_store() -> dist.Store:
+    """torchrun's key-value store, under a prefix that keeps out an earlier attempt's keys."""
     # An agent's store is up before any rank starts, so one that does not answer has ended.
     by_agent = os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True"
     patience = timedelta(seconds=_STORE_S if by_agent else _ARRIVAL_S)
@@ -96,8 +101,17 @@ def _store_gone() -> EngineError:
     return EngineError("torchrun on the first node has ended or is out of reach; see its output")
 
 
-def _endpoint(store: dist.Store, rank: int, waiting: Callable[[], None] = lambda: None) -> Endpoint:
-    """Polls, because a blocking read would hold off both signals and a closing driver."""
+def _post_endpoint(store: dist.Store, rank: int, endpoint: Endpoint) -> None:
+    store.set(f"link/{rank}", json.dumps([endpoint.host, endpoint.port, endpoint.key.hex()]))
+
+
+def _await_endpoint(
+    store: dist.Store, rank: int, waiting: Callable[[], None] = lambda: None
+) -> Endpoint:
+    """Wait for a rank to post its endpoint, and call `waiting` meanwhile.
+
+    It polls, because a blocking read would hold off both signals and a closing driver.
+    """
     deadline = time.monotonic() + _ARRIVAL_S
     while not store.check([f"link/{rank}"]):
         if time.monotonic() > deadline:
@@ -108,8 +122,11 @@ def _endpoint(store: dist.Store, rank: int, waiting: Callable[[], None] = lambda
     return Endpoint(host, port, bytes.fromhex(key))
 
 
-def _accept_driver(listener: Listener, store: dist.Store) -> Link:
-    """If rank 0 fails before it dials, the only sign on another node is that the store ends."""
+def _accept_driver(listener: Listener, store: dist.Store) -> LinkToDriver:
+    """Wait for the driver to dial, and watch the store meanwhile.
+
+    If rank 0 fails before it dials, the only sign on another node is that the store ends.
+    """
     deadline = time.monotonic() + _ARRIVAL_S
     with closing(listener):
         while time.monotonic() < deadline:
@@ -122,15 +139,19 @@ def _accept_driver(listener: Listener, store: dist.Store) -> Link:
     raise EngineError(f"rank 0 did not start the engine within {_ARRIVAL_S} s")
 
 
-def _own_address(store: dist.Store, rank: int, last: int) -> str:
-    """One that the other nodes can reach, though the first node's name may mean loopback to it."""
+def _reachable_address(store: dist.Store, rank: int, last: int) -> str:
+    """An address of this node that the other nodes can reach.
+
+    The first node's name may mean loopback to itself, so it then goes by the `last` rank's host.
+    """
     address = _address_towards(os.environ["MASTER_ADDR"])
     if address == LOOPBACK and rank != last:
-        return _address_towards(_endpoint(store, last).host)
+        return _address_towards(_await_endpoint(store, last).host)
     return address
 
 
 def _address_towards(host: str) -> str:
+    """The address from which this node would send to `host`."""
     with socket.socket(type=socket.SOCK_DGRAM) as probe:
         try:
             probe.connect((host, 1))  # picks a route and sends nothing
@@ -139,33 +160,7 @@ def _address_towards(host: str) -> str:
         return str(probe.getsockname()[0])
 
 
-def main() -> None:
-    """torchrun turns every failure into exit code 1 and a traceback of its own."""
-    from torch.distributed import run
-    from torch.distributed.elastic.multiprocessing import SignalException
-    from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
-
-    os.environ.setdefault("OMP_NUM_THREADS", "1")  # as torchrun would, less its warning
-    logging.getLogger("torch.distributed.elastic.multiprocessing.api").disabled = True
-    arguments = run.parse_args(sys.argv[1:])
-    # torchrun expands `$$` and `${local_rank}`, in prompts too.
-    arguments.training_script_args = [a.replace("$", "$$") for a in arguments.training_script_args]
-    try:
-        run.run(arguments)
-    except ChildFailedError as error:
-        # A rank that torchrun stopped ends by SIGTERM, and is never the cause.
-        stopped = (-signal.SIGTERM, 128 + signal.SIGTERM)
-        codes = {rank: failure.exitcode for rank, failure in error.failures.items()}
-        rank = min(codes, key=lambda rank: (codes[rank] in stopped, codes[rank] > 0, rank))
-        if codes[rank] < 0:
-            print(f"error: rank {rank} was killed by signal {-codes[rank]}", file=sys.stderr)
-        sys.exit(codes[rank] if codes[rank] > 0 else 1)
-    except SignalException as error:
-        # srun stops the other nodes when one fails, then reports the highest code of them all.
-        sys.exit(1 if error.sigval == signal.SIGTERM else 128 + error.sigval)
-    finally:
-        signal.signal(signal.SIGTERM, signal.SIG_IGN)
-
-
 if __name__ == "__main__":
+    from dist_specdec.runtime.torchrun_launcher import main
+
     main()

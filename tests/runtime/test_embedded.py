@@ -93,15 +93,15 @@ def test_embedded_ray_listens_on_loopback_only(traced):
     report, calls = traced
     assert report["listening"]
     assert [address for address in report["listening"] if not is_loopback(address)] == []
-    assert {each for each in calls if each[0] == "bind" and not is_loopback(each[1])} == set()
+    assert {call for call in calls if call[0] == "bind" and not is_loopback(call[1])} == set()
 
 
 def test_embedded_ray_sends_nothing_outside(traced):
-    outgoing = {each for each in traced[1] if each[0] != "bind"}
-    outside = {each for each in outgoing if not is_loopback(each[1])}
+    outgoing = {call for call in traced[1] if call[0] != "bind"}
+    outside = {call for call in outgoing if not is_loopback(call[1])}
     assert outside == {("sendto", OWN_ADDRESS, CANARY_PORT)}
     assert len(outgoing) > len(outside)
-    assert not [each for each in outgoing if each[2] == 53]  # a local resolver would pass it on
+    assert not [call for call in outgoing if call[2] == 53]  # a local resolver would pass it on
 
 
 def test_neither_the_client_nor_the_driver_actor_loads_torch(traced):

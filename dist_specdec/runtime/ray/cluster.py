@@ -21,26 +21,34 @@ from dist_specdec.runtime.ray.preflight import cannot_join, check_cluster, clust
 _QUIET: dict[str, Any] = {"logging_level": logging.ERROR, "log_to_driver": False}
 _SOCKET_PATH_BYTES = 107  # the most that Linux allows
 _SHORT_FOLDERS = ("/tmp", "/var/tmp", "/dev/shm")
+_OBJECT_STORE_BYTES = 80 << 20  # near the least that Ray accepts; steps and deltas go by links
 
 
 class _Connection:
-    """Ray allows a process one connection, so the engines in a process share it."""
+    """This process's connection to Ray. Ray allows only one, so the process's engines share it."""
 
     def __init__(self) -> None:
         self._lock = threading.Lock()
         self._users = 0
-        self._address: str | None = None
-        self._ours = False
+        self._address: str | None = None  # None for an embedded cluster
+        self._ours = False  # this class called `ray.init`, so it also shuts Ray down
 
     @contextmanager
     def use(self, address: str | None) -> Iterator[bool]:
-        """Yields whether the cluster is embedded. A connection that the caller made stays open."""
+        """A context in which this process is connected. Yields whether the cluster is embedded.
+
+        The last user to leave disconnects, but a connection that the caller made stays open.
+        """
         with self._lock:
             if not ray.is_initialized():
                 private.check()
-                self._address, self._ours = cluster_address(address), True
+                self._address = cluster_address(address)
+                self._ours = True
                 with private.quiet_client():
-                    _join(self._address) if self._address else _on_lasting_thread(_embed)
+                    if self._address:
+                        _join(self._address)
+                    else:
+                        _on_lasting_thread(_embed)
             elif self._ours and address and cluster_address(address) != self._address:
                 raise ConfigError(f"this process already uses another Ray cluster than {address}")
             self._users += 1
@@ -58,12 +66,15 @@ connection = _Connection()
 
 
 def scratch_folder() -> tempfile.TemporaryDirectory[str]:
-    """Inside the folder of this run of Ray, where even a killed engine leaves no litter."""
+    """A temporary folder inside that of this run of Ray, where a killed engine leaves no litter."""
     return tempfile.TemporaryDirectory(dir=private.session_folder())
 
 
 def _on_lasting_thread(action: Callable[[], object]) -> None:
-    """Linux kills Ray's processes when the thread that started them ends."""
+    """Run `action` on a thread that lasts as long as this process, and wait for it.
+
+    Linux kills Ray's processes when the thread that started them ends.
+    """
     if threading.current_thread() is threading.main_thread():
         action()
         return
@@ -82,13 +93,18 @@ def _on_lasting_thread(action: Callable[[], object]) -> None:
 
 
 def _embed() -> None:
+    """Start a private cluster on this host, which ends with this process."""
     _provide_token()
     folder = _temporary_folder()
     with private.loopback_cluster(), mock.patch.dict(os.environ, RAY_TMPDIR=folder):
         try:
             # Ray starts an idle worker for each CPU it is told of, and these ranks reserve none.
             ray.init(
-                "local", num_cpus=1, include_dashboard=False, object_store_memory=80 << 20, **_QUIET
+                "local",
+                num_cpus=1,
+                include_dashboard=False,
+                object_store_memory=_OBJECT_STORE_BYTES,
+                **_QUIET,
             )
         except Exception as error:  # Ray raises plain ones too
             raise EngineError(

@@ -1,6 +1,7 @@
 """The actor that hosts one rank. It imports torch only once it runs, to spare the driver."""
 
 import os
+from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 import ray
@@ -15,32 +16,43 @@ if TYPE_CHECKING:
     from dist_specdec.parallel.rendezvous import StoreAddress
 
 
-def own_address(embedded: bool) -> str:
+def listening_address(embedded: bool) -> str:
+    """The address on which an actor's links listen: loopback, or else its node's."""
     return LOOPBACK if embedded else ray.util.get_node_ip_address()
 
 
+@dataclass(frozen=True)
+class Listening:
+    """Where a rank actor waits for the driver and, if it hosts their store, for the other ranks."""
+
+    endpoint: Endpoint
+    store: "StoreAddress | None"
+
+
 class RankActor:
-    def listen(
-        self, rank: int, embedded: bool, timeout: float
-    ) -> "tuple[Endpoint, StoreAddress | None]":
-        """Also returns the address of the ranks' store, if this rank hosts one."""
+    """One rank's process. `RayRanks` calls `listen` on all of them, and then `serve`."""
+
+    def listen(self, rank: int, embedded: bool, timeout: float) -> Listening:
+        """Open a port for the driver. On a joined cluster, rank 0 also hosts the ranks' store."""
         if embedded:
             die_with_parent()
         import dist_specdec.runtime.rank_service  # noqa: F401  (too slow for the handshake's wait)
         from dist_specdec.parallel.rendezvous import host_store
 
-        host, address = own_address(embedded), None
+        host = listening_address(embedded)
+        store_address = None
         if embedded:  # whatever the environment says, nothing may listen beyond loopback
             os.environ.pop("GLOO_SOCKET_IFNAME", None)
         use_interface_of(host)
         if embedded:
             os.environ["NCCL_SOCKET_IFNAME"] = os.environ["GLOO_SOCKET_IFNAME"]
         elif rank == 0:
-            self._store, address = host_store(host)
+            self._store, store_address = host_store(host)
         self._listener = Listener(host, timeout)
-        return self._listener.endpoint, address
+        return Listening(self._listener.endpoint, store_address)
 
     def serve(self, plan: Plan, rank: int, threads: int, store: "StoreAddress") -> None:
+        """Load the rank and run the driver's steps. This call lasts as long as the link does."""
         from dist_specdec.parallel.rendezvous import open_store
         from dist_specdec.runtime.rank_service import accept_driver, serve_rank
 

@@ -19,13 +19,17 @@ from dist_specdec.results import RankInfo
 from dist_specdec.runtime.host import default_threads
 from dist_specdec.runtime.link import Endpoint
 from dist_specdec.runtime.linked_ranks import POLL_S, LinkedRanks
-from dist_specdec.runtime.ray.rank_actor import RankActor
+from dist_specdec.runtime.ray.rank_actor import Listening, RankActor
 
-_PLACEMENT_S = 15
+_PLACEMENT_S = 15  # Ray itself would wait for ever for resources that the cluster lacks
+_TOKEN_CPU = 0.001  # an embedded rank's reservation: next to nothing, but a bundle cannot be empty
 
 
 class RayRanks(LinkedRanks):
-    """`scratch` is a folder that all ranks see, given for an embedded cluster only."""
+    """The driver's `Ranks` on Ray: an actor for each, in a placement group that outlasts restarts.
+
+    `scratch` is a folder that all ranks see, given for an embedded cluster only.
+    """
 
     replaceable = True
 
@@ -36,10 +40,11 @@ class RayRanks(LinkedRanks):
         if device == "auto":
             device = "cuda" if ray.cluster_resources().get("GPU") else "cpu"
         self._plan = replace(plan, options=options.model_copy(update={"device": device}))
-        self._world, self._scratch = plan.placement.world, scratch
+        self._world = plan.placement.world
+        self._scratch = scratch
         # On a shared cluster a rank uses what it reserves. Embedded, the ranks share the machine.
         self._threads = options.threads or (default_threads(options.tp) if scratch else 1)
-        self._bundle = {"CPU": 0.001 if scratch else self._threads}
+        self._bundle = {"CPU": _TOKEN_CPU if scratch else self._threads}
         if device == "cuda":
             self._bundle["GPU"] = 1
         self._group: PlacementGroup | None = None
@@ -51,6 +56,7 @@ class RayRanks(LinkedRanks):
         return infos
 
     def spawn(self, progress: Callable[[float], None]) -> list[Endpoint]:
+        """Create the actors, wait until all of them listen, and have them start loading."""
         group = self._place(progress)
         self._actors = [
             ray.remote(RankActor)
@@ -62,25 +68,11 @@ class RayRanks(LinkedRanks):
             .remote()
             for rank in self._world
         ]
-        calls = {
-            actor.listen.remote(rank, bool(self._scratch), self._timeout): rank
-            for rank, actor in enumerate(self._actors)
-        }
-        answers, heard = {}, time.monotonic()  # ranks share cores, so each answer buys time
-        while calls:
-            progress(0)
-            if time.monotonic() > heard + self._patience:
-                raise self._lost(calls.values(), f"did not start within {self._patience:g} s")
-            for call in ray.wait(list(calls), timeout=POLL_S)[0]:
-                rank, heard = calls.pop(call), time.monotonic()
-                try:
-                    answers[rank] = ray.get(call)
-                except ray.exceptions.RayError as error:
-                    raise RankLost(f"rank {rank} died while starting: {error}") from None
-        store = os.path.join(self._scratch, uuid.uuid4().hex) if self._scratch else answers[0][1]
+        answers = self._await_listening(progress)
+        store = os.path.join(self._scratch, uuid.uuid4().hex) if self._scratch else answers[0].store
         for rank, actor in enumerate(self._actors):
             actor.serve.remote(self._plan, rank, self._threads, store)
-        return [answers[rank][0] for rank in self._world]
+        return [answers[rank].endpoint for rank in self._world]
 
     def stop(self) -> None:
         super().stop()
@@ -93,18 +85,42 @@ class RayRanks(LinkedRanks):
             ray.util.remove_placement_group(self._group)
             self._group = None
 
+    def _await_listening(self, progress: Callable[[float], None]) -> dict[int, Listening]:
+        """Call `listen` on every actor, and return the answers by rank."""
+        calls = {
+            actor.listen.remote(rank, bool(self._scratch), self._timeout): rank
+            for rank, actor in enumerate(self._actors)
+        }
+        answers = {}
+        last_heard = time.monotonic()  # ranks share cores, so each answer buys the others time
+        while calls:
+            progress(0)
+            if time.monotonic() > last_heard + self._patience:
+                raise self._lost(calls.values(), f"did not start within {self._patience:g} s")
+            finished, _ = ray.wait(list(calls), timeout=POLL_S)
+            for call in finished:
+                rank = calls.pop(call)
+                last_heard = time.monotonic()
+                try:
+                    answers[rank] = ray.get(call)
+                except ray.exceptions.RayError as error:
+                    raise RankLost(f"rank {rank} died while starting: {error}") from None
+        return answers
+
     def _place(self, progress: Callable[[float], None]) -> PlacementGroup:
+        """Reserve a bundle of resources for each rank, on few nodes, or say what is lacking."""
         self._group = self._group or placement_group([self._bundle] * len(self._world), "PACK")
         deadline = time.monotonic() + _PLACEMENT_S
         while not self._group.wait(POLL_S):
             progress(0)
             if time.monotonic() > deadline:
                 self.release()
-                free, total = ray.available_resources(), ray.cluster_resources()
+                free = ray.available_resources()
+                total = ray.cluster_resources()
                 counts = "; ".join(
-                    f"wanted {each * len(self._world):g} {kind} ({each:g} for each rank), "
+                    f"wanted {amount * len(self._world):g} {kind} ({amount:g} for each rank), "
                     f"available {free.get(kind, 0):g} of {total.get(kind, 0):g}"
-                    for kind, each in self._bundle.items()
+                    for kind, amount in self._bundle.items()
                 )
                 remedy = "; lower tp, or use --device cpu" if "GPU" in self._bundle else ""
                 raise ConfigError(f"Ray cannot place {len(self._world)} ranks: {counts}{remedy}")
