@@ -154,31 +154,3 @@ class StepResult:
     draft_collectives_s: float = 0.0
     verify_collectives_s: float = 0.0
     encode_s: float = 0.0  # with its collectives; no part of the others
-
-
-@dataclass(slots=True)
-class UseVariant:
-    """Run the steps that follow under this one of `Plan.variants`. It gets no answer."""
-
-    index: int
-
-
-@dataclass(slots=True)
-class Loading:
-    """A rank's progress, which also shows that it is alive."""
-
-    share: float
-
-
-@dataclass(slots=True)
-class Failure:
-    """A rank raised. It serves nothing further."""
-
-    message: str
-
-
-@dataclass(slots=True)
-class Notice:
-    """A warning, on its way to the user's log."""
-
-    message: str

@@ -5,7 +5,7 @@ from typing import Any
 
 from dist_specdec.client.batch import as_finished
 from dist_specdec.config.request import Request
-from dist_specdec.driver.loop import DriverApi
+from dist_specdec.driver.interfaces import DriverApi
 from dist_specdec.errors import EngineError
 from dist_specdec.results import Result
 

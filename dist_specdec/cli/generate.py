@@ -21,7 +21,7 @@ from dist_specdec.client.starting import launch, plan_to_run
 from dist_specdec.client.streams import Stream
 from dist_specdec.config.options import Options, load_options
 from dist_specdec.config.request import Params, Request, make_request
-from dist_specdec.driver.loop import DriverApi
+from dist_specdec.driver.interfaces import DriverApi
 from dist_specdec.errors import ConfigError, EngineError, RequestError
 from dist_specdec.results import Result
 from dist_specdec.runtime.selection import torchrun_rank

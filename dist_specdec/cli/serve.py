@@ -15,7 +15,7 @@ from dist_specdec.cli.flags import Config, Values, flags_of
 from dist_specdec.client.starting import launch, plan_to_run
 from dist_specdec.config.options import Options, load_options
 from dist_specdec.config.validation import validate
-from dist_specdec.driver.loop import DriverApi
+from dist_specdec.driver.interfaces import DriverApi
 from dist_specdec.errors import ConfigError
 from dist_specdec.runtime.selection import open_driver, torchrun_rank
 from dist_specdec.server.options import ServerOptions, read_api_key

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator
 from functools import partial
 
 from dist_specdec.config.request import Request
-from dist_specdec.driver.loop import Cancel, DriverApi
+from dist_specdec.driver.interfaces import Cancel, DriverApi
 from dist_specdec.errors import Error, QueueFullError
 from dist_specdec.results import Delta, Result
 

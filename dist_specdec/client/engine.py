@@ -11,7 +11,7 @@ from dist_specdec.client.batch import Job, as_finished
 from dist_specdec.client.live import LiveSession
 from dist_specdec.client.streams import AsyncStream, Stream, Submit
 from dist_specdec.config.request import Prompt, make_params, make_request
-from dist_specdec.driver.loop import DriverApi
+from dist_specdec.driver.interfaces import DriverApi
 from dist_specdec.errors import RequestError
 from dist_specdec.results import Result, Status
 

@@ -10,7 +10,7 @@ from typing import Any
 from dist_specdec.client.streams import Stream
 from dist_specdec.config.plan import Plan
 from dist_specdec.config.request import make_params, make_request
-from dist_specdec.driver.loop import DriverApi
+from dist_specdec.driver.interfaces import DriverApi
 from dist_specdec.errors import RequestError
 from dist_specdec.results import Result, Translation
 

@@ -8,7 +8,7 @@ from typing import Any
 from dist_specdec.client.engine import Engine
 from dist_specdec.config.options import Options, load_options
 from dist_specdec.config.plan import Plan
-from dist_specdec.driver.loop import DriverApi
+from dist_specdec.driver.interfaces import DriverApi
 from dist_specdec.planning.planner import make_plan
 from dist_specdec.runtime.selection import check_host, open_driver, settle_runtime
 

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from typing import Self
 
 from dist_specdec.driver.generation import Deliver
-from dist_specdec.driver.loop import Cancel
+from dist_specdec.driver.interfaces import Cancel
 from dist_specdec.errors import Error
 from dist_specdec.results import Delta, FailedDelta, Result
 

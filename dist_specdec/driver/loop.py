@@ -11,7 +11,7 @@ from dist_specdec.config.plan import Plan
 from dist_specdec.config.request import Request
 from dist_specdec.driver.deadline import tokens_per_step
 from dist_specdec.driver.generation import Deliver, Generation
-from dist_specdec.driver.interfaces import Cancel, DriverApi, RankLost, Ranks
+from dist_specdec.driver.interfaces import Cancel, RankLost, Ranks
 from dist_specdec.driver.rounds import run_round
 from dist_specdec.driver.scheduler import Scheduler
 from dist_specdec.errors import EngineError, Error, QueueFullError, RequestError
@@ -20,8 +20,6 @@ from dist_specdec.results import Delta, RankInfo, State, Status
 from dist_specdec.text.grammar import Grammar, Grammars
 from dist_specdec.text.prompts import PromptEncoder
 from dist_specdec.text.stream import TextStream, special_ids
-
-__all__ = ["Cancel", "Driver", "DriverApi", "RankLost", "Ranks"]
 
 log = logging.getLogger(__name__)
 

@@ -9,7 +9,8 @@ from functools import partial
 from typing import Any, assert_never
 
 from dist_specdec.config.request import Request
-from dist_specdec.driver.loop import Cancel, Driver
+from dist_specdec.driver.interfaces import Cancel
+from dist_specdec.driver.loop import Driver
 from dist_specdec.errors import EngineError, Error
 from dist_specdec.results import Delta
 from dist_specdec.runtime.link import Link, Listener

@@ -10,7 +10,7 @@ import time
 from collections.abc import Callable, Iterable, Sequence
 from typing import assert_never
 
-from dist_specdec.driver.loop import RankLost
+from dist_specdec.driver.interfaces import RankLost
 from dist_specdec.errors import ConfigError
 from dist_specdec.protocol import Step, StepResult
 from dist_specdec.results import RankInfo

@@ -6,7 +6,8 @@ from contextlib import ExitStack
 import torch
 
 from dist_specdec.config.plan import Plan
-from dist_specdec.driver.loop import Driver, DriverApi
+from dist_specdec.driver.interfaces import DriverApi
+from dist_specdec.driver.loop import Driver
 from dist_specdec.protocol import Step, StepResult
 from dist_specdec.rank.loading import Rank, choose_device
 from dist_specdec.results import RankInfo

@@ -10,7 +10,7 @@ from typing import Any, assert_never
 from dist_specdec.config.plan import Plan
 from dist_specdec.config.request import Request
 from dist_specdec.driver.generation import Deliver
-from dist_specdec.driver.loop import Cancel
+from dist_specdec.driver.interfaces import Cancel
 from dist_specdec.errors import ConfigError, EngineError
 from dist_specdec.results import FailedDelta, Result, Status
 from dist_specdec.runtime.handshake import ReleaseMismatch

@@ -7,7 +7,7 @@ from contextlib import ExitStack
 from dist_specdec.config.options import Options
 from dist_specdec.config.plan import Plan
 from dist_specdec.drafters.registry import draft_ranks
-from dist_specdec.driver.loop import DriverApi
+from dist_specdec.driver.interfaces import DriverApi
 from dist_specdec.errors import ConfigError
 
 _MODULES = {"local": "local", "torchrun": "torchrun", "ray": "ray.launch"}

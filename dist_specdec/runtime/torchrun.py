@@ -17,7 +17,8 @@ from datetime import timedelta
 import torch.distributed as dist
 
 from dist_specdec.config.plan import Plan
-from dist_specdec.driver.loop import Driver, DriverApi, RankLost
+from dist_specdec.driver.interfaces import DriverApi, RankLost
+from dist_specdec.driver.loop import Driver
 from dist_specdec.errors import ConfigError, EngineError
 from dist_specdec.runtime.host import default_threads, use_interface_of
 from dist_specdec.runtime.link import LOOPBACK, Endpoint, Listener

@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 from functools import partial
 
 from dist_specdec.config.request import Request
-from dist_specdec.driver.loop import Cancel, DriverApi
+from dist_specdec.driver.interfaces import Cancel, DriverApi
 from dist_specdec.results import Delta, FailedDelta, Result
 
 _LARGEST_TAKE = 256  # deltas; what a slow reader has let pile up is rendered a part at a time

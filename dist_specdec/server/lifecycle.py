@@ -13,7 +13,7 @@ from typing import Self
 
 import uvicorn
 
-from dist_specdec.driver.loop import DriverApi
+from dist_specdec.driver.interfaces import DriverApi
 from dist_specdec.errors import ConfigError, EngineError
 from dist_specdec.server.app import make_app
 from dist_specdec.server.errors import ApiError, as_api_error

@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 
 from starlette.datastructures import Headers
 
-from dist_specdec.driver.loop import DriverApi
+from dist_specdec.driver.interfaces import DriverApi
 from dist_specdec.errors import EngineError
 from dist_specdec.results import Status
 from dist_specdec.server.errors import ApiError

@@ -11,7 +11,7 @@ from tests.support import CHECKPOINTS, GEMMA
 
 @pytest.fixture
 def planning(tmp_path, run):
-    for role, config in (("target", Gemma()._target()), ("draft", Gemma()._head())):
+    for role, config in (("target", Gemma()._target()), ("draft", Gemma()._drafter())):
         (tmp_path / role).mkdir()
         (tmp_path / role / "config.json").write_text(json.dumps(config))
     return lambda *flags: run("plan", "--target", tmp_path / "target", *flags)

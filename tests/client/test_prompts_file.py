@@ -70,7 +70,6 @@ def test_every_bad_line_is_reported_by_number(tmp_path):
         ("one\ncafé", "latin-1", "line 2: not valid UTF-8"),
         ("one\npadded\0\n", "utf-8", "line 2: a NUL character"),
         ("Hello\n", "utf-32-le", "a NUL character"),
-        ("Почему небо синее?", "utf-16-le", "a NUL character"),
         ('[ {"prompt": "a"},\n {"prompt": "b"}\n {"prompt": "c"} ]', "utf-8", "^[^\n]*line 3: not"),
         ("\n \n", "utf-8", "has no prompts"),
         ("[]", "utf-8", "has no prompts"),

@@ -8,6 +8,7 @@ TEXTS = [
     "“Why is the sky blue?” she asked.\n",
     "一 means one. What does it look like?\n",
     "🙂 Explain this emoji.\nAnd café.\n",
+    "Почему небо синее?",
     "[1, 2, 3]\n",
     "Why?\n" * 2000 + "Größe\n",
 ]

@@ -203,7 +203,7 @@ def test_a_pickled_head_is_converted_once_and_without_torch_in_the_client(
     (folder / "model.safetensors").unlink()
     torch.save(head.tensors("midlayer."), folder / "pytorch_model.bin")
     client = (
-        "import sys; from dist_specdec.checkpoint.planning import Options, make_plan;"
+        "import sys; from dist_specdec.planning.planner import Options, make_plan;"
         "make_plan(Options(target=sys.argv[1], draft=sys.argv[2]));"
         "sys.exit('torch' in sys.modules)"
     )

@@ -4,7 +4,7 @@ from itertools import accumulate
 
 import pytest
 
-from dist_specdec.driver.loop import RankLost
+from dist_specdec.driver.interfaces import RankLost
 from tests.builders import ThreadRanks, random_ids, random_qwen3, threaded
 from tests.drafters.logit_oracles import ASSISTANT, DFLASH
 from tests.models.mtp_models import TRAINED

@@ -61,8 +61,8 @@ def test_attention_cut_into_small_pieces_matches(name, made, monkeypatch):
 
 
 def test_a_token_runs_only_its_own_experts(made, monkeypatch):
-    rows, part = [], GatedMlp.part
-    monkeypatch.setattr(GatedMlp, "part", lambda mlp, x: rows.append(len(x)) or part(mlp, x))
+    rows, part = [], GatedMlp.partial
+    monkeypatch.setattr(GatedMlp, "partial", lambda mlp, x: rows.append(len(x)) or part(mlp, x))
     with local(made("v3")[0]) as engine:
         engine.generate(PROMPT, max_tokens=1)
     assert sum(rows) == len(PROMPT) * 2 * (3 + 1)  # two layers; three routed and the shared one

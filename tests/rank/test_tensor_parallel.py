@@ -101,7 +101,7 @@ def test_ranks_agree_on_a_near_tie_when_one_ranks_logits_are_nudged(
     exact = Vocabulary.logits
 
     def nudged(vocabulary, hidden):
-        return exact(vocabulary, hidden) + nudge * (vocabulary.mine.start > 0)
+        return exact(vocabulary, hidden) + nudge * (vocabulary.local_ids[0] > 0)
 
     monkeypatch.setattr(Vocabulary, "logits", nudged)
     with threaded(twins, draft=twins, chain=3, tp=2) as (engine, ranks):

@@ -12,7 +12,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from dist_specdec.driver.loop import RankLost
+from dist_specdec.driver.interfaces import RankLost
 from dist_specdec.protocol import Step, StepResult
 from dist_specdec.results import RankInfo
 from dist_specdec.runtime import linked_ranks, rank_service

@@ -8,7 +8,7 @@ import ray
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from dist_specdec.config.plan import Plan
-from dist_specdec.driver.loop import DriverApi
+from dist_specdec.driver.interfaces import DriverApi
 from dist_specdec.errors import ConfigError, EngineError
 from dist_specdec.runtime.ray import private
 from dist_specdec.runtime.ray.cluster import connection, scratch_folder

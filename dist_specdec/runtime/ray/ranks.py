@@ -12,7 +12,7 @@ from ray.util.placement_group import PlacementGroup, placement_group
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from dist_specdec.config.plan import Plan
-from dist_specdec.driver.loop import RankLost
+from dist_specdec.driver.interfaces import RankLost
 from dist_specdec.errors import ConfigError
 from dist_specdec.planning.memory import as_settled
 from dist_specdec.results import RankInfo

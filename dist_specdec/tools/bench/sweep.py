@@ -8,7 +8,7 @@ from itertools import chain, cycle, islice, zip_longest
 
 from dist_specdec.client.batch import as_finished
 from dist_specdec.client.prompts_file import Entry
-from dist_specdec.driver.loop import DriverApi
+from dist_specdec.driver.interfaces import DriverApi
 from dist_specdec.errors import EngineError, RequestError
 from dist_specdec.results import Result
 

@@ -10,7 +10,7 @@ from itertools import cycle, islice
 
 from dist_specdec.client.batch import as_finished
 from dist_specdec.config.request import Params, Request
-from dist_specdec.driver.loop import DriverApi
+from dist_specdec.driver.interfaces import DriverApi
 from dist_specdec.errors import EngineError, RequestError
 from dist_specdec.results import Result
 

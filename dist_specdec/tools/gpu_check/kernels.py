@@ -253,6 +253,8 @@ def _rank_sum(kernels: Kernels) -> None:
     parts = torch.randn(8, 3, 203)
 
     class Gathered(Group):
+        """A group whose peers all sent `parts`."""
+
         def all_gather(self, x: Tensor) -> Tensor:
             return parts
 
