@@ -23,7 +23,9 @@ row past its own, so it too is overwritten before anything reads it. Every rank 
 of the same rows and gets the same `start`, so all of them trim alike. `draft_start` does the same
 for the drafter's cache. The driver works both out in `RunningSequence.commit`.
 
-Mamba's state has no rows to overwrite; `layers/mamba.py` takes it back to `start` by replaying.
+Three things on a rank are not rows to overwrite, and follow the same two numbers in their own way:
+Mamba's state (`layers/mamba.py`), the target's states that wait for a drafter
+(`drafters/common/taps.py`), and the rows that per-depth MTP writes again (`drafters/mtp/shift.py`).
 """
 
 from collections.abc import Sequence
@@ -58,9 +60,26 @@ class Sampling:
         return self.repetition_penalty != 1 or bool(self.presence_penalty or self.frequency_penalty)
 
     @property
+    def chance_filters(self) -> tuple[float, ...]:
+        """The settings that drop tokens by their probabilities. List a new one of those here."""
+        return self.top_p, self.min_p
+
+    @property
+    def filters_by_chance(self) -> bool:
+        return self.chance_filters != _NO_CHANCE_FILTERS
+
+    @property
     def truncates(self) -> bool:
-        """Whether top-k, top-p or min-p drops tokens before one is drawn."""
-        return self.temperature > 0 and bool(self.top_k or self.top_p < 1 or self.min_p)
+        """Whether any tokens are dropped before one is drawn."""
+        return self.temperature > 0 and bool(self.top_k or self.filters_by_chance)
+
+    @property
+    def shaping(self) -> tuple[float, ...]:
+        """All that shapes the distribution. Rows that agree on it are sampled together."""
+        return (self.temperature, self.top_k, *self.chance_filters) if self.temperature else ()
+
+
+_NO_CHANCE_FILTERS = Sampling().chance_filters
 
 
 @dataclass(slots=True)
@@ -83,7 +102,7 @@ class NewPages:
     They replace whatever those entries held. The ranks are not told when a page is freed.
     """
 
-    group: int  # an index into `Plan.groups`
+    group: int  # an index into `Plan.cache_groups`
     slot: int
     first: int
     pages: list[int]

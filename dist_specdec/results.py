@@ -116,7 +116,7 @@ class RankInfo:
     device: str
     kernels: str  # the backend's name
     threads: int
-    weight_bytes: int  # of its target shard, or of its draft shard if it has only that
+    weight_bytes: int  # that a pass reads of its target shard, or else of its draft shard
     kv_cache_memory: int | None = None  # as given, or as a GPU's free memory settled it
 
 

@@ -36,19 +36,19 @@ class KvCache:
         """`target_layers` are for a drafter that attends to the target's cache on this rank."""
         shape = (plan.draft.checkpoint if draft and plan.draft else plan.target).shape
         table_size = plan.options.max_batch + 2, pages_for(max(plan.max_seq_len, BUCKETS[-1]))
-        groups = {index: g for index, g in enumerate(plan.groups) if g.draft == draft}
+        groups = {index: g for index, g in enumerate(plan.cache_groups) if g.draft == draft}
         group_of = {(g.window, g.per_request): index for index, g in groups.items() if not g.source}
         self._tables = {
             index: torch.zeros(table_size, dtype=torch.int32, device=kernels.device)
             for index in groups
         }
         for index, table in self._tables.items():
-            table[-2:] = plan.groups[index].pages
+            table[-2:] = plan.cache_groups[index].pages
         dtype = torch.float8_e4m3fn if plan.options.kv_cache_dtype == "float8" else kernels.dtype
         self.layers: list[PagedKv] = []
 
         def paged(index: int, page: tuple[int, ...], dtype: torch.dtype) -> PagedKv:
-            size = plan.groups[index].pages + 1, *page
+            size = plan.cache_groups[index].pages + 1, *page
             return PagedKv(_pool(size, dtype, kernels.device), self._tables[index])
 
         for number, layer in enumerate(shape.layers):

@@ -36,7 +36,7 @@ class CacheGroup:
     window: int | None  # if set, older rows are let go
     page_bytes: dict[int, int]  # by rank
     in_flight: int  # the most rows that one sequence writes in a step
-    lookahead: int = 0  # row t also depends on tokens up to t + lookahead
+    tokens_ahead: int = 0  # a finished row t also depends on so many tokens after t
     pages: int = 0  # in its pool, once `size_pools` has run
     rewrites: int = 0  # a sequence's last rows, which its next step may write again
     per_request: bool = False  # a page is one sequence's whole state, which no other can use
@@ -81,7 +81,7 @@ def state_words(shape: MambaShape, rank: int, size: int) -> int:
 
 
 def declare_groups(
-    shape: ModelShape, ranks: range, item_bytes: int, in_flight: int, draft: bool, lookahead: int
+    shape: ModelShape, ranks: range, item_bytes: int, in_flight: int, draft: bool, tokens_ahead: int
 ) -> list[CacheGroup]:
     """The cache groups that a model needs on these ranks, with no pages yet."""
     attending = (layer for index, layer in enumerate(shape.layers) if shape.attends(index))
@@ -93,7 +93,7 @@ def declare_groups(
             rank: item_bytes * sum(prod(page_shape(layer, index, len(ranks))) for layer in layers)
             for index, rank in enumerate(ranks)
         }
-        groups.append(CacheGroup(draft, window, page_bytes, in_flight, lookahead))
+        groups.append(CacheGroup(draft, window, page_bytes, in_flight, tokens_ahead))
     if shape.encoder:  # cross-attention has self-attention's heads
         groups.append(replace(groups[0], source=True))
     if shape.mamba:

@@ -1,4 +1,4 @@
-"""The plan of an engine: everything that is settled before a rank starts."""
+"""The plan of an engine: its models, who holds what, and the sizes of its caches."""
 
 from collections import defaultdict
 from collections.abc import Hashable
@@ -12,7 +12,7 @@ from dist_specdec.config.shapes import ModelShape
 from dist_specdec.config.sharding import Placement
 from dist_specdec.config.tensors import Manifest, StoredTensor
 
-Settings = TypeVar("Settings")
+SettingsT = TypeVar("SettingsT")
 
 # A tap is a hidden state of the target that a drafter reads. Tap k is the input of layer k.
 FINAL = -1  # the tap for the target's last state, after its final norm
@@ -49,7 +49,7 @@ class Checkpoint:
 
 
 @dataclass(frozen=True)
-class Draft(Generic[Settings]):
+class Draft(Generic[SettingsT]):
     """A drafter as the driver and the ranks know it: its weights, and how it uses its KV cache.
 
     Its method's `config.py` makes one. Nothing outside that folder asks which method it is.
@@ -57,7 +57,7 @@ class Draft(Generic[Settings]):
 
     method: str
     checkpoint: Checkpoint
-    settings: Settings  # read by this method's own drafter alone
+    settings: SettingsT  # read by this method's own drafter alone
     quantize: bool = False  # the kernels may keep its bf16 matrices in 8 bits
     suggested_chain: int = 3  # drafts a round, until `chain: auto` has measured something
     longest_chain: int = MAX_CHAIN
@@ -107,6 +107,7 @@ class Plan:
     """An engine as it will run: the checked checkpoints, who holds what, and the KV pools' sizes.
 
     The planner makes it before any process starts. The driver and every rank get the same one.
+    Only the KV pools may change after that: on GPUs they grow to fill the memory that is free.
     """
 
     options: Options
@@ -115,7 +116,7 @@ class Plan:
     tokenizer_source: str
     dtype: str
     placement: Placement
-    groups: tuple[CacheGroup, ...]  # of the target and of the drafter
+    cache_groups: tuple[CacheGroup, ...]  # of the target and of the drafter
     max_seq_len: int
     draft_budget: int  # rows that the drafter may catch up on in one step
     suffix: SuffixMatching | None = None  # set if suffix matches may be proposed

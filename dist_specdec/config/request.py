@@ -51,8 +51,7 @@ def _schema(value: Any) -> Any:
 class Params(Settings):
     """A request's parameters. Flags, prompts files and HTTP bodies all follow from these fields.
 
-    One that changes how a token is chosen must also reach the ranks: add it to `protocol.Sampling`,
-    copy it there in the driver, and apply it in layers/sampler.py.
+    One that changes how a token is chosen must also reach the ranks: see driver/sampling.py.
     """
 
     max_tokens: int = Field(256, ge=1, description="The most tokens to generate.")

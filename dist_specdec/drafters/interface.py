@@ -8,7 +8,7 @@ from torch import Tensor
 
 from dist_specdec.cache.kv import KvCache
 from dist_specdec.cache.sequence import Sequences
-from dist_specdec.config.plan import Draft, Settings
+from dist_specdec.config.plan import Draft, SettingsT
 from dist_specdec.layers.sampler import Sampler, SamplerFactory
 from dist_specdec.layers.shard import Shard
 from dist_specdec.layers.vocabulary import Vocabulary
@@ -18,7 +18,7 @@ from dist_specdec.protocol import Work
 class Drafter(Protocol):
     """Proposes tokens on a rank. Each step, the `Runner` calls `propose` and then `observe`.
 
-    The driver keeps its lengths, so it never has to undo anything after a rejection.
+    No call tells it of a rejection: the next `draft_start` just has it write over those rows.
     """
 
     def propose(self, work: Sequence[Work], sequences: Sequences) -> Tensor:
@@ -32,11 +32,11 @@ class Drafter(Protocol):
 
 
 @dataclass(frozen=True)
-class DrafterSetup(Generic[Settings]):
+class DrafterSetup(Generic[SettingsT]):
     """What a `Drafter` is built from on one rank."""
 
     shard: Shard
-    draft: Draft[Settings]
+    draft: Draft[SettingsT]
     cache: KvCache
     target_vocab: int
     sampler_factory: SamplerFactory

@@ -19,14 +19,14 @@ class PageKeys:
         self._tokens = tokens
         self._digests = [b""]  # entry n is a hash of the first n pages' tokens
 
-    def key(self, index: int, lookahead: int) -> Hashable:
-        """The key of page `index`, whose rows also read `lookahead` tokens past its end."""
+    def key(self, index: int, tokens_ahead: int) -> Hashable:
+        """The key of page `index`, whose rows also read `tokens_ahead` tokens past its end."""
         while len(self._digests) <= index + 1:
             start = (len(self._digests) - 1) * PAGE
             content = array("i", self._tokens[start : start + PAGE]).tobytes()
             self._digests.append(hashlib.sha256(self._digests[-1] + content).digest())
         end = (index + 1) * PAGE
-        return self._digests[index + 1], *self._tokens[end : end + lookahead]
+        return self._digests[index + 1], *self._tokens[end : end + tokens_ahead]
 
 
 class BlockTable:
@@ -39,7 +39,7 @@ class BlockTable:
     def __init__(
         self, index: int, group: CacheGroup, pool: PagePool, keys: PageKeys | None
     ) -> None:
-        self.index = index  # of the group, in `Plan.groups`
+        self.index = index  # of the group, in `Plan.cache_groups`
         self.group = group
         self.pool = pool
         self._keys = keys
@@ -110,7 +110,7 @@ class BlockTable:
 
     def _key(self, index: int) -> Hashable:
         assert self._keys
-        return self._keys.key(index, self.group.lookahead)
+        return self._keys.key(index, self.group.tokens_ahead)
 
 
 def longest_hit(tables: Sequence[BlockTable], limit: int) -> int:

@@ -1,7 +1,8 @@
 """Turning a request's `Params` into the `Sampling` that the ranks get.
 
 A new sampling parameter is declared in `config/request.py`, carried by `protocol.Sampling`, copied
-from one to the other here, and applied in `layers/sampler.py`.
+from one to the other here, and applied in `layers/sampler.py`. A filter like top-p is also
+listed in `Sampling.chance_filters`, and a penalty in `Sampling.penalises`, or it is skipped.
 """
 
 import secrets

@@ -24,7 +24,7 @@ class Scheduler:
     def __init__(self, plan: Plan) -> None:
         self._plan = plan
         self._speculator = Speculator(plan)
-        self.pools = [PagePool(group.pages) for group in plan.groups]
+        self.pools = [PagePool(group.pages) for group in plan.cache_groups]
         self.tokens_per_step = plan.options.max_batch_tokens  # the driver lowers it for slow ranks
         self.waiting: deque[Generation] = deque()
         self.running: list[RunningSequence] = []  # oldest first
@@ -95,7 +95,7 @@ class Scheduler:
         while self.running:
             self._preempt_youngest()
         self._plan = plan or self._plan
-        self.pools = [PagePool(group.pages) for group in self._plan.groups]
+        self.pools = [PagePool(group.pages) for group in self._plan.cache_groups]
         self._short_of_pages = False
 
     def _advance(self, part: SequenceResult, result: StepResult, wall: float) -> None:

@@ -39,7 +39,7 @@ class RunningSequence:
         keys = PageKeys(self.tokens) if self._may_share_pages(plan) else None
         self.tables = [
             generation.source.block_table(index, group, pools[index], keys)
-            for index, group in enumerate(plan.groups)
+            for index, group in enumerate(plan.cache_groups)
             if self.cursor or not group.draft
         ]
         self.length = self._find_cached_prefix() * PAGE
@@ -131,8 +131,8 @@ class RunningSequence:
     def _may_share_pages(self, plan: Plan) -> bool:
         return (
             plan.options.prefix_cache
-            and not any(group.per_request for group in plan.groups)
-            and self.generation.source.allows_prefix_cache(plan.groups)
+            and not any(group.per_request for group in plan.cache_groups)
+            and self.generation.source.allows_prefix_cache(plan.cache_groups)
             and (self.cursor is None or self.cursor.allows_prefix_cache)
         )
 

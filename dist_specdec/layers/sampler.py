@@ -48,8 +48,8 @@ def noise_stream(seed: int, position: int) -> int:
 class Sampler:
     """Chooses tokens from logits that are split among ranks. Targets and drafters both use it.
 
-    Every field of `Sampling` takes effect here: `_adjust` changes one row's scores, and `_pick`
-    applies temperature, truncation and noise to rows that have those settings in common.
+    A request's `Sampling` takes effect here: `_adjust` changes one row's scores, and `_pick`
+    applies temperature, truncation and noise to rows with the same `Sampling.shaping`.
     """
 
     def __init__(self, shard: Shard, vocabulary: Vocabulary, target_vocab: int) -> None:
@@ -70,9 +70,7 @@ class Sampler:
             if sampling.penalises or masked:
                 scores = logits.clone() if scores is logits else scores
                 scores[index] = self._adjust(logits[index], row)
-            # `_pick` takes its settings from a group's first row, so all of them belong here.
-            shaping = sampling.temperature, sampling.top_k, sampling.top_p, sampling.min_p
-            alike[shaping if sampling.temperature else ()].append(index)
+            alike[sampling.shaping].append(index)
         parts = [
             members[first : first + _ROWS_AT_ONCE]
             for members in alike.values()
@@ -143,7 +141,7 @@ class Sampler:
             scores, ids = key_scores(keys), key_ids(keys)
         else:
             scores, ids = self._gather(scores), self._all_ids
-        if sampling.top_p == 1 and not sampling.min_p:
+        if not sampling.filters_by_chance:
             return scores, ids
         # In fp64, so that the order of a sum does not show. NaN if every token is banned.
         chances = scores.softmax(-1, dtype=torch.float64).nan_to_num(1.0)

@@ -61,8 +61,10 @@ def estimate(plan: Plan, memory: int, bandwidth: float, context: int) -> Estimat
 
     context = min(context, plan.max_seq_len)
     # A decoding sequence holds its window and the page that it writes.
-    held = [group.covering(context) - group.first_needed(context - 1) for group in plan.groups]
-    batch = min(group.pages // pages for group, pages in zip(plan.groups, held, strict=True))
+    held = [
+        group.covering(context) - group.first_needed(context - 1) for group in plan.cache_groups
+    ]
+    batch = min(group.pages // pages for group, pages in zip(plan.cache_groups, held, strict=True))
 
     def seconds(draft: bool, rows: int = 1) -> float:
         """The time to read what one pass of the target or the drafter needs."""
@@ -70,7 +72,7 @@ def estimate(plan: Plan, memory: int, bandwidth: float, context: int) -> Estimat
         ranks = plan.placement.draft if draft else plan.placement.target
         read: float = shard_bytes(checkpoint, plan.dtype, 0, len(ranks), rows)
         part = _part_of_kv_read(checkpoint.shape, context, rows)
-        for group, pages in zip(plan.groups, held, strict=True):
+        for group, pages in zip(plan.cache_groups, held, strict=True):
             if group.draft == draft:
                 read += part * pages * group.page_bytes[ranks[0]]
             elif draft and checkpoint.shape.borrows_kv:

@@ -54,7 +54,7 @@ def weight_bytes(plan: Plan, rank: int, draft: bool) -> int:
 
 def kv_bytes(plan: Plan, rank: int) -> int:
     """The size of a rank's KV pools, each with its spare page."""
-    return sum((group.pages + 1) * group.page_bytes.get(rank, 0) for group in plan.groups)
+    return sum((group.pages + 1) * group.page_bytes.get(rank, 0) for group in plan.cache_groups)
 
 
 def working_bytes(plan: Plan) -> int:
@@ -75,13 +75,17 @@ def with_kv_memory(plan: Plan, memory: int) -> Plan:
     """The plan with its pools sized for this many bytes a rank."""
     options = plan.options.model_copy(update={"kv_cache_memory": ByteSize(memory)})
     groups, max_seq_len = size_pools(
-        plan.groups, memory, plan.target.shape.max_positions, options.max_seq_len, options.max_batch
+        plan.cache_groups,
+        memory,
+        plan.target.shape.max_positions,
+        options.max_seq_len,
+        options.max_batch,
     )
-    return replace(plan, options=options, groups=tuple(groups), max_seq_len=max_seq_len)
+    return replace(plan, options=options, cache_groups=tuple(groups), max_seq_len=max_seq_len)
 
 
 def as_settled(plan: Plan, memory: int | None) -> Plan:
-    """The plan as ranks have sized it that report `memory` bytes of KV for each variant."""
+    """The plan, resized to the KV `memory` that the ranks reported for each variant."""
     if memory is None or plan.options.kv_cache_memory is not None:
         return plan
     alternatives = tuple(with_kv_memory(each, memory) for each in plan.alternatives)

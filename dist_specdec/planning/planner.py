@@ -92,7 +92,7 @@ def lay_out(options: Options, target: Checkpoint, draft: Draft | None, tokenizer
     placement = Placement(range(options.tp), _place_draft(options, draft) if draft else range(0))
     in_flight = max(options.max_batch_tokens, 1 + MAX_CHAIN)
     groups = declare_groups(
-        target.shape, placement.target, item_bytes, in_flight, draft=False, lookahead=0
+        target.shape, placement.target, item_bytes, in_flight, draft=False, tokens_ahead=0
     )
     # Enough for the last step's prefill chunks, and two rows for each decoding sequence.
     draft_budget = options.max_batch_tokens + 2 * options.max_batch
@@ -112,7 +112,7 @@ def lay_out(options: Options, target: Checkpoint, draft: Draft | None, tokenizer
         tokenizer_source=tokenizer,
         dtype=dtype,
         placement=placement,
-        groups=tuple(groups),
+        cache_groups=tuple(groups),
         max_seq_len=max_seq_len,
         draft_budget=draft_budget,
     )
@@ -144,7 +144,7 @@ def _draft_groups(draft: Draft, ranks: range, item_bytes: int, budget: int) -> l
         item_bytes,
         in_flight=budget + MAX_CHAIN + draft.block,
         draft=True,
-        lookahead=draft.lookahead + draft.rewrites,
+        tokens_ahead=draft.lookahead + draft.rewrites,
     )
     return [replace(group, rewrites=draft.rewrites) for group in groups]
 

@@ -42,7 +42,7 @@ class Verifier:
         """One pass over prefill chunks, newest tokens and `drafts`, which are laid end to end.
 
         A sequence's rows take the positions from `Work.start` on. That overwrites the KV of any
-        drafts that were rejected in its last round, and is all the trimming that a rank does.
+        drafts that were rejected in its last round, which is how the target's cache is trimmed.
         """
         runs = []
         rows = []
@@ -50,7 +50,7 @@ class Verifier:
         sampled: list[int] = []  # the batch's rows whose logits are needed
         drafted: list[int] = []  # and those whose tokens are the drafter's
         fed = drafts.clamp(min=0)  # any token will do for NO_DRAFT, which is never accepted
-        for item, chain in zip(work, fed.split([item.chain for item in work]), strict=True):
+        for item, draft_ids in zip(work, fed.split([item.chain for item in work]), strict=True):
             sequence = sequences[item.slot]
             tokens = sequence.tokens[item.start : item.end]
             tokens += item.given or [0] * item.chain
@@ -59,8 +59,8 @@ class Verifier:
             drafted += range(end - item.chain, end)
             if item.samples:
                 if item.given and sequence.sampling.penalises:
-                    chain = upload(item.given, self._device)
-                rows += [SampledRow(sequence, depth, chain) for depth in range(item.drafts + 1)]
+                    draft_ids = upload(item.given, self._device)
+                rows += [SampledRow(sequence, depth, draft_ids) for depth in range(item.drafts + 1)]
                 sampled += range(end - item.drafts - 1, end)
         batch = Batch.of_runs(runs, self._device)
         if drafted:

@@ -12,6 +12,8 @@ def forward_warnings(send: Callable[[Notice], None]) -> Iterator[None]:
     """A context in which each warning that this package logs is also sent, as a `Notice`."""
 
     class Forwarder(logging.Handler):
+        """Sends each record, unless the link has ended."""
+
         def emit(self, record: logging.LogRecord) -> None:
             with contextlib.suppress(ConnectionError):
                 send(Notice(self.format(record)))

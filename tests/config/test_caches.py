@@ -36,4 +36,4 @@ def test_pools_fill_the_budget_without_passing_it_and_hold_the_longest_sequence(
             cache = KvCache(laid, bool(draft), kernels, Group(index, len(ranks)))
             used[rank] += sum(layer.pool.nbytes for layer in cache.layers)
     assert memory / 2 < max(used.values()) <= memory
-    assert all(group.held(laid.max_seq_len) <= group.pages for group in laid.groups)
+    assert all(group.held(laid.max_seq_len) <= group.pages for group in laid.cache_groups)

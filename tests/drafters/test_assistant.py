@@ -26,7 +26,7 @@ def check(folder, oracle, **options):
 def test_each_layer_reads_the_targets_last_cache_of_its_type_and_has_none():
     laid = plan(GEMMA, draft=ASSISTANT)
     assert laid.draft.wiring["cache"] == "that of target layers [10, 10, 11]"
-    assert laid.groups == plan(GEMMA).groups
+    assert laid.cache_groups == plan(GEMMA).cache_groups
 
 
 @pytest.mark.parametrize(

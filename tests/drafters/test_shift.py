@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import torch
 
-from dist_specdec.drafters.mtp.shift import History, Windows, shift_windows
+from dist_specdec.drafters.mtp.shift import History, Runs, shift_runs
 from tests.support import ROOT
 
 VECTORS = ROOT.parent / "shared" / "vectors" / "multi_layer_shift.json"
@@ -27,8 +27,8 @@ def test_it_reproduces_the_published_cases():
         before = [torch.tensor([each[name] for each in cache]) for name in FIELDS]
         starts = bounds[:-1]
         last = case["token_indices_to_sample"] - starts
-        windows, history = shift_windows(
-            Windows([*rows, rows[0][:, None] / 2], np.diff(bounds), last, positions[starts]),
+        windows, history = shift_runs(
+            Runs([*rows, rows[0][:, None] / 2], np.diff(bounds), last, positions[starts]),
             History([*before, before[0][..., None] / 2], np.array([each["len"] for each in cache])),
         )
         kept = list(zip(FIELDS, history.fields, strict=False))
@@ -79,7 +79,7 @@ def test_any_batch_moves_as_its_sequences_do_alone():
             ]
 
         given = batched(cases)
-        moved, kept = shift_windows(Windows(given[:2], *given[2:5]), History(given[5:7], given[7]))
+        moved, kept = shift_runs(Runs(given[:2], *given[2:5]), History(given[5:7], given[7]))
         ours = *moved.fields, moved.sizes, moved.last, moved.first_positions, *kept.fields
         expected = batched([row_by_row(*case, capacity) for case in cases])
         assert [each.tolist() for each in (*ours, kept.counts)] == [e.tolist() for e in expected]

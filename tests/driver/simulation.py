@@ -145,7 +145,7 @@ class SimulatedRanks:
         for admission in step.admissions:
             self._slots[admission.slot] = _Slot(admission.sampling.seed)
         for new in step.pages:
-            assert all(0 <= page < self.plan.groups[new.group].pages for page in new.pages)
+            assert all(0 <= page < self.plan.cache_groups[new.group].pages for page in new.pages)
             self._slots[new.slot].tables[new.group].update(enumerate(new.pages, new.first))
         self._reads = []
         outcomes = [self._run(work, self._slots[work.slot]) for work in step.work]
@@ -198,7 +198,7 @@ class SimulatedRanks:
 
     def _pass(self, slot, draft, start, rows):
         """Write `rows[start:]`, which attend to the rows before them."""
-        for index, group in enumerate(self.plan.groups):
+        for index, group in enumerate(self.plan.cache_groups):
             if group.draft == draft:
                 table = slot.tables[index]
                 for position in range(start, len(rows)):

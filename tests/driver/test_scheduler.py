@@ -248,7 +248,7 @@ def test_a_window_holds_a_bounded_number_of_pages():
 def test_a_hit_needs_the_window_before_it():
     plan = simulated_plan(windows=(32, None), max_batch=1, max_batch_tokens=16, max_seq_len=400)
     simulation, prompt = Simulation(plan), tokens(330)
-    assert plan.groups[0].pages == 4  # so the window's early pages are overwritten
+    assert plan.cache_groups[0].pages == 4  # so the window's early pages are overwritten
     simulation.generate(prompt, max_tokens=1)
     assert simulation.generate([*prompt, 1], max_tokens=1).stats.cached_tokens == 320
     assert simulation.generate([*prompt[:100], 1], max_tokens=1).stats.cached_tokens == 0

@@ -102,7 +102,7 @@ def test_both_config_spellings_give_the_same_model(planned):
 
 
 def test_kv_takes_the_published_bytes_per_token(planned):
-    groups = [each for each in planned[0].groups if not each.draft]
+    groups = [each for each in planned[0].cache_groups if not each.draft]
     assert {g.window: g.page_bytes[0] / 16 / 1024 for g in groups} == {1024: 800, None: 80}
 
 

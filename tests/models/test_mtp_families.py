@@ -124,8 +124,8 @@ def test_mamba_states_are_rationed_by_memory_and_never_shared(family):
     for result in results:
         assert_matches(result, built.target)
         assert result.stats.cached_tokens == 0
-    (states,) = (group for group in ranks.plan.groups if group.per_request)
+    (states,) = (group for group in ranks.plan.cache_groups if group.per_request)
     assert 1 < max(len(step.work) for step in ranks.steps) <= states.pages < 8
     pools = [layer.pool for layer in ranks.runners[0].caches[0].layers]
-    planned = sum((group.pages + 1) * group.page_bytes[0] for group in ranks.plan.groups)
+    planned = sum((group.pages + 1) * group.page_bytes[0] for group in ranks.plan.cache_groups)
     assert sum(pool.nbytes for pool in pools) == planned <= 200_000

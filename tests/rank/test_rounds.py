@@ -48,7 +48,7 @@ def assert_no_page_is_reused_while_needed(ranks, window):
     tables = {}
     for step in ranks.steps:
         for update in step.pages:
-            if not (group := ranks.plan.groups[update.group]).draft and group.window:
+            if not (group := ranks.plan.cache_groups[update.group]).draft and group.window:
                 for index, page in enumerate(update.pages, update.first):
                     tables[update.slot, index] = page
         needed = {
@@ -82,9 +82,9 @@ def test_sliding_layers_hold_only_their_window_and_the_rows_in_flight(gemma_orac
     with threaded(GEMMA, **options) as (engine, ranks):
         result = engine.generate(TEXT, max_tokens=200, **WHOLE_ROWS)
     assert_matches(result, gemma_oracle)
-    touched = {(group.draft, group.window): set() for group in ranks.plan.groups}
+    touched = {(group.draft, group.window): set() for group in ranks.plan.cache_groups}
     for update in (update for step in ranks.steps for update in step.pages):
-        group = ranks.plan.groups[update.group]
+        group = ranks.plan.cache_groups[update.group]
         touched[group.draft, group.window].update(update.pages)
     assert len(touched[False, None]) == 25  # 395 rows, in pages of 16
     assert len(touched[False, 32]) <= 4  # 31 earlier rows and 16 new ones, at any alignment

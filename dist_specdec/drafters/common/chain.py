@@ -80,7 +80,7 @@ class ChainDrafter:
     def _committed(self, work: Sequence[Work], sequences: Sequences) -> Batch:
         """The rows to catch up on."""
         runs = []
-        for lagging in work:
-            read = slice(lagging.draft_start + self._lookahead, lagging.draft_end + self._lookahead)
-            runs.append((lagging.slot, lagging.draft_start, sequences[lagging.slot].tokens[read]))
+        for item in work:
+            read = slice(item.draft_start + self._lookahead, item.draft_end + self._lookahead)
+            runs.append((item.slot, item.draft_start, sequences[item.slot].tokens[read]))
         return Batch.of_runs(runs, self._device)

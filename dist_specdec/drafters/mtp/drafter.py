@@ -14,7 +14,7 @@ from dist_specdec.drafters.common.chain import ChainDrafter, behind, rows_of
 from dist_specdec.drafters.common.taps import TapBuffer
 from dist_specdec.drafters.interface import Drafter, DrafterSetup
 from dist_specdec.drafters.mtp.config import MtpSettings
-from dist_specdec.drafters.mtp.shift import History, Windows, shift_windows
+from dist_specdec.drafters.mtp.shift import History, Runs, shift_runs
 from dist_specdec.kernels.batch import Batch, take_rows
 from dist_specdec.kernels.interface import PagedKv
 from dist_specdec.kernels.transfer import upload
@@ -114,7 +114,7 @@ class PerDepth:
         self._sampler = setup.sampler(self._vocabulary)
         modules = [_Module(shard, draft, n, self._vocabulary) for n in range(settings.modules)]
         size = settings.layers
-        self._runs = [
+        self._passes = [
             shard.replayable(partial(modules[d % len(modules)], cache.layers[d * size :][:size]))
             for d in range(settings.depths)
         ]
@@ -135,17 +135,17 @@ class PerDepth:
     def propose(self, work: Sequence[Work], sequences: Sequences) -> Tensor:
         if not (active := behind(work)):
             return torch.empty(0, dtype=torch.int32, device=self._device)
-        depths = len(self._runs)
-        windows = self._windows(active, sequences)
-        row_fields, state = windows.fields
+        depths = len(self._passes)
+        runs = self._rows_to_run(active, sequences)
+        row_fields, state = runs.fields
         batch = Batch(row_fields.T.contiguous())
-        ends = (windows.sizes.cumsum() - 1).tolist()
+        ends = (runs.sizes.cumsum() - 1).tolist()
         # By depth, the token that each last row reads: committed, or else a draft or the filler.
         known = (sequences[w.slot].tokens[w.draft_end : w.draft_end + depths] for w in active)
         table = upload([ids + [0] * (depths + 1 - len(ids)) for ids in known], self._device)
         chains = dict(zip((w.slot for w in active), table[:, 1:], strict=True))
         last_rows = upload(ends, self._device)
-        for depth, run in enumerate(self._runs):
+        for depth, run in enumerate(self._passes):
             batch.tokens.copy_(batch.tokens.roll(-1))
             batch.tokens[last_rows] = table[:, depth]
             state = run(batch, state)[0]
@@ -159,38 +159,41 @@ class PerDepth:
                 table[: len(rows), depth + 1] = self._sampler.sample(logits, rows)
         return torch.cat([chains[w.slot][: w.chain] for w in work if w.slot in chains])
 
-    def _windows(self, work: Sequence[Work], sequences: Sequences) -> Windows:
-        """Token, position, slot and tap of each new row, behind those of the rows to rewrite.
+    def _rows_to_run(self, work: Sequence[Work], sequences: Sequences) -> Runs:
+        """Each sequence's rows to rewrite and then its new ones: their batch fields, and taps.
 
-        A window's tail stands for the drafts that failed, so the shift uses up all of it. A new
-        sequence has no history, and so never writes the pages that it took from the prefix cache.
+        The new rows get a blank tail, a row for each that must be rewritten, which `shift_runs`
+        exchanges for rows of the history. A new sequence has no history, and so never writes the
+        pages that it took from the prefix cache.
         """
-        pasts, runs, taps, tails = [], [], [], []
-        for each in work:
-            sequence = sequences[each.slot]
-            past = self._pasts.get(each.slot)
+        pasts, new_rows, taps, tails = [], [], [], []
+        for item in work:
+            sequence = sequences[item.slot]
+            past = self._pasts.get(item.slot)
             if past is None or past.owner is not sequence:
                 past = _Past(sequence, self._blank)
-            tail = min(past.count, max(0, self._rewrites - past.accepted(each)))
-            tokens = sequence.tokens[each.draft_start : each.draft_end] + [0] * tail
+            tail = min(past.count, max(0, self._rewrites - past.accepted(item)))
+            tokens = sequence.tokens[item.draft_start : item.draft_end] + [0] * tail
             pasts.append(past)
-            runs.append((each.slot, each.draft_start, tokens))
-            taps += [self._taps.take([each]), self._blank[1][:tail]]
+            new_rows.append((item.slot, item.draft_start, tokens))
+            taps += [self._taps.take([item]), self._blank[1][:tail]]
             tails.append(tail)
-        sizes = np.array([len(tokens) for _, _, tokens in runs])
-        fields = Batch.of_runs(runs, self._device).data.T, torch.cat(taps)
-        windows, history = shift_windows(
-            Windows(fields, sizes, sizes - 1 - tails, np.array([w.draft_start for w in work])),
-            History(
-                [
-                    torch.stack(field)
-                    for field in zip(*(past.fields for past in pasts), strict=True)
-                ],
-                np.array([past.count for past in pasts]),
-            ),
+
+        sizes = np.array([len(tokens) for _, _, tokens in new_rows])
+        runs = Runs(
+            fields=(Batch.of_runs(new_rows, self._device).data.T, torch.cat(taps)),
+            sizes=sizes,
+            last=sizes - 1 - tails,
+            first_positions=np.array([item.draft_start for item in work]),
         )
-        for index, each in enumerate(work):
+        history = History(
+            fields=[torch.stack(field) for field in zip(*(p.fields for p in pasts), strict=True)],
+            counts=np.array([past.count for past in pasts]),
+        )
+        runs, history = shift_runs(runs, history)
+
+        for index, item in enumerate(work):
             kept = [field[index].clone() for field in history.fields]  # a view would pin the pass
             count = int(history.counts[index])
-            self._pasts[each.slot] = _Past(sequences[each.slot], kept, count, each.chain)
-        return windows
+            self._pasts[item.slot] = _Past(sequences[item.slot], kept, count, item.chain)
+        return runs

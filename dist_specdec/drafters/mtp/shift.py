@@ -1,7 +1,13 @@
-"""Sliding windows of rows back over their rejected tails, a batch at a time.
+"""Moving each sequence's run of rows back, over rows that must be computed again.
 
-A drafter that built its last rows from drafts must build them again, and they lie before the rows
-that are new. So each window gives up rows at its end for as many from the sequence's history.
+Per-depth MTP builds its last rows from drafts, so after a rejection it must build them again. They
+lie just before the rows that are new. Each run therefore gives up invalid rows at its end for as
+many from the sequence's history, and keeps its size. With rows named by position, and - invalid:
+
+    before    history 5 6 7    run 8 9 - -
+    after     history 7 8 9    run 6 7 8 9
+
+The new history ends at the last valid row, ready for the next run.
 """
 
 from collections.abc import Sequence
@@ -15,47 +21,54 @@ from dist_specdec.kernels.transfer import upload
 
 
 @dataclass(frozen=True)
-class Windows:
+class Runs:
     """Each sequence's run of rows for one pass, whose tail may be invalid.
 
     The counts are the host's, one for each sequence, so that nothing waits for the device.
     """
 
-    fields: Sequence[Tensor]  # each `[rows, ...]`, with the windows end to end
+    fields: Sequence[Tensor]  # each `[rows, ...]`, with the runs end to end
     sizes: np.ndarray
-    last: np.ndarray  # the index, in its window, of the last valid row
+    last: np.ndarray  # the index, in its run, of the last valid row
     first_positions: np.ndarray
 
 
 @dataclass(frozen=True)
 class History:
-    """The rows just before each window: oldest first, then zeros."""
+    """The rows just before each run: oldest first, then zeros."""
 
     fields: Sequence[Tensor]  # each `[sequences, capacity, ...]`
     counts: np.ndarray
 
 
-def shift_windows(windows: Windows, history: History) -> tuple[Windows, History]:
-    """The windows, moved back but no larger, and the history that ends at their last valid rows."""
-    sizes, (batch, capacity) = windows.sizes, history.fields[0].shape[:2]
-    shifts = np.minimum.reduce([sizes - 1 - windows.last, windows.first_positions, history.counts])
-    last, starts, rows = windows.last + shifts, sizes.cumsum() - sizes, int(sizes.sum())
+def shift_runs(runs: Runs, history: History) -> tuple[Runs, History]:
+    """The runs, moved back but no larger, and the history that ends at their last valid rows."""
+    sizes = runs.sizes
+    batch, capacity = history.fields[0].shape[:2]
+    # A run moves no further than its invalid tail, the start of its sequence and its history allow.
+    shifts = np.minimum.reduce([sizes - 1 - runs.last, runs.first_positions, history.counts])
+    last = runs.last + shifts
+    starts = sizes.cumsum() - sizes
+    rows = int(sizes.sum())
 
-    # Rows are drawn from the windows, then all histories, then one row of zeros.
-    owner = np.repeat(np.arange(batch), sizes)
-    old = np.arange(rows) - shifts[owner]
-    back = starts[owner] - old
+    # Both results are gathered from one table: the runs, then all histories, then a row of zeros.
+    owner = np.repeat(np.arange(batch), sizes)  # each row's sequence
+    old = np.arange(rows) - shifts[owner]  # where the row was, if it is still in its run
+    back = starts[owner] - old  # if positive, how far before its run's start it lies
     moved = np.where(back > 0, rows + owner * capacity + history.counts[owner] - back, old)
-    counts, places = np.minimum(capacity, last + 1), np.arange(capacity)
+
+    # The new history is the last valid rows of each moved run, and then zeros.
+    counts = np.minimum(capacity, last + 1)
+    places = np.arange(capacity)
     newest = moved[np.minimum((starts + last + 1 - counts)[:, None] + places, rows - 1)]
     kept = np.where(places < counts[:, None], newest, rows + batch * capacity)
 
-    index = upload(np.concatenate([moved, kept.flatten()]), windows.fields[0].device)
+    index = upload(np.concatenate([moved, kept.flatten()]), runs.fields[0].device)
     drawn = [
         torch.cat([now, before.flatten(0, 1), torch.zeros_like(now[:1])])[index]
-        for now, before in zip(windows.fields, history.fields, strict=True)
+        for now, before in zip(runs.fields, history.fields, strict=True)
     ]
     return (
-        Windows([each[:rows] for each in drawn], sizes, last, windows.first_positions - shifts),
-        History([each[rows:].unflatten(0, (batch, capacity)) for each in drawn], counts),
+        Runs([field[:rows] for field in drawn], sizes, last, runs.first_positions - shifts),
+        History([field[rows:].unflatten(0, (batch, capacity)) for field in drawn], counts),
     )

@@ -16,7 +16,7 @@ from dist_specdec.protocol import Work
 
 
 class Pard:
-    """A draft model that predicts a token from w of a run of mask tokens.
+    """A draft model that predicts a token from each of a run of mask tokens.
 
     The masks' rows lie past `draft_end`, so the next round overwrites them.
     """
@@ -37,15 +37,15 @@ class Pard:
         rows = []
         end = 0
         predicting: list[int] = []  # the batch's rows whose logits give drafts
-        for w in work:
-            if w.draft_end > w.draft_start:
-                sequence = sequences[w.slot]
-                tokens = sequence.tokens[w.draft_start : w.draft_end]
-                tokens += [self._mask] * (w.chain - 1)
-                runs.append((w.slot, w.draft_start, tokens))
+        for item in work:
+            if item.draft_end > item.draft_start:
+                sequence = sequences[item.slot]
+                tokens = sequence.tokens[item.draft_start : item.draft_end]
+                tokens += [self._mask] * (item.chain - 1)
+                runs.append((item.slot, item.draft_start, tokens))
                 end += len(tokens)
-                predicting += range(end - w.chain, end)
-                rows += [SampledRow(sequence, depth) for depth in range(w.chain)]
+                predicting += range(end - item.chain, end)
+                rows += [SampledRow(sequence, depth) for depth in range(item.chain)]
         if runs:
             (hidden,) = self._run(Batch.of_runs(runs, self._device))
         if not rows:

@@ -1,6 +1,7 @@
 """DeepSeek-V3 and V3.2: latent attention, and experts after the first few layers.
 
 Llama's layer computes them, with layers/latent_attention.py and layers/experts.py as its halves.
+models/common/manifests.py lists their tensors, and how each is split among ranks.
 """
 
 import math
