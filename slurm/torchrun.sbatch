@@ -21,7 +21,7 @@ read -r port <&"${store[0]}"
 
 # One task a node sees all of the job's GPUs there, and local rank i takes the i-th.
 srun --kill-on-bad-exit --cpus-per-task "$SLURM_CPUS_PER_TASK" \
-  python -m dist_specdec.runtime.torchrun \
+  python -m dist_specdec.runtime.torchrun_launcher \
   --nnodes "$SLURM_JOB_NUM_NODES" --nproc-per-node "${RANKS_PER_NODE:-${SLURM_GPUS_ON_NODE:-1}}" \
   --rdzv-backend c10d --rdzv-endpoint "$HOSTNAME:$port" --rdzv-conf is_host=0 \
   -m -- dist_specdec "$command" --config "$@"

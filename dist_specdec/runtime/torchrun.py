@@ -1,7 +1,6 @@
 """The torchrun runtime: each torchrun process is a rank, and the driver lives beside rank 0.
 
-Each rank posts its endpoint in torchrun's store, where the driver finds it. Run as a module, this
-is `torchrun_launcher`.
+Each rank posts its endpoint in torchrun's store, where the driver finds it.
 """
 
 import itertools
@@ -161,7 +160,7 @@ def _address_towards(host: str) -> str:
         return str(probe.getsockname()[0])
 
 
-if __name__ == "__main__":
+if __name__ == "__main__":  # users' copies of slurm/torchrun.sbatch may name this module
     from dist_specdec.runtime.torchrun_launcher import main
 
     main()
