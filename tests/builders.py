@@ -68,6 +68,10 @@ def random_llama(folder, seed=0, **config):
     return _random_model("llama", folder, seed, {"eos_token_id": None} | config)
 
 
+def random_qwen2(folder, seed=0, **config):
+    return _random_model("qwen2", folder, seed, {"rope_theta": 1e6} | config)
+
+
 def random_qwen3(folder, seed=0, **config):
     own = {"head_dim": 32, "max_position_embeddings": 1024, "rope_theta": 1e6}
     return _random_model("qwen3", folder, seed, own | config)
@@ -94,6 +98,8 @@ def _random_model(family, folder, seed, config):
         for name, weight in model.named_parameters():
             if "norm" in name:
                 weight.uniform_(0.5, 1.5)
+            elif name.endswith(".bias"):  # transformers starts them at zero
+                weight.normal_(0, 0.5)
     model.save_pretrained(folder)
     shutil.copyfile(GEMMA / "tokenizer.json", folder / "tokenizer.json")
     return folder

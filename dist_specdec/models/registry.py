@@ -13,6 +13,7 @@ _FOLDERS = (
     "m2m_100",
     "mistral_large_3",
     "nemotron_h",
+    "qwen2",
     "qwen3",
     "t5",
 )
