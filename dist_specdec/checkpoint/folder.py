@@ -10,15 +10,14 @@ from pathlib import Path
 from typing import Any
 
 from dist_specdec.checkpoint import mistral_layout, pickled
-from dist_specdec.checkpoint.quantization import compressed_tensors, executorch
-from dist_specdec.checkpoint.quantization.checks import refuse_foreign
+from dist_specdec.checkpoint.quantization import formats
 from dist_specdec.checkpoint.tensor_file import TensorFile
 from dist_specdec.config.tensors import StoredTensor
 from dist_specdec.errors import CheckpointError
 
 _HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 _SMALL_FILES = ["config.json", "generation_config.json", "tokenizer*.json", "chat_template.jinja"]
-_SMALL_FILES += [mistral_layout.PARAMS]
+_SMALL_FILES += [mistral_layout.PARAMS, *formats.SETTINGS_FILES]
 
 
 class Folder:
@@ -51,7 +50,7 @@ class Folder:
         try:
             yield
         except CheckpointError as error:
-            raise self.error(str(error)) from None
+            raise self.error(str(error).removeprefix(f"{self.source}: ")) from None
 
     def json(self, name: str, required: bool = True) -> dict[str, Any]:
         """The object in one of the folder's JSON files; empty if an optional file is absent."""
@@ -94,7 +93,7 @@ class Folder:
         The parts of a quantized matrix come as one tensor, under the name it had when plain.
         Mistral's names are given as transformers'.
         """
-        config = self.quantization()
+        declared = self.quantization()
         if self.random:
             return {}
         folder = self.weights_path  # which fetches the index too
@@ -113,19 +112,14 @@ class Folder:
                 if key and found.setdefault(key, tensor) is not tensor:
                     raise self.error(f"tensor {tensor.name} is stored twice")
         with self.named_in_errors():
-            refuse_foreign(found)
-            if config:
-                compressed_tensors.join(found, config, opened)
-            for file in opened.values():
-                if "tensor_names" in file.metadata:
-                    executorch.join(found, file.metadata)
+            formats.join_parts(found, declared, opened)
         return found
 
-    def quantization(self) -> compressed_tensors.Config | None:
-        """The quantization that config.json declares. One that is not implemented is refused."""
+    def quantization(self) -> formats.Declaration | None:
+        """The quantization that the folder declares. One that is not implemented is refused."""
         raw = self.config()
         with self.named_in_errors():
-            return compressed_tensors.read_config(raw)
+            return formats.read_declaration(raw, lambda name: self.json(name, required=False))
 
     def _open(self, folder: Path, name: str) -> TensorFile:
         file = folder / name

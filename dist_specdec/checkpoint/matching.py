@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping
 
 from dist_specdec.checkpoint.folder import Folder
-from dist_specdec.checkpoint.quantization import compressed_tensors
+from dist_specdec.checkpoint.quantization import formats
 from dist_specdec.checkpoint.quantization.checks import FLOATS
 from dist_specdec.checkpoint.tensor_file import same_values
 from dist_specdec.config.tensors import OUTPUT_HEAD, Manifest, StoredTensor
@@ -57,7 +57,7 @@ def _stand_ins(
     The names matter, since they are what a quantization config matches.
     """
     raw = folder.config()
-    config = folder.quantization()
+    declared = folder.quantization()
     dtype = _DTYPES.get(str(raw.get("dtype") or raw.get("torch_dtype")), "BF16")
     prefix = "model.language_model." if "text_config" in raw else "model."
     made = {}
@@ -67,9 +67,8 @@ def _stand_ins(
         made[name] = StoredTensor(
             folder.source, None, prefix + name if nested else name, spec.shape, kind
         )
-        if config:
-            with folder.named_in_errors():
-                made[name] = compressed_tensors.as_configured(made[name], config)
+        with folder.named_in_errors():
+            made[name] = formats.as_declared(made[name], declared)
     return made
 
 

@@ -10,7 +10,8 @@ from torch import Tensor
 
 from dist_specdec.checkpoint import random_values
 from dist_specdec.checkpoint.folder import Folder
-from dist_specdec.checkpoint.quantization.slicing import group_within
+from dist_specdec.checkpoint.quantization.repacking import read_parts
+from dist_specdec.checkpoint.quantization.slicing import covering, group_within
 from dist_specdec.checkpoint.tensor_file import TensorFile
 from dist_specdec.config.plan import Checkpoint
 from dist_specdec.config.tensors import StoredTensor
@@ -69,7 +70,7 @@ class Weights:
         rows, inputs = _complete(stored, spans)
         if (group := group_within(stored, inputs)) is None:
             raise ConfigError(f"this many ranks would cut the quantized {name} inside a group")
-        groups = _covering(inputs, how.group)
+        groups = covering(inputs, how.group)
         self._on_read(stored)
         if self._invents(stored):
             codes, scales, zeros = random_values.parts(stored, self._device, rows, inputs, groups)
@@ -87,25 +88,7 @@ class Weights:
         self, stored: StoredTensor, rows: range, inputs: range, groups: range
     ) -> tuple[Tensor, Tensor, Tensor | None]:
         """Codes, scales and zeros, arranged as `Quantized` has them."""
-        how, nibbles = stored.quantization, stored.dtype == "I4"
-        assert how
-        columns = _covering(inputs, 1 + nibbles)
-        codes = self._slice(stored, rows)
-        codes = (codes.view(torch.uint8) if nibbles else codes)[:, columns.start : columns.stop]
-        zeros = None
-        if how.dialect == "executorch" and how.zeros:
-            scales, zeros = (
-                self._slice(part, groups, rows).T if nibbles else self._slice(part, rows, groups)
-                for part in (how.scales, how.zeros)
-            )
-            zeros = zeros if nibbles or zeros.any() else None
-        else:
-            outputs = torch.arange(rows.start, rows.stop)
-            grid = self._slice(how.scales).view(-(-stored.shape[0] // how.tile), -1)
-            scales = grid[outputs // how.tile, groups.start : groups.stop]
-            if how.zeros:  # eight outputs to a word
-                words = self._slice(how.zeros)[outputs // 8, groups.start : groups.stop]
-                zeros = words >> (4 * (outputs % 8))[:, None].int() & 15
+        codes, scales, zeros = read_parts(stored, self._slice, rows, inputs, groups)
         zeros = None if zeros is None else self._place(zeros, scales.dtype)
         return self._place(codes, codes.dtype), self._place(scales, scales.dtype), zeros
 
@@ -142,8 +125,3 @@ def _ordered(order: tuple[int, ...], rows: int) -> Tensor:
 def _complete(stored: StoredTensor, spans: tuple[range, ...]) -> tuple[range, ...]:
     """The spans, and the whole of every further dimension."""
     return *spans, *map(range, stored.shape[len(spans) :])
-
-
-def _covering(span: range, size: int) -> range:
-    """The runs of `size` items that `span` touches."""
-    return range(span.start // size, -(-span.stop // size))

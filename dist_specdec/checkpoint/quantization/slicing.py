@@ -12,6 +12,11 @@ from dist_specdec.config.tensors import StoredTensor
 from dist_specdec.errors import ConfigError
 
 
+def covering(span: range, size: int) -> range:
+    """The runs of `size` items that `span` touches."""
+    return range(span.start // size, -(-span.stop // size))
+
+
 def group_within(tensor: StoredTensor, inputs: range) -> int | None:
     """The group size of a slice of the inputs, or None if the kernels could not take the slice.
 
