@@ -25,7 +25,9 @@ FUSED = (
 
 def prepack(source: str) -> list[tuple[torch.Tensor, torch.Tensor]]:
     """Each product's one-row input and its matrix."""
-    checkpoint = read_decoder(Folder(source))
+    folder = Folder(source)
+    folder.weights.download()
+    checkpoint = read_decoder(folder)
     weights = Weights(checkpoint, torch.device("cpu"), lambda _: None)
     layers = range(len(checkpoint.shape.layers))
     products = [[f"layers.{n}.{name}" for name in names] for n in layers for names in FUSED]

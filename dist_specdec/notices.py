@@ -1,4 +1,4 @@
-"""Telling the user what a long wait is for."""
+"""Telling the user what a long wait is for, and sparing them what they have been told."""
 
 import logging
 import threading
@@ -8,6 +8,7 @@ from contextlib import contextmanager
 log = logging.getLogger(__name__)
 
 SLOW_S = 5.0  # a progress bar that stands still for longer looks like a hang
+_LOG_LEVEL = threading.RLock()  # else one thread could restore the level that another had set
 
 
 @contextmanager
@@ -20,3 +21,16 @@ def announced_if_slow(message: str) -> Iterator[None]:
         yield
     finally:
         timer.cancel()
+
+
+@contextmanager
+def unlogged() -> Iterator[None]:
+    """Silence the package's log, for work whose messages would be said twice."""
+    package = logging.getLogger(__package__)
+    with _LOG_LEVEL:
+        level = package.level
+        package.setLevel(logging.ERROR)
+        try:
+            yield
+        finally:
+            package.setLevel(level)

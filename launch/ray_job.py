@@ -24,7 +24,7 @@ from dist_specdec.runtime.ray.preflight import check_job_server
 from dist_specdec.runtime.ray.private import run_command
 
 _COMMANDS = ("generate", "serve", "start", "status", "stop")
-_CHECKPOINTS = ("target", "draft", "tokenizer_path")
+_CHECKPOINTS = ("target", "adapter", "draft", "tokenizer_path")
 _VENV = Path(__file__).resolve().parents[1] / ".venv" / "bin"
 # The checkout's environment if the head node has it too, else the python on Ray's PATH there.
 _ENTRYPOINT = ["sh", "-c", 'PATH=$0:$PATH exec python -m dist_specdec "$@"', str(_VENV)]

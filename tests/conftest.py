@@ -3,8 +3,7 @@ import os
 import pytest
 
 import dist_specdec
-from dist_specdec.checkpoint.folder import Folder
-from tests.support import GEMMA, GEMMA_HEAD, SMOL, native_library, skip_unless
+from tests.support import GEMMA, GEMMA_HEAD, SMOL, downloaded, native_library
 
 os.environ.pop("RAY_ADDRESS", None)  # never run on a cluster that the developer happens to use
 
@@ -43,12 +42,7 @@ def embedded_ray():
 @pytest.fixture(scope="session")
 def smol():
     """SmolLM2-135M-Instruct's folder."""
-    try:
-        folder = Folder(SMOL)
-        folder.tensors()
-    except dist_specdec.Error as error:
-        skip_unless(False, str(error))
-    return folder.path
+    return downloaded(SMOL)
 
 
 @pytest.fixture(scope="session")

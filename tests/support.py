@@ -6,6 +6,8 @@ from pathlib import Path
 
 import pytest
 
+from dist_specdec import CheckpointError
+from dist_specdec.checkpoint.folder import Folder
 from dist_specdec.kernels.native.build import Unavailable, load_library
 
 ROOT = Path(__file__).parents[1]
@@ -24,6 +26,17 @@ def skip_unless(available, reason):
     """Skip for want of a program or a model, except in CI, where nothing may be skipped."""
     if not available:
         (pytest.fail if os.environ.get("DIST_SPECDEC_NO_SKIPS") else pytest.skip)(reason)
+
+
+def downloaded(hub_id):
+    """A hub model's folder with its weights, or a skip where the hub is out of reach."""
+    try:
+        folder = Folder(hub_id)
+        folder.weights.download()
+        folder.tensors()
+    except CheckpointError as error:
+        skip_unless(False, str(error))
+    return folder.path
 
 
 def native_library(*machine):

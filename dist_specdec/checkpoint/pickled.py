@@ -1,4 +1,4 @@
-"""A one-off safetensors copy of a `pytorch_model.bin`, the only form that some drafters have.
+"""A one-off safetensors copy of pickled weights, the only form that some drafters have.
 
 A process of its own does the reading, so that torch stays out of the client and the driver.
 """
@@ -16,8 +16,6 @@ from dist_specdec.folders import usual_cache, writable_cache
 
 log = logging.getLogger(__name__)
 
-NAME = "pytorch_model.bin"
-PATTERNS = [NAME, "pytorch_model-*-of-*.bin"]
 # `weights_only` builds tensors and plain containers, and refuses any other callable in the pickle.
 # An encoder-decoder names its embedding four times, and NLLB's is 1 GB, so only one is kept.
 _CONVERT = """
@@ -37,18 +35,18 @@ save_file({name: tensor for name, tensor in tensors.items() if tensor is not Non
 """
 
 
-def converted(folder: Path) -> Path:
-    """A folder in the cache whose model.safetensors has the pickled tensors, if there are any."""
-    whole, shards = (sorted(filter(Path.is_file, folder.glob(each))) for each in PATTERNS)
-    if not (files := whole or shards):
-        return folder
+def converted(files: list[Path], copy_name: str) -> Path:
+    """A safetensors file in the cache, called `copy_name`, with the tensors of these pickles."""
+    first = files[0].name
+    if absent := [file.name for file in files if not file.is_file()]:
+        raise CheckpointError(f"{absent[0]} is missing")
     versions = [(str(f.resolve()), f.stat().st_size, f.stat().st_mtime_ns) for f in files]
     key = hashlib.sha256(repr(versions).encode())
-    name = Path(f"weights-{key.hexdigest()[:20]}", "model.safetensors")
+    name = Path(f"weights-{key.hexdigest()[:20]}", copy_name)
     try:
         if _is_whole(copy := usual_cache() / name) or _is_whole(copy := writable_cache() / name):
-            return copy.parent
-        log.info("Converting %s to %s", folder / NAME, copy)
+            return copy
+        log.info("Converting %s to %s", files[0], copy)
         copy.parent.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=copy.parent) as scratch:  # others may be at it too
             partial = Path(scratch, copy.name)
@@ -57,11 +55,11 @@ def converted(folder: Path) -> Path:
             ended = subprocess.run(command, capture_output=True, text=True)
             if ended.returncode:
                 reason = ended.stderr.strip().rpartition("\n")[2] or f"status {ended.returncode}"
-                raise CheckpointError(f"cannot convert {NAME}: {reason}")
+                raise CheckpointError(f"cannot convert {first}: {reason}")
             partial.replace(copy)
     except OSError as error:
-        raise CheckpointError(f"cannot convert {NAME} into the cache: {error}") from None
-    return copy.parent
+        raise CheckpointError(f"cannot convert {first} into the cache: {error}") from None
+    return copy
 
 
 def _is_whole(copy: Path) -> bool:

@@ -47,7 +47,8 @@ class TensorFile:
         self.path = path
         self._version: tuple[int, int] | None = None
         with self._opened() as file:
-            size = os.fstat(file.fileno()).st_size
+            size = file.seek(0, os.SEEK_END)
+            file.seek(0)
             length = int.from_bytes(file.read(_LENGTH_BYTES), "little")
             self._start = _LENGTH_BYTES + length
             if length > _LONGEST_HEADER or self._start > size:
@@ -143,9 +144,14 @@ def _aligned(shape: list[int], item: np.dtype) -> np.ndarray:
 
 
 def same_values(first: StoredTensor, second: StoredTensor) -> bool:
-    """Whether two tensors are stored bit for bit alike. Reading stops at the first difference."""
+    """Whether two tensors are stored bit for bit alike. Reading stops at the first difference.
+
+    Those that are not downloaded yet are taken to be: planning asks again once they are.
+    """
     if (first.shape, first.dtype) != (second.shape, second.dtype):
         return False
+    if not (first.file and second.file):
+        return True
     ours, theirs = _parts(first), _parts(second)
     return len(ours) == len(theirs) and all(map(_same_bytes, ours, theirs))
 

@@ -9,10 +9,11 @@ import torch
 from torch import Tensor
 
 from dist_specdec.checkpoint import random_values
-from dist_specdec.checkpoint.folder import Folder
+from dist_specdec.checkpoint.merging import merged
 from dist_specdec.checkpoint.quantization.repacking import read_parts
 from dist_specdec.checkpoint.quantization.slicing import covering, group_within
 from dist_specdec.checkpoint.tensor_file import TensorFile
+from dist_specdec.checkpoint.weight_files import fetch_planned
 from dist_specdec.config.plan import Checkpoint
 from dist_specdec.config.tensors import StoredTensor
 from dist_specdec.errors import ConfigError
@@ -57,6 +58,9 @@ class Weights:
         self._on_read(stored)
         if self._invents(stored):
             part = random_values.plain(stored, dtype, self._device, *_complete(stored, spans))
+        elif stored.update:
+            rows, columns = _complete(stored, spans)
+            part = merged(stored, self._slice, rows, columns, dtype, self._device)
         else:
             part = self._place(self._slice(stored, *spans), dtype)
         order = self.manifest[name].row_order
@@ -112,7 +116,7 @@ class Weights:
             path = stored.file
             if not os.path.exists(path):  # another host planned this, with its own hub cache
                 with announced_if_slow(f"{socket.gethostname()} is downloading {stored.source}"):
-                    path = Folder(stored.source, pickles=True).weights_path / path.name
+                    path = fetch_planned(stored.source, path.name)
             self._files[stored.file] = TensorFile(path)
         return self._files[stored.file]
 

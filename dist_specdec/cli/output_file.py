@@ -36,7 +36,11 @@ def fingerprints(plan: Plan, requests: Iterable[Request]) -> list[str]:
     tensors = [*plan.target.tensors.values(), *filter(None, [plan.target.tied_copy])]
     if plan.options.load_format == "random":
         model.update(repr([plan.target.shape, [(t.dtype, t.nbytes) for t in tensors]]).encode())
-    for path in sorted({tensor.file for tensor in tensors if tensor.file}):
+    files = sorted({tensor.file for tensor in tensors if tensor.file})
+    if updates := [tensor.update for tensor in tensors if tensor.update]:
+        model.update(repr([update.scale for update in updates]).encode())
+        files += sorted({update.a.file for update in updates if update.a.file})
+    for path in files:
         size = path.stat().st_size
         with path.open("rb") as file:
             for sample in range(_SAMPLES):

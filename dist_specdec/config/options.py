@@ -1,6 +1,7 @@
 """Engine options: the same as flags, YAML keys and keyword arguments."""
 
 import os
+import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
@@ -30,15 +31,31 @@ def _path(value: Any) -> Any:
     return os.fspath(value) if isinstance(value, os.PathLike) else value
 
 
+def _revision(value: Any) -> str:
+    if not isinstance(value, str):  # YAML reads the tag 1.10 as the number 1.1
+        raise ValueError("write it as text, in quotes")
+    if not re.fullmatch(r"[^@\s]+", value):
+        raise ValueError("use the name of a branch or tag, or a commit's hash")
+    return value
+
+
 Chain = Annotated[int | Literal["auto"], BeforeValidator(_chain)]
 FolderOrHubId = Annotated[str, Field(min_length=1), BeforeValidator(_path)]
+Revision = Annotated[str, BeforeValidator(_revision)]
 
 
 class Options(Settings):
     """An engine's options. Each field is a flag, a YAML key and an argument of `start`."""
 
     target: FolderOrHubId = Field(description="The target model: a folder or hub id.")
+    revision: Revision | None = Field(None, description="The target's hub branch, tag or commit.")
+    adapter: FolderOrHubId | None = Field(
+        None, description="A PEFT LoRA to merge into the target: a folder or hub id."
+    )
     draft: FolderOrHubId | None = Field(None, description="The drafter: a folder or hub id.")
+    draft_revision: Revision | None = Field(
+        None, description="The drafter's hub branch, tag or commit."
+    )
     method: str = Field(
         "auto",
         description="auto (from the checkpoint), {methods}, or module:Class.",  # see cli/flags.py
@@ -104,6 +121,8 @@ class Options(Settings):
         """What depends on the method is checked by drafters/registry.py."""
         if self.draft_option and self.method == "auto" and not (self.draft or self.boost):
             raise ValueError("draft_option has no drafter to apply to; set draft or method")
+        if self.draft_revision and not self.draft:
+            raise ValueError("draft_revision has no draft to apply to; set draft")
         if self.address and self.runtime not in (None, "ray"):
             raise ValueError(f"address names a Ray cluster, but runtime is {self.runtime!r}")
         return self

@@ -1,9 +1,11 @@
 """The plan of an engine: its models, who holds what, and the sizes of its caches."""
 
+import os
 from collections import defaultdict
 from collections.abc import Hashable
 from dataclasses import dataclass, field
 from functools import cached_property
+from pathlib import Path
 from typing import Any, Generic, NamedTuple, TypeVar
 
 from dist_specdec.config.caches import CacheGroup
@@ -37,6 +39,7 @@ class Checkpoint:
     chat_template: str | None = None  # for when the tokenizer's folder has none
     has_drafter: bool = False  # its files also hold modules for multi-token prediction
     tied_copy: StoredTensor | None = None  # a stored head that equals the embedding; never loaded
+    base_dtype: str | None = None  # of its embedding before an adapter, which may replace that
 
     @cached_property
     def alike_tensors(self) -> list[AlikeTensors]:
@@ -113,12 +116,15 @@ class Plan:
     options: Options
     target: Checkpoint
     draft: Draft | None
-    tokenizer_source: str
+    tokenizer_source: str  # an absolute folder, or a hub id with its `@commit`
     dtype: str
     placement: Placement
     cache_groups: tuple[CacheGroup, ...]  # of the target and of the drafter
     max_seq_len: int
     draft_budget: int  # rows that the drafter may catch up on in one step
+    # The tokenizer's files in the planner's hub cache. A host that sees them needs no download.
+    tokenizer_files: tuple[Path, ...] = ()
+    commits: dict[str, str] = field(default_factory=dict)  # each hub id's `id@commit`
     suffix: SuffixMatching | None = None  # set if suffix matches may be proposed
     teacher_forcing: bool = False  # for `check`: the ranks obey `Sampling.forced_tokens`
     # Plans with the same target and placement but other drafters, which the ranks load as well.
@@ -129,6 +135,14 @@ class Plan:
     def variants(self) -> tuple["Plan", ...]:
         """This plan, and then its alternatives."""
         return self, *self.alternatives
+
+    @property
+    def tokenizer_location(self) -> str:
+        """Where this host gets the tokenizer: the planner's folder if it is shared, or the hub."""
+        files = self.tokenizer_files
+        if files and all(map(os.path.isfile, files)):
+            return os.path.commonpath([file.parent for file in files])
+        return self.tokenizer_source
 
     @property
     def speculates(self) -> bool:

@@ -100,18 +100,35 @@ class Quantization:
 
 
 @dataclass(frozen=True)
+class LowRankUpdate:
+    """What a LoRA adapter adds to a matrix: `scale * b @ a`."""
+
+    a: "StoredTensor"  # [rank, inputs]
+    b: "StoredTensor"  # [outputs, rank]
+    scale: float
+    transposed: bool = False  # for an embedding, whose rows are its inputs
+    magnitude: "StoredTensor | None" = None  # DoRA's length for each row of the sum
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        shape = self.b.shape[0], self.a.shape[1]
+        return shape[::-1] if self.transposed else shape
+
+
+@dataclass(frozen=True)
 class StoredTensor:
     """A tensor in a checkpoint's files.
 
     A quantized matrix has its codes' file and name, its logical shape, and I4, I8 or F8_E4M3.
     """
 
-    source: str  # an absolute folder or a hub id
-    file: Path | None  # None for random values
+    source: str  # an absolute folder or a hub id with its `@commit`
+    file: Path | None  # None for random values, and until it is downloaded
     name: str
     shape: tuple[int, ...]
     dtype: str
     quantization: Quantization | None = None
+    update: LowRankUpdate | None = None  # merged into it as it is loaded
 
     @property
     def nbytes(self) -> int:

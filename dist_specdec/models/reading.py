@@ -3,12 +3,14 @@
 from dataclasses import replace
 from typing import Any
 
+from dist_specdec.checkpoint.adapter import Adapter
 from dist_specdec.checkpoint.folder import Folder
 from dist_specdec.checkpoint.matching import match_tensors
 from dist_specdec.checkpoint.tensor_file import same_values
 from dist_specdec.config.plan import Checkpoint
 from dist_specdec.config.shapes import ModelShape
 from dist_specdec.config.tensors import EMBEDDING, OUTPUT_HEAD
+from dist_specdec.models.adapting import with_adapter
 from dist_specdec.models.common.config import section
 from dist_specdec.models.common.mtp import MtpModules
 from dist_specdec.models.registry import FAMILIES
@@ -34,7 +36,7 @@ def read_shape(folder: Folder) -> ModelShape:
         return family.read_shape(raw)
 
 
-def read_decoder(folder: Folder) -> Checkpoint:
+def read_decoder(folder: Folder, adapter: Adapter | None = None) -> Checkpoint:
     """A model's checkpoint, with every tensor checked against its family's manifest."""
     raw = folder.config()
     shape = read_shape(folder)
@@ -46,8 +48,12 @@ def read_decoder(folder: Folder) -> Checkpoint:
     stored = {name: tensor for name, tensor in everything.items() if not modules.owns(name)}
     if any(name.startswith(_DRAFT_HEAD_TENSORS) for name in stored):
         raise folder.error(_IS_A_DRAFT_HEAD)
-    stores_head = bool(OUTPUT_HEAD in stored and family.rename(OUTPUT_HEAD))
+    stored_as = {family.rename(name): name for name in stored}
     called_tied = shape.tied_head
+    if called_tied and OUTPUT_HEAD in stored_as and EMBEDDING not in stored_as:
+        # Of tied tensors, safetensors' `save_model` keeps the first by the alphabet.
+        stored[EMBEDDING] = stored.pop(stored_as.pop(OUTPUT_HEAD))
+    stores_head = OUTPUT_HEAD in stored_as
     if stores_head:  # fine-tuning can untie a head and leave the config as it was
         shape = replace(shape, tied_head=False)
 
@@ -56,6 +62,8 @@ def read_decoder(folder: Folder) -> Checkpoint:
         raw,
         text,
     ]
+    if adapter:
+        configs.append(adapter.location.json("generation_config.json", required=False))
     stop_ids = frozenset(
         token for each in configs for token in _token_ids(each.get("eos_token_id"))
     )
@@ -66,7 +74,7 @@ def read_decoder(folder: Folder) -> Checkpoint:
         # Quantizers save a tied matrix under both names. The 31B's is 2.8 GB, so hold it once.
         tied_copy = tensors.pop(OUTPUT_HEAD)
         shape = replace(shape, tied_head=True)
-    return Checkpoint(
+    checkpoint = Checkpoint(
         shape=shape,
         tensors=tensors,
         manifest=family.manifest(shape),
@@ -76,6 +84,11 @@ def read_decoder(folder: Folder) -> Checkpoint:
         has_drafter=len(stored) < len(everything),
         tied_copy=tied_copy,
     )
+    if adapter is None or folder.random:
+        return checkpoint
+    if folder.in_mistrals_layout:  # its rows are not in the order that the adapter was trained on
+        raise folder.error("an adapter needs a target in transformers' layout, with a config.json")
+    return with_adapter(checkpoint, adapter)
 
 
 def _token_ids(value: Any) -> list[int]:

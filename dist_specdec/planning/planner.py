@@ -1,11 +1,11 @@
 """From options to a checked plan, before any process is started."""
 
 import logging
+from collections.abc import Mapping
 from dataclasses import replace
 
 from tokenizers import Tokenizer
 
-from dist_specdec.checkpoint.folder import Folder
 from dist_specdec.checkpoint.quantization.slicing import check_slices
 from dist_specdec.config.caches import CacheGroup, declare_groups, size_pools
 from dist_specdec.config.options import MAX_CHAIN, Options
@@ -17,44 +17,68 @@ from dist_specdec.drafters import registry
 from dist_specdec.drafters.method import DraftSource, Method
 from dist_specdec.drafters.suffix import config as suffix
 from dist_specdec.errors import ConfigError
+from dist_specdec.models.adapting import with_adapter
 from dist_specdec.models.reading import read_decoder, read_shape
+from dist_specdec.notices import unlogged
+from dist_specdec.planning.sources import Sources
 from dist_specdec.text.tokenizer import check_same_tokens, has_tokenizer, read_tokenizer
 
 log = logging.getLogger(__name__)
 
 
-def make_plan(options: Options, needs_tokenizer: bool = True) -> Plan:
-    """Read and check the target and the drafter, and lay them out on ranks.
+def make_plan(
+    options: Options, needs_tokenizer: bool = True, commits: Mapping[str, str] | None = None
+) -> Plan:
+    """Read and check the target and the drafter, lay them out on ranks, and fetch their weights.
 
-    Whatever can be checked comes before the target's weights, which may be a long download.
+    Whatever can be checked comes before the weights, which may be a long download. With the
+    `commits` of another plan, hub ids stand for the same files as in that one.
     """
     has_drafter = registry.draft_ranks(options) > 0
     method = registry.named_method(options)
-    random = options.load_format == "random"
-    folder = Folder(options.target, random)
-    shape = read_shape(folder)
+    sources = Sources(options, commits or {})
+    shape = read_shape(sources.target)
     _check_target(options, shape)
     if method:
         _check_method_suits(method, options.method, shape)
-    if shape.encoder:  # NLLB is published only as a pickle
-        folder = Folder(options.target, random, pickles=True)
-    tokenizer_folder = Folder(options.tokenizer_path) if options.tokenizer_path else folder
+    tokenizer_folder = sources.open_tokenizer()
     tokenizer = read_tokenizer(tokenizer_folder) if needs_tokenizer else None
-    draft_folder = None
     if has_drafter and options.draft and (method is None or method.recognises):
-        draft_folder = Folder(options.draft, random, pickles=True)
+        sources.open_draft(options.draft)
 
-    target = read_decoder(folder)
-    matching = suffix.read(options, beside_drafter=has_drafter)
+    def read_and_lay_out() -> Plan:
+        target = read_decoder(sources.target, sources.adapter)
+        matching = suffix.read(options, beside_drafter=has_drafter)
+        draft = _read_draft(options, sources, target, tokenizer)
+        return replace(lay_out(options, target, draft, tokenizer_folder.source), suffix=matching)
+
+    if sources.pending:
+        with unlogged():  # a rehearsal on the files' headers, to refuse what it can
+            read_and_lay_out()
+        sources.download()
+    cached = tuple(tokenizer_folder.small_files()) if tokenizer_folder.snapshot else ()
+    return replace(read_and_lay_out(), tokenizer_files=cached, commits=sources.commits)
+
+
+def _read_draft(
+    options: Options, sources: Sources, target: Checkpoint, tokenizer: Tokenizer | None
+) -> Draft | None:
+    """The drafter that runs on ranks, if there is one."""
     if target.has_drafter and options.method != "mtp":
         log.info("Skipping the target's MTP modules; --method mtp drafts with them")
-    source = DraftSource(draft_folder or folder, target, options, suffix.other_options(options))
-    draft = None
-    if draft_folder:
-        draft = _read_draft_checkpoint(source, method, tokenizer)
-    elif method:
-        draft = method.read(source)
-    return replace(lay_out(options, target, draft, str(tokenizer_folder.path)), suffix=matching)
+    method = registry.named_method(options)
+    folder = sources.draft or sources.target
+    source = DraftSource(folder, target, options, suffix.other_options(options))
+    if not sources.draft:
+        return method.read(source) if method else None
+    draft = _read_draft_checkpoint(source, method, tokenizer)
+    if not sources.draft_adapter or folder.random:
+        return draft
+    if not registry.METHODS[draft.method].stands_alone:
+        raise folder.error(
+            f"an adapter for a drafter of method {draft.method!r} is not implemented"
+        )
+    return replace(draft, checkpoint=with_adapter(draft.checkpoint, sources.draft_adapter))
 
 
 def _read_draft_checkpoint(
@@ -84,7 +108,8 @@ def lay_out(options: Options, target: Checkpoint, draft: Draft | None, tokenizer
     """Place the models on ranks and size their caches."""
     dtype = options.dtype
     if dtype == "auto":
-        dtype = "float32" if target.tensors[EMBEDDING].dtype == "F32" else "bfloat16"
+        stored = target.base_dtype or target.tensors[EMBEDDING].dtype
+        dtype = "float32" if stored == "F32" else "bfloat16"
     kv_dtype = dtype if options.kv_cache_dtype == "auto" else options.kv_cache_dtype
     item_bytes = {"float8": 1, "bfloat16": 2, "float32": 4}[kv_dtype]
 

@@ -19,6 +19,7 @@ from dist_specdec.config.plan import Plan
 from dist_specdec.driver.interfaces import DriverApi, RankLost
 from dist_specdec.driver.loop import Driver
 from dist_specdec.errors import ConfigError, EngineError
+from dist_specdec.planning.planner import make_plan
 from dist_specdec.runtime.host import default_threads, use_interface_of
 from dist_specdec.runtime.link import LOOPBACK, Endpoint, Listener
 from dist_specdec.runtime.linked_ranks import LinkedRanks
@@ -56,6 +57,7 @@ def open_driver(plan: Plan, stack: ExitStack) -> DriverApi:
     local_world = int(os.environ.get("LOCAL_WORLD_SIZE", world))
     try:
         store = _open_store()
+        plan = _with_first_ranks_commits(plan, store, rank)
         host = LOOPBACK if local_world == world else _reachable_address(store, rank, world - 1)
         listener = Listener(host, options.step_timeout)
         _post_endpoint(store, rank, listener.endpoint)
@@ -97,6 +99,21 @@ def _open_store() -> dist.Store:
     return dist.PrefixStore(f"dist_specdec/{attempt}", store)
 
 
+def _with_first_ranks_commits(plan: Plan, store: dist.Store, rank: int) -> Plan:
+    """A plan that reads the same hub commits as rank 0's.
+
+    Every process plans for itself, so a push, or an older cache on one node, can set them apart.
+    """
+    if rank == 0:
+        store.set("commits", json.dumps(plan.commits))
+    if rank == 0 or not plan.commits:
+        return plan
+    if not _await_key(store, "commits"):
+        raise EngineError(f"rank 0 did not start the engine within {_ARRIVAL_S} s")
+    commits = json.loads(store.get("commits"))
+    return plan if commits == plan.commits else make_plan(plan.options, commits=commits)
+
+
 def _store_gone() -> EngineError:
     return EngineError("torchrun on the first node has ended or is out of reach; see its output")
 
@@ -108,18 +125,25 @@ def _post_endpoint(store: dist.Store, rank: int, endpoint: Endpoint) -> None:
 def _await_endpoint(
     store: dist.Store, rank: int, waiting: Callable[[], None] = lambda: None
 ) -> Endpoint:
-    """Wait for a rank to post its endpoint, and call `waiting` meanwhile.
+    """Wait for a rank to post its endpoint, and call `waiting` meanwhile."""
+    if not _await_key(store, f"link/{rank}", waiting):
+        raise RankLost(f"rank {rank} did not start within {_ARRIVAL_S} s")
+    host, port, key = json.loads(store.get(f"link/{rank}"))
+    return Endpoint(host, port, bytes.fromhex(key))
+
+
+def _await_key(store: dist.Store, key: str, waiting: Callable[[], None] = lambda: None) -> bool:
+    """Whether the key is posted in time.
 
     It polls, because a blocking read would hold off both signals and a closing driver.
     """
     deadline = time.monotonic() + _ARRIVAL_S
-    while not store.check([f"link/{rank}"]):
+    while not store.check([key]):
         if time.monotonic() > deadline:
-            raise RankLost(f"rank {rank} did not start within {_ARRIVAL_S} s")
+            return False
         waiting()
         time.sleep(_POLL_S)
-    host, port, key = json.loads(store.get(f"link/{rank}"))
-    return Endpoint(host, port, bytes.fromhex(key))
+    return True
 
 
 def _accept_driver(listener: Listener, store: dist.Store) -> LinkToDriver:

@@ -18,7 +18,7 @@ class PromptEncoder:
 
     def __init__(self, plan: Plan) -> None:
         shape = plan.target.shape
-        folder = Folder(plan.tokenizer_source, random=plan.options.load_format == "random")
+        folder = Folder(plan.tokenizer_location, random=plan.options.load_format == "random")
         self.tokenizer = read_tokenizer(folder, shape.architecture)
         self.template = ChatTemplate(folder, fallback=plan.target.chat_template)
         self.framing: Framing

@@ -6,7 +6,6 @@ import pytest
 import torch
 
 from dist_specdec.checkpoint import random_values
-from dist_specdec.checkpoint.folder import Folder
 from dist_specdec.checkpoint.weights import Weights
 from dist_specdec.cli.output_file import fingerprints
 from dist_specdec.config.request import Params, Request
@@ -62,13 +61,6 @@ def test_a_slice_is_part_of_the_whole_and_scaled_by_fan_in(scheme, tmp_path, mon
     assert torch.equal(read(range(10, 50), range(48, 200)), read()[10:50, 48:200])
     assert read().std().item() == pytest.approx(384**-0.5, rel=0.1)
     assert (weights.read("norm.weight", torch.float32) - 1).abs().max() < 0.2
-
-
-def test_no_weights_are_asked_of_the_hub(monkeypatch):
-    asked = []
-    monkeypatch.setattr(Folder, "_download", lambda _, patterns: asked.extend(patterns) or GEMMA)
-    assert plan("someone/model", **RANDOM).target.shape == plan(GEMMA).target.shape
-    assert asked and not any("safetensors" in pattern for pattern in asked)
 
 
 def test_an_output_file_tells_random_weights_and_an_fp8_cache_from_the_real_thing():

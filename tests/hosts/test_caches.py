@@ -87,10 +87,10 @@ def test_no_code_is_loaded_from_a_folder_that_others_could_fill(kind, compiler, 
 
 def test_a_damaged_copy_of_a_pickle_is_converted_again(spare_cache, tmp_path):
     torch.save({"ids": torch.arange(500)}, tmp_path / "pytorch_model.bin")
-    copy = pickled.converted(tmp_path) / "model.safetensors"
+    copy = pickled.converted([tmp_path / "pytorch_model.bin"], "model.safetensors")
     assert copy.is_relative_to(spare_cache)
     os.truncate(copy, 1000)
-    assert pickled.converted(tmp_path) == copy.parent
+    assert pickled.converted([tmp_path / "pytorch_model.bin"], "model.safetensors") == copy
     assert TensorFile(copy).integers("ids").tolist() == list(range(500))
 
 
@@ -119,7 +119,7 @@ def test_a_hub_cache_that_the_user_chose_is_never_replaced(chosen, monkeypatch):
     monkeypatch.setattr(hub.constants, "HF_HUB_CACHE", chosen)
     monkeypatch.setattr(hub, "snapshot_download", full)
     with pytest.raises(CheckpointError, match=r"cannot store .* set HF_HOME.* No space left"):
-        hub.download(SMOL, ["config.json"])
+        hub.Snapshot(SMOL, None, ["config.json"])
 
 
 @pytest.mark.cluster

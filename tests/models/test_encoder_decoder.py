@@ -4,7 +4,6 @@ from functools import cache
 import pytest
 import torch
 
-import dist_specdec
 from dist_specdec import CheckpointError, ConfigError, RequestError
 from dist_specdec.checkpoint.folder import Folder
 from dist_specdec.kernels.native.build import Unavailable, load_library
@@ -13,7 +12,7 @@ from dist_specdec.planning.memory import kv_bytes
 from tests.builders import local, plan, read_tensors, threaded, variant
 from tests.models import seq2seq_models as small
 from tests.models.seq2seq_models import LANGUAGES, SOURCES
-from tests.support import GEMMA, GEMMA_HEAD, skip_unless
+from tests.support import GEMMA, GEMMA_HEAD, downloaded
 
 NOISE = 0.08
 LONG = {"max_tokens": 24, "ignore_eos": True}
@@ -266,10 +265,7 @@ def flan():
     """The two folders, and transformers' source ids, tokens and text for each source."""
     from transformers import AutoTokenizer, T5ForConditionalGeneration
 
-    try:
-        base, draft = (Folder(f"google/flan-t5-{size}").weights_path for size in ("base", "small"))
-    except dist_specdec.Error as error:
-        skip_unless(False, str(error))
+    base, draft = (downloaded(f"google/flan-t5-{size}") for size in ("base", "small"))
     oracle = T5ForConditionalGeneration.from_pretrained(base, dtype=torch.float32)
     tokenizer = AutoTokenizer.from_pretrained(base)
     sources = tokenizer(FLAN_SOURCES).input_ids

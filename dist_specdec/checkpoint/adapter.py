@@ -1,0 +1,160 @@
+"""Reading a LoRA adapter as PEFT saves it: which tensors it replaces, and which it adds to."""
+
+import re
+from collections import defaultdict
+from dataclasses import dataclass, field
+from typing import Any
+
+from pydantic import BaseModel, FiniteFloat
+
+from dist_specdec.checkpoint.location import Location
+from dist_specdec.checkpoint.quantization.checks import FLOATS
+from dist_specdec.checkpoint.weight_files import ADAPTER, WeightFiles
+from dist_specdec.config.tensors import LowRankUpdate, StoredTensor
+from dist_specdec.config.validation import validate
+from dist_specdec.errors import CheckpointError
+
+CONFIG = "adapter_config.json"
+
+_PREFIX = "base_model.model."  # of every name: PEFT's two wrappers around the model
+# A module's name, and then the part of its update that a tensor is.
+_UPDATE_PART = re.compile(
+    r"(.+)\.lora_(A|B|embedding_A|embedding_B|magnitude_vector)(?:\.default)?(?:\.weight)?"
+)
+# A module's name, the wrapper that PEFT put around it if any, and the name of its parameter.
+_WHOLE_TENSOR = re.compile(
+    r"(.+?)(?:\.(base_layer|original_module|modules_to_save)(?:\.default)?)?\.(\w+)"
+)
+
+# These make the adapter more than a sum of matrices, or train it against altered base weights.
+_UNMERGEABLE = (
+    "alora_invocation_tokens",
+    "layer_replication",
+    "lora_bias",
+    "target_parameters",
+    "trainable_token_indices",
+)
+# PEFT names each variant of LoRA `use_…` or `…_config`. Any but these is refused, so that one
+# that is newer than this code is not misread.
+_MERGEABLE_VARIANTS = ("use_rslora", "use_dora", "eva_config", "megatron_config")
+_INITIALISATIONS_THAT_KEEP_THE_BASE = (True, False, None, "gaussian", "eva", "orthogonal")
+
+
+class _Config(BaseModel):
+    base_model_name_or_path: str | None = None
+    revision: str | None = None  # of the base
+    lora_alpha: FiniteFloat = 8
+    alpha_pattern: dict[str, FiniteFloat] | None = None  # by a regular expression for the module
+    use_rslora: bool = False
+    use_dora: bool = False
+    modules_to_save: list[str] | None = None
+    ensure_weight_tying: bool = False
+
+
+@dataclass
+class Changes:
+    """What an adapter does to a model's tensors, by their names in transformers.
+
+    The fields apply in this order. Where two tensors are tied, a `reloaded` one changes both, and
+    the others change only their own.
+    """
+
+    reloaded: dict[str, StoredTensor] = field(default_factory=dict)  # such as a resized embedding
+    replaced: dict[str, StoredTensor] = field(default_factory=dict)  # PEFT's `modules_to_save`
+    updates: dict[str, LowRankUpdate] = field(default_factory=dict)
+
+
+class Adapter:
+    """A PEFT LoRA in a folder or a hub repository, whose config has been checked."""
+
+    def __init__(self, location: Location) -> None:
+        self.location = location
+        raw = location.json(CONFIG)
+        with location.named_in_errors():
+            _refuse_unmergeable(raw)
+            self.config = validate(_Config, raw, CheckpointError, f"{CONFIG}'s")
+        self.weights = WeightFiles(location, ADAPTER, pickles=True)
+
+    def changes(self) -> Changes:
+        """Every tensor of the adapter, sorted by what it does."""
+        if not self.weights.exist:
+            raise self.location.error(
+                f"it has {CONFIG} but no {ADAPTER}; "
+                "if the adapter is merged into the weights already, remove that config"
+            )
+        changes = Changes()
+        parts: defaultdict[str, dict[str, StoredTensor]] = defaultdict(dict)
+        for tensor in self._tensors():
+            name = tensor.name.removeprefix(_PREFIX)
+            if part := _UPDATE_PART.fullmatch(name):
+                parts[part[1]][part[2]] = tensor
+            elif ".lora_" not in name and (whole := _WHOLE_TENSOR.fullmatch(name)):
+                module, wrapper, parameter = whole.groups()
+                own = wrapper == "modules_to_save" or (not wrapper and self._saves(module))
+                (changes.replaced if own else changes.reloaded)[f"{module}.{parameter}"] = tensor
+            else:
+                raise self.location.error(f"tensor {tensor.name} is no part of a plain LoRA")
+        for module, tensors in parts.items():
+            changes.updates[f"{module}.weight"] = self._update(module, tensors)
+        return changes
+
+    def _tensors(self) -> list[StoredTensor]:
+        tensors = [
+            StoredTensor(self.location.source, path, name, entry.shape, entry.dtype)
+            for path, file in self.weights.open().items()
+            for name, entry in file.entries.items()
+        ]
+        if not tensors:  # trainers that shard a model save such files by mistake
+            raise self.location.error(f"{ADAPTER} holds no tensors")
+        for tensor in tensors:
+            if tensor.dtype not in FLOATS:
+                raise self.location.error(f"tensor {tensor.name} is {tensor.dtype}, not a float")
+        return tensors
+
+    def _saves(self, module: str) -> bool:
+        """Whether PEFT trains a copy of this module, or of one that contains it."""
+        return any(f"{saved}." in f"{module}." for saved in self.config.modules_to_save or ())
+
+    def _update(self, module: str, parts: dict[str, StoredTensor]) -> LowRankUpdate:
+        on_embedding = "embedding_A" in parts
+        expected = ["embedding_A", "embedding_B"] if on_embedding else ["A", "B"]
+        if self.config.use_dora and on_embedding:
+            raise self.location.error(f"use_dora on an embedding ({module}) is not implemented")
+        if self.config.use_dora:
+            expected.append("magnitude_vector")
+        if sorted(parts) != expected:
+            raise self.location.error(
+                f"{module} has lora_{', lora_'.join(sorted(parts))}, "
+                f"but {CONFIG} implies lora_{', lora_'.join(expected)}"
+            )
+        a, b = parts[expected[0]], parts[expected[1]]
+        if len(a.shape) != 2 or len(b.shape) != 2 or not 0 < a.shape[0] == b.shape[1]:
+            raise self.location.error(
+                f"the LoRA of {module} has shapes {list(a.shape)} and {list(b.shape)}, "
+                "which make no matrix"
+            )
+        rank = a.shape[0]
+        scale = self._alpha(module) / (rank**0.5 if self.config.use_rslora else rank)
+        return LowRankUpdate(a, b, scale, on_embedding, parts.get("magnitude_vector"))
+
+    def _alpha(self, module: str) -> float:
+        """The first pattern that matches the end of the module's name decides, as in PEFT."""
+        for pattern, alpha in (self.config.alpha_pattern or {}).items():
+            try:
+                if re.fullmatch(rf"(.*\.)?({pattern})", module):
+                    return alpha
+            except re.error as error:
+                raise self.location.error(f"alpha_pattern has {pattern!r}: {error}") from None
+        return self.config.lora_alpha
+
+
+def _refuse_unmergeable(raw: dict[str, Any]) -> None:
+    if (kind := raw.get("peft_type")) != "LORA":
+        raise CheckpointError(f"peft_type {kind!r} cannot be merged here; only LORA can")
+    remedy = "cannot be merged here; merge it with PEFT's merge_and_unload, and run the result"
+    if (start := raw.get("init_lora_weights")) not in _INITIALISATIONS_THAT_KEEP_THE_BASE:
+        raise CheckpointError(f"an adapter with init_lora_weights {start!r} {remedy}")
+    for key, value in raw.items():
+        is_variant = key.startswith("use_") or key.endswith("_config")
+        if value and (key in _UNMERGEABLE or (is_variant and key not in _MERGEABLE_VARIANTS)):
+            raise CheckpointError(f"an adapter with {key} {remedy}")

@@ -1,0 +1,112 @@
+"""Opening the folders and hub repositories that an engine's options name."""
+
+import logging
+from collections.abc import Mapping
+
+from dist_specdec.checkpoint.adapter import CONFIG as ADAPTER_CONFIG
+from dist_specdec.checkpoint.adapter import Adapter
+from dist_specdec.checkpoint.folder import Folder
+from dist_specdec.checkpoint.location import is_folder
+from dist_specdec.checkpoint.weight_files import WeightFiles
+from dist_specdec.config.options import Options
+from dist_specdec.errors import CheckpointError, ConfigError
+from dist_specdec.models.reading import read_shape
+from dist_specdec.text.tokenizer import has_tokenizer
+
+log = logging.getLogger(__name__)
+
+
+class Sources:
+    """The target, its adapter, its tokenizer and the draft, each hub id resolved to one commit.
+
+    `commits` maps each hub id, as it was asked for, to `id@commit`. Passing another plan's makes
+    this one read the same files. Only small files are fetched until `download` is called.
+    """
+
+    def __init__(self, options: Options, commits: Mapping[str, str]) -> None:
+        self.commits = dict(commits)
+        self._options = options
+        self._random = options.load_format == "random"
+        named = self._open(_at(options.target, options.revision, "revision"))
+        self.target, self.adapter = self._base_and_adapter(named)
+        if options.adapter:
+            adapter = Adapter(self._open(options.adapter))
+            if self.adapter and self.adapter.location.source != adapter.location.source:
+                raise ConfigError(
+                    f"the target {named.name} has an adapter of its own, and only one is applied; "
+                    "name its base as the target, or leave adapter unset"
+                )
+            self.adapter = adapter
+        if read_shape(self.target).encoder:  # NLLB is published only as a pickle
+            self.target = self._open(self.target.source, pickles=True)
+        self.draft: Folder | None = None
+        self.draft_adapter: Adapter | None = None
+
+    def open_tokenizer(self) -> Folder:
+        """The folder of the tokenizer. An adapter's comes first, since it may add tokens."""
+        if self._options.tokenizer_path:
+            return Folder(self._open(self._options.tokenizer_path).source)  # never a stand-in
+        if self.adapter and has_tokenizer(folder := self._open(self.adapter.location.source)):
+            return folder
+        return self.target
+
+    def open_draft(self, source: str) -> None:
+        pinned = _at(source, self._options.draft_revision, "draft_revision")
+        named = self._open(pinned, pickles=True)
+        self.draft, self.draft_adapter = self._base_and_adapter(named, pickles=True)
+
+    @property
+    def pending(self) -> bool:
+        """Whether some weights are still to be downloaded."""
+        # All are asked, so that each warns of its files now, before any download.
+        return bool([weights for weights in self._weights() if weights.pending])
+
+    def download(self) -> None:
+        for weights in self._weights():
+            weights.download()
+
+    def _weights(self) -> list[WeightFiles]:
+        holders = [self.adapter, self.draft_adapter, self.draft, self.target]
+        return [] if self._random else [each.weights for each in holders if each]
+
+    def _open(self, source: str, pickles: bool = False) -> Folder:
+        folder = Folder(self.commits.get(source, source), self._random, pickles)
+        if folder.snapshot:
+            self.commits |= {source: folder.source}
+        return folder
+
+    def _base_and_adapter(
+        self, folder: Folder, pickles: bool = False
+    ) -> tuple[Folder, Adapter | None]:
+        """What a folder stands for, as in transformers, if PEFT has saved an adapter in it.
+
+        A local folder that also holds a model is the base. Otherwise the adapter names its base.
+        """
+        if not folder.holds(ADAPTER_CONFIG):
+            return folder, None
+        adapter = Adapter(folder)
+        if not folder.snapshot and folder.holds("config.json") and folder.weights.exist:
+            log.warning("%s holds a model and an adapter, which is applied to it", folder.name)
+            return folder, adapter
+        remedy = "name the base as the target, and this as the adapter"
+        if not (base := adapter.config.base_model_name_or_path):
+            raise folder.error(f"this adapter does not say what its base is; {remedy}")
+        if adapter.config.revision and not is_folder(base):
+            base = f"{base}@{adapter.config.revision}"
+        log.info("%s is an adapter for %s", folder.name, base)
+        try:
+            opened = self._open(base, pickles)
+        except CheckpointError as error:
+            raise folder.error(f"this adapter's base is missing; {remedy}: {error}") from None
+        return opened, adapter
+
+
+def _at(source: str, revision: str | None, option: str) -> str:
+    """A hub id with the revision that an option gives it."""
+    if revision is None:
+        return source
+    if is_folder(source):
+        raise ConfigError(f"{option} applies to a hub id, but {source} is a local folder")
+    if "@" in source:
+        raise ConfigError(f"{source} names a revision already; leave {option} unset")
+    return f"{source}@{revision}"
