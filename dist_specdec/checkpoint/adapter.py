@@ -7,7 +7,7 @@ from typing import Any
 
 from pydantic import BaseModel, FiniteFloat
 
-from dist_specdec.checkpoint.location import Location
+from dist_specdec.checkpoint.folder import Folder
 from dist_specdec.checkpoint.quantization.checks import FLOATS
 from dist_specdec.checkpoint.weight_files import ADAPTER, WeightFiles
 from dist_specdec.config.tensors import LowRankUpdate, StoredTensor
@@ -48,7 +48,6 @@ class _Config(BaseModel):
     use_rslora: bool = False
     use_dora: bool = False
     modules_to_save: list[str] | None = None
-    ensure_weight_tying: bool = False
 
 
 @dataclass
@@ -67,21 +66,18 @@ class Changes:
 class Adapter:
     """A PEFT LoRA in a folder or a hub repository, whose config has been checked."""
 
-    def __init__(self, location: Location) -> None:
-        self.location = location
-        raw = location.json(CONFIG)
-        with location.named_in_errors():
+    def __init__(self, folder: Folder) -> None:
+        self.folder = folder
+        raw = folder.json(CONFIG)
+        with folder.named_in_errors():
             _refuse_unmergeable(raw)
             self.config = validate(_Config, raw, CheckpointError, f"{CONFIG}'s")
-        self.weights = WeightFiles(location, ADAPTER, pickles=True)
+        self.weights = WeightFiles(folder, ADAPTER, pickles=True)
 
     def changes(self) -> Changes:
         """Every tensor of the adapter, sorted by what it does."""
         if not self.weights.exist:
-            raise self.location.error(
-                f"it has {CONFIG} but no {ADAPTER}; "
-                "if the adapter is merged into the weights already, remove that config"
-            )
+            raise self.weights.missing(f"if it is merged into the model already, remove {CONFIG}")
         changes = Changes()
         parts: defaultdict[str, dict[str, StoredTensor]] = defaultdict(dict)
         for tensor in self._tensors():
@@ -93,22 +89,22 @@ class Adapter:
                 own = wrapper == "modules_to_save" or (not wrapper and self._saves(module))
                 (changes.replaced if own else changes.reloaded)[f"{module}.{parameter}"] = tensor
             else:
-                raise self.location.error(f"tensor {tensor.name} is no part of a plain LoRA")
+                raise self.folder.error(f"tensor {tensor.name} is no part of a plain LoRA")
         for module, tensors in parts.items():
             changes.updates[f"{module}.weight"] = self._update(module, tensors)
         return changes
 
     def _tensors(self) -> list[StoredTensor]:
         tensors = [
-            StoredTensor(self.location.source, path, name, entry.shape, entry.dtype)
+            StoredTensor(self.folder.source, path, name, entry.shape, entry.dtype)
             for path, file in self.weights.open().items()
             for name, entry in file.entries.items()
         ]
         if not tensors:  # trainers that shard a model save such files by mistake
-            raise self.location.error(f"{ADAPTER} holds no tensors")
+            raise self.folder.error(f"{ADAPTER} holds no tensors")
         for tensor in tensors:
             if tensor.dtype not in FLOATS:
-                raise self.location.error(f"tensor {tensor.name} is {tensor.dtype}, not a float")
+                raise self.folder.error(f"tensor {tensor.name} is {tensor.dtype}, not a float")
         return tensors
 
     def _saves(self, module: str) -> bool:
@@ -119,17 +115,17 @@ class Adapter:
         on_embedding = "embedding_A" in parts
         expected = ["embedding_A", "embedding_B"] if on_embedding else ["A", "B"]
         if self.config.use_dora and on_embedding:
-            raise self.location.error(f"use_dora on an embedding ({module}) is not implemented")
+            raise self.folder.error(f"use_dora on an embedding ({module}) is not implemented")
         if self.config.use_dora:
             expected.append("magnitude_vector")
         if sorted(parts) != expected:
-            raise self.location.error(
+            raise self.folder.error(
                 f"{module} has lora_{', lora_'.join(sorted(parts))}, "
                 f"but {CONFIG} implies lora_{', lora_'.join(expected)}"
             )
         a, b = parts[expected[0]], parts[expected[1]]
         if len(a.shape) != 2 or len(b.shape) != 2 or not 0 < a.shape[0] == b.shape[1]:
-            raise self.location.error(
+            raise self.folder.error(
                 f"the LoRA of {module} has shapes {list(a.shape)} and {list(b.shape)}, "
                 "which make no matrix"
             )
@@ -144,7 +140,7 @@ class Adapter:
                 if re.fullmatch(rf"(.*\.)?({pattern})", module):
                     return alpha
             except re.error as error:
-                raise self.location.error(f"alpha_pattern has {pattern!r}: {error}") from None
+                raise self.folder.error(f"alpha_pattern has {pattern!r}: {error}") from None
         return self.config.lora_alpha
 
 

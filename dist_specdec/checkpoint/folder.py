@@ -21,7 +21,7 @@ class Folder(Location):
     def __init__(self, source: str, random: bool = False, pickles: bool = False) -> None:
         super().__init__(source)
         self.random = random
-        self._pickles = pickles
+        self.pickles = pickles
         self.in_mistrals_layout = self.holds(mistral_layout.PARAMS) and not self.holds(
             "config.json"
         )
@@ -41,7 +41,7 @@ class Folder(Location):
         name = self.json("config.json", required=False).get("transformers_weights") or MODEL
         if not isinstance(name, str) or "/" in name:
             raise self.error("transformers_weights must name a file beside config.json")
-        return WeightFiles(self, name, self._pickles)
+        return WeightFiles(self, name, self.pickles)
 
     def tensors(self) -> dict[str, StoredTensor]:
         """Every tensor by its stored name, from the files' headers.

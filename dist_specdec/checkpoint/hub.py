@@ -11,7 +11,7 @@ from http import HTTPStatus
 from pathlib import Path
 from typing import Any
 
-from huggingface_hub import constants, get_token, hf_hub_url, list_repo_files, snapshot_download
+from huggingface_hub import constants, get_token, hf_hub_url, model_info, snapshot_download
 from huggingface_hub.errors import HfHubHTTPError, LocalEntryNotFoundError
 from huggingface_hub.utils import build_hf_headers, hf_raise_for_status, http_stream_backoff
 from huggingface_hub.utils.tqdm import tqdm
@@ -22,6 +22,7 @@ from dist_specdec.folders import is_writable, writable_cache
 log = logging.getLogger(__name__)
 
 _CANNOT_STORE = (errno.ENOSPC, errno.EDQUOT, errno.EACCES, errno.EROFS)
+_LISTING_S = 30  # after which the cache is taken to hold all that there is
 _CACHE_VARIABLES = ("HF_HOME", "HF_HUB_CACHE", "HUGGINGFACE_HUB_CACHE")
 
 
@@ -35,6 +36,7 @@ class Snapshot:
     def __init__(self, repository: str, revision: str | None, patterns: list[str]) -> None:
         self._repository = repository
         self._patterns = patterns
+        self.outage: str | None = None  # why the hub could not say which files the commit has
         wanted = f"{repository} at {revision}" if revision else repository
         with self._explained(f"{wanted} is not a folder here, and the hub did not serve it"):
             try:
@@ -73,10 +75,15 @@ class Snapshot:
 
     @functools.cached_property
     def _listing(self) -> list[str]:
+        """The commit's files. `list_repo_files` would retry for half a minute when offline."""
         try:
-            return list_repo_files(self._repository, revision=self.commit, token=_token())
-        except Exception:  # offline, in one of many ways; a file that is needed is then reported
+            info = model_info(
+                self._repository, revision=self.commit, token=_token(), timeout=_LISTING_S
+            )
+        except Exception as error:  # offline, in one of many ways
+            self.outage = _reason(error)
             return []
+        return [file.rfilename for file in info.siblings or ()]
 
     @contextlib.contextmanager
     def _explained(self, problem: str) -> Iterator[None]:

@@ -44,6 +44,12 @@ class WeightFiles:
         """Whether some are on the hub and not on this host yet."""
         return bool(self._location.snapshot) and not all(map(self._location.holds, self._names))
 
+    def missing(self, advice: str) -> CheckpointError:
+        """The error to raise if there are none."""
+        if (snapshot := self._location.snapshot) and snapshot.outage:
+            advice = f"it is not cached, and the hub did not answer: {snapshot.outage}"
+        return self._location.error(f"{self._name} is missing; {advice}")
+
     def download(self) -> None:
         if self.pending:
             self._location.fetch(self._names)
@@ -111,9 +117,7 @@ class WeightFiles:
         """A safetensors copy of the pickled weights. A pickle has no header, so it is fetched."""
         names = self._pickled_names(self._pickle) if self._pickle else []
         if not names:
-            raise self._location.error(
-                f"{self._name} is missing; only safetensors weights are read"
-            )
+            raise self.missing("only safetensors weights are read")
         self._location.fetch(names)
         return pickled.converted([self._location.path / name for name in names], self._name)
 

@@ -22,7 +22,7 @@ def with_adapter(base: Checkpoint, adapter: Adapter) -> Checkpoint:
     """
     family = FAMILIES[base.shape.architecture]
     changes = adapter.changes()
-    with adapter.location.named_in_errors():
+    with adapter.folder.named_in_errors():
         reloaded = _by_manifest_name(changes.reloaded, base)
         replaced = _by_manifest_name(changes.replaced, base)
         updates = _by_manifest_name(changes.updates, base)

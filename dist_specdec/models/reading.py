@@ -63,7 +63,7 @@ def read_decoder(folder: Folder, adapter: Adapter | None = None) -> Checkpoint:
         text,
     ]
     if adapter:
-        configs.append(adapter.location.json("generation_config.json", required=False))
+        configs.append(adapter.folder.json("generation_config.json", required=False))
     stop_ids = frozenset(
         token for each in configs for token in _token_ids(each.get("eos_token_id"))
     )

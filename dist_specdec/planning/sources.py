@@ -7,7 +7,7 @@ from dist_specdec.checkpoint.adapter import CONFIG as ADAPTER_CONFIG
 from dist_specdec.checkpoint.adapter import Adapter
 from dist_specdec.checkpoint.folder import Folder
 from dist_specdec.checkpoint.location import is_folder
-from dist_specdec.checkpoint.weight_files import WeightFiles
+from dist_specdec.checkpoint.weight_files import MODEL, WeightFiles
 from dist_specdec.config.options import Options
 from dist_specdec.errors import CheckpointError, ConfigError
 from dist_specdec.models.reading import read_shape
@@ -31,23 +31,25 @@ class Sources:
         self.target, self.adapter = self._base_and_adapter(named)
         if options.adapter:
             adapter = Adapter(self._open(options.adapter))
-            if self.adapter and self.adapter.location.source != adapter.location.source:
+            if self.adapter and self.adapter.folder.source != adapter.folder.source:
                 raise ConfigError(
                     f"the target {named.name} has an adapter of its own, and only one is applied; "
                     "name its base as the target, or leave adapter unset"
                 )
             self.adapter = adapter
         if read_shape(self.target).encoder:  # NLLB is published only as a pickle
-            self.target = self._open(self.target.source, pickles=True)
+            self.target.pickles = True
         self.draft: Folder | None = None
         self.draft_adapter: Adapter | None = None
 
     def open_tokenizer(self) -> Folder:
         """The folder of the tokenizer. An adapter's comes first, since it may add tokens."""
         if self._options.tokenizer_path:
-            return Folder(self._open(self._options.tokenizer_path).source)  # never a stand-in
-        if self.adapter and has_tokenizer(folder := self._open(self.adapter.location.source)):
+            folder = self._open(self._options.tokenizer_path)
+            folder.random = False  # no stand-in replaces a tokenizer that was asked for
             return folder
+        if self.adapter and has_tokenizer(self.adapter.folder):
+            return self.adapter.folder
         return self.target
 
     def open_draft(self, source: str) -> None:
@@ -85,7 +87,7 @@ class Sources:
         if not folder.holds(ADAPTER_CONFIG):
             return folder, None
         adapter = Adapter(folder)
-        if not folder.snapshot and folder.holds("config.json") and folder.weights.exist:
+        if not folder.snapshot and folder.holds("config.json") and WeightFiles(folder, MODEL).exist:
             log.warning("%s holds a model and an adapter, which is applied to it", folder.name)
             return folder, adapter
         remedy = "name the base as the target, and this as the adapter"
