@@ -8,6 +8,7 @@ from typing import Annotated
 import typer
 from pydantic import ByteSize, TypeAdapter, ValidationError
 
+from dist_specdec.checkpoint.location import is_folder
 from dist_specdec.cli.flags import Config, Json, Values, flags_of
 from dist_specdec.client.starting import plan_for
 from dist_specdec.config.options import Options, load_options
@@ -34,7 +35,8 @@ def plan(
     if not 0 < bandwidth < float("inf"):
         raise ConfigError(f"--bandwidth must be a positive number of GB/s, not {bandwidth:g}")
     options = load_options(config, engine)
-    if not all(map(_has_local_weights, filter(None, [options.target, options.draft]))):
+    local = all(map(_has_local_weights, filter(None, [options.target, options.draft])))
+    if not local or (options.adapter and not is_folder(options.adapter)):
         options = options.model_copy(update={"load_format": "random"})
     engine_plan = plan_for(options, needs_tokenizer=False)
     found = estimate(engine_plan, size, bandwidth * 1e9, context)

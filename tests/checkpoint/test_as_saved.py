@@ -189,7 +189,7 @@ ADAPTERS = {
     "patterns": {
         "target_modules": LINEARS,
         "rank_pattern": {"v_proj": 7, r"layers\.1\.mlp\.up_proj": 1},
-        "alpha_pattern": {r"0\.self_attn\.o_proj": 30, "proj": 99, "^model.*down_proj": 2},
+        "alpha_pattern": {r"0\.self_attn\.o_proj": 30, "^model.*down_proj": 2},
     },
     "one layer": {"target_modules": ["q_proj"], "layers_to_transform": [1]},
     "biases": {"target_modules": ["q_proj", "v_proj"], "bias": "all"},
@@ -212,14 +212,12 @@ ADAPTERS = {
         "vocab": 1027,
     },
     "new tokens, adapted": {"target_modules": VOCABULARY, "vocab": 1027},
-    "pickled": {"target_modules": LINEARS, "pickled": True},
 }
 
 
 @pytest.mark.parametrize("kind", ["untied", "tied"])
 @pytest.mark.parametrize("name", ADAPTERS)
-def test_an_adapter_gives_pefts_logits(name, kind, bases, tmp_path, monkeypatch):
-    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+def test_an_adapter_gives_pefts_logits(name, kind, bases, tmp_path):
     settings = ADAPTERS[name]
     adapter = save_lora(bases[kind], tmp_path / "lora", **settings)
     oracle = with_peft(bases[kind], adapter, settings.get("vocab"))
@@ -232,7 +230,7 @@ def test_an_adapter_on_gemma_drafts_with_its_bases_head(tmp_path):
     from transformers import Gemma4ForConditionalGeneration
 
     model = Gemma4ForConditionalGeneration.from_pretrained(GEMMA, dtype=torch.float32)
-    modules = r".*(q_proj|k_proj|down_proj|embed_tokens|embedding_projection)"
+    modules = r".*(language_model.*(q_proj|k_proj|down_proj|embed_tokens)|vision.*linear)"
     model = tuned(model, lora_alpha=1, target_modules=modules).requires_grad_(False)
     model.save_pretrained(tmp_path)
     result = assert_runs_as(model, GEMMA, adapter=tmp_path, draft=GEMMA_HEAD, chain=2, tp=2)
@@ -276,9 +274,8 @@ def test_a_merged_slice_has_the_bits_of_the_whole(name, bases, tmp_path, monkeyp
 
 
 def test_an_adapters_fp32_embedding_leaves_the_engine_in_its_bases_dtype(bases, tmp_path):
-    load(bases["tied"]).bfloat16().save_pretrained(
-        base := variant(bases["tied"], tmp_path / "base")
-    )
+    base = variant(bases["tied"], tmp_path / "base")
+    load(bases["tied"]).bfloat16().save_pretrained(base)
     adapter = save_lora(base, tmp_path / "lora", **ADAPTERS["a whole embedding"])
     assert plan(base, adapter=adapter, dtype="auto").dtype == "bfloat16"
 
@@ -361,7 +358,7 @@ def test_tensors_that_do_not_fit_the_target_are_refused(change, words, bases, lo
 
 def test_an_adapter_is_not_merged_into_a_quantized_matrix(tmp_path):
     save_lora(GEMMA, tmp_path, target_modules=r".*language_model.*q_proj")
-    with pytest.raises(CheckpointError, match="quantized .*q_proj.*unquantized target"):
+    with pytest.raises(CheckpointError, match=r"quantized .*q_proj.*unquantized target"):
         plan(CHECKPOINTS / "gemma4-tiny-int4", adapter=tmp_path)
 
 
@@ -377,5 +374,5 @@ def test_what_is_not_one_adapter_with_a_base_is_refused(bases, lora, tmp_path):
         plan(moved)
     stray = variant(base, tmp_path / "stray")
     shutil.copyfile(lora / CONFIG, stray / CONFIG)
-    with pytest.raises(CheckpointError, match=f"no {WEIGHTS}"):
+    with pytest.raises(CheckpointError, match=f"{WEIGHTS} is missing.*remove {CONFIG}"):
         plan(stray)

@@ -115,7 +115,7 @@ def test_a_revision_or_id_that_names_nothing_is_refused(target, options, words, 
 def test_another_host_reads_the_planned_commit_after_a_push(hub, versions, tmp_path, monkeypatch):
     (old, _), (new, _) = versions
     lora = save_lora(old, tmp_path / "lora", target_modules=["v_proj"], pickled=True)
-    expected = says(old, adapter=lora)
+    expected = says(old, adapter=save_lora(old, tmp_path / "plain", target_modules=["v_proj"]))
     hub.push("lab/model", old), hub.push("lab/lora", lora)
     planned = plan("lab/model", adapter="lab/lora", runtime="local", kernels="torch")
     request = Request("Hello there", Params(raw=True))
@@ -194,6 +194,14 @@ def test_a_cache_that_another_program_filled_serves_offline(outage, hub, tmp_pat
             monkeypatch.setattr(constants, "ENDPOINT", nowhere)
             monkeypatch.setattr(hf_api.api, "endpoint", nowhere)
         assert says("lab/model") == says(GEMMA)
+
+
+def test_weights_that_are_not_cached_are_blamed_on_the_outage(hub, monkeypatch):
+    hub.push("lab/model", GEMMA)
+    plan("lab/model", load_format="random")
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    with pytest.raises(CheckpointError, match=r"not cached.*HF_HUB_OFFLINE"):
+        plan("lab/model")
 
 
 def unsupported_drafter(folder):
