@@ -22,6 +22,9 @@ BITS = {
     "I32": 32,
     "I64": 64,
 }
+# A quantizer's way of storing a matrix. "gptqmodel" is the format "gptq" as that tool writes it.
+Dialect = Literal["executorch", "compressed-tensors", "awq", "gptq", "gptq_v2", "gptqmodel"]
+GPTQ_AND_AWQ = ("awq", "gptq", "gptq_v2", "gptqmodel")
 
 
 @dataclass(frozen=True)
@@ -92,11 +95,13 @@ def with_biases(manifest: Manifest, wanted: Callable[[str], bool]) -> Manifest:
 class Quantization:
     """How a quantized matrix's codes are scaled, and where its scales and zeros are."""
 
-    dialect: Literal["executorch", "compressed-tensors"]
+    dialect: Dialect
     group: int  # inputs that share a scale; at most all of them
     tile: int  # outputs that share a scale
     scales: "StoredTensor"
     zeros: "StoredTensor | None"
+    # Parts whose values the settings imply, such as a g_idx in order. They are checked, not held.
+    implied: tuple["StoredTensor", ...] = ()
 
 
 @dataclass(frozen=True)

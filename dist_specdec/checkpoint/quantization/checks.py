@@ -1,5 +1,6 @@
 """Checks that the quantized formats share: of a matrix's parts, and for unsupported formats."""
 
+import re
 from collections.abc import Iterable
 
 from dist_specdec.config.tensors import StoredTensor
@@ -7,18 +8,21 @@ from dist_specdec.errors import CheckpointError
 
 FLOATS = ("BF16", "F16", "F32")
 GROUP_STEP = 16  # the kernels take groups of a multiple of this many inputs
+PER_WORD = 8  # 4-bit numbers in an int32
 SUPPORTED = (
     "supported: ExecuTorch's INT4/INT8 directory, compressed-tensors W4A16 and FP8, "
-    "and quant_method fp8"
+    "quant_method fp8, and 4-bit GPTQ and AWQ (GEMM)"
 )
 
 _FOREIGN = {  # by the end of a tensor's name
-    (".qweight", ".qzeros"): "GPTQ or AWQ",
+    (".qweight",): "GPTQ or AWQ without its settings (quantization_config)",
     (".absmax", ".SCB"): "bitsandbytes",
+    (".biases",): "MLX's quantization",
+    (".weight._data", ".weight._scale"): "quanto",
     (".weight_global_scale", ".weight_scale_2"): "NVFP4",
     (".W_q",): "HQQ's own format",
     ("g_idx",): "activation ordering (g_idx)",
-    ("act_pre_scale",): "activation smoothing (act_pre_scale)",
+    ("act_pre_scale", ".pre_quant_scale", ".act.scales"): "activation smoothing",
     (".k_scale", ".v_scale", ".kv_scale"): "a calibrated KV cache (KV scales)",
     (".bitmask",): "sparsity",
 }
@@ -35,6 +39,14 @@ def refuse_foreign(names: Iterable[str]) -> None:
     for endings, scheme in _FOREIGN.items():
         if name := next((name for name in names if name.endswith(endings)), None):
             raise unsupported(f"tensor {name} belongs to {scheme}, which")
+
+
+def matches(pattern: str, module: str) -> bool:
+    """Whether a module's name begins with a regular expression from the quantizer's settings."""
+    try:
+        return bool(re.match(pattern, module))
+    except re.error as error:
+        raise CheckpointError(f"quantization_config has a bad pattern {pattern}: {error}") from None
 
 
 def take(

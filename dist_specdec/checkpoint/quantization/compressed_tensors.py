@@ -3,15 +3,21 @@
 `quant_method: fp8`, in which DeepSeek ships, is one of those schemes under other names.
 """
 
-import re
 from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, Literal
 
-from pydantic import BaseModel, PositiveInt
+from pydantic import AliasChoices, BaseModel, Field, PositiveInt
 
-from dist_specdec.checkpoint.quantization.checks import FLOATS, settle_group, take, unsupported
+from dist_specdec.checkpoint.quantization.checks import (
+    FLOATS,
+    PER_WORD,
+    matches,
+    settle_group,
+    take,
+    unsupported,
+)
 from dist_specdec.checkpoint.tensor_file import TensorFile
 from dist_specdec.config.tensors import Quantization, StoredTensor
 from dist_specdec.config.validation import validate
@@ -80,7 +86,10 @@ class Config(BaseModel):
 class _Fp8(BaseModel):
     fmt: Literal["e4m3"] = "e4m3"
     weight_block_size: tuple[PositiveInt, PositiveInt] | None = None  # else one scale a matrix
-    modules_to_not_convert: list[str] | None = None
+    modules_to_not_convert: list[str] | None = Field(
+        None, validation_alias=AliasChoices("modules_to_not_convert", "ignored_layers")
+    )
+    expert_dtype: Literal["fp8"] | None = None
 
 
 class _Fp8Config(Config):
@@ -92,7 +101,8 @@ class _Fp8Config(Config):
     plain: tuple[str, ...]
 
 
-def _read_fp8(found: Mapping[str, Any]) -> Config:
+def read_fp8(found: Mapping[str, Any]) -> Config:
+    """The settings of `quant_method: fp8`."""
     fp8 = validate(_Fp8, found, CheckpointError, "quantization_config key")
     block = fp8.weight_block_size
     weights = _Weights(type="float", strategy="block" if block else "tensor", block_structure=block)
@@ -102,22 +112,13 @@ def _read_fp8(found: Mapping[str, Any]) -> Config:
     )
 
 
-def read_config(raw: Mapping[str, Any]) -> Config | None:
-    """The quantization that a whole config.json declares. Every other kind is refused."""
-    places = [each for each in (raw, raw.get("text_config")) if isinstance(each, dict)]
-    keys = "quantization_config", "compression_config"
-    if not (found := next((at[key] for at in places for key in keys if at.get(key)), None)):
-        return None
-    if not isinstance(found, dict):
-        raise CheckpointError("config key quantization_config must hold a JSON object")
-    if (method := found.get("quant_method")) == "fp8":
-        return _read_fp8(found)
-    if method != "compressed-tensors":
-        detail = f" ({found['quant_algo']})" if "quant_algo" in found else ""
-        raise unsupported(f"quantization_config with quant_method {method!r}{detail}")
+def read_config(found: Mapping[str, Any]) -> Config | None:
+    """The settings of `quant_method: compressed-tensors`, or None if they quantize nothing."""
     for key, feature in _FEATURES.items():
-        if found.get(key):
+        if found.get(key) and not (feature == "sparsity" and _is_dense(found[key])):
             raise unsupported(f"compressed-tensors with {feature} ({key})")
+    if "sparsity_config" in found and not found.get("config_groups"):
+        return None
     config = validate(Config, found, CheckpointError, "quantization_config key")
     for group in config.config_groups.values():
         for form in (config.format, group.format):
@@ -126,6 +127,11 @@ def read_config(raw: Mapping[str, Any]) -> Config | None:
         if problem := _problem(group):
             raise unsupported(f"compressed-tensors with {problem}")
     return config
+
+
+def _is_dense(sparsity: object) -> bool:
+    """Whether a pruned model is stored like any other, with its zeros in place."""
+    return isinstance(sparsity, dict) and sparsity.get("format") == "dense"
 
 
 def _problem(group: _Group) -> str | None:
@@ -166,10 +172,7 @@ def _matrix(
     stored: dict[str, StoredTensor], module: str, scheme: _Weights, files: Mapping[Path, TensorFile]
 ) -> StoredTensor:
     if scheme.dtype == "I4":
-        size = take(stored, f"{module}.weight_shape", ("I64", "I32"), (2,))
-        assert size.file
-        outputs, inputs = (max(1, each) for each in files[size.file].integers(size.name).tolist())
-        codes = take(stored, f"{module}.weight_packed", ("I32",), (outputs, -(-inputs // 8)))
+        codes, outputs, inputs = _int4_codes(stored, module, files)
     else:
         codes = take(stored, f"{module}.weight", ("F8_E4M3",))
         outputs, inputs = codes.shape
@@ -184,6 +187,23 @@ def _matrix(
         zeros = take(stored, f"{module}.weight_zero_point", ("I32",), (-(-outputs // 8), grid[1]))
     how = Quantization("compressed-tensors", group, tile, scales, zeros)
     return replace(codes, shape=(outputs, inputs), dtype=scheme.dtype, quantization=how)
+
+
+def _int4_codes(
+    stored: dict[str, StoredTensor], module: str, files: Mapping[Path, TensorFile]
+) -> tuple[StoredTensor, int, int]:
+    """A module's packed codes, and the outputs and inputs that they stand for.
+
+    Only the values of `weight_shape` say whether a row's last word is full. While the file is not
+    on this disk it is taken to be, and the model's config has to agree.
+    """
+    size = take(stored, f"{module}.weight_shape", ("I64", "I32"), (2,))
+    name = f"{module}.weight_packed"
+    if size.file and size.file.is_file():
+        outputs, inputs = (max(1, each) for each in files[size.file].integers(size.name).tolist())
+        return take(stored, name, ("I32",), (outputs, -(-inputs // PER_WORD))), outputs, inputs
+    codes = take(stored, name, ("I32",))
+    return codes, codes.shape[0], codes.shape[1] * PER_WORD
 
 
 def as_configured(tensor: StoredTensor, config: Config) -> StoredTensor:
@@ -204,7 +224,4 @@ def as_configured(tensor: StoredTensor, config: Config) -> StoredTensor:
 
 
 def _matches(target: str, module: str) -> bool:
-    try:
-        return bool(re.match(target[3:], module)) if target.startswith("re:") else target == module
-    except re.error as error:
-        raise CheckpointError(f"quantization_config has a bad pattern {target}: {error}") from None
+    return matches(target[3:], module) if target.startswith("re:") else target == module

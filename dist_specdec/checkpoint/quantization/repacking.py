@@ -1,15 +1,13 @@
 """Reading a slice of a quantized matrix from its file, into the layout that `Quantized` has."""
 
-from collections.abc import Callable
-
 import torch
 from torch import Tensor
 
+from dist_specdec.checkpoint.quantization import gptq_awq_words
+from dist_specdec.checkpoint.quantization.gptq_awq_words import Read
 from dist_specdec.checkpoint.quantization.slicing import covering
-from dist_specdec.config.tensors import StoredTensor
+from dist_specdec.config.tensors import GPTQ_AND_AWQ, StoredTensor
 
-# `read(tensor, *spans)` gives those spans of a tensor's leading dimensions, as its file has them.
-Read = Callable[..., Tensor]
 Parts = tuple[Tensor, Tensor, Tensor | None]  # codes, scales and zeros
 
 
@@ -22,6 +20,8 @@ def read_parts(
     """
     how, nibbles = stored.quantization, stored.dtype == "I4"
     assert how
+    if how.dialect in GPTQ_AND_AWQ:
+        return gptq_awq_words.read_parts(stored, read, rows, inputs, groups)
     columns = covering(inputs, 1 + nibbles)
     codes = read(stored, rows)
     codes = (codes.view(torch.uint8) if nibbles else codes)[:, columns.start : columns.stop]
