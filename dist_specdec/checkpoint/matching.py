@@ -33,6 +33,7 @@ def match_tensors(
                 )
     if folder.random:
         found = _stand_ins(folder, expected, rename, integers) | found
+    formats.absorb_spare_parts(found, expected)
     if missing := [name for name in expected if name not in found]:
         raise folder.error(f"missing tensor {_some(missing)}")
     if extra := [tensor.name for name, tensor in found.items() if name not in expected]:
