@@ -26,6 +26,7 @@ from tests.checkpoint.gptq_awq_files import (
     write,
 )
 from tests.kernels.test_kernels import make
+from tests.models.latent_models import deepseek
 from tests.models.oracles import WHOLE_ROWS, assert_matches, load, proposals
 from tests.support import GEMMA, GEMMA_HEAD, expected_cases
 
@@ -92,6 +93,13 @@ def test_biases_a_quantized_head_and_a_plain_matrix_among_fused_ones(settings, t
     packed, plain = write(source, tmp_path, settings, wanted)
     assert summary(packed)["lm_head.weight"][1] == "I4"
     assert_runs_as(packed, plain, tp=3)
+
+
+def test_experts_and_latent_attention_match(tmp_path):
+    source, _ = deepseek(tmp_path / "deepseek")
+    packed, plain = write(source, tmp_path, AWQ | {"group_size": 16})
+    assert summary(packed)["layers.2.mlp.experts.11.down_proj.weight"][1] == "I4"
+    assert_runs_as(packed, plain, tp=2)
 
 
 def test_the_zero_biases_that_autogptq_adds_change_nothing_and_others_are_refused(

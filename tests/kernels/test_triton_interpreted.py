@@ -10,13 +10,17 @@ import sys
 import traceback
 from contextlib import contextmanager
 from importlib.util import find_spec
+from pathlib import Path
+from tempfile import TemporaryDirectory
 from unittest.mock import patch
 
 import pytest
 import torch
 
 from dist_specdec.tools.gpu_check.kernels import cases
-from tests.builders import local
+from tests.builders import local, random_ids, random_llama
+from tests.checkpoint import gptq_awq_files
+from tests.models.oracles import WHOLE_ROWS, assert_matches, load
 from tests.support import CHECKPOINTS, GEMMA, GEMMA_HEAD, ROOT, expected_cases, skip_unless
 
 CASES = dict(cases(torch.device("cpu"), full=False))
@@ -69,12 +73,25 @@ def quantized_engine_reproduces_tokens_and_logprobs():
         assert ours.top == pytest.approx(theirs.top, abs=1e-3)
 
 
+def awq_and_gptq_engines_match_transformers():
+    """One has fp16 zeros, and the other has none."""
+    with TemporaryDirectory() as name:
+        source = random_llama(Path(name) / "llama", intermediate_size=96, num_hidden_layers=1)
+        for scheme in ("awq", "gptq"):
+            settings = gptq_awq_files.SCHEMES[scheme]
+            packed, plain = gptq_awq_files.write(source, Path(name) / scheme, settings)
+            with interpreted_engine(packed) as engine:
+                result = engine.generate(random_ids(5), max_tokens=2, **WHOLE_ROWS)
+            assert_matches(result, load(plain))
+
+
 CHECKS = CASES | {
     check.__name__: check
     for check in (
         crowded_attention,
         engine_reproduces_tokens_and_proposals,
         quantized_engine_reproduces_tokens_and_logprobs,
+        awq_and_gptq_engines_match_transformers,
     )
 }
 
