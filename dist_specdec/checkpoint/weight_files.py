@@ -116,6 +116,8 @@ class WeightFiles:
     def _converted(self) -> Path:
         """A safetensors copy of the pickled weights. A pickle has no header, so it is fetched."""
         names = self._pickled_names(self._pickle) if self._pickle else []
+        if not names and (others := sorted(self._location.path.glob("*.safetensors"))):
+            raise self.missing(f"{others[0].name} is read only under that name, or by an index")
         if not names:
             raise self.missing("only safetensors weights are read")
         self._location.fetch(names)

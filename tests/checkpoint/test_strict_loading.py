@@ -81,6 +81,12 @@ def test_an_index_must_name_files_in_its_own_folder(weight_map, refused, tmp_pat
     refused(["model.safetensors"], folder)
 
 
+def test_weights_under_another_name_are_pointed_out(llama, refused, tmp_path):
+    folder = variant(llama, tmp_path / "model")
+    (folder / "model.safetensors").rename(folder / "gptq_model-4bit-128g.safetensors")
+    refused(["model.safetensors is missing", "gptq_model-4bit-128g.safetensors"], folder)
+
+
 def test_a_path_that_is_no_folder_is_refused(refused, tmp_path):
     refused(["neither a checkpoint folder nor a hub id"], tmp_path / "absent")
 

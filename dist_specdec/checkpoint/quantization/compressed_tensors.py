@@ -172,7 +172,10 @@ def _matrix(
     stored: dict[str, StoredTensor], module: str, scheme: _Weights, files: Mapping[Path, TensorFile]
 ) -> StoredTensor:
     if scheme.dtype == "I4":
-        codes, outputs, inputs = _int4_codes(stored, module, files)
+        size = take(stored, f"{module}.weight_shape", ("I64", "I32"), (2,))
+        assert size.file
+        outputs, inputs = (max(1, each) for each in files[size.file].integers(size.name).tolist())
+        codes = take(stored, f"{module}.weight_packed", ("I32",), (outputs, -(-inputs // PER_WORD)))
     else:
         codes = take(stored, f"{module}.weight", ("F8_E4M3",))
         outputs, inputs = codes.shape
@@ -187,23 +190,6 @@ def _matrix(
         zeros = take(stored, f"{module}.weight_zero_point", ("I32",), (-(-outputs // 8), grid[1]))
     how = Quantization("compressed-tensors", group, tile, scales, zeros)
     return replace(codes, shape=(outputs, inputs), dtype=scheme.dtype, quantization=how)
-
-
-def _int4_codes(
-    stored: dict[str, StoredTensor], module: str, files: Mapping[Path, TensorFile]
-) -> tuple[StoredTensor, int, int]:
-    """A module's packed codes, and the outputs and inputs that they stand for.
-
-    Only the values of `weight_shape` say whether a row's last word is full. While the file is not
-    on this disk it is taken to be, and the model's config has to agree.
-    """
-    size = take(stored, f"{module}.weight_shape", ("I64", "I32"), (2,))
-    name = f"{module}.weight_packed"
-    if size.file and size.file.is_file():
-        outputs, inputs = (max(1, each) for each in files[size.file].integers(size.name).tolist())
-        return take(stored, name, ("I32",), (outputs, -(-inputs // PER_WORD))), outputs, inputs
-    codes = take(stored, name, ("I32",))
-    return codes, codes.shape[0], codes.shape[1] * PER_WORD
 
 
 def as_configured(tensor: StoredTensor, config: Config) -> StoredTensor:
