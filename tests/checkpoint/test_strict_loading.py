@@ -151,7 +151,7 @@ def test_a_llama_config_that_would_be_misread_is_refused(
         ("transformer_layer_config.hidden_size", 128, "another target"),
         ("transformer_layer_config.vocab_size", 2048, "another target"),
         ("eagle_aux_hidden_state_layer_ids", [2, 30, 57], "another target"),
-        ("speculators_config.verifier.architectures", ["LlamaForCausalLM"], "another target"),
+        ("speculators_config.verifier.architectures", ["Qwen3ForCausalLM"], "another target"),
         ("eagle_aux_hidden_state_layer_ids", [2, 7], "fc.weight"),
     ],
 )

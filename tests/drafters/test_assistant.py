@@ -1,9 +1,14 @@
 """What only Gemma 4's assistant does: see also test_assistant_and_dflash.py."""
 
 import pytest
+from transformers import (
+    Gemma4UnifiedAssistantConfig,
+    Gemma4UnifiedAssistantForCausalLM,
+    Gemma4UnifiedTextConfig,
+)
 
 from dist_specdec.errors import CheckpointError, ConfigError
-from tests.builders import DROP, plan, random_llama, read_tensors, variant
+from tests.builders import DROP, plan, random_llama, read_json, read_tensors, variant
 from tests.drafters.logit_oracles import (
     ASSISTANT,
     TRACED,
@@ -52,6 +57,18 @@ def test_an_untied_head_is_preferred_to_the_stored_embedding(tmp_path, gemma_ora
     head = {"lm_head.weight": read_tensors(ASSISTANT)[HEAD].flip(0)}
     folder = variant(ASSISTANT, tmp_path / "assistant", {"tie_word_embeddings": False}, head)
     check(folder, AssistantOracle(folder, gemma_oracle))
+
+
+def test_the_12bs_kind_of_assistant_gives_the_logits_of_its_own_class(tmp_path, gemma_oracle):
+    text = read_json(ASSISTANT / "config.json")["text_config"]
+    unified = Gemma4UnifiedTextConfig().to_dict()
+    text = {key: text[key] for key in unified if key in text and key != "model_type"}
+    config = Gemma4UnifiedAssistantConfig(text_config=text, backbone_hidden_size=96)
+    model = Gemma4UnifiedAssistantForCausalLM.from_pretrained(ASSISTANT, config=config)
+    model.save_pretrained(tmp_path)
+    oracle = AssistantOracle(tmp_path, gemma_oracle)
+    assert isinstance(oracle.model, Gemma4UnifiedAssistantForCausalLM)
+    check(tmp_path, oracle, tp=2)
 
 
 def test_options_override_the_tap_and_the_embedding_scale(gemma_oracle):

@@ -16,11 +16,16 @@ from dist_specdec.config.tensors import (
     replicated,
 )
 from dist_specdec.drafters.common import draft_heads
+from dist_specdec.drafters.common.resizing import check_sizes
 from dist_specdec.drafters.method import DraftSource, Method
 from dist_specdec.errors import CheckpointError, ConfigError
 from dist_specdec.models.common.config import parse_config, refuse_features
 from dist_specdec.models.common.manifests import embedding
 from dist_specdec.models.gemma4 import config as gemma4
+
+# The second is the 12B's. They differ only in the defaults of their text configs.
+_MODEL_TYPES = ("gemma4_assistant", "gemma4_unified_assistant")
+_ANOTHER_TARGET = "this assistant was made for another target"
 
 
 @dataclass(frozen=True)
@@ -36,7 +41,7 @@ class _Config(BaseModel):
 
 
 def recognises(config: Mapping[str, Any], tensor_names: Collection[str]) -> bool:
-    return config.get("model_type") == "gemma4_assistant"
+    return config.get("model_type") in _MODEL_TYPES
 
 
 def read(source: DraftSource) -> Draft[AssistantSettings]:
@@ -49,6 +54,7 @@ def read(source: DraftSource) -> Draft[AssistantSettings]:
     with folder.named_in_errors():
         shape = _read_shape(raw, target.shape)
     checkpoint = _read_checkpoint(folder, shape, target)
+    vocab = target.shape.vocab
     scale = options.embedding_scale or target.shape.hidden**0.5
     unnormed = {"the state before the final norm": {"taps": [len(target.shape.layers)]}}
     return Draft(
@@ -59,10 +65,10 @@ def read(source: DraftSource) -> Draft[AssistantSettings]:
         taps=taps,
         lookahead=1,
         wiring={
-            "dialect": "transformers (gemma4_assistant)",
+            "dialect": f"transformers ({raw['model_type']})",
             "taps": draft_heads.describe_taps(taps),
             "cache": f"that of target layers {[layer.borrows for layer in shape.layers]}",
-            "vocabulary": f"{shape.vocab} of {shape.vocab} tokens, with the same ids",
+            "vocabulary": f"{min(shape.vocab, vocab)} of {vocab} tokens, with the same ids",
             "embedding": f"the target's, times {scale:.4g}",
             "head": "its own",
         },
@@ -77,14 +83,9 @@ def _read_shape(raw: Mapping[str, Any], target: ModelShape) -> ModelShape:
     shape = gemma4.read_shape(config.text_config | {"num_kv_shared_layers": 0})
     if (config.text_config.get("num_kv_shared_layers") or len(shape.layers)) != len(shape.layers):
         raise CheckpointError("num_kv_shared_layers must cover every layer of an assistant")
-    if target.architecture != "gemma4":
+    if not target.architecture.startswith("gemma4"):
         raise CheckpointError(f"an assistant needs a gemma4 target, not {target.architecture}")
-    if (config.backbone_hidden_size, shape.vocab) != (target.hidden, target.vocab):
-        raise CheckpointError(
-            "this assistant was made for another target: it expects hidden size "
-            f"{config.backbone_hidden_size} and vocabulary {shape.vocab}, "
-            f"and this target has {target.hidden} and {target.vocab}"
-        )
+    check_sizes(target, config.backbone_hidden_size, shape.vocab, _ANOTHER_TARGET)
     layers = tuple(replace(layer, borrows=_borrowed_layer(layer, target)) for layer in shape.layers)
     # transformers never caps an assistant's logits, whatever its text config says.
     return replace(shape, layers=layers, tied_head=False, soft_cap=None)
@@ -102,8 +103,8 @@ def _borrowed_layer(layer: AttentionShape, target: ModelShape) -> int:
     if geometry(layer) != theirs:
         kind = "sliding" if layer.window else "full"
         raise CheckpointError(
-            f"this assistant was made for another target: its {kind} "
-            f"layers have {geometry(layer)}, and this target has {theirs}"
+            f"{_ANOTHER_TARGET}: its {kind} layers have {geometry(layer)}, "
+            f"and this target has {theirs}"
         )
     return alike[-1]
 
@@ -125,8 +126,9 @@ def _read_checkpoint(folder: Folder, shape: ModelShape, target: Checkpoint) -> C
     del manifest[EMBEDDING]
     tensors = match_tensors(folder, stored, manifest, rename)
     tensors[EMBEDDING] = target.tensors[EMBEDDING]
-    manifest[EMBEDDING] = embedding(shape.vocab, backbone)
-    return Checkpoint(shape, tensors, manifest)
+    vocab = target.shape.vocab  # if a fine-tune resized it, only the output head has the old one
+    manifest[EMBEDDING] = embedding(vocab, backbone)
+    return Checkpoint(replace(shape, vocab=vocab), tensors, manifest)
 
 
 METHOD = Method(

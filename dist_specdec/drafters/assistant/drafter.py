@@ -41,7 +41,8 @@ class Assistant:
         self._rotaries = {layer.rope: Rotary(shard, layer.rope) for layer in shape.layers}
         self._norm = RmsNorm(shard, "norm", shape.eps)
         scale = draft.settings.embedding_scale or embedding_scale(backbone, shard.kernels.dtype)
-        self._vocabulary = Vocabulary(shard, shape, scale=scale)
+        ids = torch.arange(min(shard.spec("lm_head").shape[0], setup.target_vocab))
+        self._vocabulary = Vocabulary(shard, shape, ids, scale)
         self._sampler = setup.sampler(self._vocabulary)
         self._run = shard.replayable(self._forward)
 

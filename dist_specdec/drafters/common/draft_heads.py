@@ -4,7 +4,7 @@ A state that a head reads is a tap. A head may borrow the target's embedding and
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -24,12 +24,22 @@ from dist_specdec.config.tensors import (
     TensorSpec,
     column_parallel,
 )
+from dist_specdec.drafters.common.resizing import check_sizes
 from dist_specdec.drafters.method import DraftOptions
 from dist_specdec.errors import CheckpointError, ConfigError
 from dist_specdec.models.common.manifests import embedding
 from dist_specdec.models.registry import FAMILIES
 
 Rewirings = dict[str, dict[str, Any]]  # see `Draft.rewirings`
+# What speculators 0.3.0's trainer writes as the target's class, whatever the target is.
+_PLACEHOLDER_CLASS = "LlamaForCausalLM"
+# What trainers save beside a head, and drafting does not need.
+_TRAINING_TENSORS = (
+    "t2d",
+    "verifier_lm_head.weight",
+    "verifier_norm.weight",
+    "rotary_emb.inv_freq",
+)
 
 
 class HeadOptions(DraftOptions):
@@ -68,14 +78,10 @@ class SpeculatorsSection(BaseModel):
         another = (
             f"this head was made for another target ({self.verifier.name_or_path or 'unnamed'})"
         )
-        if (hidden, vocab) != (target.hidden, target.vocab):
-            raise CheckpointError(
-                f"{another}: it expects hidden size {hidden} and vocabulary {vocab}, "
-                f"and this target has {target.hidden} and {target.vocab}"
-            )
+        check_sizes(target, hidden, vocab, another)
         kin = tuple(name.replace("_", "") for name in FAMILIES[target.architecture].model_types)
         for name in self.verifier.architectures or ():
-            if not name.lower().startswith(kin):
+            if name != _PLACEHOLDER_CLASS and not name.lower().startswith(kin):
                 raise CheckpointError(
                     f"{another}: a {name}, and this target is {target.architecture}"
                 )
@@ -129,8 +135,9 @@ def scale_rewirings(scale: float, target: ModelShape) -> Rewirings:
 class MatchedHead:
     """A draft head whose tensors have been checked, with those it borrows from the target."""
 
-    checkpoint: Checkpoint
-    target_ids: tuple[int, ...]  # the token that each row of its output head stands for
+    checkpoint: Checkpoint  # its shape has the target's vocabulary, whose ids it reads and gives
+    target_ids: tuple[int, ...]  # the token that each of its output head's first rows stands for
+    borrows_embedding: bool
     wiring: dict[str, str]  # its vocabulary, embedding and output head, in words
 
 
@@ -145,47 +152,63 @@ def match_head(
     """Require `body`, an embedding and an output head. The target lends those two, if it can.
 
     A head with a smaller `draft_vocab` needs a `d2t` tensor, which maps its ids to the target's.
+    Its own tensors have the vocabulary that it was trained with, which a fine-tune may resize.
     """
-    vocab = target.shape.vocab
-    rows = draft_vocab or vocab
+    trained_vocab, vocab = shape.vocab, target.shape.vocab
+    rows = draft_vocab or trained_vocab
     stored = folder.tensors()
     present = {rename(name) for name in stored}
-    if rows != vocab and "d2t" not in present and not folder.random:
-        raise folder.error(f"its vocabulary has {rows} of {vocab} tokens, but no d2t map")
+    reduced = rows != trained_vocab
+    if reduced and "d2t" not in present and not folder.random:
+        raise folder.error(f"its vocabulary has {rows} of {trained_vocab} tokens, but no d2t map")
     borrowed = {EMBEDDING: target.tensors[EMBEDDING]} if shape.hidden == target.shape.hidden else {}
-    if borrowed and rows == vocab:
+    if borrowed and not reduced:
         borrowed[OUTPUT_HEAD] = target.tensors.get(OUTPUT_HEAD, borrowed[EMBEDDING])
     borrowed = {name: tensor for name, tensor in borrowed.items() if name not in present}
     manifest = body | {
-        EMBEDDING: embedding(vocab, shape.hidden),
-        OUTPUT_HEAD: column_parallel(rows, shape.hidden),
+        EMBEDDING: embedding(vocab if EMBEDDING in borrowed else trained_vocab, shape.hidden),
+        OUTPUT_HEAD: column_parallel(vocab if OUTPUT_HEAD in borrowed else rows, shape.hidden),
     }
     found = match_tensors(
         folder,
         borrowed | stored,
         manifest | ({"d2t": TensorSpec((rows,))} if "d2t" in present else {}),
-        rename=lambda name: None if (new := rename(name)) == "t2d" else new,
+        rename=lambda name: None if name.endswith(_TRAINING_TENSORS) else rename(name),
         integers=("d2t",),
     )
     d2t = found.pop("d2t", None)
+    if OUTPUT_HEAD in borrowed and not d2t:  # so it can propose a fine-tune's new tokens too
+        ids = np.arange(vocab)
+    else:
+        ids = _within(_target_ids(folder, d2t, rows, trained_vocab), vocab)
     wiring = {
-        "vocabulary": f"{rows} of {vocab} tokens, "
+        "vocabulary": f"{len(ids)} of {vocab} tokens, "
         + ("mapped by d2t" if d2t else "with the same ids"),
         "embedding": "the target's" if EMBEDDING in borrowed else "its own",
         "head": "the target's" if OUTPUT_HEAD in borrowed else "its own",
     }
-    checkpoint = Checkpoint(shape, found, manifest)
-    return MatchedHead(checkpoint, _target_ids(folder, d2t, rows, vocab), wiring)
+    checkpoint = Checkpoint(replace(shape, vocab=vocab), found, manifest)
+    return MatchedHead(checkpoint, tuple(ids.tolist()), EMBEDDING in borrowed, wiring)
 
 
-def _target_ids(folder: Folder, d2t: StoredTensor | None, rows: int, vocab: int) -> tuple[int, ...]:
+def _target_ids(folder: Folder, d2t: StoredTensor | None, rows: int, vocab: int) -> np.ndarray:
     """The target's id for each row. Without a map, as with random weights, its first tokens."""
     ids = np.arange(rows)
     if d2t and d2t.file:
         ids += TensorFile(d2t.file).integers(d2t.name)  # d2t holds offsets, not ids
     if ids.min() < 0 or ids.max() >= vocab:
         raise folder.error(f"d2t maps draft tokens outside the target's {vocab} ids")
-    return tuple(ids.tolist())
+    return ids
+
+
+def _within(ids: np.ndarray, vocab: int) -> np.ndarray:
+    """An output head's ids, for a target that may have been trimmed to `vocab` tokens.
+
+    Trainers sort their ids, so the rows of lost tokens are the last, and go unused. One that is
+    not stands for the target's last token, which costs a rejection at worst.
+    """
+    used = np.flatnonzero(ids < vocab).max(initial=0) + 1
+    return ids[:used].clip(max=vocab - 1)
 
 
 def _exist(taps: Sequence[int], target: ModelShape) -> bool:
