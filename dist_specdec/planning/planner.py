@@ -14,6 +14,7 @@ from dist_specdec.config.shapes import ModelShape
 from dist_specdec.config.sharding import Placement
 from dist_specdec.config.tensors import EMBEDDING
 from dist_specdec.drafters import registry
+from dist_specdec.drafters.common.resizing import may_be_resized
 from dist_specdec.drafters.method import DraftSource, Method
 from dist_specdec.drafters.suffix import config as suffix
 from dist_specdec.errors import ConfigError
@@ -73,9 +74,9 @@ def _read_draft_checkpoint(
         )
     if tokenizer and has_tokenizer(folder):
         check_same_tokens(tokenizer, folder)
-    elif tokenizer and shape.vocab != target.vocab:
+    elif tokenizer and not may_be_resized(shape.vocab, target.vocab):
         raise folder.error(
-            "its vocabulary size is not the target's, and it has no tokenizer.json to compare"
+            "its vocabulary size is far from the target's, and it has no tokenizer.json to compare"
         )
     return draft
 
