@@ -5,6 +5,7 @@ from importlib import import_module
 from dist_specdec.checkpoint.folder import Folder
 from dist_specdec.config.options import Options
 from dist_specdec.config.validation import unknown
+from dist_specdec.drafters import relatives
 from dist_specdec.drafters.method import Method
 from dist_specdec.errors import ConfigError
 
@@ -67,7 +68,11 @@ def draft_ranks(options: Options) -> int:
 
 def recognise(folder: Folder, wanted: Method | None) -> Method:
     """The method to read a draft checkpoint by. One that the user `wanted` must suit it."""
-    config, names = folder.config(), folder.tensors().keys()
+    config = folder.config()
+    relative = relatives.named_by_config(config)  # first, since it needs no weight file
+    names = () if relative else folder.tensors().keys()
+    if relative := relative or relatives.named_by_tensors(names):
+        raise folder.error(f"{relative} drafters are not implemented")
     suited = (m for m in METHODS.values() if m.recognises and m.recognises(config, names))
     if (found := next(suited, None)) is None:
         raise folder.error(f"{config['speculators_model_type']!r} drafters are not implemented")

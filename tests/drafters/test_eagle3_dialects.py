@@ -9,7 +9,7 @@ import torch
 
 from dist_specdec import CheckpointError
 from dist_specdec.kernels.interface import Kernels
-from tests.builders import DROP, local, plan, random_ids, random_llama
+from tests.builders import DROP, local, plan, random_ids, random_llama, random_qwen3, variant
 from tests.drafters.random_heads import Design, RandomHead
 from tests.drafters.watching import HOT, assert_logits_match, assert_rounds_vary, watched
 from tests.models import oracles
@@ -59,6 +59,17 @@ CASES = {
         Design(taps=(1, 3, 7), own_embedding=True),
         {"eagle_config": {TAPS: [0, 2, 6], "use_aux_hidden_state": True}},
         {"model_type": "qwen3", "sliding_window": 4, "use_sliding_window": False},
+        prefix="midlayer.",
+    ),
+    "copied-from-the-targets-config": Case(
+        "SpecForge",
+        Design(),
+        flat={
+            "model_type": "qwen2",
+            "num_hidden_layers": 8,
+            "layer_types": ["sliding_attention", "full_attention"] * 4,
+            "sliding_window": 4,
+        },
         prefix="midlayer.",
     ),
     "another-width": Case(
@@ -188,6 +199,60 @@ def test_a_flat_head_is_not_taken_for_a_language_model(name, target, tmp_path):
         plan(folder, tokenizer_path=target[0])
     with pytest.raises(CheckpointError, match="suits method 'eagle3'"):
         plan(target[0], draft=folder, method="model")
+
+
+@pytest.mark.parametrize(
+    ("layers", "prefix"), [(2, "midlayer."), (8, "layers.{}."), (36, "midlayer.")]
+)
+def test_a_head_of_one_layer_has_one_whatever_its_flat_config_says(
+    layers, prefix, target, tmp_path
+):
+    case = Case("SpecForge", Design(), flat={"num_hidden_layers": layers}, prefix=prefix)
+    _, folder = case.write(tmp_path / "head", target[1])
+    assert len(plan(target[0], draft=folder).draft.checkpoint.shape.layers) == 1
+
+
+def test_a_head_that_lost_a_layer_is_refused(target, tmp_path):
+    _, folder = Case("SpecForge", Design(), flat=TWO).write(tmp_path / "head", target[1])
+    with pytest.raises(CheckpointError, match=r"missing tensor layers\.1\."):
+        plan(target[0], draft=folder)
+
+
+def test_a_speculators_head_for_qwen3_may_call_its_target_llama(tmp_path):
+    """As speculators 0.3.0's trainer does. Some files keep its copies of the target's tensors."""
+    target = random_qwen3(tmp_path / "target", num_hidden_layers=8)
+    verifier = {"name_or_path": "Qwen/Qwen3-8B", "architectures": ["LlamaForCausalLM"]}
+    case = Case("speculators", Design(), {"speculators_config": {"verifier": verifier}})
+    head, folder = case.write(tmp_path / "head", oracles.load(target))
+    copies = {"verifier_lm_head.weight": torch.ones(9, 64), "verifier_norm.weight": torch.ones(64)}
+    folder = variant(folder, tmp_path / "with-copies", tensors=copies)
+    with watched(target, draft=folder, chain=3) as (engine, seen):
+        result = engine.generate(PROMPT, **HOT)
+    assert_logits_match(result, seen, head.oracle(PROMPT + result.token_ids))
+
+
+@pytest.mark.parametrize(
+    ("config", "tensors", "method"),
+    [
+        ({"architectures": ["PEagleDraftModel"]}, {}, "P-EAGLE"),
+        ({"ptd_token_id": 7}, {}, "P-EAGLE"),
+        ({}, {"mask_hidden": torch.ones(1, 1, 192)}, "P-EAGLE"),
+        ({"architectures": ["LlamaForCausalLMEagle"]}, {}, "EAGLE-1 and EAGLE-2"),
+        ({}, {"norm.weight": DROP, "layers.0.hidden_norm.weight": DROP}, "EAGLE-1 and EAGLE-2"),
+        ({"medusa_num_heads": 4}, {}, "Medusa"),
+        ({"architectures": ["NovelDraftModel"]}, {}, "Novel"),
+    ],
+)
+def test_a_relative_of_eagle3_is_refused_by_name(config, tensors, method, target, tmp_path):
+    _, folder = Case("SafeAILab", Design()).write(tmp_path / "head", target[1])
+    with pytest.raises(CheckpointError, match=f": {method} drafters are not implemented"):
+        plan(target[0], draft=variant(folder, tmp_path / "relative", config, tensors))
+
+
+def test_a_relative_is_refused_by_its_config_before_any_weights_are_sought(target, tmp_path):
+    (tmp_path / "config.json").write_text('{"architectures": ["PEagleDraftModel"]}')
+    with pytest.raises(CheckpointError, match="P-EAGLE drafters are not implemented"):
+        plan(target[0], draft=tmp_path)
 
 
 def test_a_head_of_another_width_cannot_borrow_the_embedding(target, tmp_path):

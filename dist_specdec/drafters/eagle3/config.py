@@ -61,14 +61,14 @@ def read(source: DraftSource) -> Draft[Eagle3Settings]:
     raw = folder.json("config.json")
     stored = {_numbered(name): tensor for name, tensor in folder.tensors().items()}
     with folder.named_in_errors():
-        config = Eagle3Config(raw, stored)
+        config = Eagle3Config(raw, folder.tensors(), len(target.shape.layers))
         shape, flags = config.shape, config.flags
         configured = {
             "norm_before_residual": flags.norm_before_residual,
             "norm_output": flags.norm_output or flags.return_hidden_post_norm,
         }
         options = source.parse_options(_Options, **configured)
-        listed, origin = config.taps(len(target.shape.layers))
+        listed, origin = config.taps()
         taps = draft_heads.choose_taps(options, listed, target.shape)
         tap_width = flags.target_hidden_size or shape.hidden
         flags.speculators_config.check_target(target.shape, tap_width, shape.vocab, taps)

@@ -17,6 +17,8 @@ from dist_specdec.models.qwen3 import config as qwen3
 
 _TAPS = "eagle_aux_hidden_state_layer_ids"
 _LAYER = "transformer_layer_config"
+_LAYER_KINDS = ("llama", "llama4_text", "qwen3")  # as `model_type` names them
+_SOLE_LAYER_NORM = "midlayer.hidden_norm.weight"  # several layers would be numbered
 _FLAT_THETA = 10_000.0  # what SafeAILab's trainer uses when the config has none
 
 
@@ -57,20 +59,44 @@ def flat_dialect(raw: Mapping[str, Any]) -> str | None:
     return "SafeAILab" if "eagle3" in names or raw.get("draft_vocab_size") else None
 
 
+def _without_inherited(
+    raw: Mapping[str, Any], names: Collection[str], depth: int
+) -> dict[str, Any]:
+    """A flat config, less what only describes the target, which has `depth` layers.
+
+    Such a config is often an edited copy of the target's. SafeAILab's and SpecForge's trainers
+    build one Llama layer, whatever it still says of the number and kind of layers.
+    """
+    config = dict(raw)
+    count = config.get("num_hidden_layers")
+    as_deep_as_target = type(count) is int and count >= depth
+    stores_second_layer = any(name.startswith(("layers.1.", "midlayer.1.")) for name in names)
+    if _SOLE_LAYER_NORM in names or (as_deep_as_target and not stores_second_layer):
+        config["num_hidden_layers"] = 1
+    kinds = config.get("layer_types")
+    if config.get("num_hidden_layers") == 1 and isinstance(kinds, list) and len(kinds) > 1:
+        del config["layer_types"]
+    if "Llama" in str(config.get("architectures")) and config.get("model_type") not in _LAYER_KINDS:
+        config["model_type"] = None  # so the tensors decide
+    return config
+
+
 class Eagle3Config:
     """An EAGLE-3 head's config, in whichever dialect it was written.
 
-    `names` are those of the stored tensors, which settle what a config leaves open.
+    `names` are those of the stored tensors, which settle what a config leaves open. `depth` is
+    the target's number of layers.
     """
 
-    def __init__(self, raw: Mapping[str, Any], names: Collection[str]) -> None:
+    def __init__(self, raw: Mapping[str, Any], names: Collection[str], depth: int) -> None:
+        self._depth = depth
         self.flat = "speculators_model_type" not in raw
         self.dialect = (flat_dialect(raw) or "SafeAILab") if self.flat else "speculators"
         self._nested_taps = raw.get(_TAPS) is None
         merged = {**section(raw, "eagle_config"), **{k: v for k, v in raw.items() if v is not None}}
         refuse_features(merged, "use_mtp_layernorm", "parallel_drafting", "use_aux_norm")
         self.flags = parse_config(Flags, merged)
-        layer = dict(raw) if self.flat else dict(section(raw, _LAYER))
+        layer = _without_inherited(raw, names, depth) if self.flat else dict(section(raw, _LAYER))
         self.attention_bias = bool(layer.pop("attention_bias", False))
         self.mlp_bias = bool(layer.pop("mlp_bias", False))
         ropes = (layer, section(layer, "rope_parameters"), section(layer, "rope_scaling"))
@@ -84,7 +110,7 @@ class Eagle3Config:
             return deepseek.read_layers(layer, theta)
         normed = any(name.endswith("q_norm.weight") for name in names)
         kind = layer.get("model_type") or ("qwen3" if normed else "llama")
-        if kind not in ("llama", "llama4_text", "qwen3"):
+        if kind not in _LAYER_KINDS:
             raise CheckpointError(f"a head with {kind!r} layers is not implemented")
         # A flat config may inherit its model_type from the target, and have Llama layers even so.
         if kind == "qwen3" and (normed or not (self.flat and names)):
@@ -103,8 +129,9 @@ class Eagle3Config:
             return 0
         return 1 if self.flags.next_layer_regular else len(self.shape.layers)
 
-    def taps(self, depth: int) -> tuple[list[int], str]:
-        """The taps, as inputs of a target with `depth` layers, and where they came from."""
+    def taps(self) -> tuple[list[int], str]:
+        """The taps, as inputs of the target's layers, and where they came from."""
+        depth = self._depth
         if not self.flags.use_aux_hidden_state:
             return [FINAL], "use_aux_hidden_state is false"
         if not (ids := self.flags.eagle_aux_hidden_state_layer_ids):

@@ -1,0 +1,51 @@
+"""Drafting methods that are not implemented, but whose checkpoints look like those that are.
+
+Each keeps the config or the layers of EAGLE-3, DFlash or Llama, and could be misread as one.
+"""
+
+import re
+from collections.abc import Collection, Mapping
+from typing import Any, NamedTuple
+
+
+class _Signs(NamedTuple):
+    """What gives a method away in a config. Any one sign is enough."""
+
+    class_pattern: str  # sought in `architectures`
+    keys: tuple[str, ...] = ()  # if they are set
+
+
+_EARLY_EAGLE = "EAGLE-1 and EAGLE-2"
+_RELATIVES = {
+    "P-EAGLE": _Signs("PEagle", ("ptd_token_id",)),
+    _EARLY_EAGLE: _Signs(r"EagleLlama|ForCausalLMEagle\b"),
+    "DFlash2": _Signs("DFlash2", ("conv_kernel_size", "selector_rank")),
+    "DSpark": _Signs("DSpark", ("markov_rank", "enable_confidence_head")),
+    "Domino": _Signs("Domino", ("gru_hidden_dim",)),
+    "Medusa": _Signs("Medusa", ("medusa_num_heads",)),
+}
+_SECTIONS = ("transformer_layer_config", "eagle_config", "dflash_config")
+# Trainers name a head's class after its method, which finds the methods that are not listed.
+_OTHER_HEAD_CLASS = re.compile(r"\b(?!\w*(?:eagle3|dflash))(\w+)DraftModel", re.IGNORECASE)
+_HEAD_KEYS = ("draft_vocab_size", "dflash_config")
+
+
+def named_by_config(config: Mapping[str, Any]) -> str | None:
+    """The unimplemented method that a draft checkpoint's config is for, if there is one."""
+    classes = str(config.get("architectures"))
+    sections = [config, *(config[key] for key in _SECTIONS if isinstance(config.get(key), dict))]
+    for name, signs in _RELATIVES.items():
+        has_key = any(section.get(key) for section in sections for key in signs.keys)
+        if has_key or re.search(signs.class_pattern, classes):
+            return name
+    other = _OTHER_HEAD_CLASS.search(classes)
+    return other[1] if other and any(key in config for key in _HEAD_KEYS) else None
+
+
+def named_by_tensors(names: Collection[str]) -> str | None:
+    """The unimplemented method that has these tensors, for configs that do not show it."""
+    if "mask_hidden" in names:
+        return "P-EAGLE"
+    # Their `fc` comes before the layer too, but they norm neither its input nor their output.
+    normed = any(name == "norm.weight" or name.endswith("hidden_norm.weight") for name in names)
+    return _EARLY_EAGLE if "fc.weight" in names and not normed else None
