@@ -4,7 +4,7 @@ import importlib.util
 
 import torch
 import torch.nn.functional as F
-from transformers import Gemma4AssistantForCausalLM, Qwen3Config
+from transformers import AutoModelForCausalLM, Qwen3Config
 
 from tests.builders import read_json, read_tensors
 from tests.models.oracles import proposals
@@ -60,7 +60,7 @@ class Oracle:
 class AssistantOracle(Oracle):
     def __init__(self, folder, target):
         super().__init__(target)
-        model = Gemma4AssistantForCausalLM.from_pretrained(folder, dtype=torch.float32)
+        model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
         self.model = model.eval().requires_grad_(False)
         self.tap, self.embed = -1, target.get_input_embeddings()
 
@@ -86,7 +86,11 @@ class AssistantOracle(Oracle):
 
 
 class ZLabOracle(Oracle):
-    """The `dflash` package's model, fed as its own loop feeds it."""
+    """The `dflash` package's model, fed as its MLX loop feeds it.
+
+    That calls the target's embedding module, so Gemma's scale applies. Its PyTorch loop, which is
+    not meant for Gemma, reads the bare table.
+    """
 
     def __init__(self, folder, target):
         super().__init__(target)
@@ -101,7 +105,7 @@ class ZLabOracle(Oracle):
         taps = self.dflash.extract_context_feature(seen.hidden_states, model.target_layer_ids)
         hidden = model(
             position_ids=torch.arange(newest + model.block_size)[None],
-            noise_embedding=self.dflash._raw_input_embeddings(self.target, block, scale),
+            noise_embedding=self.target.get_input_embeddings()(block) * scale,
             target_hidden=taps[:, :newest],
         )
         return model.compute_logits(hidden, self.target.lm_head)[0, 1 : 1 + count]

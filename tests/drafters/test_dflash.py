@@ -7,7 +7,16 @@ import torch
 
 from dist_specdec.errors import CheckpointError, ConfigError
 from dist_specdec.kernels.interface import Kernels
-from tests.builders import DROP, edit_json, local, plan, random_ids, read_json, variant
+from tests.builders import (
+    DROP,
+    edit_json,
+    local,
+    plan,
+    random_ids,
+    random_llama,
+    read_json,
+    variant,
+)
 from tests.drafters.logit_oracles import (
     DFLASH,
     TRACED,
@@ -18,7 +27,7 @@ from tests.drafters.logit_oracles import (
     import_dflash,
 )
 from tests.drafters.watching import watched
-from tests.models.oracles import proposals
+from tests.models.oracles import load, proposals
 from tests.support import GEMMA, GEMMA_HEAD, expected_cases
 
 PROMPT = expected_cases(GEMMA_HEAD)[1]["prompt_ids"]
@@ -70,6 +79,7 @@ def own_vocabulary(target):
 def test_rounds_are_those_of_the_packages_own_cached_loop(gemma_oracle, monkeypatch):
     dflash, model = import_dflash(), ZLabOracle(DFLASH, gemma_oracle).model
     monkeypatch.setattr(dflash, "_cuda_time", lambda: 0.0)
+    model.config.input_embedding_scale = 96**0.5  # this loop does not know that Gemma has one
     theirs = dflash.dflash_generate(
         model, gemma_oracle, torch.tensor([PROMPT]), 48, None, return_stats=True
     )
@@ -115,7 +125,7 @@ def test_a_block_is_cut_at_the_longest_sequence(gemma_oracle):
         {"is_causal": False},
         {"layer_types": ["full_attention"] * 3, "use_sliding_window": False},
         {"dflash_config.output_multiplier": 0.4, "dflash_config.final_logit_softcapping": 2.0},
-        {"dflash_config.input_embedding_scale": 9.8, "final_logit_softcapping": DROP},
+        {"dflash_config.input_embedding_scale": 0.5, "final_logit_softcapping": DROP},
         {"dflash_config.block_size": 3, "dflash_config.mask_token_id": 7},
         {"block_size": 20},
         {IDS: [11, 0, 4]},
@@ -172,9 +182,17 @@ def test_speculators_flags_are_honoured(config, longest, tmp_path, gemma_oracle)
 
 
 def test_options_override_the_taps_and_the_embedding_scale(tmp_path, gemma_oracle):
-    config = {IDS: [2, 6, 10], "input_embedding_scale": 3}
+    config = {IDS: [2, 6, 10], "input_embedding_scale": 3 / 96**0.5}
     oracle = ZLabOracle(variant(DFLASH, tmp_path / "dflash", config), gemma_oracle)
     check(DFLASH, oracle, draft_option={"taps": [3, 7, 11], "embedding_scale": 3})
+
+
+def test_the_embedding_is_not_scaled_on_a_target_that_does_not_scale_its_own(tmp_path):
+    target = random_llama(tmp_path, hidden_size=96, num_hidden_layers=12, initializer_range=0.05)
+    with watched(target, target_ids=False, draft=DFLASH, chain=3) as (engine, logits):
+        result = engine.generate(PROMPT, **TRACED | {"max_tokens": 6})
+    oracle = ZLabOracle(DFLASH, load(target))
+    assert_logits_match(logits, result, oracle)
 
 
 def test_the_plan_says_how_each_layout_was_read(tmp_path, gemma_oracle):
@@ -200,6 +218,8 @@ def test_the_rewirings_are_shifted_taps_and_the_other_scales(scale, others):
         ({"dflash_config.selector_rank": 8}, "DFlash2 drafters are not implemented"),
         ({"markov_rank": 8}, "DSpark drafters are not implemented"),
         ({"architectures": ["Qwen3DSparkModel"], "dflash_config": DROP}, "DSpark drafters"),
+        ({"dflash_config.gru_hidden_dim": 8}, "Domino drafters are not implemented"),
+        ({"architectures": ["NovelDraftModel"]}, "Novel drafters are not implemented"),
         ({"dflash_config.attention_sinks": True}, "dflash_config.attention_sinks is not impl"),
         ({"attention_bias": True}, "attention_bias .* not implemented"),
         ({"model_type": "laguna"}, "'laguna' layers is not implemented"),

@@ -1,5 +1,6 @@
 """Reading DFlash checkpoints, in z-lab's layout and in speculators'."""
 
+import logging
 import math
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, replace
@@ -23,13 +24,10 @@ from dist_specdec.models.common.manifests import layer_tensors
 from dist_specdec.models.llama import config as llama
 from dist_specdec.models.qwen3 import config as qwen3
 
+log = logging.getLogger(__name__)
+
 _SUGGESTED_CHAIN = 7  # unless the checkpoint suggests one
 _BLOCK_SIZES = {"z-lab": 16, "speculators": 8}  # each trainer's default
-# Relatives that keep DFlash's layout and add modules to it, with the keys that give them away.
-_RELATIVES = {
-    "DFlash2": ("conv_kernel_size", "selector_rank"),
-    "DSpark": ("markov_rank", "enable_confidence_head"),
-}
 
 
 @dataclass(frozen=True)
@@ -75,8 +73,7 @@ class _Config(BaseModel):
 def recognises(config: Mapping[str, Any], tensor_names: Collection[str]) -> bool:
     if "speculators_model_type" in config:
         return bool(config["speculators_model_type"] == "dflash")
-    named = str(config.get("architectures"))
-    return "dflash_config" in config or any(name in named for name in ("DFlash", *_RELATIVES))
+    return "dflash_config" in config or "DFlash" in str(config.get("architectures"))
 
 
 def read(source: DraftSource) -> Draft[DFlashSettings]:
@@ -98,13 +95,19 @@ def read(source: DraftSource) -> Draft[DFlashSettings]:
         raise ConfigError(f"this drafter reads {len(configured)} taps, not {list(taps)}")
     body = _tensors(shape, len(taps) * reads)
     head = draft_heads.match_head(folder, target, shape, body, config.draft_vocab_size)
+    if head.borrows_embedding and config.mask_token_id >= target.shape.vocab:
+        log.warning(
+            "DFlash's mask token %d was trimmed from the target's embedding, so zeros stand in "
+            "for it. The output is the same, but fewer drafts may be accepted",
+            config.mask_token_id,
+        )
 
     settings = DFlashSettings(
         mask_token=config.mask_token_id,
         first_row=0 if config.sample_from_anchor else 1,
         causal=tuple(config.causal(layer.window) for layer in shape.layers),
         anchored=dialect == "speculators",
-        embedding_scale=options.embedding_scale or config.input_embedding_scale,
+        embedding_scale=options.embedding_scale or _embedding_scale(config, dialect, target.shape),
         output_multiplier=config.output_multiplier,
         target_ids=head.target_ids,
     )
@@ -140,9 +143,6 @@ def _read_config(raw: Mapping[str, Any], dialect: str) -> tuple[_Config, ModelSh
     layers = dict(raw) if dialect == "z-lab" else section(raw, "transformer_layer_config")
     nested = section(raw, "dflash_config")
     given = {k: v for part in (layers, raw, nested) for k, v in part.items() if v is not None}
-    for name, keys in _RELATIVES.items():
-        if name in str(raw.get("architectures")) or any(map(given.get, keys)):
-            raise CheckpointError(f"{name} drafters are not implemented")
     refuse_features(given, "fc_norm", "norm_before_fc")
     if unknown := sorted(set(nested) - set(_Config.model_fields)):
         raise CheckpointError(f"config key dflash_config.{unknown[0]} is not implemented")
@@ -179,6 +179,17 @@ def _z_lab_taps(config: _Config, layers: int, depth: int) -> list[int]:
     if not config.target_layer_ids and layers > 1:  # one for each layer, evenly spread
         ids = [round(1 + index * (depth - 4) / (layers - 1)) for index in range(layers)]
     return [FINAL if each + 1 == depth else each + 1 for each in ids]
+
+
+def _embedding_scale(config: _Config, dialect: str, target: ModelShape) -> float:
+    """The factor on the embedding's rows.
+
+    z-lab's drafters call the target's embedding module, and Gemma's multiplies by the root of its
+    width. speculators trains on a bare copy of the table.
+    """
+    if dialect == "z-lab" and target.architecture.startswith("gemma"):
+        return config.input_embedding_scale * math.sqrt(target.hidden)
+    return config.input_embedding_scale
 
 
 def _other_scales(scale: float, target: ModelShape) -> draft_heads.Rewirings:

@@ -132,8 +132,8 @@ def dflash_loss(model, target, batch):
     age = positions[:, None] - keys
     sliding = full & (age >= 0) & (age < model.config.sliding_window)
 
-    table = target.get_input_embeddings().weight
-    x = table[batch["ids"][:, positions].masked_fill(offsets > 0, model.mask_token_id)]
+    embed = target.get_input_embeddings()  # which multiplies by the root of the width
+    x = embed(batch["ids"][:, positions].masked_fill(offsets > 0, model.mask_token_id))
     features = model.hidden_norm(model.fc(batch["taps"]))
     rotation = model.rotary_emb(x, keys[None])
     for layer in model.layers:
