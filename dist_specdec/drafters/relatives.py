@@ -7,6 +7,8 @@ import re
 from collections.abc import Collection, Mapping
 from typing import Any, NamedTuple
 
+from dist_specdec.errors import CheckpointError
+
 
 class _Signs(NamedTuple):
     """What gives a method away in a config. Any one sign is enough."""
@@ -25,9 +27,6 @@ _RELATIVES = {
     "Medusa": _Signs("Medusa", ("medusa_num_heads",)),
 }
 _SECTIONS = ("transformer_layer_config", "eagle_config", "dflash_config")
-# Trainers name a head's class after its method, which finds the methods that are not listed.
-_OTHER_HEAD_CLASS = re.compile(r"\b(?!\w*(?:eagle3|dflash))(\w+)DraftModel", re.IGNORECASE)
-_HEAD_KEYS = ("draft_vocab_size", "dflash_config")
 
 
 def named_by_config(config: Mapping[str, Any]) -> str | None:
@@ -38,8 +37,7 @@ def named_by_config(config: Mapping[str, Any]) -> str | None:
         has_key = any(section.get(key) for section in sections for key in signs.keys)
         if has_key or re.search(signs.class_pattern, classes):
             return name
-    other = _OTHER_HEAD_CLASS.search(classes)
-    return other[1] if other and any(key in config for key in _HEAD_KEYS) else None
+    return None
 
 
 def named_by_tensors(names: Collection[str]) -> str | None:
@@ -49,3 +47,13 @@ def named_by_tensors(names: Collection[str]) -> str | None:
     # Their `fc` comes before the layer too, but they norm neither its input nor their output.
     normed = any(name == "norm.weight" or name.endswith("hidden_norm.weight") for name in names)
     return _EARLY_EAGLE if "fc.weight" in names and not normed else None
+
+
+def refuse_other_class(config: Mapping[str, Any], method: str) -> None:
+    """Refuse a config that looks like `method`'s, but whose class is named after another.
+
+    Trainers call a head's class `<Method>DraftModel`, so this finds relatives that are not listed.
+    """
+    named = re.search(r"(\w+)DraftModel", str(config.get("architectures")))
+    if named and method not in named[1].lower():
+        raise CheckpointError(f"{named[1]} drafters are not implemented")

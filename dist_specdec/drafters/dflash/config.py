@@ -18,6 +18,7 @@ from dist_specdec.config.tensors import (
 )
 from dist_specdec.drafters.common import draft_heads
 from dist_specdec.drafters.method import DraftSource, Method
+from dist_specdec.drafters.relatives import refuse_other_class
 from dist_specdec.errors import CheckpointError, ConfigError
 from dist_specdec.models.common.config import parse_config, refuse_features, section
 from dist_specdec.models.common.manifests import layer_tensors
@@ -82,6 +83,7 @@ def read(source: DraftSource) -> Draft[DFlashSettings]:
     raw = folder.json("config.json")
     dialect = "speculators" if "speculators_model_type" in raw else "z-lab"
     with folder.named_in_errors():
+        refuse_other_class(raw, "dflash")
         config, shape = _read_config(raw, dialect)
         configured = sorted(config.aux_hidden_state_layer_ids)
         if dialect == "z-lab":

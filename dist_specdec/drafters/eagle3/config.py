@@ -22,6 +22,7 @@ from dist_specdec.config.tensors import (
 from dist_specdec.drafters.common import draft_heads
 from dist_specdec.drafters.eagle3.dialects import Eagle3Config, flat_dialect
 from dist_specdec.drafters.method import DraftSource, Method
+from dist_specdec.drafters.relatives import refuse_other_class
 from dist_specdec.models.common.manifests import layer_tensors
 from dist_specdec.models.llama import config as llama
 
@@ -61,6 +62,7 @@ def read(source: DraftSource) -> Draft[Eagle3Settings]:
     raw = folder.json("config.json")
     stored = {_numbered(name): tensor for name, tensor in folder.tensors().items()}
     with folder.named_in_errors():
+        refuse_other_class(raw, "eagle3")
         config = Eagle3Config(raw, folder.tensors(), len(target.shape.layers))
         shape, flags = config.shape, config.flags
         configured = {
