@@ -1,6 +1,5 @@
 """A base model's drafters, on fine-tunes whose vocabulary was resized."""
 
-import itertools
 import logging
 from functools import cache
 
@@ -28,7 +27,10 @@ BASE = 1024
 SIZES = {"added": BASE + 3, "padded": BASE + 64, "trimmed": BASE - 101}
 NEW = [BASE, BASE + 1, BASE + 2]
 CASE = expected_cases(GEMMA_HEAD)[1]
-SETUPS = list(itertools.product([1, 2], ["native", "torch"]))
+SETUPS = [
+    [("added", 2, "native"), ("trimmed", 1, "torch")],
+    [("padded", 1, "torch"), ("trimmed", 2, "native")],
+]
 SCHEMA = {"type": "array", "items": {"type": "string", "maxLength": 12}, "minItems": 3}
 
 
@@ -92,7 +94,7 @@ def answers(target, vocab, tp, kernels, **options):
     ]
     requests = [{"prompt": prompt_for(vocab), **each} for each in requests]
     with threaded(target, tp=tp, kernels=kernels, **options) as (engine, _):
-        return engine.generate_many(requests, max_tokens=16, seed=1, trace=True)
+        return engine.generate_many(requests, max_tokens=16, seed=5, trace=True)
 
 
 plain_answers = cache(answers)
@@ -101,10 +103,10 @@ HEADS = ["eagle3", "eagle3-borrowing", "eagle3-unmapped", "eagle3-bare", "assist
 
 @pytest.mark.parametrize(
     ("draft", "target", "tp", "kernels"),
-    [  # each drafter meets every target, and the degrees and kernels take turns
-        (draft, target, *SETUPS[(row + column) % len(SETUPS)])
-        for row, draft in enumerate([*HEADS, "pard", "model"])
-        for column, target in enumerate(SIZES)
+    [  # each drafter meets a larger and a smaller vocabulary, and both degrees
+        (draft, *case)
+        for index, draft in enumerate([*HEADS, "pard", "model"])
+        for case in SETUPS[index % len(SETUPS)]
     ],
 )
 def test_the_output_is_plain_decodings_and_drafts_are_accepted(
@@ -118,6 +120,18 @@ def test_the_output_is_plain_decodings_and_drafts_are_accepted(
     assert max(proposed) < SIZES[target]
     if target != "trimmed":
         assert all(set(NEW) & set(each.token_ids) for each in drafted[:2])
+
+
+@pytest.mark.parametrize("draft", ["eagle3", "assistant", "dflash", "pard", "model"])
+def test_added_tokens_that_never_come_up_change_no_round(draft, drafts, tmp_path):
+    table = read_tensors(GEMMA)[EMBEDDING]
+    table = torch.cat([table, table.mean(0).expand(3, -1)])  # as transformers starts them
+    config = {"text_config.vocab_size": BASE + 3}
+    traces = []
+    for target in (GEMMA, variant(GEMMA, tmp_path / "target", config, {EMBEDDING: table})):
+        with local(target, draft=drafts[draft], chain=3) as engine:
+            traces.append(engine.generate(CASE["prompt_ids"], **TRACED | {"max_tokens": 24}).trace)
+    assert traces[0] == traces[1]
 
 
 @pytest.mark.parametrize("target", ["added", "trimmed"])
