@@ -22,7 +22,7 @@ _DRAFT_HEAD_TENSORS = ("midlayer.", "eagle_linear.")
 def read_shape(folder: Folder) -> ModelShape:
     """A model's shape, from its config alone, which costs no download of weights."""
     raw = folder.config()
-    if any(map(raw.get, _DRAFT_HEAD_KEYS)) or raw.get("model_type") == "gemma4_assistant":
+    if any(map(raw.get, _DRAFT_HEAD_KEYS)) or str(raw.get("model_type")).endswith("_assistant"):
         raise folder.error(_IS_A_DRAFT_HEAD)
     if (family := FAMILIES.get(str(raw.get("model_type")))) is None:
         raise folder.error(
