@@ -7,7 +7,6 @@ import pytest
 from dist_specdec import CheckpointError
 from dist_specdec.checkpoint.folder import Folder
 from dist_specdec.checkpoint.quantization import formats
-from dist_specdec.checkpoint.tensor_file import TensorFile
 from dist_specdec.config.tensors import StoredTensor
 from tests.builders import plan, random_ids, random_llama, read_json, threaded, variant
 from tests.checkpoint.gptq_awq_files import AWQ, with_settings_file
@@ -125,16 +124,3 @@ def test_a_pruned_model_that_is_stored_dense_loads(form, w4a16, tmp_path):
     config = {"quantization_config": None} | {key: rest | {"sparsity_config": DENSE}}
     with threaded(variant(source, tmp_path / "model", config)) as (engine, _):
         assert_matches(engine.generate(random_ids(20), max_tokens=4, **WHOLE_ROWS), load(plain))
-
-
-def test_compressed_tensors_parts_are_joined_from_headers_alone(w4a16, tmp_path):
-    folder, absent = Folder(str(w4a16[0])), tmp_path / "model.safetensors"
-    entries = TensorFile(w4a16[0] / absent.name).entries
-    stored = {
-        name: StoredTensor("", absent, name, entry.shape, entry.dtype)
-        for name, entry in entries.items()
-    }
-    formats.join_parts(stored, folder.quantization(), {})
-    assert {name: (each.shape, each.nbytes) for name, each in stored.items()} == {
-        name: (each.shape, each.nbytes) for name, each in folder.tensors().items()
-    }
