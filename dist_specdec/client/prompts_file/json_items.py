@@ -1,77 +1,53 @@
-"""Prompts files: JSON Lines, one JSON array, or plain text with a prompt a line."""
+"""Prompts files in JSON: JSON Lines, or one array."""
 
 import json
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
-from pathlib import Path
+from collections.abc import Iterable, Iterator
 from typing import Any
 
-from dist_specdec.config.request import PROMPT_KEYS, Request, make_params, make_request
-from dist_specdec.config.textfile import read_text
-from dist_specdec.errors import ConfigError, RequestError
-
-_MOST_PROBLEMS = 10  # bad lines that an error lists
+from dist_specdec.config.request import PROMPT_KEYS
+from dist_specdec.errors import RequestError
 
 Lines = list[tuple[int, str]]  # those that are not blank, with their numbers
 
 
-@dataclass(frozen=True)
-class Entry:
-    """One prompt of a file, as `generate`, `bench` and `check` run it."""
-
-    line: int  # on which it starts
-    request: Request
-    category: str = ""
-
-
-def read_prompts(path: Path, defaults: Mapping[str, Any]) -> list[Entry]:
-    """Read all of a file's prompts, or raise one error that lists its bad lines.
-
-    `defaults` are request parameters, which a prompt's own override.
-    """
-    make_params(defaults)  # a bad flag is not the file's fault
-    entries = []
-    problems = []
-    named_json = path.suffix.lower() in (".json", ".jsonl")
-    for line, item in _items(read_text(path), named_json):
-        try:
-            if isinstance(item, json.JSONDecodeError):
-                raise RequestError(f"not valid JSON: {item.msg} (column {item.colno})")
-            category = str(item.get("category") or "") if isinstance(item, dict) else ""
-            entries.append(Entry(line, make_request(item, defaults), category))
-        except RequestError as error:
-            problems.append(f"{path}, line {line}: {error}")
-    if len(problems) > _MOST_PROBLEMS:
-        problems[_MOST_PROBLEMS:] = [f"and {len(problems) - _MOST_PROBLEMS} more bad lines"]
-    if problems or not entries:
-        raise ConfigError("\n".join(problems) or f"{path} has no prompts")
-    return entries
-
-
-def _items(text: str, named_json: bool) -> Iterator[tuple[int, Any]]:
-    """Work out the file's layout, and yield each item with the line that it starts on.
-
-    The first layout that fits is taken. A syntax error stands in for its item.
-    """
+def filled_lines(text: str) -> Lines:
+    """The lines of a text that are not blank, numbered from 1."""
     # Not splitlines(), which would also cut at separators that JSON allows inside a string.
-    lines = [(number, line) for number, line in enumerate(text.split("\n"), 1) if line.strip()]
+    return [(number, line) for number, line in enumerate(text.split("\n"), 1) if line.strip()]
+
+
+def json_items(text: str, named_json: bool) -> list[tuple[int, Any]] | None:
+    """Each item with the line that it starts on, or None if the text is not meant as JSON.
+
+    The first layout that fits is taken. A `RequestError` stands in for an item that does not parse.
+    """
+    lines = filled_lines(text)
     if not lines:
-        return
+        return []
     whole = _parse(text)
+    items: Iterable[tuple[int, Any]]
     if _is_array_of_prompts(whole):
-        yield from zip(_element_lines(text, len(whole)), whole, strict=True)
+        items = zip(_element_lines(text, len(whole)), whole, strict=True)
     elif _is_single_item(whole):
         first_line, _ = lines[0]
-        yield first_line, whole
+        items = [(first_line, whole)]
     elif _is_conversation_per_line(whole, lines):
-        yield from ((number, _parse(line)) for number, line in lines)
+        items = ((number, _parse(line)) for number, line in lines)
     elif _is_broken_document(whole, lines):
-        yield whole.lineno, whole
+        items = [(whole.lineno, whole)]
     elif _is_json_lines(lines, named_json):
         # Files joined with `cat` keep each part's byte-order mark.
-        yield from ((number, _parse(line.lstrip("\ufeff"))) for number, line in lines)
-    else:  # plain text
-        yield from lines
+        items = ((number, _parse(line.lstrip("\ufeff"))) for number, line in lines)
+    else:
+        return None
+    return [(number, _explained(item)) for number, item in items]
+
+
+def _explained(item: Any) -> Any:
+    """The item, or for a syntax error the refusal that a user sees."""
+    if isinstance(item, json.JSONDecodeError):
+        return RequestError(f"not valid JSON: {item.msg} (column {item.colno})")
+    return item
 
 
 def _is_array_of_prompts(whole: Any) -> bool:
