@@ -8,7 +8,7 @@ import socket
 from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import asdict, replace
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 from typing import Annotated
 
@@ -17,9 +17,10 @@ from pydantic import ByteSize
 
 from dist_specdec.cli.console import progress_bar, say
 from dist_specdec.cli.flags import Config, Json, Values, flags_of
-from dist_specdec.client.prompts_file import read_prompts
+from dist_specdec.cli.prompts import PromptColumn, read_entries
 from dist_specdec.client.starting import launch, plan_to_run
 from dist_specdec.config.options import MAX_CHAIN, Options, load_options
+from dist_specdec.config.plan import Plan
 from dist_specdec.config.request import Params, make_params
 from dist_specdec.drafters.registry import draft_ranks
 from dist_specdec.errors import ConfigError, RequestError
@@ -37,6 +38,7 @@ def bench(
     engine: Values,
     params: Values,
     prompts: Annotated[Path, typer.Option(help="A prompts file; Spec-Bench's works.")],
+    prompt_column: PromptColumn = None,
     draft: Annotated[list[str] | None, typer.Option(help="A drafter; repeat for more.")] = None,
     chain: Annotated[str, typer.Option(help="Chain lengths, with commas.")] = "3,auto",
     concurrency: Annotated[str, typer.Option(help="Requests at once, with commas.")] = "1",
@@ -54,17 +56,17 @@ def bench(
     chains = dict.fromkeys(make_params({"chain": c.strip()}).chain for c in chain.split(","))
     sizes = _concurrencies(concurrency, options)
     _check_destinations(output, plot)
-    entries = spread(read_prompts(prompts, params), num_prompts)
     drafters = _drafters(options, draft)
-    memory = options.kv_cache_memory
-    share = {"kv_cache_memory": memory and ByteSize(memory // len(drafters))}
-    plans = [plan_to_run(options.model_copy(update=each | share)) for each in drafters.values()]
+    make_plans = cache(partial(_plans, options, drafters))
+    entries = read_entries(prompts, prompt_column, params, lambda: make_plans()[0])
+    entries = spread(entries, num_prompts)
+    plans = make_plans()
     encoder = PromptEncoder(min(plans, key=lambda plan: plan.max_seq_len))
     for entry in entries:
         try:
             encoder.encode(entry.request)
         except RequestError as error:
-            raise ConfigError(f"{prompts}, line {entry.line}: {error}") from None
+            raise ConfigError(f"{prompts}, {entry.place}: {error}") from None
     arms = [PLAIN]
     for index, (name, plan) in enumerate(zip(drafters, plans, strict=True)):
         longest = plan.draft.longest_chain if plan.draft else MAX_CHAIN
@@ -119,6 +121,13 @@ def _drafters(options: Options, drafts: list[str] | None) -> dict[str, Values]:
             found[name] |= {"boost": False, "draft_option": plain}
             found[f"{name}+boost"] = {"draft": draft}
     return found
+
+
+def _plans(options: Options, drafters: dict[str, Values]) -> list[Plan]:
+    """A plan for each drafter. They share the KV memory, if that is given."""
+    memory = options.kv_cache_memory
+    share = {"kv_cache_memory": memory and ByteSize(memory // len(drafters))}
+    return [plan_to_run(options.model_copy(update=each | share)) for each in drafters.values()]
 
 
 def _concurrencies(text: str, options: Options) -> list[int]:

@@ -5,6 +5,7 @@ import logging
 import shlex
 from contextlib import ExitStack
 from dataclasses import asdict, replace
+from functools import cache, partial
 from pathlib import Path
 from typing import Annotated
 
@@ -16,11 +17,11 @@ from rich.table import Table
 
 from dist_specdec.cli.console import progress_bar
 from dist_specdec.cli.flags import Config, Json, Values, flags_of
-from dist_specdec.client.prompts_file import read_prompts
+from dist_specdec.cli.prompts import PromptColumn, read_entries
 from dist_specdec.client.starting import launch, plan_to_run
 from dist_specdec.config.options import Options, load_options
 from dist_specdec.config.plan import Plan
-from dist_specdec.config.request import Params, Request, make_request
+from dist_specdec.config.request import Params, make_request
 from dist_specdec.drafters.registry import draft_ranks
 from dist_specdec.drafters.suffix import config as suffix
 from dist_specdec.errors import ConfigError, RequestError
@@ -38,6 +39,7 @@ def check(
     engine: Values,
     params: Values,
     prompts: Annotated[Path | None, typer.Option(help="In place of the built-in ones.")] = None,
+    prompt_column: PromptColumn = None,
     num_prompts: Annotated[int, typer.Option(min=1, help="Taken across categories.")] = 16,
     max_tokens: Annotated[int, typer.Option(min=3, help="To generate for each prompt.")] = 96,
     max_context: Annotated[
@@ -48,8 +50,17 @@ def check(
 ) -> None:
     """Say how a drafter was read, measure its acceptance, and try the usual miswirings."""
     options = load_options(config, engine)
-    requests = _requests(prompts, params | {"max_tokens": max_tokens}, num_prompts)
-    plans = _plans(options)
+    params = params | {"max_tokens": max_tokens}
+    make_plans = cache(partial(_plans, options))
+    if prompts:
+        entries = read_entries(prompts, prompt_column, params, lambda: make_plans()[0])
+        requests = [(f"{prompts}, {e.place}", e.request) for e in spread(entries, num_prompts)]
+    elif prompt_column:
+        raise ConfigError("--prompt-column needs --prompts FILE")
+    else:
+        built_in = PROMPTS[:num_prompts]
+        requests = [("a built-in prompt", make_request(text, params)) for text in built_in]
+    plans = make_plans()
     draft = plans[0].draft
     assert draft
     encoder = PromptEncoder(plans[0])
@@ -74,14 +85,6 @@ def check(
     else:
         _print(wiring, findings)
     raise typer.Exit(0 if findings.passed else 1)
-
-
-def _requests(prompts: Path | None, params: Values, count: int) -> list[tuple[str, Request]]:
-    """The requests to check with, each with where it came from, for error messages."""
-    if prompts is None:
-        return [("a built-in prompt", make_request(text, params)) for text in PROMPTS[:count]]
-    entries = spread(read_prompts(prompts, params), count)
-    return [(f"{prompts}, line {entry.line}", entry.request) for entry in entries]
 
 
 def _plans(options: Options) -> list[Plan]:

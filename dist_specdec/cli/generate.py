@@ -4,7 +4,7 @@ import json
 import time
 from contextlib import ExitStack, closing
 from dataclasses import asdict, dataclass, replace
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 from typing import Annotated
 
@@ -15,8 +15,9 @@ from dist_specdec.cli.compare import compare as compare_with_plain
 from dist_specdec.cli.console import progress_bar, say
 from dist_specdec.cli.flags import Config, Json, Values, flags_of
 from dist_specdec.cli.output_file import OutputFile, fingerprints
+from dist_specdec.cli.prompts import PromptColumn, read_entries
 from dist_specdec.client.batch import as_finished
-from dist_specdec.client.prompts_file import Entry, read_prompts
+from dist_specdec.client.prompts_file import Entry
 from dist_specdec.client.starting import launch, plan_to_run
 from dist_specdec.client.streams import Stream
 from dist_specdec.config.options import Options, load_options
@@ -35,8 +36,9 @@ def generate(
     params: Values,
     prompt: Annotated[str | None, typer.Option(help="One prompt; its answer is streamed.")] = None,
     prompts: Annotated[
-        Path | None, typer.Option(help="A file of prompts: JSON Lines, a JSON array or text.")
+        Path | None, typer.Option(help="A file of prompts: text, JSON, CSV, TSV or Parquet.")
     ] = None,
+    prompt_column: PromptColumn = None,
     output: Annotated[
         Path | None, typer.Option(help="Write results here as JSON Lines, resuming the file.")
     ] = None,
@@ -50,22 +52,26 @@ def generate(
     options = load_options(config, engine)
     if (prompt is None) == (prompts is None):
         raise ConfigError("give either --prompt TEXT or --prompts FILE")
+    if prompt_column and not prompts:
+        raise ConfigError("--prompt-column needs --prompts FILE")
+    make_plan = cache(partial(plan_to_run, options))
     with ExitStack() as stack:
         if torchrun_rank():  # this process only serves, and exits inside
-            launch(plan_to_run(options), stack)
+            launch(make_plan(), stack)
         entries = (
-            read_prompts(prompts, params)
+            read_entries(prompts, prompt_column, params, make_plan)
             if prompts
             else [Entry(1, make_request(prompt or "", params))]
         )
-        plan = plan_to_run(options)
+        plan = make_plan()
         if not prompts:
             PromptEncoder(plan).encode(entries[0].request)  # refuse it before loading anything
         file = None
         todo = dict(enumerate(entries))
         if output:
-            expected = fingerprints(plan, (entry.request for entry in entries))
-            file = stack.enter_context(closing(OutputFile(output, expected)))
+            expected = fingerprints(plan, (entry.as_written for entry in entries))
+            ids = [entry.id for entry in entries]
+            file = stack.enter_context(closing(OutputFile(output, expected, ids)))
             todo = {index: entry for index, entry in todo.items() if index not in file.finished}
             if file.finished:
                 say(f"{output} already has {len(file.finished)} of {len(entries)} results")
@@ -117,11 +123,11 @@ class _Run:
                 if result.error:
                     if failure := self.driver.status().error:
                         raise EngineError(failure)
-                    say(f"line {entry.line}: {result.error}")
+                    say(f"{entry.place}: {result.error}")
                     refused += 1
                 elif not (self.as_json or self.file):
-                    print(f"--- line {entry.line}\n{result.text}", flush=True)
-                self._record(entry.request, result)
+                    print(f"--- {entry.place}\n{result.text}", flush=True)
+                self._record(entry.request, result, entry.id)
                 stats.append(result.stats)
                 tokens += len(result.token_ids)
                 progress(len(stats) / len(jobs))
@@ -130,9 +136,11 @@ class _Run:
         if refused:
             raise RequestError(f"{refused} of {len(jobs)} prompts were refused; the rest are done")
 
-    def _record(self, request: Request, result: Result) -> None:
+    def _record(self, request: Request, result: Result, prompt_id: object = None) -> None:
         """Compare a result if asked to, then write it as JSON or show its trace."""
         record = asdict(result)
+        if prompt_id is not None:
+            record = {"id": prompt_id} | record
         if self.compares and not result.error:
             comparison = compare_with_plain(self.driver, request, result)
             self.changed |= not comparison.lossless

@@ -54,11 +54,13 @@ class OutputFile:
     """The locked file to which `generate` appends results, after checking those that it holds.
 
     `finished` holds the indices of the prompts that need no new run. Failed prompts are run again.
+    `ids` are the input's own, if any. No fingerprint covers them, and a line need not have one.
     """
 
-    def __init__(self, path: Path, fingerprints: Sequence[str]) -> None:
+    def __init__(self, path: Path, fingerprints: Sequence[str], ids: Sequence[Any] = ()) -> None:
         self._path = path
         self._fingerprints = fingerprints
+        self._ids = dict(enumerate(ids))
         self.finished: set[int] = set()
         try:
             self._file = self._open(path)
@@ -118,6 +120,11 @@ class OutputFile:
             if index not in range(len(self._fingerprints)) or request != self._fingerprints[index]:
                 raise self._refusal(
                     number, "is for another prompt, target, dtype or set of parameters"
+                )
+            stored_id, input_id = record.get("id"), self._ids.get(index)
+            if None not in (stored_id, input_id) and str(stored_id) != str(input_id):
+                raise self._refusal(
+                    number, f"has id {stored_id!r:.80}, but its prompt now has {input_id!r:.80}"
                 )
             if not record.get("error") and index not in self.finished:
                 self.finished.add(index)

@@ -1,4 +1,4 @@
-"""Prompts files: plain text, JSON, tables and ShareGPT conversations. See docs/prompt-files.md.
+"""Prompts files: plain text, JSON, tables and ShareGPT conversations. See docs/cli.md.
 
 Each format's module yields items: what `make_request` takes, with the line or row that it starts
 on. A `RequestError` stands in for an item that cannot be read, so that all bad lines are listed.
@@ -29,11 +29,17 @@ class Entry:
     category: str = ""
     id: Any = None  # the file's own name for it, which its result repeats
     unit: str = "line"  # what `line` counts: Parquet has rows
+    rendered_from: Any = None  # the messages of an OpenAI batch line, whose request has token ids
 
     @property
     def place(self) -> str:
         """Where it stands in the file, for a message."""
         return f"{self.unit} {self.line}"
+
+    @property
+    def as_written(self) -> Request:
+        """The request before any chat template, which may print the date and so change its ids."""
+        return replace(self.request, prompt=self.rendered_from or self.request.prompt)
 
 
 def read_prompts(
@@ -60,7 +66,8 @@ def read_prompts(
         labels = item if isinstance(item, dict) else {}
         category = str(labels.get("category") or "")
         own_id = next((labels[key] for key in ID_NAMES if labels.get(key) is not None), None)
-        entries += [Entry(line, request, category, own_id, unit) for request in requests]
+        messages = labels.get("body", {}).get("messages")
+        entries += [Entry(line, request, category, own_id, unit, messages) for request in requests]
     if len(problems) > _MOST_PROBLEMS:
         problems[_MOST_PROBLEMS:] = [f"and {len(problems) - _MOST_PROBLEMS} more bad {unit}s"]
     if problems or not entries:
