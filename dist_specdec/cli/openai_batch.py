@@ -5,6 +5,7 @@ server needs nothing from the `serve` extra.
 """
 
 import json
+import logging
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from functools import cached_property
@@ -19,6 +20,8 @@ from dist_specdec.server.errors import ApiError
 from dist_specdec.server.model import ServedModel
 from dist_specdec.server.parsing import parse_request
 from dist_specdec.server.validation import Json, without_nulls
+
+log = logging.getLogger(__name__)
 
 _KEYS = ("custom_id", "method", "url", "body", "id", "category")
 _IS_CHAT = {"/chat/completions": True, "/completions": False}  # Azure's files leave out the /v1
@@ -40,6 +43,7 @@ class OpenAiBatch:
 
     @cached_property
     def _model(self) -> ServedModel:
+        log.info("In an OpenAI batch file, what no body or flag sets has the defaults of `serve`")
         return ServedModel(replace(self._plan(), max_seq_len=_NO_LIMIT), None)
 
     def __call__(self, line: Mapping[str, Any]) -> list[Request]:

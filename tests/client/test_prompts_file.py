@@ -83,3 +83,51 @@ def test_a_file_that_cannot_be_used_says_where(tmp_path, text, encoding, message
 def test_a_file_of_a_conversation_a_line_is_a_prompt_a_line(tmp_path):
     entries = read(tmp_path, f"{json.dumps(CHAT)}\n\n{json.dumps(CHAT)}\n", "p.txt")
     assert [(entry.line, entry.request.prompt) for entry in entries] == [(1, CHAT), (3, CHAT)]
+
+
+def turns(*speakers):
+    return [{"from": speaker, "value": f"turn {n}"} for n, speaker in enumerate(speakers)]
+
+
+def messages(*roles):
+    return [{"role": role, "content": f"turn {n}"} for n, role in enumerate(roles)]
+
+
+@pytest.mark.parametrize("layout", ["lines", "array"])
+def test_a_sharegpt_conversation_runs_up_to_the_users_last_turn(tmp_path, layout):
+    items = [
+        {"id": "a", "conversations": turns("system", "human", "gpt", "human", "gpt"), "model": "x"},
+        {"id": 0, "conversations": turns("Human"), "system": "Be brief", "max_tokens": 3},
+        {"conversation": messages("user", "assistant")},
+        {"messages": turns("user", "chatgpt")},
+        turns("human", "gpt"),
+    ]
+    text = "\n".join(map(json.dumps, items)) if layout == "lines" else json.dumps(items, indent=2)
+    entries = read(tmp_path, text)
+    assert [(entry.id, entry.request.prompt) for entry in entries] == [
+        ("a", messages("system", "user", "assistant", "user")),
+        (0, [{"role": "system", "content": "Be brief"}, *messages("user")]),
+        *[(None, messages("user"))] * 3,
+    ]
+    assert [entry.request.params.max_tokens for entry in entries] == [7, 3, 7, 7, 7]
+
+
+@pytest.mark.parametrize(
+    ("item", "message"),
+    [
+        ({"conversations": turns("human", "observation")}, "turn 2 is from 'observation'"),
+        ({"conversations": [{"from": "human"}]}, "turn 1 needs a 'from' and a 'value'"),
+        ({"conversations": turns("human"), "image": "cat.png"}, "'image' cannot be used"),
+        ({"conversations": turns("system", "human"), "system": "x"}, "'system' differs"),
+        ({"prompt": "a", "raw": True, "system": "x"}, "no place for 'system'"),
+        ({"instruction": "a", "input": "b"}, "The columns are 'instruction', 'input'"),
+    ],
+)
+def test_an_item_that_would_lose_part_of_its_prompt_is_refused(tmp_path, item, message):
+    with pytest.raises(ConfigError, match=f"line 1: .*{message}"):
+        read(tmp_path, json.dumps(item))
+
+
+def test_a_datasets_json_is_read_as_its_table_would_be(tmp_path):
+    (entry,) = read(tmp_path, '{"question": "Why?", "answer": "Because", "custom_id": "c"}')
+    assert (entry.id, entry.request.prompt) == ("c", "Why?")

@@ -6,7 +6,6 @@ import math
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
@@ -29,7 +28,7 @@ _KEYS |= {"system_prompt": "system", "system_message": "system"}
 _KEYS |= {"max_new_tokens": "max_tokens", "max_completion_tokens": "max_tokens"}
 KNOWN_NAMES = {*PROMPT_NAMES, *_KEYS}
 
-_JSON_PARAMETERS = ("stop_token_ids", "chat_template_kwargs")
+_FORMULA_ERROR = re.compile(r"#(NAME\?|VALUE!|REF!|ERROR!|DIV/0!|N/A)|Err:\d+")
 _DECIMAL_COMMA = re.compile(r"-?\d+,\d+")
 _THOUSANDS_POINT = re.compile(r"[1-9]\d{0,2}\.\d{3}")
 
@@ -49,8 +48,7 @@ class Columns:
     ignored: list[str]
 
     @staticmethod
-    @lru_cache  # JSON objects each bring their own headings
-    def among(headings: tuple[str, ...], chosen: str | None) -> "Columns":
+    def among(headings: Sequence[str], chosen: str | None) -> "Columns":
         """Sort out a table's headings. `chosen` is the user's choice of the prompts' column."""
         prompt = _prompt_heading(headings, chosen)
         others: dict[str, str] = {}
@@ -68,15 +66,23 @@ class Columns:
 
     @staticmethod
     def of_file(path: Path, headings: Sequence[str], chosen: str | None) -> "Columns":
-        """`among` for a whole file. It says what is left out, so that a misspelt heading shows."""
+        """`among` for a whole file. Its headings' faults are no one row's."""
         try:
-            columns = Columns.among(tuple(headings), chosen)
+            columns = Columns.among(headings, chosen)
         except RequestError as error:
             raise ConfigError(f"{path}: {error}") from None
-        if columns.ignored:
-            ignored = listed(columns.ignored)
-            log.info("%s: the prompts are in %r; not used: %s", path, columns.prompt, ignored)
+        columns.explain(path)
         return columns
+
+    def explain(self, path: Path) -> None:
+        """Log how the columns are read, so that a misspelt heading or a chance match shows."""
+        parameters = [heading for key, heading in self.others.items() if key in Params.model_fields]
+        notes = [f"the prompts are in {self.prompt!r}"]
+        if parameters:
+            notes.append(f"parameters: {listed(parameters)}")
+        if self.ignored:
+            notes.append(f"not used: {listed(self.ignored)}")
+        log.info("%s: %s", path, "; ".join(notes))
 
     @property
     def needed(self) -> list[str]:
@@ -95,25 +101,28 @@ class Columns:
         if _is_empty(prompt):
             raise RequestError(f"the column {self.prompt!r} is empty")
         name = plain_name(self.prompt)
-        if name in _LIST_NAMES and isinstance(prompt, str) and prompt.lstrip().startswith("["):
-            prompt = _decoded(self.prompt, prompt)
         if isinstance(prompt, str):
-            return item | {"prompt": prompt}
+            if _FORMULA_ERROR.fullmatch(prompt):
+                raise RequestError(f"the prompt is {prompt}: the sheet took its text for a formula")
+            is_list = name in _LIST_NAMES and prompt.lstrip().startswith("[")
+            if not is_list and name != "prompt_token_ids":
+                return item | {"prompt": prompt}
+            prompt = _decoded(self.prompt, prompt)
+        for key in sharegpt.UNSUPPORTED_KEYS:
+            if row.get(key) not in (None, "", "[]", []):
+                raise RequestError(f"a conversation's {key!r} cannot be used, only its text")
         if name in sharegpt.KEYS or sharegpt.is_conversation(prompt):
-            for key in sharegpt.UNSUPPORTED_KEYS:
-                if row.get(key) not in (None, "", "[]", []):
-                    raise RequestError(f"a conversation's {key!r} cannot be used, only its text")
             return item | {"prompt": sharegpt.prompt_messages(prompt)}
         return item | {"turns" if name == "turns" else "prompt": prompt}
 
 
 def listed(headings: Sequence[str]) -> str:
     """Headings for a message. They are cut short, since they may be a row of prompts."""
-    return ", ".join(repr(heading[:40]) for heading in headings if heading.strip())
+    return ", ".join(repr(heading[:60]) for heading in headings if heading.strip())
 
 
 def _prompt_heading(headings: Sequence[str], chosen: str | None) -> str:
-    """The chosen column, else `prompt`, else the only one with a name that prompts go by."""
+    """The chosen column, else `prompt` or ShareGPT's, else the only one named as prompts are."""
 
     def named(*names: str) -> list[str]:
         return [heading for heading in headings if plain_name(heading) in names]
@@ -122,7 +131,7 @@ def _prompt_heading(headings: Sequence[str], chosen: str | None) -> str:
         found = [heading for heading in headings if heading == chosen] or named(plain_name(chosen))
         problem = f"{len(found) or 'no'} columns are named {chosen!r}"
     else:
-        found = named("prompt") or named(*PROMPT_NAMES)
+        found = named("prompt") or named("conversations") or named(*PROMPT_NAMES)
         problem = "it is not clear which column holds the prompts"
     if len(found) != 1:
         raise RequestError(
@@ -142,12 +151,14 @@ def _value(key: str, cell: Any) -> Any:
     """A cell as its key takes it. Numbers and booleans stay text, which `Params` parses."""
     if key in ID_NAMES and not isinstance(cell, str | int | float):
         return str(cell)  # such as a UUID or a date, which JSON lacks
-    if not isinstance(cell, str) or key not in Params.model_fields:
+    if not isinstance(cell, str) or key == "system":
         return cell
     if key == "stop":
         return _decoded(key, cell) if cell.startswith('["') or cell == "[]" else cell
     text = cell.strip()
-    if key in _JSON_PARAMETERS:
+    if key not in Params.model_fields:
+        return text
+    if key == "stop_token_ids" or text.startswith("{"):
         return _decoded(key, text)
     if Params.model_fields[key].annotation is float:
         return text.replace(",", ".") if _DECIMAL_COMMA.fullmatch(text) else text

@@ -3,17 +3,25 @@
 import csv
 import io
 import logging
+import re
 from collections.abc import Iterator
 from itertools import islice
 from pathlib import Path
 from typing import Any
 
-from dist_specdec.client.prompts_file.columns import Columns, listed, plain_name
-from dist_specdec.client.prompts_file.csv_header import NO_SEPARATOR, Row, top_rows
+from dist_specdec.client.prompts_file.columns import (
+    KNOWN_NAMES,
+    PROMPT_NAMES,
+    Columns,
+    listed,
+    plain_name,
+)
+from dist_specdec.client.prompts_file.csv_header import SEPARATORS, Row, top_rows
 from dist_specdec.errors import ConfigError, RequestError
 
 log = logging.getLogger(__name__)
 
+_NO_SEPARATOR = "\0"  # for a table of one column: `read_text` lets no text hold it
 _LONGEST_HEADING = 3  # words
 _SENTENCE_ENDS = tuple(".?!\u3002\uff1f\uff01")  # with the Chinese and Japanese forms
 
@@ -24,38 +32,42 @@ def below_header(
     """The item of each row below the header, with the line that it starts on."""
     headings = [cell.strip() for cell in header.cells]
     columns = Columns.of_file(path, headings, column)
-    if header.line > 1 or len(headings) == 1:
-        log.info("%s: line %d is the header, and the prompts are below it", path, header.line)
+    if header.line > 1:
+        log.info("%s: line %d is the header; what is above it is not used", path, header.line)
     # With one column, commas and semicolons are text: a sheet quotes only its own separator.
-    separator = header.separator if len(headings) > 1 else NO_SEPARATOR
+    separator = header.separator if len(headings) > 1 else _NO_SEPARATOR
+    names = [plain_name(heading) for heading in headings]
     for line, cells in _rows(text, header.next_line, separator, _is_spaced(text, header)):
         if isinstance(cells, RequestError):
             yield line, cells
-        elif not _repeats(cells, headings):
-            try:
+            continue
+        try:
+            if not _repeats_header(cells, names):
                 _check_width(cells, headings, separator)
                 yield line, columns.item(dict(zip(headings, cells, strict=False)))
-            except RequestError as error:
-                yield line, error
+        except RequestError as error:
+            yield line, error
 
 
 def without_header(path: Path, text: str, column: str | None) -> Iterator[tuple[int, Any]]:
     """The prompts of a table in which no header was found, if it is plainly one column of them."""
-    rows = max(top_rows(text), key=_share_of_wide_rows)
+    by_separator = top_rows(text)
+    rows = max(by_separator, key=_share_of_wide_rows)
     if not rows:
         return
     is_one_column = _share_of_wide_rows(rows) <= 0.5
-    opening = text.split("\n", rows[:2][-1].line)
-    if column or not is_one_column or any(_is_heading(opening[row.line - 1]) for row in rows[:2]):
-        widest = max(rows, key=lambda row: len(row.names)) if not is_one_column else rows[0]
+    named = [row for each in by_separator for row in each if set(row.names) & set(PROMPT_NAMES)]
+    if column or named or not is_one_column or any(_is_heading(row.text) for row in rows[:2]):
+        likeliest = rows[0] if is_one_column else max(rows, key=lambda row: len(row.names))
+        shown = named[0] if named else likeliest
         wanted = f"is named {column!r}" if column else "clearly holds the prompts"
         raise ConfigError(
-            f"{path}: no column {wanted}. By line {widest.line}, the columns are "
-            f"{listed(widest.cells)}; name one with --prompt-column. If that line is no header, "
-            "add one with the heading 'prompt'"
+            f"{path}: no column {wanted}. By line {shown.line}, the columns are "
+            f"{listed(shown.cells)}; name one with --prompt-column. If that line is no header, "
+            "add one with the heading 'prompt', or name the file .txt if each line is a prompt"
         )
     log.warning("%s has no header, so every row is a prompt, the first included", path)
-    for line, cells in _rows(text, rows[0].line, NO_SEPARATOR, spaced=False):
+    for line, cells in _rows(text, rows[0].line, _NO_SEPARATOR, spaced=False):
         yield line, cells if isinstance(cells, RequestError) else cells[0]
 
 
@@ -64,11 +76,13 @@ def _rows(
 ) -> Iterator[tuple[int, list[str] | RequestError]]:
     """The rows that are not empty. A stray quote ends them, since the rest cannot be trusted."""
     lines = islice(io.StringIO(text), first_line - 1, None)
-    reader = csv.reader(lines, delimiter=separator, skipinitialspace=spaced, strict=True)
+    unmarked = (line.removeprefix("\ufeff") for line in lines)  # `cat` keeps each file's mark
+    reader = csv.reader(unmarked, delimiter=separator, skipinitialspace=spaced, strict=True)
+    filler = SEPARATORS if separator == _NO_SEPARATOR else ""
     line = first_line
     try:
         for cells in reader:
-            if any(cell.strip() for cell in cells):
+            if any(cell.strip(filler).strip() for cell in cells):
                 yield line, cells
             line = first_line + reader.line_num
     except csv.Error:
@@ -81,19 +95,24 @@ def _rows(
 
 def _is_spaced(text: str, header: Row) -> bool:
     """Whether a space follows each separator, as people type it. If not, a cell keeps its own."""
-    if header.separator == " ":
+    if not header.is_spaced or header.separator == " ":
         return False
-    lines = islice(io.StringIO(text), header.line - 1, None)
-    rows = (cells for cells in csv.reader(lines, delimiter=header.separator) if len(cells) > 1)
-    return all(cells[1].startswith(" ") for cells in islice(rows, 2))
+    below = text.split("\n", header.next_line - 1)[-1]
+    outside_quotes = re.sub(r'"[^"]*"', " ", below)
+    separator = re.escape(header.separator)
+    return not re.search(rf"{separator}[^\s{separator}]", outside_quotes)
 
 
-def _repeats(cells: list[str], headings: list[str]) -> bool:
-    """Whether a row is the header again, as in files that were joined with `cat`."""
-    pairs = zip(cells, headings, strict=False)
-    return len(cells) == len(headings) > 1 and all(
-        plain_name(cell) == plain_name(heading) for cell, heading in pairs
-    )
+def _repeats_header(cells: list[str], names: list[str]) -> bool:
+    """Whether a row is the header again, as in joined files. Another header is refused."""
+    own = [plain_name(cell) for cell in cells]
+    if own == names and len(names) > 1:
+        return True
+    known = KNOWN_NAMES.intersection(own)
+    prompts = [cell for cell, name in zip(own, names, strict=False) if name in PROMPT_NAMES]
+    if "prompt" in prompts or (len(known) > 1 and known & set(PROMPT_NAMES)):
+        raise RequestError(f"this row looks like a second header ({listed(cells)}); keep only one")
+    return False
 
 
 def _check_width(cells: list[str], headings: list[str], separator: str) -> None:

@@ -1,15 +1,16 @@
 """Telling a prompts file's format, by its name or else by its text."""
 
 import logging
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
 from dist_specdec.client.prompts_file import csv_items, sharegpt
-from dist_specdec.client.prompts_file.columns import Columns
+from dist_specdec.client.prompts_file.columns import PROMPT_NAMES, Columns, plain_name
 from dist_specdec.client.prompts_file.csv_header import find_header
 from dist_specdec.client.prompts_file.json_items import filled_lines, json_items
 from dist_specdec.client.prompts_file.parquet_items import parquet_items
+from dist_specdec.config.request import PROMPT_KEYS
 from dist_specdec.config.textfile import read_text
 from dist_specdec.errors import ConfigError, RequestError
 
@@ -42,29 +43,44 @@ def read_items(path: Path, column: str | None) -> Iterable[tuple[int, Any]]:
         return parquet_items(path, column)
 
     text = read_text(path)
+    items = json_items(text, named_json=suffix in _JSON)
     # A table's cell may hold a line of JSON, so a header counts for more than the look of a line.
-    if suffix not in _JSON and not text.lstrip().startswith(("{", "[")):
-        header = find_header(text, column)
-        if header and (suffix in _TABLE or column or header.is_unmistakable):
-            return csv_items.below_header(path, text, header, column)
-    if (items := json_items(text, named_json=suffix in _JSON)) is not None:
-        return ((line, _from_json(item, column)) for line, item in items)
+    opens_as_json = items is not None and (suffix in _JSON or text.lstrip().startswith(("{", "[")))
+    header = None if opens_as_json else find_header(text, column)
+    if header and (suffix in _TABLE or column or header.is_unmistakable):
+        return csv_items.below_header(path, text, header, column)
+    if items is not None:
+        return _from_json(path, items, column)
     if suffix in _TABLE or column:
         return csv_items.without_header(path, text, column)
 
     lines = filled_lines(text)
-    if all("\t" in line.strip() for _, line in lines):
+    if header or all("\t" in line.strip() for _, line in lines):
         log.warning("%s: each whole line is a prompt; if it is a table, give --prompt-column", path)
     return lines
 
 
-def _from_json(item: Any, column: str | None) -> Any:
-    """A JSON item. One with a chosen key, or from ShareGPT, is read as a table's row is."""
-    if not isinstance(item, dict):
-        return item
-    if not (column := column or next((key for key in sharegpt.KEYS if key in item), None)):
-        return item
-    try:
-        return Columns.among(tuple(item), column).item(item)
-    except RequestError as error:
-        return error
+def _from_json(
+    path: Path, items: Iterable[tuple[int, Any]], column: str | None
+) -> Iterator[tuple[int, Any]]:
+    """JSON items, with those of other people's datasets read as a table's rows are."""
+    by_keys: dict[frozenset[str], Columns] = {}  # each object brings its own headings
+    for line, item in items:
+        try:
+            if sharegpt.is_conversation(item):
+                item = sharegpt.prompt_messages(item)
+            elif isinstance(item, dict) and (column or _is_dataset_row(item)):
+                if (keys := frozenset(item)) not in by_keys:
+                    by_keys[keys] = Columns.among(list(item), column)
+                    by_keys[keys].explain(path)
+                item = by_keys[keys].item(item)
+        except RequestError as error:
+            item = error
+        yield line, item
+
+
+def _is_dataset_row(item: dict[str, Any]) -> bool:
+    """Whether an object has its prompt under another name than ours, or in ShareGPT's form."""
+    if item.keys() & PROMPT_KEYS:
+        return any(sharegpt.is_conversation(item.get(key)) for key in PROMPT_KEYS)
+    return any(plain_name(key) in PROMPT_NAMES for key in item)

@@ -4,6 +4,7 @@ import json
 from collections.abc import Iterable, Iterator
 from typing import Any
 
+from dist_specdec.client.prompts_file import sharegpt
 from dist_specdec.config.request import PROMPT_KEYS
 from dist_specdec.errors import RequestError
 
@@ -93,7 +94,8 @@ def _parse(text: str) -> Any:
 def _is_one_prompt(items: list[Any]) -> bool:
     """Whether an array holds one prompt's token ids or messages, rather than prompts."""
     return bool(items) and all(
-        type(item) is int or (isinstance(item, dict) and "role" in item) for item in items
+        type(item) is int or (isinstance(item, dict) and "role" in item) or sharegpt.is_turn(item)
+        for item in items
     )
 
 

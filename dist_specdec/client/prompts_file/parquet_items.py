@@ -15,7 +15,8 @@ def parquet_items(path: Path, column: str | None) -> Iterator[tuple[int, Any]]:
         import pyarrow.parquet
     except ImportError as error:
         raise ConfigError(
-            f"{path}: Parquet needs pyarrow ({error}); install this package's `parquet` extra"
+            f"{path}: Parquet needs pyarrow ({error}); install this package's `parquet` extra, "
+            "or run `pip install pyarrow`"
         ) from None
     try:
         with path.open("rb") as file:

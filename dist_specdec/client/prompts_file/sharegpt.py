@@ -17,7 +17,11 @@ _ROLES = {
 
 def is_conversation(value: Any) -> bool:
     """Whether a value is a list of ShareGPT's turns, whatever key it stands under."""
-    return isinstance(value, list) and any(isinstance(t, dict) and "from" in t for t in value)
+    return isinstance(value, list) and any(is_turn(each) for each in value)
+
+
+def is_turn(value: Any) -> bool:
+    return isinstance(value, dict) and "from" in value and "value" in value and "role" not in value
 
 
 def prompt_messages(turns: Any) -> list[dict[str, Any]]:
