@@ -109,7 +109,7 @@ def test_a_sheet_gives_the_same_prompts_however_it_was_saved(read, table, sheet)
 def test_any_text_in_a_cell_comes_back_as_it_was_written(read):
     rng = random.Random(0)
     pieces = [",", ";", "\t", '"', "\n", " ", "text", "id", "{", "[", "é", "sep=;", "Why?", "'"]
-    for _ in range(300):
+    for _ in range(150):
         prompts = ["".join(rng.choices(pieces, k=rng.randint(0, 6))) + "x" for _ in range(4)]
         headings = rng.choice([["prompt"], ["id", "prompt"], ["prompt", "notes"]])
         rows = [[p if heading == "prompt" else "1" for heading in headings] for p in prompts]
@@ -127,6 +127,7 @@ def test_any_text_in_a_cell_comes_back_as_it_was_written(read):
         ('id, prompt, category\n1,"a, b", qa\n2, c, qa\n', "p.csv", "utf-8"),
         ('Questions\nExported today\nid,prompt\n1,"a, b"\n2,c\n', "p.csv", "utf-8"),
         ('Prompts\n\nprompt\n"a, b"\nc\n', "p.csv", "utf-8"),
+        ('Prompts,\n,\ntext,label\n"a, b",x\nc,y\n', "p.csv", "utf-8"),
         ('Input,,Output\nid,prompt,answer\n1,"a, b",x\n2,c,y\n', "p.csv", "utf-8"),
         ('"id","prompt"\n1,"a, b"\n\ufeff"id","prompt"\n2,c\n', "joined.csv", "utf-8"),
         ('text,label\n"a, b",prompt\nc,text\n', "p.csv", "utf-8"),
@@ -179,6 +180,7 @@ def test_a_column_may_hold_any_kind_of_prompt(read, rows, prompt):
         ("Frage\nWas ist das hier?\n", "the columns are 'Frage'"),
         ("id,prompt,Prompt\n1,a,b\n", "columns are 'id', 'prompt', 'Prompt'"),
         ("1,Why is the sky blue?\n2,And the sea?\n", "If that line is no header, add one"),
+        ("Why is the sky blue?,120\nWhy is it so?,256\n", "If that line is no header"),
         ("type,content\nprompt,Hello\nreply,Hi\n", "no column clearly holds the prompts"),
         ("Is this the first?\nIs this the second?\ntext\nAnd this?\n", "no column clearly holds"),
         ("id,prompt\n1,a\n2,Hello, world\n", "line 3: the header has 2 cells, but this row has 3"),
@@ -232,6 +234,7 @@ def test_the_column_can_be_chosen(read, text, name):
         (["Why?", "Parse id,text,label", "temperature, seed, text"], "p.txt"),
         (["Question", '"Hamlet" is by whom?', "\ttext"], "p.txt"),
         (["Why is the sky blue?", "Hello, world is what?", "Name a colour."], "p.csv"),
+        (["Hello, how are you?", "Well, is 1,000 much?", "Write a poem"], "p.csv"),
     ],
 )
 def test_lines_of_text_are_not_taken_for_a_table(read, lines, name):

@@ -114,7 +114,7 @@ def _is_title(upper: Row, lower: Row) -> bool:
     if not all(name.isidentifier() for name in lower.names):
         return False
     is_plural = len(upper.names) == 1 and upper.names[0] in PLURAL_NAMES
-    return lower.known > upper.known or (is_plural and "prompt" in lower.names)
+    return lower.known > upper.known or (is_plural and not lower.is_spaced)
 
 
 def _filled_rows(lines: list[str], separator: str, first_line: int) -> Iterator[Row]:
@@ -124,6 +124,6 @@ def _filled_rows(lines: list[str], separator: str, first_line: int) -> Iterator[
     line = first_line
     for cells in reader:
         next_line = first_line + reader.line_num
-        if lines[line - 1].strip(SEPARATORS + '" \n') or next_line > line + 1:
+        if lines[line - 1].strip(f'{separator}{SEPARATORS}" \n') or next_line > line + 1:
             yield Row(line, next_line, lines[line - 1].rstrip("\n"), separator, cells)
         line = next_line

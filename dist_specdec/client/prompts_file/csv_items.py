@@ -22,7 +22,7 @@ from dist_specdec.errors import ConfigError, RequestError
 log = logging.getLogger(__name__)
 
 _NO_SEPARATOR = "\0"  # for a table of one column: `read_text` lets no text hold it
-_LONGEST_HEADING = 3  # words
+_LONGEST_HEADING = 2  # words
 _SENTENCE_ENDS = tuple(".?!\u3002\uff1f\uff01")  # with the Chinese and Japanese forms
 
 
@@ -56,9 +56,9 @@ def without_header(path: Path, text: str, column: str | None) -> Iterator[tuple[
     if not rows:
         return
     is_one_column = _share_of_wide_rows(rows) <= 0.5
-    named = [row for each in by_separator for row in each if set(row.names) & set(PROMPT_NAMES)]
+    named = [row for each in by_separator for row in each if _may_be_header(row)]
     if column or named or not is_one_column or any(_is_heading(row.text) for row in rows[:2]):
-        likeliest = rows[0] if is_one_column else max(rows, key=lambda row: len(row.names))
+        likeliest = max(rows[:2] if is_one_column else rows, key=lambda row: len(row.names))
         shown = named[0] if named else likeliest
         wanted = f"is named {column!r}" if column else "clearly holds the prompts"
         raise ConfigError(
@@ -98,9 +98,9 @@ def _is_spaced(text: str, header: Row) -> bool:
     if not header.is_spaced or header.separator == " ":
         return False
     below = text.split("\n", header.next_line - 1)[-1]
-    outside_quotes = re.sub(r'"[^"]*"', " ", below)
-    separator = re.escape(header.separator)
-    return not re.search(rf"{separator}[^\s{separator}]", outside_quotes)
+    outside_quotes = re.sub(r'"[^"]*"', '"', below)
+    followers = set(re.findall(f"(?<={re.escape(header.separator)}).", outside_quotes))
+    return followers - {'"', header.separator} == {" "}
 
 
 def _repeats_header(cells: list[str], names: list[str]) -> bool:
@@ -128,7 +128,17 @@ def _check_width(cells: list[str], headings: list[str], separator: str) -> None:
 
 
 def _share_of_wide_rows(rows: list[Row]) -> float:
-    return sum(len(row.cells) > 1 for row in rows) / max(len(rows), 1)
+    return sum(map(_is_wide, rows)) / max(len(rows), 1)
+
+
+def _is_wide(row: Row) -> bool:
+    """Whether a row has several cells, and not just the commas of prose and of 1,000."""
+    between_cells = re.escape(row.separator) + r"(?! |\d{3}|$)"
+    return len(row.cells) > 1 and bool(re.search(between_cells, row.text))
+
+
+def _may_be_header(row: Row) -> bool:
+    return not row.is_spaced and not set(row.names).isdisjoint(PROMPT_NAMES)
 
 
 def _is_heading(line: str) -> bool:

@@ -44,12 +44,13 @@ def read_items(path: Path, column: str | None) -> Iterable[tuple[int, Any]]:
 
     text = read_text(path)
     items = json_items(text, named_json=suffix in _JSON)
-    # A table's cell may hold a line of JSON, so a header counts for more than the look of a line.
-    opens_as_json = items is not None and (suffix in _JSON or text.lstrip().startswith(("{", "[")))
-    header = None if opens_as_json else find_header(text, column)
+    # A table's cell may hold a line of JSON, so a header counts for more than the look of one line.
+    if items is not None and (suffix in _JSON or _is_surely_json(text, items)):
+        return _from_json(path, items, column)
+    header = find_header(text, column)
     if header and (suffix in _TABLE or column or header.is_unmistakable):
         return csv_items.below_header(path, text, header, column)
-    if items is not None:
+    if items is not None and suffix not in _TABLE:
         return _from_json(path, items, column)
     if suffix in _TABLE or column:
         return csv_items.without_header(path, text, column)
@@ -58,6 +59,12 @@ def read_items(path: Path, column: str | None) -> Iterable[tuple[int, Any]]:
     if header or all("\t" in line.strip() for _, line in lines):
         log.warning("%s: each whole line is a prompt; if it is a table, give --prompt-column", path)
     return lines
+
+
+def _is_surely_json(text: str, items: list[tuple[int, Any]]) -> bool:
+    """Whether a text opens with an object, or all of it parses."""
+    parses = not any(isinstance(item, RequestError) for _, item in items)
+    return parses or text.lstrip().startswith("{")
 
 
 def _from_json(
