@@ -133,7 +133,7 @@ def _share_of_wide_rows(rows: list[Row]) -> float:
 
 def _is_wide(row: Row) -> bool:
     """Whether a row has several cells, and not just the commas of prose and of 1,000."""
-    between_cells = re.escape(row.separator) + r"(?! |\d{3}|$)"
+    between_cells = re.escape(row.separator) + r"(?! |(?<=\d,)\d{3}\b)"
     return len(row.cells) > 1 and bool(re.search(between_cells, row.text))
 
 
