@@ -1,8 +1,8 @@
 """Walk a newcomer's path: the wheel in an empty environment, used from another folder.
 
 The dev extra narrows what gets installed, so the test suite cannot see what a user's install does.
-This runs the main job with no extra, then a server with only `serve`, and then a plot. It does so
-with the newest versions that pyproject.toml allows, and with exactly the oldest.
+This runs the main job with no extra, then a server with only `serve`, a plot and a Parquet file. It
+does so with the newest versions that pyproject.toml allows, and with exactly the oldest.
 
 Usage: python .ci/newcomer.py [newest] [oldest]     It needs uv, and 6 GB of temporary space.
 """
@@ -20,7 +20,7 @@ from pathlib import Path
 ROOT = Path(__file__).resolve().parents[1]
 CHECKPOINTS = ROOT / "tests" / "checkpoints"
 PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
-EXTRAS = ("serve", "plot")
+EXTRAS = ("serve", "plot", "parquet")
 HUB_TARGET, HUB_HEAD = "HuggingFaceTB/SmolLM2-135M-Instruct", CHECKPOINTS / "smollm2-135m-eagle3"
 TINY_HEAD = CHECKPOINTS / "gemma4-tiny-eagle3"
 TINY = ["--target", CHECKPOINTS / "gemma4-tiny", "--draft", TINY_HEAD]
@@ -146,6 +146,17 @@ def check_plot(user: Newcomer) -> None:
     expect((user.folder / "bench.png").read_bytes()[:4], b"\x89PNG", "the plot's signature")
 
 
+def check_parquet(user: Newcomer) -> None:
+    user.install("parquet")
+    write = (
+        "import pyarrow, pyarrow.parquet\n"
+        "pyarrow.parquet.write_table(pyarrow.table({'id': [7], 'prompt': ['Hi']}), 'p.parquet')"
+    )
+    subprocess.run([user.folder / "env/bin/python", "-c", write], cwd=user.folder, check=True)
+    job = ["--runtime", "local", "--device", "cpu", "--prompts", "p.parquet", "--max-tokens", 1]
+    expect(json.loads(user.run("generate", *TINY, *job, "--json"))["id"], 7, "the row's id")
+
+
 def main() -> None:
     ends = {"newest": [], "oldest": floors()}
     for end in sys.argv[1:] or ends:
@@ -157,6 +168,7 @@ def main() -> None:
             check_main_job(user)
             check_server(user)
             check_plot(user)
+            check_parquet(user)
             installed = sorted(path.stem for path in Path(name).glob("env/lib/*/*/*.dist-info"))
             print("Passed with", " ".join(installed), flush=True)
 

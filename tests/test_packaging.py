@@ -13,7 +13,8 @@ from tests.support import GEMMA, ROOT
 
 PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
 EXTRAS = PROJECT["optional-dependencies"]
-RUNTIME = [Requirement(each) for each in PROJECT["dependencies"] + EXTRAS["serve"] + EXTRAS["plot"]]
+OPTIONAL = EXTRAS["serve"] + EXTRAS["plot"] + EXTRAS["parquet"]
+RUNTIME = [Requirement(each) for each in PROJECT["dependencies"] + OPTIONAL]
 
 
 def test_the_version_is_the_wheels():
