@@ -4,6 +4,7 @@ import json
 
 import pytest
 from tokenizers import Tokenizer
+from transformers import AutoTokenizer
 
 from tests.builders import variant
 from tests.support import GEMMA, GEMMA_HEAD, ROOT, expected_cases
@@ -101,6 +102,15 @@ def test_a_batch_bodys_parameters_are_honoured_with_openais_defaults(cli, write)
     assert (first["token_ids"], first["logprobs"]) == (ours["token_ids"], ours["logprobs"])
     assert second["id"] == "two" and second["seed"] != first["seed"]
     assert (len(short["token_ids"]), structured["text"], first["trace"]) == (16, '"yes"', None)
+
+
+def test_a_batch_bodys_tools_reach_the_template(cli, write):
+    tools = [{"type": "function", "function": {"name": "get_weather", "description": "Look"}}]
+    prompts = write(batch_line("a", messages=MESSAGES, tools=tools, max_tokens=1))
+    (result,) = results_in(cli("generate", "--prompts", prompts, "--json").out)
+    template = AutoTokenizer.from_pretrained(GEMMA).apply_chat_template
+    expected = template(MESSAGES, tools=tools, add_generation_prompt=True)["input_ids"]
+    assert result["prompt_token_ids"] == expected != CHAT["prompt_ids"]
 
 
 def test_what_a_batch_line_cannot_have_is_named_before_loading(cli, write):

@@ -196,6 +196,7 @@ def test_a_column_may_hold_any_kind_of_prompt(read, rows, prompt):
         ("prompt;max_tokens\na;1,200\n", "line 2: parameter 'max_tokens' cannot be '1,200'"),
         ("prompt,max_tokens,Max new tokens\na,1,2\n", "both set max_tokens"),
         ("prompt_token_ids\n2 5\n", "line 2: the column 'prompt_token_ids' is not valid JSON"),
+        ("```csv\nprompt\na\n```\n", "Markdown code block"),
         ("id,prompt\n,\n", "has no prompts"),
     ],
 )

@@ -30,6 +30,8 @@ def below_header(
     path: Path, text: str, header: Row, column: str | None
 ) -> Iterator[tuple[int, Any]]:
     """The item of each row below the header, with the line that it starts on."""
+    if text.lstrip().startswith("```"):  # the closing fence would be a prompt
+        raise ConfigError(f"{path}: the table is in a Markdown code block; remove the ``` lines")
     headings = [cell.strip() for cell in header.cells]
     columns = Columns.of_file(path, headings, column)
     if header.line > 1:
