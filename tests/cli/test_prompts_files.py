@@ -4,9 +4,9 @@ import json
 
 import pytest
 from tokenizers import Tokenizer
-from transformers import AutoTokenizer
 
 from tests.builders import variant
+from tests.server.servers import tool_tokenizer
 from tests.support import GEMMA, GEMMA_HEAD, ROOT, expected_cases
 
 CASES = expected_cases(GEMMA_HEAD)
@@ -104,13 +104,14 @@ def test_a_batch_bodys_parameters_are_honoured_with_openais_defaults(cli, write)
     assert (len(short["token_ids"]), structured["text"], first["trace"]) == (16, '"yes"', None)
 
 
-def test_a_batch_bodys_tools_reach_the_template(cli, write):
+def test_a_batch_bodys_tools_reach_the_template_or_are_refused(cli, write, tmp_path):
     tools = [{"type": "function", "function": {"name": "get_weather", "description": "Look"}}]
     prompts = write(batch_line("a", messages=MESSAGES, tools=tools, max_tokens=1))
-    (result,) = results_in(cli("generate", "--prompts", prompts, "--json").out)
-    template = AutoTokenizer.from_pretrained(GEMMA).apply_chat_template
-    expected = template(MESSAGES, tools=tools, add_generation_prompt=True)["input_ids"]
-    assert result["prompt_token_ids"] == expected != CHAT["prompt_ids"]
+    assert "line 1: tools is not supported" in cli("generate", "--prompts", prompts).err
+    target = tool_tokenizer(variant(GEMMA, tmp_path / "tools"))
+    (result,) = results_in(cli("generate", "--prompts", prompts, "--json", "--target", target).out)
+    tokenizer = Tokenizer.from_file(str(target / "tokenizer.json"))
+    assert "get_weather" in tokenizer.decode(result["prompt_token_ids"])
 
 
 def test_what_a_batch_line_cannot_have_is_named_before_loading(cli, write):

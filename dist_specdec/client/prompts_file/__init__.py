@@ -4,6 +4,7 @@ Each format's module yields items: what `make_request` takes, with the line or r
 on. A `RequestError` stands in for an item that cannot be read, so that all bad lines are listed.
 """
 
+import json
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -39,7 +40,9 @@ class Entry:
     @property
     def as_written(self) -> Request:
         """The request before any chat template, which may print the date and so change its ids."""
-        return replace(self.request, prompt=self.rendered_from or self.request.prompt)
+        if self.rendered_from is None:
+            return self.request
+        return replace(self.request, prompt=json.dumps(self.rendered_from, sort_keys=True))
 
 
 def read_prompts(
