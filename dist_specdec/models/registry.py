@@ -15,6 +15,7 @@ _FOLDERS = (
     "nemotron_h",
     "qwen2",
     "qwen3",
+    "smollm3",
     "t5",
 )
 

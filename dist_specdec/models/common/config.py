@@ -60,3 +60,11 @@ def refuse_features(config: Mapping[str, Any], *keys: str) -> None:
     for key in keys:
         if config.get(key):
             raise CheckpointError(f"config key {key} = {config[key]!r:.80} is not implemented")
+
+
+def refuse_disabled_windows(config: Mapping[str, Any]) -> None:
+    """Refuse sliding layers in a config whose `use_sliding_window` says that there are none."""
+    if "sliding_attention" in str(config.get("layer_types")) and not config.get(
+        "use_sliding_window"
+    ):
+        raise CheckpointError("layer_types has sliding layers, but use_sliding_window is not set")
