@@ -39,6 +39,7 @@ class TensorSpec:
     # encoder, or for an embedding, which is only looked up.
     read_share: float = 1.0
     row_order: tuple[int, ...] = ()  # if set, each run of so many rows is read in this order
+    offset: float = 0.0  # added to a vector's stored values: Gemma 3 stores its norms less 1
 
     def slices(self, rank: int, size: int) -> list[tuple[range, ...]]:
         """What one of `size` ranks holds: for each section, ranges of the leading dimensions."""

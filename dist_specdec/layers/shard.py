@@ -46,7 +46,9 @@ class Shard:
     def tensor(self, name: str, dtype: torch.dtype = torch.float32) -> Tensor:
         """This rank's part of a tensor that is not packed, such as a bias; sections are joined."""
         parts = [self.weights.read(name, dtype, *spans) for spans in self.slices(name)]
-        return parts[0] if len(parts) == 1 else torch.cat(parts)
+        joined = parts[0] if len(parts) == 1 else torch.cat(parts)
+        offset = self.weights.manifest[name].offset
+        return joined + offset if offset else joined
 
     def scalar(self, name: str) -> float:
         value = self.tensor(name)
