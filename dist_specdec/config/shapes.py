@@ -4,7 +4,7 @@ With random weights, the `repr` of a shape is part of a stored result's fingerpr
 cli/output_file.py). So names and order are a stored format, and a new field needs `repr=False`.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal
 
 Activation = Literal["silu", "gelu_tanh"]
@@ -153,6 +153,13 @@ class ModelShape:
     mixers: tuple[Mixer, ...] = ()  # by layer, if each is one mixer and not attention then an MLP
     mamba: MambaShape | None = None
     encoder: EncoderShape | None = None  # then every layer also attends to a request's source
+    # The length that its RoPE scaling is made for. YaRN added by hand leaves `max_positions` less.
+    stretched_positions: int = field(default=0, repr=False)
+
+    @property
+    def position_limit(self) -> int:
+        """The longest sequence that a user may ask for. `max_positions` is only the default."""
+        return max(self.max_positions, self.stretched_positions)
 
     def attends(self, index: int) -> bool:
         """Whether this layer has attention. If not, its `AttentionShape` is a placeholder."""

@@ -62,9 +62,19 @@ def refuse_features(config: Mapping[str, Any], *keys: str) -> None:
             raise CheckpointError(f"config key {key} = {config[key]!r:.80} is not implemented")
 
 
+class _Causal(BaseModel):
+    is_causal: Literal[True] = True
+
+
+def refuse_other_masks(config: Mapping[str, Any]) -> None:
+    """Refuse the keys with which transformers changes what any decoder's tokens attend to."""
+    for part in (config, section(config, "text_config")):
+        parse_config(_Causal, part)
+        refuse_features(part, "attention_chunk_size")
+
+
 def refuse_disabled_windows(config: Mapping[str, Any]) -> None:
     """Refuse sliding layers in a config whose `use_sliding_window` says that there are none."""
-    if "sliding_attention" in str(config.get("layer_types")) and not config.get(
-        "use_sliding_window"
-    ):
+    slides = "sliding_attention" in str(config.get("layer_types"))
+    if slides and not config.get("use_sliding_window"):
         raise CheckpointError("layer_types has sliding layers, but use_sliding_window is not set")

@@ -7,7 +7,7 @@ from pydantic import AliasChoices, BaseModel, Field, NonNegativeInt, PositiveFlo
 
 from dist_specdec.config.shapes import ExpertsShape
 from dist_specdec.errors import CheckpointError
-from dist_specdec.models.common.config import parse_config
+from dist_specdec.models.common.config import parse_config, refuse_features
 
 
 class _Config(BaseModel):
@@ -37,7 +37,11 @@ class _Layers(BaseModel):
 def read_experts(raw: Mapping[str, Any], gated: bool = True, biased: bool = True) -> ExpertsShape:
     """The experts that a config describes. A family with other defaults puts them in `raw`."""
     given = {key: value for key, value in raw.items() if value is not None}
+    if raw.get("norm_topk_prob", True) is None:  # transformers takes this null for false
+        given["norm_topk_prob"] = False
     config = parse_config(_Config, given)
+    if biased and config.scoring_func != "sigmoid":  # transformers would use a sigmoid regardless
+        refuse_features(raw, "scoring_func")
     count, groups, kept = config.count, config.n_group, config.topk_group
     if count % groups or kept > groups or (kept < groups and count < 2 * groups):
         raise CheckpointError(

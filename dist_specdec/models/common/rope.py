@@ -1,7 +1,9 @@
 """RoPE settings, reduced to a frequency per pair."""
 
+import logging
 import math
 from collections.abc import Callable, Mapping
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -10,6 +12,9 @@ from pydantic import BaseModel, ConfigDict, Field, PositiveFloat, PositiveInt
 from dist_specdec.config.shapes import Rope
 from dist_specdec.config.validation import validate
 from dist_specdec.errors import CheckpointError
+from dist_specdec.models.common.config import section
+
+log = logging.getLogger(__name__)
 
 
 class _Settings(BaseModel):
@@ -36,14 +41,58 @@ class _Settings(BaseModel):
         return float(getattr(self, key))
 
 
-def read_rope(parameters: Mapping[str, Any], head_dim: int, max_positions: int) -> Rope:
-    """The RoPE that a config's `rope_parameters` describe, for heads of this size."""
+def rope_parameters(raw: Mapping[str, Any], default_theta: float | None) -> dict[str, Any]:
+    """A config's RoPE keys, gathered from their old and new places as transformers does.
+
+    `rope_scaling` replaces the whole of `rope_parameters`, and top-level keys fill the gaps.
+    """
+    newer = section(raw, "rope_parameters")
+    gathered = {
+        "rope_theta": raw.get("rope_theta") or default_theta,
+        "partial_rotary_factor": raw.get("partial_rotary_factor"),
+        **(section(raw, "rope_scaling") or newer),
+    }
+    if original := raw.get("original_max_position_embeddings"):  # the one top-level key that wins
+        gathered["original_max_position_embeddings"] = original
+    if newer.get("rope_theta") not in (None, gathered["rope_theta"]):
+        _warn_once(
+            "rope_scaling replaces rope_parameters, as in transformers, so rope_theta is "
+            f"{gathered['rope_theta']} and not {newer['rope_theta']}. To keep it, move the keys "
+            "of rope_scaling into rope_parameters"
+        )
+    return gathered
+
+
+@cache
+def _warn_once(message: str) -> None:
+    """Planning reads a config several times."""
+    log.warning("%s", message)
+
+
+def stretched_positions(parameters: Mapping[str, Any], max_positions: int) -> int:
+    """The length that this RoPE's scaling is made for, or 0 if it stretches nothing."""
+    settings = _read_settings(parameters, max_positions)
+    if settings.rope_type not in ("linear", "llama3", "yarn"):
+        return 0
+    return int(settings.original_max_position_embeddings * settings.required("factor"))
+
+
+def _read_settings(parameters: Mapping[str, Any], max_positions: int) -> _Settings:
     given = {key: value for key, value in parameters.items() if value is not None}
     given.setdefault("rope_type", given.pop("type", "default"))
     given.setdefault("original_max_position_embeddings", max_positions)
-    if (scaling := _SCALINGS.get(str(given["rope_type"]))) is None:
+    if str(given["rope_type"]) not in _SCALINGS:
         raise CheckpointError(f"RoPE type {given['rope_type']!r} is not implemented")
     settings = validate(_Settings, given, CheckpointError, "RoPE key")
+    if settings.rope_type == "yarn" and "factor" in parameters and settings.factor is None:
+        settings.factor = max_positions / settings.original_max_position_embeddings
+    return settings
+
+
+def read_rope(parameters: Mapping[str, Any], head_dim: int, max_positions: int) -> Rope:
+    """The RoPE that a config's `rope_parameters` describe, for heads of this size."""
+    settings = _read_settings(parameters, max_positions)
+    scaling = _SCALINGS[settings.rope_type]
     if head_dim % 2:
         raise CheckpointError(f"RoPE needs an even head_dim, not {head_dim}")
     if settings.partial_rotary_factor != 1 and scaling is not _proportional:

@@ -7,7 +7,7 @@ models/common/manifests.py lists their tensors, and how each is split among rank
 import math
 from collections.abc import Mapping
 from dataclasses import replace
-from typing import Any
+from typing import Any, Literal
 
 from pydantic import BaseModel, NonNegativeFloat, PositiveInt
 
@@ -20,6 +20,7 @@ from dist_specdec.models.family import Family
 from dist_specdec.models.llama import config as llama
 
 _DEFAULTS = {  # transformers'
+    "q_lora_rank": 1536,
     "first_k_dense_replace": 3,
     "n_shared_experts": 1,
     "n_group": 8,
@@ -49,10 +50,12 @@ class _Indexer(BaseModel):
     index_n_heads: PositiveInt = 64
     index_head_dim: PositiveInt = 128
     index_topk: PositiveInt = 2048
+    rope_interleave: Literal[True] = True  # transformers' V3.2 has no other way
 
 
 def read_shape(raw: Mapping[str, Any]) -> ModelShape:
     raw = {**_DEFAULTS, **raw}
+    refuse_features(raw, "llama_4_scaling")  # Mistral's, which transformers' DeepSeek ignores
     indexer = _read_indexer(raw) if raw["model_type"] == "deepseek_v32" else None
     if not indexer:
         refuse_features(raw, "index_topk")

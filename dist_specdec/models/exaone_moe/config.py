@@ -13,7 +13,8 @@ from dist_specdec.models.common.mtp import MtpLayout
 from dist_specdec.models.family import Family
 from dist_specdec.models.llama import config as llama
 
-_DEFAULTS = {
+_DEFAULTS = {  # transformers'
+    "num_key_value_heads": 32,
     "rms_norm_eps": 1e-5,
     "num_shared_experts": 1,
     "first_k_dense_replace": 1,
@@ -46,7 +47,7 @@ def read_shape(raw: Mapping[str, Any]) -> ModelShape:
     raw = {**_DEFAULTS, **raw}
     config = parse_config(_Config, raw)
     windows = {"layer_types": config.kinds(), "sliding_window": config.sliding_window}
-    shape = llama.read_layers({**raw, **windows}, default_theta=10_000.0)
+    shape = llama.read_layers({**raw, **windows}, llama.DEFAULT_THETA)
     no_rope = Rope.none(shape.layers[0].head_dim)
     layers = tuple(
         replace(

@@ -9,26 +9,32 @@ from pydantic import BaseModel, Field
 from dist_specdec.config.shapes import ModelShape, Rope
 from dist_specdec.config.tensors import Manifest
 from dist_specdec.errors import CheckpointError
-from dist_specdec.models.common.config import parse_config, section
+from dist_specdec.models.common.config import parse_config
 from dist_specdec.models.common.experts import by_layer, read_experts
 from dist_specdec.models.common.mtp import TRAILING_LAYERS
-from dist_specdec.models.common.rope import read_rope
+from dist_specdec.models.common.rope import read_rope, rope_parameters
 from dist_specdec.models.family import Family
 from dist_specdec.models.llama import config as llama
 
-_DEFAULTS = {"rms_norm_eps": 1e-5, "n_shared_experts": 1, "first_k_dense_replace": 1}
+_DEFAULTS = {  # transformers'
+    "num_key_value_heads": 8,
+    "max_position_embeddings": 131_072,
+    "partial_rotary_factor": 0.5,
+    "rms_norm_eps": 1e-5,
+    "n_shared_experts": 1,
+    "first_k_dense_replace": 1,
+}
 
 
 class _Config(BaseModel):
     attention_bias: bool = False
     use_qk_norm: bool = False
-    partial_rotary_factor: float = Field(0.5, gt=0, le=1)
+    partial_rotary_factor: float = Field(gt=0, le=1)
 
 
 def read_shape(raw: Mapping[str, Any]) -> ModelShape:
     raw = {**_DEFAULTS, **raw}
-    rope = {"rope_theta": raw.get("rope_theta") or 10_000.0}
-    rope |= section(raw, "rope_scaling") or section(raw, "rope_parameters")
+    rope = rope_parameters(raw, llama.DEFAULT_THETA)
     config = parse_config(_Config, {**raw, **rope})
     rope["partial_rotary_factor"] = None
     plain = dict.fromkeys(("attention_bias", "partial_rotary_factor", "rope_scaling"))

@@ -17,18 +17,18 @@ from dist_specdec.models.common.config import (
     refuse_features,
 )
 from dist_specdec.models.common.manifests import decoder_tensors
-from dist_specdec.models.common.rope import read_rope
+from dist_specdec.models.common.rope import read_rope, rope_parameters, stretched_positions
 from dist_specdec.models.family import Family
 
 MODEL = "dist_specdec.models.llama.model:Llama"
 NORMS = ("input_layernorm", "post_attention_layernorm")
+DEFAULT_THETA = 10_000.0  # what configs without `rope_theta` meant
+_DEFAULTS = {"max_position_embeddings": 2048}  # transformers'
 
 
 class _Config(DecoderConfig):
     hidden_act: ActivationName = "silu"
     tie_word_embeddings: bool = False
-    rope_parameters: dict[str, Any] | None = None
-    rope_scaling: dict[str, Any] | None = None
     layer_types: list[Literal["full_attention", "sliding_attention"]] | None = None
     sliding_window: PositiveInt | None = None
 
@@ -46,22 +46,16 @@ class _Config(DecoderConfig):
 
 def read_shape(raw: Mapping[str, Any]) -> ModelShape:
     refuse_features(raw, "sliding_window")  # transformers' Llama ignores it, and others do not
-    return read_layers(raw, default_theta=10_000.0)  # what configs without the key meant
+    return read_layers({**_DEFAULTS, **raw}, DEFAULT_THETA)
 
 
 def read_layers(raw: Mapping[str, Any], default_theta: float | None = None) -> ModelShape:
     """The shape of Llama's layers as other families and draft heads use them: some may slide."""
-    refuse_features(raw, "attention_bias", "mlp_bias", "rope_interleaved")
+    refuse_features(raw, "attention_bias", "mlp_bias", "per_layer_config", "rope_interleaved")
     config = parse_config(_Config, raw)
     heads = config.num_attention_heads
     head_dim = config.head_dim or config.hidden_size // heads
-    rope = {
-        "rope_theta": raw.get("rope_theta") or default_theta,
-        "partial_rotary_factor": raw.get("partial_rotary_factor"),
-        **(config.rope_scaling or config.rope_parameters or {}),
-    }
-    if original := raw.get("original_max_position_embeddings"):  # wins, as in transformers
-        rope["original_max_position_embeddings"] = original
+    rope = rope_parameters(raw, default_theta)
     layer = AttentionShape(
         heads=heads,
         kv_heads=config.num_key_value_heads or heads,
@@ -79,6 +73,7 @@ def read_layers(raw: Mapping[str, Any], default_theta: float | None = None) -> M
         activation=activation(config.hidden_act),
         max_positions=config.max_position_embeddings,
         tied_head=config.tie_word_embeddings,
+        stretched_positions=stretched_positions(rope, config.max_position_embeddings),
     )
 
 

@@ -49,6 +49,7 @@ def _key(default: Any, older: str, newer: str) -> Any:
 
 
 class _Config(DecoderConfig):
+    num_key_value_heads: PositiveInt | None = 8
     layer_norm_epsilon: PositiveFloat = 1e-5
     tie_word_embeddings: bool = False
     attention_head_dim: PositiveInt | None = None
@@ -67,9 +68,8 @@ class _MambaConfig(BaseModel):
 
 
 def read_shape(raw: Mapping[str, Any]) -> ModelShape:
-    refuse_features(
-        raw, "attention_bias", "mlp_bias", "use_bias", "mamba_proj_bias", "sliding_window"
-    )
+    refuse_features(raw, "attention_bias", "mlp_bias", "use_bias", "mamba_proj_bias")
+    refuse_features(raw, "per_layer_config", "sliding_window")
     pattern = _pattern(raw, "", None)
     config = parse_config(_Config, {**raw, "num_hidden_layers": len(pattern)})
     heads, dim = config.num_attention_heads, config.head_dim or config.attention_head_dim or 128

@@ -7,9 +7,11 @@ from typing import Any
 from pydantic import BaseModel, NonNegativeInt, PositiveInt
 
 from dist_specdec.config.shapes import ModelShape
-from dist_specdec.models.common.config import parse_config
+from dist_specdec.models.common.config import parse_config, refuse_disabled_windows
 from dist_specdec.models.family import Family
 from dist_specdec.models.llama import config as llama
+
+_DEFAULTS = {"num_key_value_heads": 32, "max_position_embeddings": 32_768}  # transformers'
 
 
 class _Config(BaseModel):
@@ -23,7 +25,16 @@ class _Config(BaseModel):
     max_window_layers: NonNegativeInt = 28  # despite its name, the first layer with a window
 
 
-def read_shape(raw: Mapping[str, Any], default_theta: float | None = 10_000.0) -> ModelShape:
+def read_model(raw: Mapping[str, Any]) -> ModelShape:
+    """The shape of a whole language model, with transformers' defaults and its rule for windows."""
+    refuse_disabled_windows(raw)
+    return read_shape({**_DEFAULTS, **raw})
+
+
+def read_shape(
+    raw: Mapping[str, Any], default_theta: float | None = llama.DEFAULT_THETA
+) -> ModelShape:
+    """The shape of Qwen3's layers as draft heads use them too: `layer_types` has the last word."""
     config = parse_config(_Config, raw)
     slides = config.use_sliding_window and config.sliding_window
     config.layer_types = config.layer_types or [
@@ -37,7 +48,7 @@ def read_shape(raw: Mapping[str, Any], default_theta: float | None = 10_000.0) -
 
 FAMILY = Family(
     model_types=("qwen3",),
-    read_shape=read_shape,
+    read_shape=read_model,
     manifest=llama.manifest,
     rename=llama.rename,
     model=llama.MODEL,

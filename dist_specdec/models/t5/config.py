@@ -52,7 +52,9 @@ def read_shape(raw: Mapping[str, Any]) -> ModelShape:
     heads = config.num_heads
     start = config.decoder_start_token_id
     layer = AttentionShape(heads, heads, config.d_kv, Rope.none(config.d_kv), scale=1.0)
-    scaled = config.tie_word_embeddings and config.scale_decoder_outputs is not False
+    scaled = config.scale_decoder_outputs
+    if scaled is None:
+        scaled = config.tie_word_embeddings
     return ModelShape(
         architecture="t5",
         vocab=config.vocab_size,
