@@ -113,5 +113,5 @@ class DraftCursor:
 
     def _longest_chain(self) -> int:
         """The longest chain that the drafter and its position limit allow."""
-        room = self._draft.checkpoint.shape.max_positions - self._rows_to_propose() + 1
+        room = self._draft.checkpoint.shape.position_limit - self._rows_to_propose() + 1
         return min(room, self._draft.longest_chain)

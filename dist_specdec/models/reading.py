@@ -11,7 +11,7 @@ from dist_specdec.config.plan import Checkpoint
 from dist_specdec.config.shapes import ModelShape
 from dist_specdec.config.tensors import EMBEDDING, OUTPUT_HEAD
 from dist_specdec.models.adapting import with_adapter
-from dist_specdec.models.common.config import section
+from dist_specdec.models.common.config import refuse_other_masks, section
 from dist_specdec.models.common.mtp import MtpModules
 from dist_specdec.models.registry import FAMILIES
 
@@ -33,6 +33,7 @@ def read_shape(folder: Folder) -> ModelShape:
         )
     folder.quantization()  # refuses a scheme that is not implemented
     with folder.named_in_errors():
+        refuse_other_masks(raw)
         return family.read_shape(raw)
 
 

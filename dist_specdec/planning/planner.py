@@ -184,10 +184,10 @@ def _check_method_suits(method: Method, name: str, target: ModelShape) -> None:
 
 def _check_target(options: Options, shape: ModelShape) -> None:
     _check_degree("tp", options.tp, shape)
-    if options.max_seq_len and options.max_seq_len > shape.max_positions:
+    if options.max_seq_len and options.max_seq_len > shape.position_limit:
         raise ConfigError(
             f"max_seq_len is {options.max_seq_len}, but the target supports "
-            f"{shape.max_positions} positions"
+            f"{shape.position_limit} positions"
         )
 
 
