@@ -7,10 +7,12 @@ from dist_specdec.models.family import Family
 _FOLDERS = (
     "deepseek",
     "exaone_moe",
+    "gemma3",
     "gemma4",
     "glm4_moe",
     "llama",
     "m2m_100",
+    "mistral",
     "mistral_large_3",
     "nemotron_h",
     "qwen2",

@@ -5,7 +5,7 @@ import shutil
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
 
-from tests.builders import random_ids, threaded
+from tests.builders import local, random_ids, threaded
 from tests.models.oracles import WHOLE_ROWS, assert_matches
 from tests.support import GEMMA
 
@@ -74,3 +74,11 @@ def assert_runs_like_transformers(folder, degrees=(1, 2), **options):
     oracle = load(folder)
     for tp in degrees:
         assert_matches(generate(folder, tp=tp, **options), oracle)
+
+
+def assert_drafts_for_itself(folder):
+    """As its own draft model it has every draft accepted, up to and past the window."""
+    with local(folder, draft=folder, chain=4) as engine:
+        result = engine.generate(PROMPT[:9], max_tokens=31, **WHOLE_ROWS)
+    assert result.stats.accepted == [6] * 4
+    assert_matches(result, load(folder))

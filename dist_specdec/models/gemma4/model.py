@@ -1,4 +1,4 @@
-"""Gemma 4's dense text stack."""
+"""Gemma 4's dense text stack, and Gemma 3's, which differs in its shape and its manifest."""
 
 import torch
 from torch import Tensor
@@ -25,7 +25,8 @@ class Gemma4Layer:
         )
         self._attention = Attention(shard, f"{name}.self_attn", shape.layers[index], shape.eps)
         self._mlp = GatedMlp(shard, f"{name}.mlp", shape.activation)
-        self._scalar = shard.scalar(f"{name}.layer_scalar")
+        scalar = f"{name}.layer_scalar"
+        self._scalar = shard.scalar(scalar) if scalar in shard.weights else 1.0  # Gemma 3 has none
 
     def __call__(self, x: Tensor, rotation: Tensor, kv: PagedKv, batch: Batch) -> Tensor:
         attended = self._attention(self._before_attention(x), rotation, kv, batch)
