@@ -77,7 +77,7 @@ def generate(model: str, tp: int) -> list[Result]:
 
 
 def score(model: str, dtype: torch.dtype, results: list[Result]) -> np.ndarray:
-    """transformers' values for the log-probabilities in `results`: `[results, STEPS, LIKELIEST]`."""
+    """transformers' log-probabilities of the tokens in `results`: `[results, STEPS, LIKELIEST]`."""
     reference = AutoModelForCausalLM.from_pretrained(model, dtype=dtype).requires_grad_(False)
     scores = []
     for result in results:

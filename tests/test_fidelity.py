@@ -1,0 +1,27 @@
+"""benchmarks/fidelity.py, on a small real model and on figures that must fail."""
+
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+
+from benchmarks import fidelity
+
+
+@pytest.mark.hub
+@pytest.mark.cluster
+def test_smollm2_passes_at_both_degrees(smol, embedded_ray, monkeypatch, capsys):
+    monkeypatch.setattr(fidelity, "score_apart", fidelity.score)  # saves two imports of torch
+    assert fidelity.main(str(smol))
+    printed = capsys.readouterr().out
+    assert "TP 1: passes" in printed
+    assert "TP 2: passes" in printed
+
+
+@pytest.mark.parametrize(
+    ("ids", "logprob", "passes"), [([7], -1.05, True), ([7], -1.2, False), ([1, 7], -1.0, False)]
+)
+def test_other_ids_or_a_greater_error_fail(ids, logprob, passes):
+    result = SimpleNamespace(prompt_token_ids=ids, logprobs=[SimpleNamespace(top={3: logprob})])
+    fp32, bf16 = np.full((1, 1, 1), -1.0), np.full((1, 1, 1), -0.9)
+    assert fidelity.report(1, [result], [[7]], fp32, bf16) == passes
