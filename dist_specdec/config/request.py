@@ -149,14 +149,16 @@ def _checked(prompt: Any) -> str | list[int] | list[dict[str, Any]]:
 
 
 def _message(message: Mapping[str, Any], number: int) -> dict[str, Any]:
+    """A chat message, whose content is text or a list of text parts. One that calls needs none."""
     content = message.get("content")
-    if isinstance(content, list) and all(
+    is_parts = isinstance(content, list) and all(
         isinstance(part, Mapping) and isinstance(part.get("text"), str) for part in content
-    ):
-        content = "".join(part["text"] for part in content)
-    if not isinstance(message.get("role"), str) or not isinstance(content, str):
+    )
+    only_calls = content is None and message.get("tool_calls")
+    has_content = isinstance(content, str) or is_parts or only_calls
+    if not (isinstance(message.get("role"), str) and has_content):
         raise RequestError(f"message {number} needs a 'role' and a 'content', both text")
     try:
-        return dict(_plain({**message, "content": content}))
+        return dict(_plain(message))
     except ValueError as error:
         raise RequestError(f"message {number} cannot be used: {error}") from None

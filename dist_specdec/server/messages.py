@@ -33,16 +33,16 @@ class TextPart(ApiObject):
     text: str
 
 
-def _join_parts(content: Any) -> str:
+def _parse_content(content: Any) -> str | list[Json]:
     if isinstance(content, str):
         return content
     if not isinstance(content, list):
         raise InvalidField("must be a string or a list of text parts")
     parse_list(ContentPart, content)
-    return "".join(part.text for part in parse_list(TextPart, content))
+    return [{"type": "text", "text": part.text} for part in parse_list(TextPart, content)]
 
 
-Content = Annotated[str, BeforeValidator(_join_parts)]
+Content = Annotated[str | list[Json], BeforeValidator(_parse_content)]
 
 
 class _HasRole(ApiObject):

@@ -2,13 +2,11 @@
 
 from typing import Protocol
 
-from tokenizers import Tokenizer
-
 from dist_specdec.config.plan import Plan
 from dist_specdec.config.request import Params, Request
 from dist_specdec.errors import RequestError
 from dist_specdec.text.chat_template import ChatTemplate
-from dist_specdec.text.tokenizer import tokenize
+from dist_specdec.text.tokenizer import LoadedTokenizer, tokenize
 
 
 class PromptTooLong(RequestError):
@@ -31,14 +29,14 @@ class Framing(Protocol):
 class DecoderOnlyFraming:
     """The `Framing` of a model whose output continues its prompt."""
 
-    def __init__(self, plan: Plan, tokenizer: Tokenizer, template: ChatTemplate) -> None:
-        self._tokenizer = tokenizer
+    def __init__(self, plan: Plan, loaded: LoadedTokenizer, template: ChatTemplate) -> None:
+        self._tokenizer = loaded.tokenizer
         self._template = template
         self._architecture = plan.target.shape.architecture
         self._max_seq_len = plan.max_seq_len
-        bos = tokenizer.token_to_id(template.named_tokens.get("bos_token") or "")
-        tokenizer_adds_bos = tokenizer.encode("").ids[:1] == [bos]
-        self._bos = bos if tokenizer_adds_bos else plan.target.required_bos
+        required_bos = plan.target.required_bos
+        self._leading = list(loaded.leading_ids or ([] if required_bos is None else [required_bos]))
+        self._trailing = list(loaded.trailing_ids)
 
     def encode(self, request: Request) -> list[int]:
         """Token ids stay as they are. Text is a user's message, unless it is `raw`."""
@@ -49,10 +47,12 @@ class DecoderOnlyFraming:
                 raise no_language_codes(name, self._architecture)
         if isinstance(prompt, str):
             if params.raw:
-                return self._tokenize(prompt)
+                return [*self._with_bos(tokenize(self._tokenizer, prompt)), *self._trailing]
             prompt = [{"role": "user", "content": prompt}]
         if prompt and isinstance(prompt[0], dict):
-            return self._tokenize(self._template.render(prompt, params.chat_template_kwargs))
+            text = self._template.render(prompt, params.chat_template_kwargs)
+            ids = tokenize(self._tokenizer, text)
+            return self._with_bos(ids) if self._template.is_built_in else ids
         return [token for token in prompt if isinstance(token, int)]
 
     def check_length(self, ids: list[int], params: Params) -> None:
@@ -65,10 +65,9 @@ class DecoderOnlyFraming:
     def start(self, params: Params) -> list[int]:
         return []
 
-    def _tokenize(self, text: str) -> list[int]:
-        """Token ids with exactly one BOS if the model has one, whether or not `text` brings it."""
-        ids = tokenize(self._tokenizer, text)
-        return ids if self._bos is None or ids[:1] == [self._bos] else [self._bos, *ids]
+    def _with_bos(self, ids: list[int]) -> list[int]:
+        """`ids` after the tokens that start any text, unless they bring those themselves."""
+        return ids if ids[: len(self._leading)] == self._leading else [*self._leading, *ids]
 
 
 def no_language_codes(name: str, architecture: str) -> RequestError:

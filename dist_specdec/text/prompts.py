@@ -6,7 +6,7 @@ from dist_specdec.config.request import Request
 from dist_specdec.errors import RequestError
 from dist_specdec.text.chat_template import ChatTemplate
 from dist_specdec.text.framing import DecoderOnlyFraming, Framing
-from dist_specdec.text.tokenizer import read_tokenizer
+from dist_specdec.text.tokenizer import load_tokenizer
 from dist_specdec.text.translation import EncoderDecoderFraming
 
 
@@ -19,13 +19,16 @@ class PromptEncoder:
     def __init__(self, plan: Plan) -> None:
         shape = plan.target.shape
         folder = Folder(plan.tokenizer_source, random=plan.options.load_format == "random")
-        self.tokenizer = read_tokenizer(folder, shape.architecture)
-        self.template = ChatTemplate(folder, fallback=plan.target.chat_template)
+        loaded = load_tokenizer(folder)
+        self.tokenizer = loaded.tokenizer
+        self.template = ChatTemplate(
+            folder, loaded.named_tokens, fallback=plan.target.chat_template
+        )
         self.framing: Framing
         if shape.encoder:
             self.framing = EncoderDecoderFraming(plan, self.tokenizer)
         else:
-            self.framing = DecoderOnlyFraming(plan, self.tokenizer, self.template)
+            self.framing = DecoderOnlyFraming(plan, loaded, self.template)
         self._vocab = shape.vocab
 
     def encode(self, request: Request) -> list[int]:

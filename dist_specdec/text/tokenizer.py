@@ -1,40 +1,140 @@
 """Reading, using and comparing checkpoints' tokenizers."""
 
+import functools
+import logging
 import os
 from collections.abc import Iterable
+from dataclasses import dataclass, field
 
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 from dist_specdec.checkpoint.folder import Folder
 from dist_specdec.errors import RequestError
 from dist_specdec.models.reading import read_shape
+from dist_specdec.text.special_tokens import SpecialTokens, read_special_tokens
+from dist_specdec.text.tokenizer_classes import (
+    AS_SAVED,
+    TokenizerClass,
+    fix_mistral_regex,
+    named_class,
+)
+
+log = logging.getLogger(__name__)
+
+_FILE = "tokenizer.json"
+_OLDER_FILES = ("vocab.json", "merges.txt")  # byte-level BPE, before there was one file
+
+
+@dataclass(frozen=True)
+class LoadedTokenizer:
+    """A folder's tokenizer as transformers' `AutoTokenizer` sets it up.
+
+    It neither truncates nor pads.
+    """
+
+    tokenizer: Tokenizer
+    named_tokens: dict[str, str] = field(default_factory=dict)  # by role, such as `bos_token`
+    # What it puts around a plain text, such as BOS. A chat has only what its template writes.
+    leading_ids: tuple[int, ...] = ()
+    trailing_ids: tuple[int, ...] = ()
+
+    def eos_ids(self, vocab: int) -> frozenset[int]:
+        """The id of `eos_token`, if there is one that a model of `vocab` tokens can emit."""
+        number = self.tokenizer.token_to_id(self.named_tokens.get("eos_token", ""))
+        return frozenset([number] if number is not None and number < vocab else [])
 
 
 def has_tokenizer(folder: Folder) -> bool:
-    return os.path.isfile(folder.path / "tokenizer.json")
+    return os.path.isfile(folder.path / _FILE)
 
 
-def read_tokenizer(folder: Folder, architecture: str | None = None) -> Tokenizer:
-    """The folder's tokenizer, which neither truncates nor pads. Random weights need no file.
+def read_tokenizer(folder: Folder) -> Tokenizer:
+    """The tokenizer of `load_tokenizer` alone."""
+    return load_tokenizer(folder).tokenizer
 
-    To encode text with it, give the target's `architecture`.
-    """
-    if not has_tokenizer(folder):
-        if folder.random:
-            return _stand_in(read_shape(folder).vocab)
-        raise folder.error("tokenizer.json is missing; name its folder with --tokenizer-path")
-    try:
-        tokenizer = Tokenizer.from_file(str(folder.path / "tokenizer.json"))
-    except Exception as error:  # tokenizers raises nothing narrower
-        raise folder.error(f"cannot read tokenizer.json: {error}") from None
+
+def load_tokenizer(folder: Folder) -> LoadedTokenizer:
+    """Read all of a folder's tokenizer files. Random weights need none."""
+    if folder.random and not has_tokenizer(folder):
+        return LoadedTokenizer(_stand_in(read_shape(folder).vocab))
+    config = folder.json("tokenizer_config.json", required=False)
+    if config.get("fast_tokenizer_files"):
+        raise folder.error("tokenizer_config.json's fast_tokenizer_files is not supported")
+    saved = _read_saved(folder)
+    kind = _fitting_class(folder, saved)
+    declared = read_special_tokens(folder, saved, kind.default_tokens)
+    tokenizer = kind.rebuild(saved, config) if kind.rebuild else saved
+    declared.add_to(tokenizer, reset_flags=kind.resets_special_tokens)
+    _warn_of_disagreement(folder, saved, declared, tokenizer)
+    if config.get("fix_mistral_regex"):
+        fix_mistral_regex(folder, tokenizer)
     tokenizer.no_truncation()
     tokenizer.no_padding()
-    # Flan's file would make a token of a space at the end or before a sentinel. Neither
-    # SentencePiece nor transformers does.
-    if architecture == "t5" and isinstance(tokenizer.pre_tokenizer, pre_tokenizers.Metaspace):
-        steps = [pre_tokenizers.WhitespaceSplit(), tokenizer.pre_tokenizer]
-        tokenizer.pre_tokenizer = pre_tokenizers.Sequence(steps)
-    return tokenizer
+    tokenizer.encode_special_tokens = bool(config.get("split_special_tokens"))
+
+    named = {role: token.content for role, token in declared.named.items()}
+    if kind.leading_tokens is None:
+        return LoadedTokenizer(tokenizer, named, *_ids_around_text(tokenizer))
+    leading = [tokenizer.token_to_id(named[role]) for role in kind.leading_tokens if role in named]
+    return LoadedTokenizer(tokenizer, named, tuple(leading))
+
+
+def _read_saved(folder: Folder) -> Tokenizer:
+    """The tokenizer as it was saved, before a class and the other files have their say."""
+    older = [str(folder.path / name) for name in _OLDER_FILES]
+    if not (has_tokenizer(folder) or all(map(os.path.isfile, older))):
+        raise folder.error(
+            f"{_FILE} is missing; name its folder with --tokenizer-path. tokenizer.model and "
+            "tekken.json are not read: transformers' save_pretrained converts them"
+        )
+    try:
+        if has_tokenizer(folder):
+            return Tokenizer.from_file(str(folder.path / _FILE))
+        return _byte_level(models.BPE.from_file(*older))
+    except Exception as error:  # tokenizers raises nothing narrower
+        files = _FILE if has_tokenizer(folder) else " and ".join(_OLDER_FILES)
+        raise folder.error(f"cannot read {files}: {error}") from None
+
+
+def _fitting_class(folder: Folder, saved: Tokenizer) -> TokenizerClass:
+    """The folder's class, unless it is for another kind of vocabulary and would garble all text."""
+    kind = named_class(folder)
+    byte_level = "ByteLevel" in repr([saved.pre_tokenizer, saved.decoder])
+    if kind.rebuild and not (isinstance(saved.model, kind.model) and kind.byte_level == byte_level):
+        _warn_once(f"{folder.source}: {kind.name} does not fit {_FILE}, which is used as it stands")
+        kind = AS_SAVED
+    if not (kind.rebuild or has_tokenizer(folder)):
+        raise folder.error(f"{_FILE} is missing, and no tokenizer_class says how to use vocab.json")
+    return kind
+
+
+def _ids_around_text(tokenizer: Tokenizer) -> tuple[tuple[int, ...], tuple[int, ...]]:
+    """The ids that the tokenizer's post-processor puts before and after any text."""
+    encoding = tokenizer.encode("a")
+    own = [at for at, sequence in enumerate(encoding.sequence_ids) if sequence is not None]
+    ids = tuple(encoding.ids)
+    return (ids[: own[0]], ids[own[-1] + 1 :]) if own else (ids, ())
+
+
+def _warn_of_disagreement(
+    folder: Folder, saved: Tokenizer, declared: SpecialTokens, tokenizer: Tokenizer
+) -> None:
+    """Warn of an added token that does not get the id which a file gives it."""
+    added = {token.content: at for at, token in tokenizer.get_added_tokens_decoder().items()}
+    for number, token in [*declared.listed.items(), *saved.get_added_tokens_decoder().items()]:
+        if (actual := added.get(token.content)) != number:
+            fate = "ordinary text" if actual is None else f"id {actual}"
+            _warn_once(
+                f"{folder.source}: its tokenizer files disagree: {token.content!r} is listed as id "
+                f"{number}, but is {fate}, as it is in transformers"
+            )
+            return
+
+
+@functools.cache
+def _warn_once(message: str) -> None:
+    """The planner, the commands and the driver each read the tokenizer."""
+    log.warning("%s", message)
 
 
 def tokenize(tokenizer: Tokenizer, text: str) -> list[int]:
@@ -56,23 +156,37 @@ def _stand_in(vocab: int) -> Tokenizer:
     """A tokenizer for random weights: a token for each byte, then ids that read as `<id>`."""
     tokens = sorted(pre_tokenizers.ByteLevel.alphabet())
     tokens += [f"<{number}>" for number in range(len(tokens), vocab)]
-    tokenizer = Tokenizer(models.BPE({token: number for number, token in enumerate(tokens)}, []))
+    return _byte_level(models.BPE({token: number for number, token in enumerate(tokens)}, []))
+
+
+def _byte_level(model: models.BPE) -> Tokenizer:
+    tokenizer = Tokenizer(model)
     tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
     tokenizer.decoder = decoders.ByteLevel()
     return tokenizer
 
 
 def check_same_tokens(target: Tokenizer, folder: Folder) -> None:
-    """Refuse a draft whose tokenizer, in `folder`, gives any id another meaning than the target's.
+    """Refuse a draft whose tokenizer, in `folder`, numbers ordinary tokens unlike the target's.
 
-    Extra ids on either side are fine.
+    Its drafts would be noise. Added and renamed tokens only cost a draft where they come up.
     """
     if folder.random:  # its ids mean nothing
         return
-    draft_tokens = {number: token for token, number in read_tokenizer(folder).get_vocab().items()}
-    for number in sorted(draft_tokens):
-        if (target_token := target.id_to_token(number)) not in (None, draft_tokens[number]):
-            raise folder.error(
-                f"the draft's tokenizer is not the target's: id {number} is "
-                f"{draft_tokens[number]!r} here and {target_token!r} there"
-            )
+    draft = _read_saved(folder)
+    added = {*draft.get_added_tokens_decoder(), *target.get_added_tokens_decoder()}
+    renamed = []
+    for number, token in sorted((number, token) for token, number in draft.get_vocab().items()):
+        if (target_token := target.id_to_token(number)) in (None, token):
+            continue
+        difference = f"id {number} is {token!r} here and {target_token!r} there"
+        moved_to = target.token_to_id(token)
+        if moved_to is not None and added.isdisjoint((number, moved_to)):
+            raise folder.error(f"the draft's tokenizer is not the target's: {difference}")
+        renamed.append(difference)
+    if renamed:
+        log.warning(
+            "%s: its tokenizer differs from the target's in %d of %d ids (%s); "
+            "that can cost speed, but cannot change the output",
+            *(folder.source, len(renamed), draft.get_vocab_size(), renamed[0]),
+        )

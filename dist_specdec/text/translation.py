@@ -8,6 +8,7 @@ from tokenizers import Tokenizer
 from dist_specdec.config.plan import Plan
 from dist_specdec.config.request import Params, Request
 from dist_specdec.errors import RequestError
+from dist_specdec.text.content_parts import joined
 from dist_specdec.text.framing import PromptTooLong, no_language_codes
 from dist_specdec.text.tokenizer import tokenize
 
@@ -45,7 +46,7 @@ class EncoderDecoderFraming:
                 return [token for token in prompt if isinstance(token, int)]
             if [message["role"] for message in messages] != ["user"]:
                 raise RequestError("an encoder-decoder target takes one user message, not a chat")
-            prompt = str(messages[0]["content"])
+            prompt = joined(messages[0].get("content") or "")
         language = self._language("source_lang", request.params.source_lang)
         ids = tokenize(self._tokenizer, prompt)
         return [*language, *ids, self._end_token] if ids else []

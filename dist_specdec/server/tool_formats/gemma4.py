@@ -6,6 +6,7 @@ import re
 from dist_specdec.errors import RequestError
 from dist_specdec.server.tool_formats.interface import CallSyntax, ToolCall
 from dist_specdec.server.validation import Json
+from dist_specdec.text.content_parts import joined
 from dist_specdec.text.prompts import PromptEncoder
 from dist_specdec.text.tokenizer import has_added_tokens
 
@@ -81,7 +82,7 @@ class Gemma4Tools:
         folded: list[Json] = []
         for message in messages:
             if message["role"] == "tool":
-                result = {"name": message["name"], "response": message["content"]}
+                result = {"name": message["name"], "response": joined(message["content"])}
                 folded[-1].setdefault("tool_responses", []).append(result)
             else:
                 folded.append(dict(message))
