@@ -18,7 +18,7 @@ from dist_specdec.drafters.method import DraftSource, Method
 from dist_specdec.drafters.suffix import config as suffix
 from dist_specdec.errors import ConfigError
 from dist_specdec.models.reading import read_decoder, read_shape
-from dist_specdec.text.tokenizer import check_same_tokens, has_tokenizer, read_tokenizer
+from dist_specdec.text.tokenizer import check_same_tokens, has_tokenizer, load_tokenizer
 
 log = logging.getLogger(__name__)
 
@@ -39,12 +39,15 @@ def make_plan(options: Options, needs_tokenizer: bool = True) -> Plan:
     if shape.encoder:  # NLLB is published only as a pickle
         folder = Folder(options.target, random, pickles=True)
     tokenizer_folder = Folder(options.tokenizer_path) if options.tokenizer_path else folder
-    tokenizer = read_tokenizer(tokenizer_folder) if needs_tokenizer else None
+    loaded = load_tokenizer(tokenizer_folder) if needs_tokenizer else None
+    tokenizer = loaded.tokenizer if loaded else None
     draft_folder = None
     if has_drafter and options.draft and (method is None or method.recognises):
         draft_folder = Folder(options.draft, random, pickles=True)
 
     target = read_decoder(folder)
+    if loaded:  # a fine-tune may name its end of turn nowhere else
+        target = replace(target, stop_ids=target.stop_ids | loaded.eos_ids(shape.vocab))
     matching = suffix.read(options, beside_drafter=has_drafter)
     if target.has_drafter and options.method != "mtp":
         log.info("Skipping the target's MTP modules; --method mtp drafts with them")
