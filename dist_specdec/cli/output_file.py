@@ -45,9 +45,21 @@ def fingerprints(plan: Plan, requests: Iterable[Request]) -> list[str]:
     digests = []
     for request in requests:
         params = request.params.model_dump(exclude_defaults=True, exclude={"chain", "trace"})
-        content = json.dumps([model.hexdigest(), request.prompt, params], sort_keys=True)
+        content = json.dumps([model.hexdigest(), _stored_form(request), params], sort_keys=True)
         digests.append(hashlib.sha256(content.encode()).hexdigest()[:_FINGERPRINT_DIGITS])
     return digests
+
+
+def _stored_form(request: Request) -> Any:
+    """The prompt as fingerprints have always seen it: with each message's parts run together."""
+    if isinstance(request.prompt, str):
+        return request.prompt
+    return [
+        item | {"content": "".join(part["text"] for part in item["content"])}
+        if isinstance(item, dict) and isinstance(item.get("content"), list)
+        else item
+        for item in request.prompt
+    ]
 
 
 class OutputFile:
