@@ -93,6 +93,14 @@ def test_a_stop_string_does_not_match_inside_a_mark(client):
     assert (choice.message.content, calls(choice.message)) == ("Looking.", CALLS)
 
 
+@pytest.mark.parametrize("mark", ["<channel|>", "<|tool_call>"])
+def test_a_stop_string_that_spells_a_mark_ends_the_answer_there(mark, client):
+    (choice,) = client.chat(tools=TOOLS, stop=mark).choices
+    assert (choice.finish_reason, choice.message.tool_calls) == ("stop", None)
+    assert choice.message.reasoning_content
+    assert choice.message.content == ("" if mark == "<channel|>" else "Looking.")
+
+
 def test_a_thought_that_the_template_opened_is_reasoning(client):
     client.driver.script = "Hm.<channel|>Yes.<turn|>"
     extra = {"chat_template_kwargs": {"thinks_already": True}}
