@@ -5,7 +5,6 @@ import shutil
 import string
 import tempfile
 from functools import cache
-from itertools import chain
 from pathlib import Path
 
 import torch
@@ -118,8 +117,7 @@ def inputs(family, text):
     own = tokenizer(family)
     if family == "m2m_100":
         return own(text).input_ids, [2, own.convert_tokens_to_ids(LANGUAGES["target_lang"])]
-    words = own(text.split(), add_special_tokens=False).input_ids  # T5's cuts at white space first
-    return [*chain(*words), 2], [1]
+    return [*own(text, add_special_tokens=False).input_ids, 2], [1]
 
 
 def generated(oracle, source, start, count, **settings):
