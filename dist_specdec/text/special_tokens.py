@@ -33,7 +33,7 @@ class SpecialTokens:
         known = {token.content for token in present}
         tokens = [token for _, token in sorted(self.listed.items())]
         special = [*self.named.values(), *self.extra]
-        tokens += [token for token in special if token.content not in known]
+        tokens += {repr(token): token for token in special if token.content not in known}.values()
         with_roles = {token.content for token in self.named.values()}
         for token in tokens:
             if token.content in with_roles:
@@ -80,7 +80,10 @@ def read_special_tokens(
         if _EXTRA not in config and (_EXTRA in older or _OLD_EXTRA in older):
             extra = []
         extra += [_token(each) for each in older.get(_EXTRA) or []]
-        special = [*extra, *(token for role, token in named.items() if role in _STANDARD)]
+        # Only these make a token of added_tokens.json special.
+        as_text = {key: value for key, value in config.items() if isinstance(value, str)}
+        roles = _roles(as_text | typed)
+        special = [*extra, *(token for role, token in roles.items() if role in _STANDARD)]
         if _EXTRA not in config and _EXTRA not in older:
             extra += [_token(each) for each in older.get(_OLD_EXTRA) or []]
     listed = _read_added_tokens(folder, {token.content for token in special})

@@ -34,7 +34,7 @@ class TextStream:
         self._special = special
         self._kept_tokens = kept_tokens
         names = [*map(tokenizer.id_to_token, special), *kept_tokens] if stops else []
-        spelt = {name for name in names if any(name in stop for stop in stops)}
+        spelt = {name for name in names if name and any(name in stop for stop in stops)}
         self._marks = {name: chr(_FIRST_MARK + at) for at, name in enumerate(spelt)}
         self._text_of_mark = {
             ord(mark): name if name in kept_tokens else "" for name, mark in self._marks.items()

@@ -75,8 +75,8 @@ def load_tokenizer(folder: Folder) -> LoadedTokenizer:
     named = {role: token.content for role, token in declared.named.items()}
     if kind.leading_tokens is None:
         return LoadedTokenizer(tokenizer, named, *_ids_around_text(tokenizer))
-    leading = [tokenizer.token_to_id(named[role]) for role in kind.leading_tokens if role in named]
-    return LoadedTokenizer(tokenizer, named, tuple(leading))
+    leading = [tokenizer.token_to_id(named.get(role, "")) for role in kind.leading_tokens]
+    return LoadedTokenizer(tokenizer, named, tuple(each for each in leading if each is not None))
 
 
 def _read_saved(folder: Folder) -> Tokenizer:

@@ -121,7 +121,8 @@ def test_messages_reach_the_template_in_its_own_form(model):
     decoded = {"id": "1", "type": "function", "function": {"name": "f", "arguments": {"x": None}}}
     assert given_to_template(model, {"messages": sent})[1] == [
         {"role": "system", "content": "a\nb", "name": "me"},
-        {"role": "assistant", "content": "", "reasoning": "Hm.", "tool_calls": [decoded]},
+        {"role": "assistant", "content": "", "tool_calls": [decoded]}
+        | dict.fromkeys(["reasoning", "reasoning_content", "thinking"], "Hm."),
         {"role": "tool", "content": "c", "tool_call_id": "1", "name": "f"},
         {"role": "assistant", "content": "d"},
     ]
