@@ -77,15 +77,14 @@ def read_special_tokens(
             for key, value in older.items()
         }
         named = _roles(dict(defaults) | config | typed)
-        if _EXTRA not in config and (_EXTRA in older or _OLD_EXTRA in older):
-            extra = []
-        extra += [_token(each) for each in older.get(_EXTRA) or []]
-        # Only these make a token of added_tokens.json special.
+        # Only a token that is known by now makes its entry in added_tokens.json special.
         as_text = {key: value for key, value in config.items() if isinstance(value, str)}
-        roles = _roles(as_text | typed)
-        special = [*extra, *(token for role, token in roles.items() if role in _STANDARD)]
-        if _EXTRA not in config and _EXTRA not in older:
-            extra += [_token(each) for each in older.get(_OLD_EXTRA) or []]
+        special = [token for role, token in _roles(as_text | typed).items() if role in _STANDARD]
+        if _EXTRA in config or _EXTRA in older:
+            extra = [_token(each) for file in (config, older) for each in file.get(_EXTRA) or []]
+            special += extra
+        elif _OLD_EXTRA in older:
+            extra = [_token(each) for each in older[_OLD_EXTRA] or []]
     listed = _read_added_tokens(folder, {token.content for token in special})
     return SpecialTokens(named | own_roles, extra, listed | saved.get_added_tokens_decoder())
 
