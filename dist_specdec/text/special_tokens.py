@@ -18,29 +18,34 @@ _EXTRA = "extra_special_tokens"
 _OLD_EXTRA = "additional_special_tokens"
 _SPECIAL_OBJECT = {"__type": "AddedToken", "special": True}  # implied in special_tokens_map.json
 
+Token = str | AddedToken  # bare text is a special token with no other flag; `str` gives any's text
+
 
 @dataclass(frozen=True)
 class SpecialTokens:
     """A folder's declared tokens. The tokenizer never splits one."""
 
-    named: dict[str, AddedToken]  # by role, such as `bos_token`: the chat template's variables
-    extra: list[AddedToken]  # special, but without a role
-    listed: dict[int, AddedToken]  # the added tokens, by the id that the files give them
+    named: dict[str, Token]  # by role, such as `bos_token`: the chat template's variables
+    extra: list[Token]  # special, but without a role
+    listed: dict[int, Token]  # the added tokens, by the id that the files give them
 
     def add_to(self, tokenizer: Tokenizer, reset_flags: bool) -> None:
         """Add them all. One that is not in the vocabulary gets the next free id."""
         present = [*tokenizer.get_added_tokens_decoder().values(), *self.listed.values()]
-        known = {token.content for token in present}
+        known = {str(token) for token in present}
         tokens = [token for _, token in sorted(self.listed.items())]
         special = [*self.named.values(), *self.extra]
-        tokens += {repr(token): token for token in special if token.content not in known}.values()
-        with_roles = {token.content for token in self.named.values()}
-        for token in tokens:
-            if token.content in with_roles:
+        tokens += {repr(token): token for token in special if str(token) not in known}.values()
+        added = [
+            AddedToken(each, special=True) if isinstance(each, str) else each for each in tokens
+        ]
+        with_roles = {str(token) for token in self.named.values()}
+        for token in added:
+            if str(token) in with_roles:
                 token.special = True
-        tokenizer.add_tokens(tokens)
+        tokenizer.add_tokens(added)
         if reset_flags:
-            tokenizer.add_tokens([AddedToken(token.content, special=True) for token in special])
+            tokenizer.add_tokens([AddedToken(str(token), special=True) for token in special])
 
 
 def read_special_tokens(
@@ -85,11 +90,11 @@ def read_special_tokens(
             special += extra
         elif _OLD_EXTRA in older:
             extra = [_token(each) for each in older[_OLD_EXTRA] or []]
-    listed = _read_added_tokens(folder, {token.content for token in special})
+    listed = _read_added_tokens(folder, {str(token) for token in special})
     return SpecialTokens(named | own_roles, extra, listed | saved.get_added_tokens_decoder())
 
 
-def _read_added_tokens(folder: Folder, special: set[str]) -> dict[int, AddedToken]:
+def _read_added_tokens(folder: Folder, special: set[str]) -> dict[int, Token]:
     ids = folder.json("added_tokens.json", required=False)
     with _reading(folder, "added_tokens.json"):
         return {
@@ -98,7 +103,7 @@ def _read_added_tokens(folder: Folder, special: set[str]) -> dict[int, AddedToke
         }
 
 
-def _roles(settings: Mapping[str, Any]) -> dict[str, AddedToken]:
+def _roles(settings: Mapping[str, Any]) -> dict[str, Token]:
     """The tokens under keys such as `bos_token`, the standard ones first, as their ids run."""
     roles = [role for role in _STANDARD if settings.get(role) is not None]
     for key, value in settings.items():
@@ -108,17 +113,17 @@ def _roles(settings: Mapping[str, Any]) -> dict[str, AddedToken]:
     return {role: _token(settings[role]) for role in roles}
 
 
-def _pop_extra_roles(settings: dict[str, Any]) -> dict[str, AddedToken]:
+def _pop_extra_roles(settings: dict[str, Any]) -> dict[str, Token]:
     """Take `extra_special_tokens` out of `settings` if it maps roles to tokens, and is no list."""
     if not isinstance(settings.get(_EXTRA), dict):
         return {}
     return {role: _token(value) for role, value in settings.pop(_EXTRA).items()}
 
 
-def _token(entry: Any) -> AddedToken:
-    """A token from its text, which makes it special, or from an object with `content` and flags."""
+def _token(entry: Any) -> Token:
+    """A token from its text, or from an object with `content` and flags."""
     if isinstance(entry, str):
-        return AddedToken(entry, special=True)
+        return entry
     if not (isinstance(entry, dict) and isinstance(entry.get("content"), str)):
         raise ValueError(f"{entry!r:.80} is neither text nor an object with a 'content'")
     return AddedToken(entry["content"], **{flag: entry[flag] for flag in _FLAGS if flag in entry})

@@ -72,7 +72,7 @@ def load_tokenizer(folder: Folder) -> LoadedTokenizer:
     tokenizer.no_padding()
     tokenizer.encode_special_tokens = bool(config.get("split_special_tokens"))
 
-    named = {role: token.content for role, token in declared.named.items()}
+    named = {role: str(token) for role, token in declared.named.items()}
     if kind.leading_tokens is None:
         return LoadedTokenizer(tokenizer, named, *_ids_around_text(tokenizer))
     leading = [tokenizer.token_to_id(named.get(role, "")) for role in kind.leading_tokens]
@@ -122,10 +122,10 @@ def _warn_of_disagreement(
     """Warn of an added token that does not get the id which a file gives it."""
     added = {token.content: at for at, token in tokenizer.get_added_tokens_decoder().items()}
     for number, token in [*declared.listed.items(), *saved.get_added_tokens_decoder().items()]:
-        if (actual := added.get(token.content)) != number:
+        if (actual := added.get(str(token))) != number:
             fate = "ordinary text" if actual is None else f"id {actual}"
             _warn_once(
-                f"{folder.source}: its tokenizer files disagree: {token.content!r} is listed as id "
+                f"{folder.source}: its tokenizer files disagree: {str(token)!r} is listed as id "
                 f"{number}, but is {fate}, as it is in transformers"
             )
             return
