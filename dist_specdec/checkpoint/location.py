@@ -30,6 +30,7 @@ _SMALL_FILES = [
     mistral_layout.PARAMS,
     *formats.SETTINGS_FILES,
 ]
+OLDER_TOKENIZER = ("vocab.json", "merges.txt")  # fetched only where there is no tokenizer.json
 
 
 class Location:
@@ -59,7 +60,8 @@ class Location:
 
     def small_files(self) -> list[Path]:
         """Its configs, tokenizer and templates, as this host has them."""
-        return [file for pattern in _SMALL_FILES for file in self.path.glob(pattern)]
+        patterns = [*_SMALL_FILES, *OLDER_TOKENIZER]
+        return [file for pattern in patterns for file in self.path.glob(pattern)]
 
     def has(self, name: str) -> bool:
         """Whether there is such a file, fetched or not."""

@@ -22,7 +22,7 @@ from dist_specdec.models.adapting import with_adapter
 from dist_specdec.models.reading import read_decoder, read_shape
 from dist_specdec.notices import unlogged
 from dist_specdec.planning.sources import Sources
-from dist_specdec.text.tokenizer import check_same_tokens, has_tokenizer, read_tokenizer
+from dist_specdec.text.tokenizer import check_same_tokens, has_tokenizer, load_tokenizer
 
 log = logging.getLogger(__name__)
 
@@ -43,14 +43,16 @@ def make_plan(
     if method:
         _check_method_suits(method, options.method, shape)
     tokenizer_folder = sources.open_tokenizer()
-    tokenizer = read_tokenizer(tokenizer_folder) if needs_tokenizer else None
+    loaded = load_tokenizer(tokenizer_folder) if needs_tokenizer else None
     if has_drafter and options.draft and (method is None or method.recognises):
         sources.open_draft(options.draft)
 
     def read_and_lay_out() -> Plan:
         target = read_decoder(sources.target, sources.adapter)
+        if loaded:  # a fine-tune may name its end of turn nowhere else
+            target = replace(target, stop_ids=target.stop_ids | loaded.eos_ids(target.shape.vocab))
         matching = suffix.read(options, beside_drafter=has_drafter)
-        draft = _read_draft(options, sources, target, tokenizer)
+        draft = _read_draft(options, sources, target, loaded.tokenizer if loaded else None)
         return replace(lay_out(options, target, draft, tokenizer_folder.source), suffix=matching)
 
     if sources.pending:

@@ -296,6 +296,19 @@ def test_a_gated_repository_gives_the_hubs_reason(code, hub):
     assert "\n" not in str(caught.value)
 
 
+def test_vocab_json_is_fetched_only_where_it_is_the_tokenizer(hub, versions, tmp_path):
+    folder = variant(versions[0][0], tmp_path / "model")
+    (folder / "vocab.json").write_text(json.dumps({"a": 0, "b": 1, "ab": 2}))
+    (folder / "merges.txt").write_text("#version: 0.2\na b\n")
+    hub.push("lab/newer", folder)
+    (folder / "tokenizer.json").unlink()
+    (folder / "tokenizer_config.json").write_text('{"tokenizer_class": "GPT2Tokenizer"}')
+    hub.push("lab/older", folder)
+    plan("lab/newer")
+    assert PromptEncoder(plan("lab/older")).encode(Request("aba", Params(raw=True))) == [2, 0]
+    assert [source for source, name in hub.downloads if name == "vocab.json"] == ["lab/older"]
+
+
 def test_random_weights_need_only_the_small_files(hub):
     hub.push("lab/model", GEMMA)
     assert plan("lab/model", load_format="random").target.shape == plan(GEMMA).target.shape
