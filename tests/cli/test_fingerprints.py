@@ -50,3 +50,10 @@ def test_a_stored_result_of_random_weights_can_still_be_resumed(model_type, tmp_
     (tmp_path / "config.json").write_text(json.dumps(config))
     laid = plan(tmp_path, load_format="random")
     assert fingerprints(laid, [make_request("Hi", {})]) == [STORED[model_type]]
+
+
+def test_a_stored_result_of_content_parts_can_still_be_resumed(tmp_path):
+    (tmp_path / "config.json").write_text(json.dumps(DECODER | {"model_type": "llama"}))
+    parts = [{"type": "text", "text": "Add 12"}, {"type": "text", "text": "34 more"}]
+    request = make_request([{"role": "user", "content": parts}], {})
+    assert fingerprints(plan(tmp_path, load_format="random"), [request]) == ["e1bdea115521f3fa"]
