@@ -1,7 +1,8 @@
 import pytest
 
 from dist_specdec import ConfigError
-from dist_specdec.config.options import load_options
+from dist_specdec.config.options import Options, load_options
+from dist_specdec.config.request import Params
 from dist_specdec.planning.planner import make_plan
 from dist_specdec.runtime.selection import settle_runtime
 from tests.support import GEMMA, GEMMA_HEAD, ROOT
@@ -59,3 +60,25 @@ def test_each_shipped_config_makes_a_plan(path):
     plan = make_plan(load_options(path, {"target": GEMMA, "draft": GEMMA_HEAD}))
     assert len(plan.placement.world) == load_options(path, {}).tp
     assert plan.draft and (f"tp{plan.options.tp}" in path.name or path.name.startswith("cpu"))
+
+
+OPTIONS = """
+    target revision adapter draft draft_revision method boost draft_option chain tp draft_tp
+    draft_placement runtime address device dtype threads kernels graphs load_format exact
+    max_seq_len kv_cache_memory kv_cache_dtype prefix_cache max_batch max_batch_tokens max_queue
+    step_timeout max_restarts tokenizer_path
+"""
+PARAMETERS = """
+    max_tokens min_tokens temperature top_k top_p min_p seed stop stop_token_ids ignore_eos
+    repetition_penalty presence_penalty frequency_penalty logprobs json_schema
+    chat_template_kwargs source_lang target_lang chain raw trace
+"""
+
+
+@pytest.mark.parametrize(
+    ("model", "names"), [(Options, OPTIONS), (Params, PARAMETERS)], ids=["options", "parameters"]
+)
+def test_the_public_keys_are_these_and_are_documented(model, names):
+    assert set(model.model_fields) == set(names.split())
+    page = (ROOT / "docs" / "options.md").read_text()
+    assert [name for name in model.model_fields if f"`{name}`" not in page] == []
