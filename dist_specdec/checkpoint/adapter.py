@@ -31,7 +31,6 @@ _UNMERGEABLE = (
     "alora_invocation_tokens",
     "layer_replication",
     "lora_bias",
-    "target_parameters",
     "trainable_token_indices",
 )
 # PEFT names each variant of LoRA `use_…` or `…_config`. Any but these is refused, so that one
@@ -43,11 +42,16 @@ _INITIALISATIONS_THAT_KEEP_THE_BASE = (True, False, None, "gaussian", "eva", "or
 class _Config(BaseModel):
     base_model_name_or_path: str | None = None
     revision: str | None = None  # of the base
+    # Each is the ends of modules' names, or one regular expression.
+    target_modules: list[str] | str | None = None
+    exclude_modules: list[str] | str | None = None
+    layers_to_transform: list[int] | int | None = None
     lora_alpha: FiniteFloat = 8
     alpha_pattern: dict[str, FiniteFloat] | None = None  # by a regular expression for the module
     use_rslora: bool = False
     use_dora: bool = False
     modules_to_save: list[str] | None = None
+    ensure_weight_tying: bool = False  # a tied head then gets the embedding's LoRA
 
 
 @dataclass
@@ -68,6 +72,8 @@ class Adapter:
 
     def __init__(self, folder: Folder) -> None:
         self.folder = folder
+        if not folder.holds(CONFIG) and (inner := sorted(folder.path.glob(f"*/{CONFIG}"))):
+            raise folder.error(f"{CONFIG} is missing; there is one in {inner[0].parent}")
         raw = folder.json(CONFIG)
         with folder.named_in_errors():
             _refuse_unmergeable(raw)
@@ -77,7 +83,7 @@ class Adapter:
     def changes(self) -> Changes:
         """Every tensor of the adapter, sorted by what it does."""
         if not self.weights.exist:
-            raise self.weights.missing(f"if it is merged into the model already, remove {CONFIG}")
+            raise self.weights.missing("only that and adapter_model.bin are read")
         changes = Changes()
         parts: defaultdict[str, dict[str, StoredTensor]] = defaultdict(dict)
         for tensor in self._tensors():
@@ -91,6 +97,11 @@ class Adapter:
             else:
                 raise self.folder.error(f"tensor {tensor.name} is no part of a plain LoRA")
         for module, tensors in parts.items():
+            if not self._targets(module):  # PEFT would drop these tensors without a word
+                raise self.folder.error(
+                    f"it has a LoRA for {module}, which the target_modules, exclude_modules "
+                    f"or layers_to_transform of {CONFIG} leave out"
+                )
             changes.updates[f"{module}.weight"] = self._update(module, tensors)
         return changes
 
@@ -106,6 +117,31 @@ class Adapter:
             if tensor.dtype not in FLOATS:
                 raise self.folder.error(f"tensor {tensor.name} is {tensor.dtype}, not a float")
         return tensors
+
+    def _targets(self, module: str) -> bool:
+        """Whether the config asks for a LoRA on this module."""
+        config = self.config
+        if config.ensure_weight_tying and module.endswith("lm_head"):
+            return True
+        if config.exclude_modules and self._named(module, config.exclude_modules):
+            return False
+        layers = config.layers_to_transform
+        layers = [layers] if isinstance(layers, int) else layers
+        if layers and (layer := re.search(r"\.(\d+)\.", module)) and int(layer[1]) not in layers:
+            return False
+        named = config.target_modules
+        return named is None or named == "all-linear" or self._named(module, named)
+
+    def _named(self, module: str, names: list[str] | str) -> bool:
+        if isinstance(names, str):
+            return self._matches(names, module)
+        return any(f".{module}".endswith(f".{name}") for name in names)
+
+    def _matches(self, pattern: str, module: str) -> bool:
+        try:
+            return bool(re.fullmatch(pattern, module))
+        except re.error as error:
+            raise self.folder.error(f"{CONFIG} has a bad pattern {pattern!r}: {error}") from None
 
     def _saves(self, module: str) -> bool:
         """Whether PEFT trains a copy of this module, or of one that contains it."""
@@ -136,11 +172,8 @@ class Adapter:
     def _alpha(self, module: str) -> float:
         """The first pattern that matches the end of the module's name decides, as in PEFT."""
         for pattern, alpha in (self.config.alpha_pattern or {}).items():
-            try:
-                if re.fullmatch(rf"(.*\.)?({pattern})", module):
-                    return alpha
-            except re.error as error:
-                raise self.folder.error(f"alpha_pattern has {pattern!r}: {error}") from None
+            if self._matches(rf"(.*\.)?({pattern})", module):
+                return alpha
         return self.config.lora_alpha
 
 
@@ -150,6 +183,8 @@ def _refuse_unmergeable(raw: dict[str, Any]) -> None:
     remedy = "cannot be merged here; merge it with PEFT's merge_and_unload, and run the result"
     if (start := raw.get("init_lora_weights")) not in _INITIALISATIONS_THAT_KEEP_THE_BASE:
         raise CheckpointError(f"an adapter with init_lora_weights {start!r} {remedy}")
+    if raw.get("target_parameters"):  # PEFT sets it by itself
+        raise CheckpointError(f"an adapter on MoE experts (target_parameters) {remedy}")
     for key, value in raw.items():
         is_variant = key.startswith("use_") or key.endswith("_config")
         if value and (key in _UNMERGEABLE or (is_variant and key not in _MERGEABLE_VARIANTS)):

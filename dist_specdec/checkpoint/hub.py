@@ -11,8 +11,19 @@ from http import HTTPStatus
 from pathlib import Path
 from typing import Any
 
-from huggingface_hub import constants, get_token, hf_hub_url, model_info, snapshot_download
-from huggingface_hub.errors import HfHubHTTPError, LocalEntryNotFoundError
+from huggingface_hub import (
+    constants,
+    get_cached_repo_tree,
+    get_token,
+    hf_hub_url,
+    model_info,
+    snapshot_download,
+)
+from huggingface_hub.errors import (
+    CachedRepoTreeNotFoundError,
+    HfHubHTTPError,
+    LocalEntryNotFoundError,
+)
 from huggingface_hub.utils import build_hf_headers, hf_raise_for_status, http_stream_backoff
 from huggingface_hub.utils.tqdm import tqdm
 
@@ -46,7 +57,7 @@ class Snapshot:
         self.commit = self.path.name
 
     def has(self, name: str) -> bool:
-        """Whether the commit has this file. If the hub cannot be asked, only cached files count."""
+        """Whether the commit has this file. If that cannot be learnt, cached files count."""
         return os.path.isfile(self.path / name) or name in self._listing
 
     def fetch(self, names: Iterable[str]) -> None:
@@ -75,8 +86,12 @@ class Snapshot:
 
     @functools.cached_property
     def _listing(self) -> list[str]:
-        """The commit's files. `list_repo_files` would retry for half a minute when offline."""
-        try:
+        """The commit's files. The cache lists them, unless it is read-only or an old client's."""
+        with contextlib.suppress(CachedRepoTreeNotFoundError):
+            cache = self.path.parents[2]
+            tree = get_cached_repo_tree(self._repository, revision=self.commit, cache_dir=cache)
+            return [file.path for file in tree]
+        try:  # `list_repo_files` would retry for half a minute when offline
             info = model_info(
                 self._repository, revision=self.commit, token=_token(), timeout=_LISTING_S
             )

@@ -34,9 +34,11 @@ def match_tensors(
     if folder.random:
         found = _stand_ins(folder, expected, rename, integers) | found
     formats.absorb_spare_parts(found, expected)
+    extra = [tensor.name for name, tensor in found.items() if name not in expected]
     if missing := [name for name in expected if name not in found]:
-        raise folder.error(f"missing tensor {_some(missing)}")
-    if extra := [tensor.name for name, tensor in found.items() if name not in expected]:
+        instead = f"; it has {_some(extra)} instead" if extra else ""
+        raise folder.error(f"missing tensor {_some(missing)}{instead}")
+    if extra:
         raise folder.error(f"unexpected tensor {_some(extra)}, which config.json does not describe")
     for name, tensor in found.items():
         if tensor.shape != expected[name].shape:

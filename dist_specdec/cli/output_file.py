@@ -11,6 +11,7 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any, BinaryIO
 
+from dist_specdec.checkpoint.weight_files import ADAPTER
 from dist_specdec.config.plan import Plan
 from dist_specdec.config.request import Request
 from dist_specdec.errors import ConfigError
@@ -36,11 +37,11 @@ def fingerprints(plan: Plan, requests: Iterable[Request]) -> list[str]:
     tensors = [*plan.target.tensors.values(), *filter(None, [plan.target.tied_copy])]
     if plan.options.load_format == "random":
         model.update(repr([plan.target.shape, [(t.dtype, t.nbytes) for t in tensors]]).encode())
-    files = sorted({tensor.file for tensor in tensors if tensor.file})
+    files = {tensor.file for tensor in tensors if tensor.file}
     if updates := [tensor.update for tensor in tensors if tensor.update]:
         model.update(repr([update.scale for update in updates]).encode())
-        files += sorted({update.a.file for update in updates if update.a.file})
-    for path in files:
+        files |= {update.a.file for update in updates if update.a.file}
+    for path in sorted(files, key=lambda path: (path.name == ADAPTER, path)):
         size = path.stat().st_size
         with path.open("rb") as file:
             for sample in range(_SAMPLES):

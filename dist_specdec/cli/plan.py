@@ -40,7 +40,7 @@ def plan(
         options = options.model_copy(update={"load_format": "random"})
     engine_plan = plan_for(options, needs_tokenizer=False)
     found = estimate(engine_plan, size, bandwidth * 1e9, context)
-    caveat = _caveat(engine_plan)
+    caveat = " ".join(filter(None, [_caveat(engine_plan), _adapter_caveat(options)])) or None
     if as_json:
         print(json.dumps(asdict(found) | {"caveat": caveat}))
     else:
@@ -70,6 +70,16 @@ def _caveat(engine_plan: Plan) -> str | None:
     return (
         f"The target is counted in {engine_plan.dtype}, since a config does not show ExecuTorch's "
         "quantization. To count that, give the target and the draft as local folders."
+    )
+
+
+def _adapter_caveat(options: Options) -> str | None:
+    """A warning that the adapter was not read, if the plan is from configs alone."""
+    if not options.adapter or options.load_format != "random":
+        return None
+    return (
+        "The adapter is not checked or counted. It takes no memory, unless it changes a tied "
+        "embedding or head, which are then held apart."
     )
 
 

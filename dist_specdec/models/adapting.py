@@ -29,6 +29,11 @@ def with_adapter(base: Checkpoint, adapter: Adapter) -> Checkpoint:
         if not (reloaded or replaced or updates):
             raise CheckpointError("it changes nothing in the target's text model")
 
+        for name in _VOCABULARY:
+            module = name.removesuffix(".weight")
+            if module in (adapter.config.modules_to_save or ()) and name not in replaced:
+                raise CheckpointError(f"modules_to_save lists {module}, but its tensor is missing")
+
         tensors = base.tensors | reloaded
         if base.shape.tied_head:
             shared = reloaded.get(OUTPUT_HEAD, tensors[EMBEDDING])  # PEFT loads the head last
@@ -66,7 +71,7 @@ def _by_manifest_name(changes: Mapping[str, ChangeT], base: Checkpoint) -> dict[
                 f"changing {stored_name} is not implemented for an encoder-decoder target"
             )
         if name not in base.tensors and name != OUTPUT_HEAD:
-            raise CheckpointError(f"it was made for another target: this has no {stored_name}")
+            raise CheckpointError(f"it does not fit the target, which has no {stored_name}")
         found[name] = change
     return found
 

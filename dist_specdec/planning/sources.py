@@ -7,13 +7,15 @@ from dist_specdec.checkpoint.adapter import CONFIG as ADAPTER_CONFIG
 from dist_specdec.checkpoint.adapter import Adapter
 from dist_specdec.checkpoint.folder import Folder
 from dist_specdec.checkpoint.location import is_folder
-from dist_specdec.checkpoint.weight_files import MODEL, WeightFiles
+from dist_specdec.checkpoint.weight_files import ADAPTER, MODEL, WeightFiles
 from dist_specdec.config.options import Options
 from dist_specdec.errors import CheckpointError, ConfigError
 from dist_specdec.models.reading import read_shape
 from dist_specdec.text.tokenizer import has_tokenizer
 
 log = logging.getLogger(__name__)
+
+_TOKENIZER_SETTINGS = ("tokenizer_config.json", "chat_template.jinja")
 
 
 class Sources:
@@ -50,6 +52,12 @@ class Sources:
             return folder
         if self.adapter and has_tokenizer(self.adapter.folder):
             return self.adapter.folder
+        if self.adapter and self.adapter.folder.source != self.target.source:
+            for name in filter(self.adapter.folder.holds, _TOKENIZER_SETTINGS):
+                log.warning(
+                    "%s: %s is not used, since there is no tokenizer.json beside it",
+                    *(self.adapter.folder.name, name),
+                )
         return self.target
 
     def open_draft(self, source: str) -> None:
@@ -86,21 +94,51 @@ class Sources:
         """
         if not folder.holds(ADAPTER_CONFIG):
             return folder, None
+        holds_model = folder.holds("config.json") and WeightFiles(folder, MODEL).exist
+        if holds_model and not WeightFiles(folder, ADAPTER).exist:
+            log.warning("%s has %s but no %s, so none is applied", *_names(folder))
+            return folder, None
         adapter = Adapter(folder)
-        if not folder.snapshot and folder.holds("config.json") and WeightFiles(folder, MODEL).exist:
-            log.warning("%s holds a model and an adapter, which is applied to it", folder.name)
+        if holds_model and not folder.snapshot:
+            log.warning(
+                "%s holds a model and an adapter, which is applied to it. If it is merged into "
+                "that model already, remove %s and %s",
+                *_names(folder),
+            )
             return folder, adapter
-        remedy = "name the base as the target, and this as the adapter"
-        if not (base := adapter.config.base_model_name_or_path):
-            raise folder.error(f"this adapter does not say what its base is; {remedy}")
-        if adapter.config.revision and not is_folder(base):
-            base = f"{base}@{adapter.config.revision}"
-        log.info("%s is an adapter for %s", folder.name, base)
         try:
-            opened = self._open(base, pickles)
+            base = self._open_base(adapter, pickles)
         except CheckpointError as error:
-            raise folder.error(f"this adapter's base is missing; {remedy}: {error}") from None
-        return opened, adapter
+            remedy = "name an unquantized base as the target, and this as the adapter"
+            if holds_model:
+                remedy += ", or download this without its adapter_* files to run its own weights"
+            raise folder.error(f"this adapter's base cannot be used; {remedy}: {error}") from None
+        if holds_model:
+            log.warning(
+                "%s: as in transformers, its own weights are not read, and its adapter is applied "
+                "to %s",
+                *(folder.name, base.name),
+            )
+        else:
+            log.info("%s is an adapter for %s", folder.name, base.name)
+        return base, adapter
+
+    def _open_base(self, adapter: Adapter, pickles: bool) -> Folder:
+        """The model that an adapter's config names."""
+        if not (source := adapter.config.base_model_name_or_path):
+            raise CheckpointError("base_model_name_or_path is not set")
+        if adapter.config.revision and not is_folder(source):
+            source = f"{source}@{adapter.config.revision}"
+        base = self._open(source, pickles)
+        if base.holds(ADAPTER_CONFIG) and WeightFiles(base, ADAPTER).exist:
+            raise base.error("it has an adapter too, and only one is applied")
+        base.quantization()  # refuses the bitsandbytes files on which QLoRAs are trained
+        return base
+
+
+def _names(folder: Folder) -> tuple[str, str, str]:
+    """The folder and an adapter's two files, for a message."""
+    return folder.name, ADAPTER_CONFIG, ADAPTER
 
 
 def _at(source: str, revision: str | None, option: str) -> str:

@@ -294,12 +294,13 @@ def test_an_adapters_tokenizer_is_the_one_that_is_used(bases, tmp_path):
 
 
 def test_an_output_file_tells_adapters_apart(bases, tmp_path):
-    first = save_lora(bases["tied"], tmp_path / "first", target_modules=["q_proj"])
+    base = variant(bases["tied"], tmp_path / "home")  # which sorts between `first` and `moved`
+    first = save_lora(base, tmp_path / "first", **ADAPTERS["a whole head"])
     second = save_lora(bases["tied"], tmp_path / "second", seed=1, target_modules=["q_proj"])
     scaled, moved = (shutil.copytree(first, tmp_path / name) for name in ("scaled", "moved"))
     edit_json(scaled / CONFIG, {"lora_alpha": 7})
     found = [
-        fingerprints(plan(bases["tied"], adapter=adapter), [Request("Hi", Params())])[0]
+        fingerprints(plan(base, adapter=adapter), [Request("Hi", Params())])[0]
         for adapter in (None, second, scaled, first, moved)
     ]
     assert len(set(found)) == 4 and found[-2] == found[-1]
@@ -324,7 +325,11 @@ def lora(bases, tmp_path_factory):
         ("use_a_future_variant", True),
         ("arrow_config", {"top_k": 2}),
         ("lora_alpha", "large"),
-        ("alpha_pattern", {"(": 3}),
+        ("target_modules", ["v_proj"]),
+        ("target_modules", r".*\.0\..*q_proj"),
+        ("exclude_modules", ["1.self_attn.q_proj"]),
+        ("layers_to_transform", 0),
+        ("modules_to_save", ["lm_head"]),
     ],
 )
 def test_a_setting_that_cannot_be_merged_is_refused_by_name(key, value, bases, lora, tmp_path):
@@ -370,9 +375,36 @@ def test_what_is_not_one_adapter_with_a_base_is_refused(bases, lora, tmp_path):
     with pytest.raises(ConfigError, match="an adapter of its own"):
         plan(lora, adapter=moved)
     edit_json(moved / CONFIG, {"base_model_name_or_path": str(tmp_path / "gone")})
-    with pytest.raises(CheckpointError, match=r"name the base as the target.*gone"):
+    with pytest.raises(CheckpointError, match=r"base as the target.*gone"):
         plan(moved)
-    stray = variant(base, tmp_path / "stray")
+    edit_json(moved / CONFIG, {"base_model_name_or_path": str(lora)})
+    with pytest.raises(CheckpointError, match="an adapter too"):
+        plan(moved)
+    with pytest.raises(CheckpointError, match=f"there is one in {moved}"):
+        plan(base, adapter=tmp_path)
+    packed = variant(base, tmp_path / "bnb", {"quantization_config": {"load_in_4bit": True}})
+    edit_json(moved / CONFIG, {"base_model_name_or_path": str(packed)})
+    with pytest.raises(CheckpointError, match=r"name an unquantized base.*bitsandbytes"):
+        plan(moved)
+    edit_json(moved / CONFIG, {"alpha_pattern": {"(": 3}})
+    with pytest.raises(CheckpointError, match="bad pattern"):
+        plan(base, adapter=moved)
+
+
+def test_an_adapters_leftover_files_are_warned_of(bases, lora, tmp_path, caplog):
+    stray = variant(bases["untied"], tmp_path / "stray")
     shutil.copyfile(lora / CONFIG, stray / CONFIG)
-    with pytest.raises(CheckpointError, match=f"{WEIGHTS} is missing.*remove {CONFIG}"):
-        plan(stray)
+    assert not any(tensor.update for tensor in plan(stray).target.tensors.values())
+    assert f"no {WEIGHTS}, so none is applied" in caplog.text
+    adapter = shutil.copytree(lora, tmp_path / "lora")
+    (adapter / "chat_template.jinja").write_text("Hello")
+    plan(bases["untied"], adapter=adapter)
+    assert "chat_template.jinja is not used" in caplog.text
+
+
+def test_a_wrappers_prefix_on_every_tensor_is_shown(bases, tmp_path):
+    folder = variant(bases["untied"], tmp_path / "model")
+    tensors = {f"_orig_mod.{name}": tensor for name, tensor in read_tensors(folder).items()}
+    save_file(tensors, folder / "model.safetensors")
+    with pytest.raises(CheckpointError, match=r"missing tensor .* it has _orig_mod\..* instead"):
+        plan(folder)

@@ -14,6 +14,7 @@ from safetensors.torch import save_file
 
 import dist_specdec
 from dist_specdec import CheckpointError, ConfigError
+from dist_specdec.checkpoint.folder import Folder
 from dist_specdec.client.starting import launch
 from dist_specdec.config.request import Params, Request
 from dist_specdec.runtime import torchrun
@@ -166,7 +167,9 @@ def test_what_the_index_names_is_fetched_and_no_more(hub, tmp_path):
     assert hub.weights_served() == [SHARDS[0], "mtp[0].safetensors"]
 
 
-def test_a_single_file_wins_over_stale_shards_on_the_hub_too(hub, versions, tmp_path, caplog):
+def test_a_single_file_wins_over_stale_shards_on_the_hub_too(
+    hub, versions, tmp_path, caplog, monkeypatch
+):
     (old, _), (new, expected) = versions
     folder = variant(new, tmp_path / "model")
     shutil.copyfile(old / "model.safetensors", folder / "model-00001-of-00001.safetensors")
@@ -176,6 +179,12 @@ def test_a_single_file_wins_over_stale_shards_on_the_hub_too(hub, versions, tmp_
     assert says("lab/model") == expected
     assert hub.weights_served() == ["model.safetensors"]
     assert sum("not the shards" in message for message in caplog.messages) == 1
+
+    (Folder("lab/model").path / "model.safetensors").unlink()
+    huggingface_hub.snapshot_download("lab/model", ignore_patterns=["model.safetensors"])
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    with pytest.raises(CheckpointError, match=r"did not serve model\.safetensors"):
+        plan("lab/model")
 
 
 @pytest.mark.parametrize("outage", ["HF_HUB_OFFLINE", "no connection"])
@@ -196,10 +205,15 @@ def test_a_cache_that_another_program_filled_serves_offline(outage, hub, tmp_pat
         assert says("lab/model") == says(GEMMA)
 
 
-def test_weights_that_are_not_cached_are_blamed_on_the_outage(hub, monkeypatch):
+def test_weights_that_are_not_cached_are_blamed_on_the_outage(hub, tmp_path, monkeypatch):
     hub.push("lab/model", GEMMA)
     plan("lab/model", load_format="random")
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    with pytest.raises(CheckpointError, match=r"did not serve model\.safetensors\.index"):
+        plan("lab/model")
+    unlisted = shutil.ignore_patterns("trees")  # older clients keep no list of a commit's files
+    older = shutil.copytree(tmp_path / "hub", tmp_path / "older", ignore=unlisted)
+    monkeypatch.setattr(constants, "HF_HUB_CACHE", str(older))
     with pytest.raises(CheckpointError, match=r"not cached.*HF_HUB_OFFLINE"):
         plan("lab/model")
 
@@ -285,6 +299,18 @@ def test_an_adapters_hub_id_stands_for_its_base_with_it_applied(hub, versions, t
     edit_json(lora / "adapter_config.json", base)
     hub.push("lab/lora", lora)
     assert says("lab/lora") == says(old, adapter=lora)
+
+
+def test_a_repository_with_a_model_and_an_adapter_says_which_runs(hub, versions, tmp_path, caplog):
+    (old, _), (new, _) = versions
+    both = save_lora(old, variant(new, tmp_path / "both"), target_modules=["v_proj"])
+    hub.push("lab/both", both)
+    assert {each.source for each in plan("lab/both").target.tensors.values()} == {str(old)}
+    assert "its own weights are not read" in caplog.text
+    edit_json(both / "adapter_config.json", {"base_model_name_or_path": "/content/base"})
+    hub.push("lab/both", both)
+    with pytest.raises(CheckpointError, match=r"without its adapter_\* files"):
+        plan("lab/both")
 
 
 @pytest.mark.parametrize("code", ["GatedRepo", "Forbidden"])

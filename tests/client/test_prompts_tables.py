@@ -232,6 +232,9 @@ def test_the_column_can_be_chosen(read, text, name):
     ("lines", "name"),
     [
         (["Compare fast, prompt, quick", "Why?"], "p.txt"),
+        (["Question\tWhy is the sky blue?", "Question\tWhy is grass green?"], "p.txt"),
+        (["Summarise this table:", "name,prompt", "foo,bar"], "p.txt"),
+        (["apple,text,pear", "foo,bar,baz"], "p.txt"),
         (["Why?", "Parse id,text,label", "temperature, seed, text"], "p.txt"),
         (["Question", '"Hamlet" is by whom?', "\ttext"], "p.txt"),
         (["Why is the sky blue?", "Hello, world is what?", "Name a colour."], "p.csv"),

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from dist_specdec.client.prompts_file import formats
-from dist_specdec.client.prompts_file.columns import ID_NAMES
+from dist_specdec.client.prompts_file.columns import ID_NAMES, is_empty
 from dist_specdec.config.request import Request, make_params, make_request
 from dist_specdec.errors import ConfigError, RequestError
 
@@ -68,7 +68,7 @@ def read_prompts(
             continue
         labels = item if isinstance(item, dict) else {}
         category = str(labels.get("category") or "")
-        own_id = next((labels[key] for key in ID_NAMES if labels.get(key) is not None), None)
+        own_id = next((labels[key] for key in ID_NAMES if not is_empty(labels.get(key))), None)
         messages = labels.get("body", {}).get("messages")
         entries += [Entry(line, request, category, own_id, unit, messages) for request in requests]
     if len(problems) > _MOST_PROBLEMS:

@@ -95,10 +95,10 @@ class Columns:
         item = {
             key: _value(key, row[heading])
             for key, heading in self.others.items()
-            if not _is_empty(row[heading])
+            if not is_empty(row[heading])
         }
         prompt = row[self.prompt]
-        if _is_empty(prompt):
+        if is_empty(prompt):
             raise RequestError(f"the column {self.prompt!r} is empty")
         name = plain_name(self.prompt)
         if isinstance(prompt, str):
@@ -140,7 +140,7 @@ def _prompt_heading(headings: Sequence[str], chosen: str | None) -> str:
     return found[0]
 
 
-def _is_empty(cell: Any) -> bool:
+def is_empty(cell: Any) -> bool:
     """Whether a cell has no value. pandas writes NaN for that."""
     if isinstance(cell, str):
         return not cell.strip(" ")  # a newline is a fair `stop`
@@ -154,7 +154,7 @@ def _value(key: str, cell: Any) -> Any:
     if not isinstance(cell, str) or key == "system":
         return cell
     if key == "stop":
-        return _decoded(key, cell) if cell.startswith('["') or cell == "[]" else cell
+        return _decoded(key, cell) if cell.startswith(('["', "['")) or cell == "[]" else cell
     text = cell.strip()
     if key not in Params.model_fields:
         return text

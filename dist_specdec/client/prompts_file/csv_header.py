@@ -21,6 +21,7 @@ from dist_specdec.client.prompts_file.columns import (
 SEPARATORS = ",;\t"
 
 _SEPARATOR_LINE = re.compile(r'"?sep=(?P<separator>[^"\n])"?[,;\t]*\n', re.IGNORECASE)  # Excel's
+_MOST_WORDS = 3  # in a heading, where only the headings show that a file is a table
 _TOP_ROWS = 30  # the header is among this many rows that are not empty
 
 
@@ -55,14 +56,12 @@ class Row:
 
         Excel's "Unicode Text" has that extension. A sentence with `, text,` in it is no header.
         """
+        names = self.names
+        are_headings = all(name.isidentifier() and name.count("_") < _MOST_WORDS for name in names)
         if self.separator == "\t" and len(self.cells) > 1:
-            return len(self.names) > 1 or self.names == ["prompt"]
-        if not all(name.isidentifier() for name in self.names):
-            return False
-        if self.line == 1 and (self.names == ["prompt"] or self.known > 1):
-            return True
-        is_table_row = len(self.names) > 1 and not self.is_spaced
-        return is_table_row and (self.line == 1 or "prompt" in self.names)
+            return "prompt" in names or (are_headings and len(names) > 1)
+        has_prompt_cell = "prompt" in names and not self.is_spaced
+        return are_headings and self.line == 1 and (self.known > 1 or has_prompt_cell)
 
 
 def top_rows(text: str) -> list[list[Row]]:

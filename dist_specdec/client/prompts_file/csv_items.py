@@ -66,7 +66,8 @@ def without_header(path: Path, text: str, column: str | None) -> Iterator[tuple[
         raise ConfigError(
             f"{path}: no column {wanted}. By line {shown.line}, the columns are "
             f"{listed(shown.cells)}; name one with --prompt-column. If that line is no header, "
-            "add one with the heading 'prompt', or name the file .txt if each line is a prompt"
+            "add one with the heading 'prompt', or name the file .txt if each line is a prompt. "
+            "State an unusual separator in a first line such as sep=|"
         )
     log.warning("%s has no header, so every row is a prompt, the first included", path)
     for line, cells in _rows(text, rows[0].line, _NO_SEPARATOR, spaced=False):
