@@ -1,5 +1,6 @@
 """Telling the user what a long wait is for, and sparing them what they have been told."""
 
+import functools
 import logging
 import threading
 from collections.abc import Iterator
@@ -21,6 +22,12 @@ def announced_if_slow(message: str) -> Iterator[None]:
         yield
     finally:
         timer.cancel()
+
+
+@functools.cache
+def warn_once(message: str) -> None:
+    """Warn of something in a file that is read many times."""
+    log.warning("%s", message)
 
 
 @contextmanager

@@ -151,9 +151,7 @@ def _checked(prompt: Any) -> str | list[int] | list[dict[str, Any]]:
 def _message(message: Mapping[str, Any], number: int) -> dict[str, Any]:
     """A chat message, whose content is text or a list of text parts. One that calls needs none."""
     content = message.get("content")
-    is_parts = isinstance(content, list) and all(
-        isinstance(part, Mapping) and isinstance(part.get("text"), str) for part in content
-    )
+    is_parts = isinstance(content, list) and all(_is_text_part(part) for part in content)
     only_calls = content is None and message.get("tool_calls")
     has_content = isinstance(content, str) or is_parts or only_calls
     if not (isinstance(message.get("role"), str) and has_content):
@@ -162,3 +160,9 @@ def _message(message: Mapping[str, Any], number: int) -> dict[str, Any]:
         return dict(_plain(message))
     except ValueError as error:
         raise RequestError(f"message {number} cannot be used: {error}") from None
+
+
+def _is_text_part(part: Any) -> bool:
+    """Whether a part is text. An image may have a caption under that key, and is not."""
+    has_text = isinstance(part, Mapping) and isinstance(part.get("text"), str)
+    return has_text and str(part.get("type", "text")).endswith("text")  # also `input_text`

@@ -5,6 +5,7 @@ from typing import Protocol
 from dist_specdec.config.plan import Plan
 from dist_specdec.config.request import Params, Request
 from dist_specdec.errors import RequestError
+from dist_specdec.notices import warn_once
 from dist_specdec.text.chat_template import ChatTemplate
 from dist_specdec.text.tokenizer import LoadedTokenizer, tokenize
 
@@ -34,7 +35,7 @@ class DecoderOnlyFraming:
         self._template = template
         self._architecture = plan.target.shape.architecture
         self._max_seq_len = plan.max_seq_len
-        required_bos = plan.target.required_bos
+        required_bos = self._required_bos = plan.target.required_bos
         self._leading = list(loaded.leading_ids or ([] if required_bos is None else [required_bos]))
         self._trailing = list(loaded.trailing_ids)
 
@@ -52,7 +53,14 @@ class DecoderOnlyFraming:
         if prompt and isinstance(prompt[0], dict):
             text = self._template.render(prompt, params.chat_template_kwargs)
             ids = tokenize(self._tokenizer, text)
-            return self._with_bos(ids) if self._template.is_built_in else ids
+            if self._template.is_built_in:
+                return self._with_bos(ids)
+            if self._required_bos is not None and self._required_bos not in ids:
+                warn_once(
+                    f"a chat's prompt has no BOS, which a {self._architecture} model needs; "
+                    "check its chat template, and bos_token in tokenizer_config.json"
+                )
+            return ids
         return [token for token in prompt if isinstance(token, int)]
 
     def check_length(self, ids: list[int], params: Params) -> None:

@@ -1,6 +1,5 @@
 """Reading, using and comparing checkpoints' tokenizers."""
 
-import functools
 import logging
 from collections.abc import Iterable
 from dataclasses import dataclass, field
@@ -11,6 +10,7 @@ from dist_specdec.checkpoint.folder import Folder
 from dist_specdec.checkpoint.location import OLDER_TOKENIZER
 from dist_specdec.errors import RequestError
 from dist_specdec.models.reading import read_shape
+from dist_specdec.notices import warn_once
 from dist_specdec.text.special_tokens import SpecialTokens, read_special_tokens
 from dist_specdec.text.tokenizer_classes import (
     AS_SAVED,
@@ -47,11 +47,6 @@ def has_tokenizer(folder: Folder) -> bool:
     return folder.holds(_FILE)
 
 
-def read_tokenizer(folder: Folder) -> Tokenizer:
-    """The tokenizer of `load_tokenizer` alone."""
-    return load_tokenizer(folder).tokenizer
-
-
 def load_tokenizer(folder: Folder) -> LoadedTokenizer:
     """Read all of a folder's tokenizer files. Random weights need none."""
     if folder.random and not has_tokenizer(folder):
@@ -72,10 +67,18 @@ def load_tokenizer(folder: Folder) -> LoadedTokenizer:
     tokenizer.encode_special_tokens = bool(config.get("split_special_tokens"))
 
     named = {role: str(token) for role, token in declared.named.items()}
-    if kind.leading_tokens is None:
+
+    def ids_of(*roles: str) -> tuple[int, ...]:
+        ids = [tokenizer.token_to_id(named.get(role, "")) for role in roles]
+        return tuple(each for each in ids if each is not None)
+
+    if kind.leading_tokens is not None:
+        return LoadedTokenizer(tokenizer, named, ids_of(*kind.leading_tokens))
+    if has_tokenizer(folder):
         return LoadedTokenizer(tokenizer, named, *_ids_around_text(tokenizer))
-    leading = [tokenizer.token_to_id(named.get(role, "")) for role in kind.leading_tokens]
-    return LoadedTokenizer(tokenizer, named, tuple(each for each in leading if each is not None))
+    leading = ids_of("bos_token") if config.get("add_bos_token") else ()
+    trailing = ids_of("eos_token") if config.get("add_eos_token") else ()
+    return LoadedTokenizer(tokenizer, named, leading, trailing)
 
 
 def _read_saved(folder: Folder) -> Tokenizer:
@@ -102,7 +105,7 @@ def _fitting_class(folder: Folder, saved: Tokenizer) -> TokenizerClass:
     kind = named_class(folder)
     byte_level = "ByteLevel" in repr([saved.pre_tokenizer, saved.decoder])
     if kind.rebuild and not (isinstance(saved.model, kind.model) and kind.byte_level == byte_level):
-        _warn_once(f"{folder.name}: {kind.name} does not fit {_FILE}, which is used as it stands")
+        warn_once(f"{folder.name}: {kind.name} does not fit {_FILE}, which is used as it stands")
         kind = AS_SAVED
     if not (kind.rebuild or has_tokenizer(folder)):
         raise folder.error(f"{_FILE} is missing, and no tokenizer_class says how to use vocab.json")
@@ -125,17 +128,11 @@ def _warn_of_disagreement(
     for number, token in [*declared.listed.items(), *saved.get_added_tokens_decoder().items()]:
         if (actual := added.get(str(token))) != number:
             fate = "ordinary text" if actual is None else f"id {actual}"
-            _warn_once(
+            warn_once(
                 f"{folder.name}: its tokenizer files disagree: {str(token)!r} is listed as id "
                 f"{number}, but is {fate}, as it is in transformers"
             )
             return
-
-
-@functools.cache
-def _warn_once(message: str) -> None:
-    """The planner, the commands and the driver each read the tokenizer."""
-    log.warning("%s", message)
 
 
 def tokenize(tokenizer: Tokenizer, text: str) -> list[int]:

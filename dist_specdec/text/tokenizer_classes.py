@@ -220,7 +220,8 @@ _DEFAULT_CLASS = {
     "t5": "T5Tokenizer",
 }
 _FIXED_CLASS = {"qwen2": "Qwen2Tokenizer"} | dict.fromkeys(
-    ("glm4_moe", "glm4_moe_lite", "kimi_k25", "ministral", "mistral", "mistral3"), AS_SAVED.name
+    ("glm4_moe", "glm4_moe_lite", "kimi_k25", "ministral", "ministral3", "mistral", "mistral3"),
+    AS_SAVED.name,
 )
 
 
@@ -238,7 +239,8 @@ def named_class(folder: Folder) -> TokenizerClass:
     if found is None and not has_own_code:
         raise folder.error(
             f"tokenizer_class {name!r} is not supported; to use tokenizer.json as it stands, "
-            f"set it to {AS_SAVED.name!r} in tokenizer_config.json"
+            f"set it to {AS_SAVED.name!r} in tokenizer_config.json, "
+            "or in a copy that --tokenizer-path names"
         )
     return found or AS_SAVED
 

@@ -37,6 +37,23 @@ def test_rope_scaling_allows_a_longer_max_seq_len(case, model, tmp_path):
         plan(folder, max_seq_len=4 * TRAINED + 1)
 
 
+@pytest.mark.parametrize(
+    ("model_type", "scaling"),
+    [
+        ("gemma3_text", {"rope_type": "linear", "factor": 8.0}),
+        (
+            "llama",
+            {"rope_type": "llama3", "factor": 8, "low_freq_factor": 1, "high_freq_factor": 4},
+        ),
+    ],
+)
+def test_a_scaling_that_models_are_published_with_allows_no_more(model_type, scaling, tmp_path):
+    changes = {"rope_parameters": DROP, "rope_scaling": scaling}
+    folder = variant(random_text_model(model_type, tmp_path / "plain"), tmp_path / "model", changes)
+    with pytest.raises(ConfigError, match="supports 256 positions"):
+        plan(folder, max_seq_len=257)
+
+
 def test_a_stretched_draft_model_drafts_past_its_trained_length(model, tmp_path):
     folder = variant(model, tmp_path / "model", STRETCHED["type"])
     with local(folder, draft=folder, chain=4, max_seq_len=4 * TRAINED) as engine:

@@ -45,7 +45,6 @@ def test_as_its_own_draft_model_it_has_everything_accepted(tmp_path):
         ({"model_type": "qwen3_moe"}, "qwen3_moe"),
         ({"layer_types": ["full_attention"]}, "lists 1 layers, not 2"),
         ({"layer_types": ["linear_attention"] * 2}, "linear_attention"),
-        ({"layer_types": ["sliding_attention"] * 2, "sliding_window": 8}, "use_sliding_window"),
         (
             {"layer_types": ["sliding_attention"] * 2, "use_sliding_window": True},
             "but sliding_window is not set",

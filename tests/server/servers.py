@@ -22,7 +22,7 @@ from dist_specdec.results import Logprob, Status
 from dist_specdec.server.lifecycle import Server, base_url, listen
 from dist_specdec.server.options import KEY_VARIABLE, ServerOptions
 from dist_specdec.text.stream import TextStream, special_ids
-from dist_specdec.text.tokenizer import read_tokenizer
+from dist_specdec.text.tokenizer import load_tokenizer
 from tests.support import GEMMA
 
 KEY, MODEL = "open-sesame", "tiny"
@@ -144,7 +144,7 @@ class ScriptedDriver:
 
     def __init__(self, plan):
         self._plan, self.script = plan, None
-        self.tokenizer = read_tokenizer(Folder(plan.tokenizer_source))
+        self.tokenizer = load_tokenizer(Folder(plan.tokenizer_source)).tokenizer
         self.requests, self.generations = [], []
         self.current = Status("ready", [], 1.0, 0, 0, 0, 0.0, plan.max_seq_len, 1, None)
 

@@ -8,10 +8,13 @@ import pytest
 from tokenizers import Tokenizer
 
 from dist_specdec.checkpoint.folder import Folder
+from dist_specdec.config.request import make_request
 from dist_specdec.errors import CheckpointError, RequestError
 from dist_specdec.models.registry import FAMILIES
+from dist_specdec.notices import warn_once
+from dist_specdec.text.prompts import PromptEncoder
 from dist_specdec.text.tokenizer import load_tokenizer, tokenize
-from tests.builders import edit_json, read_json
+from tests.builders import edit_json, plan, read_json, variant
 from tests.support import GEMMA, SMOL, skip_unless
 from tests.text.tokenizer_folders import (
     BASE_TOKENS,
@@ -80,8 +83,23 @@ def test_padding_that_training_left_in_the_file_is_not_applied(tmp_path):
     assert Ours(tmp_path).raw("Hello") == Theirs(tmp_path).raw("Hello")
 
 
-def test_vocab_and_merges_do_without_tokenizer_json(tmp_path):
-    file = plain_folder(tmp_path, tokenizer_class="Qwen2Tokenizer") / "tokenizer.json"
+def test_a_gemma_chat_that_comes_out_without_bos_is_warned_of(tmp_path, caplog):
+    folder = variant(GEMMA, tmp_path / "model")
+    (folder / "tokenizer_config.json").unlink()
+    warn_once.cache_clear()
+    assert PromptEncoder(plan(folder)).encode(make_request(HI, {})) == Theirs(folder).chat(HI)
+    assert "has no BOS" in caplog.text
+
+
+def test_a_captioned_image_is_not_a_text_part():
+    with pytest.raises(RequestError, match="both text"):
+        make_request([{"role": "user", "content": [{"type": "image", "text": "alt"}]}], {})
+
+
+@pytest.mark.parametrize("adds", [{}, {"add_bos_token": True}, {"add_eos_token": True}])
+@pytest.mark.parametrize("kind", ["Qwen2Tokenizer", "GPT2Tokenizer"])
+def test_vocab_and_merges_do_without_tokenizer_json(kind, adds, tmp_path):
+    file = plain_folder(tmp_path, tokenizer_class=kind, **adds) / "tokenizer.json"
     Tokenizer.from_file(str(file)).model.save(str(tmp_path))
     file.unlink()
     assert Ours(tmp_path).raw(AWKWARD) == Theirs(tmp_path).raw(AWKWARD)

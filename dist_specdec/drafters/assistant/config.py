@@ -19,6 +19,7 @@ from dist_specdec.drafters.common import draft_heads
 from dist_specdec.drafters.common.resizing import check_sizes
 from dist_specdec.drafters.method import DraftSource, Method
 from dist_specdec.errors import CheckpointError, ConfigError
+from dist_specdec.models.common import multimodal
 from dist_specdec.models.common.config import parse_config, refuse_features
 from dist_specdec.models.common.manifests import embedding
 from dist_specdec.models.gemma4 import config as gemma4
@@ -83,7 +84,7 @@ def _read_shape(raw: Mapping[str, Any], target: ModelShape) -> ModelShape:
     shape = gemma4.read_shape(config.text_config | {"num_kv_shared_layers": 0})
     if (config.text_config.get("num_kv_shared_layers") or len(shape.layers)) != len(shape.layers):
         raise CheckpointError("num_kv_shared_layers must cover every layer of an assistant")
-    if not target.architecture.startswith("gemma4"):
+    if target.architecture != "gemma4":
         raise CheckpointError(f"an assistant needs a gemma4 target, not {target.architecture}")
     check_sizes(target, config.backbone_hidden_size, shape.vocab, _ANOTHER_TARGET)
     layers = tuple(replace(layer, borrows=_borrowed_layer(layer, target)) for layer in shape.layers)
@@ -114,7 +115,7 @@ def _read_checkpoint(folder: Folder, shape: ModelShape, target: Checkpoint) -> C
     stored, backbone = folder.tensors(), target.shape.hidden
 
     def rename(name: str) -> str | None:
-        if (renamed := gemma4.rename(name)) != EMBEDDING:
+        if (renamed := multimodal.rename(name)) != EMBEDDING:
             return renamed
         return None if OUTPUT_HEAD in stored else OUTPUT_HEAD
 

@@ -1,9 +1,7 @@
 """RoPE settings, reduced to a frequency per pair."""
 
-import logging
 import math
 from collections.abc import Callable, Mapping
-from functools import cache
 from typing import Any
 
 import numpy as np
@@ -13,8 +11,7 @@ from dist_specdec.config.shapes import Rope
 from dist_specdec.config.validation import validate
 from dist_specdec.errors import CheckpointError
 from dist_specdec.models.common.config import section
-
-log = logging.getLogger(__name__)
+from dist_specdec.notices import warn_once
 
 
 class _Settings(BaseModel):
@@ -55,7 +52,7 @@ def rope_parameters(raw: Mapping[str, Any], default_theta: float | None) -> dict
     if original := raw.get("original_max_position_embeddings"):  # the one top-level key that wins
         gathered["original_max_position_embeddings"] = original
     if newer.get("rope_theta") not in (None, gathered["rope_theta"]):
-        _warn_once(
+        warn_once(
             "rope_scaling replaces rope_parameters, as in transformers, so rope_theta is "
             f"{gathered['rope_theta']} and not {newer['rope_theta']}. To keep it, move the keys "
             "of rope_scaling into rope_parameters"
@@ -63,16 +60,10 @@ def rope_parameters(raw: Mapping[str, Any], default_theta: float | None) -> dict
     return gathered
 
 
-@cache
-def _warn_once(message: str) -> None:
-    """Planning reads a config several times."""
-    log.warning("%s", message)
-
-
 def stretched_positions(parameters: Mapping[str, Any], max_positions: int) -> int:
     """The length that this RoPE's scaling is made for, or 0 if it stretches nothing."""
     settings = _read_settings(parameters, max_positions)
-    if settings.rope_type not in ("linear", "llama3", "yarn"):
+    if settings.rope_type not in ("linear", "yarn"):  # `llama3` comes with its longest length
         return 0
     return int(settings.original_max_position_embeddings * settings.required("factor"))
 

@@ -83,6 +83,8 @@ def read_shape(raw: Mapping[str, Any]) -> ModelShape:
     )
     config = parse_config(_Config, text)
     positions = config.max_position_embeddings
+    rope = config.rope("full_attention")
+    is_linear = rope.get("rope_type") == "linear"
     return ModelShape(
         architecture="gemma3",
         vocab=config.vocab_size,
@@ -95,7 +97,8 @@ def read_shape(raw: Mapping[str, Any]) -> ModelShape:
         tied_head=multimodal.is_tied(raw),
         # transformers' multimodal model never caps its logits.
         soft_cap=config.final_logit_softcapping if text_only else None,
-        stretched_positions=stretched_positions(config.rope("full_attention"), positions),
+        # The published models have `linear` RoPE, and `positions` allows for it.
+        stretched_positions=0 if is_linear else stretched_positions(rope, positions),
     )
 
 

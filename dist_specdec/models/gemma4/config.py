@@ -177,15 +177,11 @@ def chat_template(stop_ids: frozenset[int]) -> str | None:
     return _CHAT if _END_OF_TURN in stop_ids else None
 
 
-def rename(stored: str) -> str | None:
-    return multimodal.rename(stored)
-
-
 FAMILY = Family(
     model_types=("gemma4", "gemma4_text", *_UNIFIED),
     read_shape=read_shape,
     manifest=manifest,
-    rename=rename,
+    rename=multimodal.rename,
     model=MODEL,
     needs_bos=True,
     generation_config={"eos_token_id": [1, _END_OF_TURN, 50]},

@@ -7,7 +7,7 @@ from typing import Any
 from pydantic import BaseModel, NonNegativeInt, PositiveInt
 
 from dist_specdec.config.shapes import ModelShape
-from dist_specdec.models.common.config import parse_config, refuse_disabled_windows
+from dist_specdec.models.common.config import parse_config
 from dist_specdec.models.family import Family
 from dist_specdec.models.llama import config as llama
 
@@ -26,8 +26,7 @@ class _Config(BaseModel):
 
 
 def read_model(raw: Mapping[str, Any]) -> ModelShape:
-    """The shape of a whole language model, with transformers' defaults and its rule for windows."""
-    refuse_disabled_windows(raw)
+    """The shape of a whole language model, with transformers' defaults."""
     return read_shape({**_DEFAULTS, **raw})
 
 
