@@ -71,3 +71,10 @@ def refuse_other_masks(config: Mapping[str, Any]) -> None:
     for part in (config, section(config, "text_config")):
         parse_config(_Causal, part)
         refuse_features(part, "attention_chunk_size")
+
+
+def refuse_disabled_windows(config: Mapping[str, Any]) -> None:
+    """Refuse sliding layers in a config whose `use_sliding_window` says that there are none."""
+    slides = "sliding_attention" in str(config.get("layer_types"))
+    if slides and not config.get("use_sliding_window"):
+        raise CheckpointError("layer_types has sliding layers, but use_sliding_window is not set")

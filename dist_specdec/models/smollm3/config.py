@@ -8,7 +8,7 @@ from pydantic import BaseModel, PositiveInt
 
 from dist_specdec.config.shapes import ModelShape, Rope
 from dist_specdec.errors import CheckpointError
-from dist_specdec.models.common.config import parse_config
+from dist_specdec.models.common.config import parse_config, refuse_disabled_windows
 from dist_specdec.models.family import Family
 from dist_specdec.models.llama import config as llama
 
@@ -48,20 +48,13 @@ class _Config(BaseModel):
 
 def read_shape(raw: Mapping[str, Any]) -> ModelShape:
     config = parse_config(_Config, raw)
-    _refuse_disabled_windows(raw)
+    refuse_disabled_windows(raw)
     shape = llama.read_layers({**_DEFAULTS, **raw, "layer_types": config.kinds()}, _DEFAULT_THETA)
     layers = tuple(
         layer if rotary else replace(layer, rope=Rope.none(layer.head_dim))
         for layer, rotary in zip(shape.layers, config.rotary_layers(), strict=True)
     )
     return replace(shape, architecture="smollm3", layers=layers)
-
-
-def _refuse_disabled_windows(config: Mapping[str, Any]) -> None:
-    """Refuse sliding layers in a config whose `use_sliding_window` says that there are none."""
-    slides = "sliding_attention" in str(config.get("layer_types"))
-    if slides and not config.get("use_sliding_window"):
-        raise CheckpointError("layer_types has sliding layers, but use_sliding_window is not set")
 
 
 FAMILY = Family(
