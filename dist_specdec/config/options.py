@@ -84,7 +84,7 @@ class Options(Settings):
     load_format: Literal["auto", "random"] = Field(
         "auto", description="auto, or random to time a model from its config alone."
     )
-    exact: bool = Field(True, description="Use only kernels that are row-invariant.")
+    exact: bool = Field(True, description="Give the same bits in any batch and at any TP degree.")
     max_seq_len: int | None = Field(
         None, ge=2, description="Prompt plus output; by default what model and KV memory allow."
     )

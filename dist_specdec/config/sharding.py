@@ -5,20 +5,26 @@ from dataclasses import dataclass
 from dist_specdec.config.shapes import AttentionShape
 
 OUTPUTS, INPUTS = 0, 1  # the axes of a matrix
+# Kernels can end a sum at any multiple of the least grain, and gain nothing beyond the greatest.
+MIN_GRAIN = 16
+MAX_GRAIN = 128
+_RANKS_PER_HOST = 8  # on the usual GPU host; an MLP divides evenly among as many
 
 
 def share(total: int, rank: int, size: int) -> range:
-    """One rank's part of `total` items that `size` ranks divide. The first take any remainder."""
-    count, extra = divmod(total, size)
-    start = rank * count + min(rank, extra)
-    return range(start, start + count + (rank < extra))
+    """One rank's part of `total` items that `size` ranks divide. No part exceeds the first.
+
+    Twice as many ranks cut each of these parts in two, which `summation` relies on.
+    """
+    return range(-(-total * rank // size), -(-total * (rank + 1) // size))
 
 
 @dataclass(frozen=True)
 class Split:
-    """How a tensor is divided among ranks: one axis is cut into equal blocks, which stay whole.
+    """How a tensor is divided among ranks: one axis is cut into blocks, which stay whole.
 
-    A block is an attention head, a group of Mamba heads, or a single feature or token.
+    A block is an attention head, a group of Mamba heads, a run of an MLP's features, or a single
+    feature or token.
     """
 
     axis: int
@@ -28,11 +34,17 @@ class Split:
     readers: int = 1
     # If the axis is several tensors end to end, their lengths. Each is cut into `blocks`.
     sections: tuple[int, ...] = ()
+    unit: int = 0  # if set, blocks start at multiples of this, and so may differ in length
 
     def held(self, rank: int, size: int) -> range:
         """The blocks that one of `size` ranks holds."""
         readers = share(self.blocks * self.readers, rank, size)
         return range(readers.start // self.readers, -(-readers.stop // self.readers))
+
+    def edge(self, length: int, block: int) -> int:
+        """Where a block starts, on an axis or a section of this length."""
+        unit = self.unit or length // self.blocks
+        return min(length, share(-(-length // unit), block, self.blocks).start * unit)
 
     def spans(self, length: int, rank: int, size: int) -> list[range]:
         """The indices that a rank holds of an axis of this length: a range for each section."""
@@ -40,10 +52,23 @@ class Split:
         spans = []
         offset = 0
         for section in self.sections or (length,):
-            width = section // self.blocks
-            spans.append(range(offset + held.start * width, offset + held.stop * width))
+            start, stop = self.edge(section, held.start), self.edge(section, held.stop)
+            spans.append(range(offset + start, offset + stop))
             offset += section
         return spans
+
+
+def by_feature_run(width: int, heads: int, axis: int) -> Split:
+    """The split of an MLP's `width` features, in a model that as many ranks as `heads` can hold.
+
+    Blocks are as coarse as that allows, so that they seldom cut a quantized matrix's groups. In a
+    very narrow MLP they are fewer than the heads, and some ranks may hold none.
+    """
+    blocks = -(-heads // _RANKS_PER_HOST) * _RANKS_PER_HOST
+    unit = MAX_GRAIN
+    while unit > MIN_GRAIN and width < blocks * unit:
+        unit //= 2
+    return Split(axis, min(blocks, -(-width // unit)), unit=unit)
 
 
 def by_query_head(layer: AttentionShape, axis: int = OUTPUTS) -> Split:

@@ -54,7 +54,10 @@ class TensorSpec:
 
     def held_share(self, rank: int, size: int) -> float:
         """The share of its values that one of `size` ranks holds."""
-        return len(self.split.held(rank, size)) / self.split.blocks if self.split else 1.0
+        if self.split is None:
+            return 1.0
+        length = self.shape[self.split.axis]
+        return sum(map(len, self.split.spans(length, rank, size))) / length
 
 
 # Every tensor of a model, by the name that its layers ask for.
@@ -77,7 +80,10 @@ def column_parallel(outputs: int, inputs: int) -> TensorSpec:
 
 
 def row_parallel(outputs: int, inputs: int) -> TensorSpec:
-    """A matrix of which each rank takes some inputs, so that the ranks' results must be summed."""
+    """A matrix of which each rank takes some inputs, so that the ranks' results must be summed.
+
+    It is cut between any two inputs, so its rounding depends on the TP degree: see `summation`.
+    """
     return TensorSpec((outputs, inputs), Split(INPUTS, inputs))
 
 

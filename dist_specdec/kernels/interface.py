@@ -6,6 +6,10 @@ rounds its inputs to the engine's dtype, but need not round a quantized weight, 
 Every kernel is row-invariant (batch-invariant): a row's result does not depend, by a single bit, on
 the rows beside it. That is why verifying several drafts in one pass gives the very logits that
 plain decoding would.
+
+Nor does a result depend on which outputs or heads a rank holds beside it, and a product that is cut
+among ranks follows `config/summation.py`. That is why every TP degree gives the same logits. The
+torch backend makes only the first promise.
 """
 
 from abc import ABC, abstractmethod
@@ -17,6 +21,7 @@ import torch
 from torch import Tensor
 
 from dist_specdec.config.shapes import Activation, AttentionShape
+from dist_specdec.config.summation import PartialSums, Reduction
 from dist_specdec.kernels.batch import Batch
 from dist_specdec.kernels.quantized import Quantized
 from dist_specdec.parallel.group import Group
@@ -97,16 +102,25 @@ class Kernels(ABC):
         self.weight_bytes = 0  # of the matrices packed so far: what a pass over them reads
 
     @abstractmethod
-    def pack(self, weight: Tensor | Quantized, quantize: bool = False) -> Any:
-        """Prepare `[outputs, inputs]` for `linear`. `quantize` permits a lossy format."""
+    def pack(
+        self, weight: Tensor | Quantized, quantize: bool = False, sums: PartialSums | None = None
+    ) -> Any:
+        """Prepare `[outputs, inputs]` for products. `quantize` permits a lossy format.
+
+        Without `sums` a product has one part, in an order that depends on the inputs' count alone.
+        """
 
     @abstractmethod
     def pack_table(self, weight: Tensor | Quantized, packed: Any = None) -> Any:
         """Prepare `[vocab, hidden]` for `embed`, reusing its `packed` form where that can serve."""
 
     @abstractmethod
+    def partial_sums(self, x: Tensor, weight: Any) -> Tensor:
+        """Multiply `[rows, inputs]` by a packed matrix, giving `[parts, rows, outputs]`."""
+
     def linear(self, x: Tensor, weight: Any) -> Tensor:
-        """Multiply `[rows, inputs]` by a packed matrix, giving `[rows, outputs]`."""
+        """The product with a matrix that was packed without `sums`: `[rows, outputs]`."""
+        return self.partial_sums(x, weight)[0]
 
     @abstractmethod
     def embed(self, tokens: Tensor, table: Any, first: int, scale: float) -> Tensor:
@@ -153,8 +167,8 @@ class Kernels(ABC):
         """Attention over the stored rows: `[rows, heads x head_dim]` in and out."""
 
     @abstractmethod
-    def all_reduce(self, x: Tensor, group: Group) -> Tensor:
-        """Sum `x` over the group's ranks, in rank order. May overwrite `x`."""
+    def all_reduce(self, parts: Tensor, group: Group, reduction: Reduction) -> Tensor:
+        """Sum all ranks' `[parts, rows, width]` to `[rows, width]`. May overwrite `parts`."""
 
     @abstractmethod
     def best(self, scores: Tensor, ids: Tensor) -> Tensor:

@@ -3,6 +3,8 @@
 Torch picks a reduction order by shape. To stay row-invariant, matmuls here see one shape only (or
 oneDNN's prepacked kernel, whose order is fixed), and everything else that rounds more than once
 runs in fp64, whose reordering errors vanish when the result is rounded to fp32.
+
+The order within a matmul is torch's own, so this backend's rounding depends on the TP degree.
 """
 
 from collections.abc import Sequence
@@ -15,6 +17,7 @@ from torch import Tensor
 
 from dist_specdec.config.caches import PAGE
 from dist_specdec.config.shapes import Activation
+from dist_specdec.config.summation import PartialSums, Reduction
 from dist_specdec.kernels.batch import Batch
 from dist_specdec.kernels.interface import FLOAT8_MAX, Heads, Kernels, PagedKv, sort_keys
 from dist_specdec.kernels.quantized import Quantized
@@ -53,7 +56,9 @@ class TorchKernels(Kernels):
             and torch.ops.mkldnn._is_mkldnn_bf16_supported()
         )
 
-    def pack(self, weight: Tensor | Quantized, quantize: bool = False) -> Tensor | Quantized:
+    def pack(
+        self, weight: Tensor | Quantized, quantize: bool = False, sums: PartialSums | None = None
+    ) -> Tensor | Quantized:
         self.weight_bytes += weight.nbytes
         return weight if isinstance(weight, Quantized) else self._prepare(weight)
 
@@ -63,6 +68,10 @@ class TorchKernels(Kernels):
 
     def pack_table(self, weight: Tensor | Quantized, packed: Any = None) -> Tensor | Quantized:
         return weight
+
+    def partial_sums(self, x: Tensor, weight: Tensor | Quantized) -> Tensor:
+        """Always one part. The all-reduce takes any others that it expects to be zero."""
+        return self.linear(x, weight)[None]
 
     def linear(self, x: Tensor, weight: Tensor | Quantized) -> Tensor:
         if isinstance(weight, Quantized):
@@ -176,8 +185,8 @@ class TorchKernels(Kernels):
         mixed = torch.einsum("hrgk,hkd->rhgd", weights, v).flatten(1, 2)
         return mixed[:, before : before + len(heads.queries)].flatten(1).float()
 
-    def all_reduce(self, x: Tensor, group: Group) -> Tensor:
-        return group.all_reduce(x, self._exact)
+    def all_reduce(self, parts: Tensor, group: Group, reduction: Reduction) -> Tensor:
+        return group.all_reduce(parts, reduction, self._exact)
 
     def best(self, scores: Tensor, ids: Tensor) -> Tensor:
         values, columns = scores.max(-1)  # the first of equal maxima

@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from dist_specdec.config.shapes import ExpertsShape, ModelShape
+from dist_specdec.config.summation import in_rank_order
 from dist_specdec.kernels.transfer import download
 from dist_specdec.layers.linear import Linear
 from dist_specdec.layers.mlp import GatedMlp, Mlp, ReluMlp
@@ -64,7 +65,7 @@ class Experts:
             y = self._widen(y)
         if self._shared:
             y = self._kernels.add(y, self._shared.partial(x))
-        return self._kernels.all_reduce(y, self._group)
+        return self._kernels.all_reduce(y[None], self._group, in_rank_order(self._group.size))
 
     def _mix(self, x: Tensor, chosen: Tensor, weights: Tensor) -> Tensor:
         """This rank's term of the routed experts' sum. A row adds them in order of number."""

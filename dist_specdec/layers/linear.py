@@ -39,28 +39,35 @@ class Linear:
 class RowParallelLinear:
     """A linear layer split by input: `[rows, this rank's inputs]` to the whole `[rows, outputs]`.
 
-    Each rank multiplies its slice, and an all-reduce adds up the results.
+    Each rank multiplies its slice, and an all-reduce adds up the results. Where the shard and the
+    matrix allow it, the two follow the order in `config/summation.py`.
     """
 
     def __init__(self, shard: Shard, module: str) -> None:
         self._kernels = shard.kernels
         self._group = shard.group
+        self._outputs = shard.spec(module).shape[0]
         [(_, inputs)] = shard.slices(f"{module}.weight")
         self.inputs = slice(inputs.start, inputs.stop)  # this rank's, among all of them
-        self._weight = shard.once(
-            [module],
-            ("single", shard.quantize),
-            lambda: shard.kernels.pack(shard.matrix(module), shard.quantize),
-        )
+        sums, self._reduction = shard.summation(module)
+        self._weight = None
+        if inputs:
+            self._weight = shard.once(
+                [module],
+                ("single", shard.quantize, sums),
+                lambda: shard.kernels.pack(shard.matrix(module), shard.quantize, sums),
+            )
         self._bias = _bias(shard, [module])
 
     def __call__(self, x: Tensor) -> Tensor:
-        y = self._kernels.all_reduce(self.partial(x), self._group)
+        y = self._kernels.all_reduce(self.partial_sums(x), self._group, self._reduction)
         return y if self._bias is None else self._kernels.add(y, self._bias)
 
-    def partial(self, x: Tensor) -> Tensor:
-        """This rank's term of the sum, without the bias, for a caller that reduces it later."""
-        return self._kernels.linear(x, self._weight)
+    def partial_sums(self, x: Tensor) -> Tensor:
+        """This rank's parts of the sum, without the bias: `[parts, rows, outputs]`."""
+        if self._weight is None:
+            return x.new_empty(0, len(x), self._outputs)
+        return self._kernels.partial_sums(x, self._weight)
 
 
 def _bias(shard: Shard, modules: Sequence[str]) -> Tensor | None:

@@ -11,15 +11,21 @@ class Mlp:
     """`[rows, hidden]` to `[rows, hidden]`. A subclass supplies the activation function."""
 
     def __init__(self, shard: Shard, module: str, inward: tuple[str, ...]) -> None:
-        self._in = Linear(shard, *(f"{module}.{name}" for name in inward))
+        modules = [f"{module}.{name}" for name in inward]
+        [(features,)] = shard.slices(f"{modules[0]}.weight")  # may be none, in a very narrow MLP
+        self._in = Linear(shard, *modules) if features else None
         self._down = RowParallelLinear(shard, f"{module}.down_proj")
 
     def __call__(self, x: Tensor) -> Tensor:
-        return self._down(self.activate(self._in(x)))
+        return self._down(self._features(x))
 
     def partial(self, x: Tensor) -> Tensor:
-        """This rank's term of the result, for a caller that reduces it later."""
-        return self._down.partial(self.activate(self._in(x)))
+        """This rank's one part of an expert's result, for a caller that reduces it later."""
+        [part] = self._down.partial_sums(self._features(x))
+        return part
+
+    def _features(self, x: Tensor) -> Tensor:
+        return self.activate(self._in(x)) if self._in else x[:, :0]
 
     def activate(self, projected: Tensor) -> Tensor:
         raise NotImplementedError

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from dist_specdec.checkpoint.weights import Weights
+from dist_specdec.config.summation import PartialSums, Reduction, divide_sum, in_rank_order
 from dist_specdec.config.tensors import TensorSpec
 from dist_specdec.kernels.batch import Batch
 from dist_specdec.kernels.interface import Kernels, Pass
@@ -28,6 +29,7 @@ class Shard:
     recorder: Callable[[Pass], Pass] | None = None  # see `replayable`
     quantize: bool = False  # the kernels may keep bf16 matrices in 8 bits
     packed: dict[Hashable, Any] = field(default_factory=dict)  # shared by a rank's shards
+    tp_invariant: bool = True  # sums follow one order at every TP degree
     bytes_per_pass: float = 0  # of the matrices loaded so far, what decoding one row reads
 
     def spec(self, module: str) -> TensorSpec:
@@ -37,6 +39,19 @@ class Shard:
     def slices(self, name: str) -> list[tuple[range, ...]]:
         """This rank's slices of a tensor: one, or one for each of its sections."""
         return self.weights.manifest[name].slices(self.group.rank, self.group.size)
+
+    def summation(self, module: str) -> tuple[PartialSums | None, Reduction]:
+        """What this rank sums of a row-parallel matrix, and how the all-reduce finishes the sum.
+
+        None stands for one part, in an order that is the kernels' own.
+        """
+        spec, group = self.spec(module), self.group
+        assert spec.split
+        if self.tp_invariant and (
+            divided := divide_sum(spec.split, spec.shape[1], group.rank, group.size)
+        ):
+            return divided
+        return None, in_rank_order(group.size)
 
     def matrix(self, module: str, section: int = 0) -> Tensor | Quantized:
         """This rank's slice of a module's weight: in the engine's dtype, or else quantized."""

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from dist_specdec.config.shapes import ModelShape
+from dist_specdec.config.summation import in_rank_order
 from dist_specdec.config.tensors import EMBEDDING
 from dist_specdec.kernels.quantized import Quantized
 from dist_specdec.layers.shard import Shard
@@ -58,7 +59,8 @@ class Vocabulary:
     def embed(self, tokens: Tensor) -> Tensor:
         """`[rows]` to `[rows, hidden]`."""
         part = self._kernels.embed(tokens, self._table, self._first, self._scale)
-        return self._kernels.all_reduce(part, self._group)
+        # One rank has each token and the others give zeros, so any order has the same result.
+        return self._kernels.all_reduce(part[None], self._group, in_rank_order(self._group.size))
 
     def logits(self, hidden: Tensor) -> Tensor:
         """`[rows, hidden]` to `[rows, len(local_ids)]`."""

@@ -10,7 +10,9 @@ from typing import Any
 import numpy as np
 import torch
 import torch.distributed as dist
+import torch.nn.functional as F
 
+from dist_specdec.config.summation import Reduction
 from dist_specdec.errors import ConfigError
 from dist_specdec.parallel import shared_memory
 from dist_specdec.parallel.shared_memory import SharedMemory
@@ -21,10 +23,15 @@ _LOADING = timedelta(hours=1)  # the driver notices a stalled load sooner
 _ARRIVAL = timedelta(minutes=2)  # ranks may arrive far apart, however short a step must be
 
 
-def add_in_order(parts: torch.Tensor) -> torch.Tensor:
-    """Sum `[ranks, ...]` to `[...]`, from the first rank to the last, which fixes the rounding."""
-    first, *others = parts
-    return sum(others, first)
+def add_parts(parts: torch.Tensor, reduction: Reduction) -> torch.Tensor:
+    """Sum `[places, n]` to `[n]`, in the reduction's order, which fixes the rounding."""
+    stack: list[torch.Tensor] = []
+    for place, additions in zip(reduction.places, reduction.additions, strict=True):
+        total = parts[place]
+        for _ in range(additions):
+            total = stack.pop() + total
+        stack.append(total)
+    return stack.pop()
 
 
 class Group:
@@ -65,31 +72,46 @@ class Group:
 
     def all_reduce(
         self,
-        x: torch.Tensor,
+        parts: torch.Tensor,
+        reduction: Reduction,
         exact: bool,
-        add: Callable[[torch.Tensor], torch.Tensor] = add_in_order,
+        add: Callable[[torch.Tensor, Reduction], torch.Tensor] = add_parts,
     ) -> torch.Tensor:
-        """Sum `x` over the ranks, perhaps in place.
+        """Sum all ranks' `[parts, ...]` to `[...]`, perhaps in place. Missing parts are zero.
 
-        A ring's order of addition depends on where an element lies, so `exact` avoids the ring:
-        `add` then sums the ranks' parts, `[size, ...]` to `[...]`.
+        A ring's order of addition depends on where an element lies, so `exact` avoids the ring.
+        Then the ranks exchange their parts, and `add` sums them as `add_parts` does.
         """
         if self.size == 1:
-            return x
-        large = self.size > 2 and x.nbytes >= _SCATTERED_BYTES and x.numel() % self.size == 0
-        if exact and large and self._processes and not self.shared:
-            # Each rank adds up one slice, in the same order.
+            return parts[0]
+        sent = parts.flatten(1)
+        if missing := reduction.room - len(sent):
+            sent = F.pad(sent, (0, 0, 0, missing))
+        large = self.size > 2 and sent.nbytes >= _SCATTERED_BYTES and sent.shape[1] % self.size == 0
+        if self.shared:
+            # In the same turns as `collective.c`, which a peer may be running.
+            turns = sent.split(shared_memory.SLOT_FLOATS // reduction.room, 1)
+            total = torch.cat([add(self.all_gather(t).flatten(0, 1), reduction) for t in turns])
+        elif exact and large and self._processes:
+            # Each rank adds up one slice of every part.
+            total = self.all_gather(add(self._exchange_slices(sent).flatten(0, 1), reduction))
+        elif exact:
+            total = add(self.all_gather(sent).flatten(0, 1), reduction)
+        else:
+            [total] = sent
             began = time.perf_counter()
-            slices = x.new_empty(self.size, x.numel() // self.size)
-            dist.all_to_all_single(slices, x.view_as(slices), group=self._processes)
+            dist.all_reduce(total, group=self._processes)
             self.seconds[0] += time.perf_counter() - began
-            return self.all_gather(add(slices)).view_as(x)
-        if exact or self.shared:
-            return add(self.all_gather(x))
+        return total.view(parts.shape[1:])
+
+    def _exchange_slices(self, parts: torch.Tensor) -> torch.Tensor:
+        """This rank's slice of all ranks' parts: `[parts, n]` to `[size, parts, n / size]`."""
         began = time.perf_counter()
-        dist.all_reduce(x, group=self._processes)
+        outgoing = parts.unflatten(1, (self.size, -1)).transpose(0, 1).contiguous()
+        incoming = torch.empty_like(outgoing)
+        dist.all_to_all_single(incoming, outgoing, group=self._processes)
         self.seconds[0] += time.perf_counter() - began
-        return x
+        return incoming
 
     def broadcast(self, x: torch.Tensor, source: int) -> torch.Tensor:
         """The `x` of the member `source`. The others pass a buffer of the same shape and dtype."""

@@ -17,6 +17,7 @@ from pathlib import Path
 import numpy as np
 
 SLOT_BYTES = 1 << 20  # the most that a rank passes in one turn
+SLOT_FLOATS = SLOT_BYTES // 4
 LINE_WORDS = 16  # counters sit on cache lines of their own
 _NAP_AFTER_S = 2e-3  # a wait spins for this long, and then leaves the core to others
 _NAP_S = 1e-4

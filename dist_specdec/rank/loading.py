@@ -179,8 +179,9 @@ class _Loader:
         kernels = choose_kernels(options, checkpoint.shape, self._device, dtype)
         weights = Weights(checkpoint, self._device, self._on_read)
         recorder = _recorder(options, kernels, group)
-        self.shards.append(Shard(kernels, group, weights, recorder, quantize, self._packed))
-        return self.shards[-1]
+        shard = Shard(kernels, group, weights, recorder, quantize, self._packed, options.exact)
+        self.shards.append(shard)
+        return shard
 
 
 def _recorder(options: Options, kernels: Kernels, group: Group) -> Callable[[Pass], Pass] | None:

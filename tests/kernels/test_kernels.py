@@ -70,7 +70,7 @@ def test_twelve_bit_storage_gives_back_every_bit(backend, rows):
     weight[70, 100] = 1e4  # leaves most of its row below the floor
     weight[71] = 0
     packed = kernels.pack(weight)
-    assert packed.format == Format.BFLOAT12 and packed.nbytes < 0.8 * 192 * 200 * 2
+    assert packed.matrix.format == Format.BFLOAT12 and packed.matrix.nbytes < 0.8 * 192 * 200 * 2
     columns = [kernels.linear(part, packed) for part in torch.eye(200).split(rows)]
     assert torch.equal(torch.cat(columns).T, weight.float())
 
@@ -78,7 +78,7 @@ def test_twelve_bit_storage_gives_back_every_bit(backend, rows):
 @pytest.mark.parametrize("backend", NATIVE)
 def test_a_pruned_matrix_stays_in_sixteen_bits(backend):
     weight = torch.randn(64, 64).bfloat16() * (torch.rand(64, 64) > 0.5)
-    assert make(backend).pack(weight).format == Format.BFLOAT16
+    assert make(backend).pack(weight).matrix.format == Format.BFLOAT16
 
 
 @pytest.mark.parametrize("backend", NATIVE)
@@ -90,7 +90,7 @@ def test_eight_bit_weights_keep_four_bits_of_mantissa(backend, rows):
     read = torch.cat([kernels.linear(part, packed) for part in torch.eye(200).split(rows)]).T
     weight = weight.float()
     bound = torch.maximum(weight.abs() / 32, weight.abs().amax(1, keepdim=True) / 247)
-    assert packed.format == Format.FLOAT8 and ((read - weight).abs() <= bound).all()
+    assert packed.matrix.format == Format.FLOAT8 and ((read - weight).abs() <= bound).all()
 
 
 @pytest.mark.parametrize("backend", BACKENDS)

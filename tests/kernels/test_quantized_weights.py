@@ -78,8 +78,9 @@ def test_a_tied_table_is_read_from_the_twelve_bit_head(backend):
     weight = torch.randn(150, 200).bfloat16()
     weight[torch.rand(150, 200) < 0.005] = 1e-20
     head = kernels.pack(weight)
-    assert head.format == Format.BFLOAT12 and kernels.pack_table(weight, head) is head
-    assert torch.equal(kernels.embed(torch.arange(150).int(), head, 0, 1.0), weight.float())
+    table = kernels.pack_table(weight, head)
+    assert table.format == Format.BFLOAT12 and table is head.matrix
+    assert torch.equal(kernels.embed(torch.arange(150).int(), table, 0, 1.0), weight.float())
 
 
 def attention(kernels, qkv, dim, sizes):

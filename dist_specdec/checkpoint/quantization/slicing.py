@@ -7,7 +7,7 @@ import math
 
 from dist_specdec.checkpoint.quantization.checks import GROUP_STEP
 from dist_specdec.config.plan import Checkpoint
-from dist_specdec.config.sharding import INPUTS
+from dist_specdec.config.sharding import INPUTS, MAX_GRAIN
 from dist_specdec.config.tensors import StoredTensor
 from dist_specdec.errors import ConfigError
 
@@ -26,10 +26,14 @@ def group_within(tensor: StoredTensor, inputs: range) -> int | None:
     group = tensor.quantization.group
     if not inputs or (tensor.dtype == "I4" and (inputs.start % 2 or inputs.stop % 2)):
         return None
-    if inputs.start // group == inputs[-1] // group:
-        return len(inputs)
     finer = math.gcd(group, inputs.start)
-    return None if finer % GROUP_STEP else finer
+    if inputs.start // group != inputs[-1] // group:
+        return None if finer % GROUP_STEP else finer
+    if group >= tensor.shape[1] or finer % GROUP_STEP:
+        return len(inputs)
+    # Not the slice's length: kernels apply a scale in runs that divide its group, and those runs
+    # must be the ones that the whole matrix has.
+    return min(math.gcd(finer, MAX_GRAIN), len(inputs))
 
 
 def check_slices(option: str, degree: int, checkpoint: Checkpoint) -> None:
@@ -49,6 +53,6 @@ def _badly_sliced(checkpoint: Checkpoint, degree: int) -> str | None:
         tensor, spec = checkpoint.tensors[name], checkpoint.manifest[name]
         if tensor.quantization and spec.split and spec.split.axis == INPUTS:
             slices = (piece for rank in range(degree) for piece in spec.slices(rank, degree))
-            if not all(group_within(tensor, inputs) for _, inputs in slices):
+            if not all(group_within(tensor, inputs) for _, inputs in slices if inputs):
                 return name
     return None

@@ -3,20 +3,23 @@
 import ctypes
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from dist_specdec.config.shapes import Activation
+from dist_specdec.config.sharding import MAX_GRAIN
+from dist_specdec.config.summation import PartialSums, Reduction
 from dist_specdec.kernels.batch import Batch
 from dist_specdec.kernels.interface import Heads, Kernels, PagedKv, Pass
 from dist_specdec.kernels.native.calls import Caller
 from dist_specdec.kernels.native.packing import Format, Packed, Packer
 from dist_specdec.kernels.native.quantized import PackedCodes, pack_codes
+from dist_specdec.kernels.native.summation import Order, product_order, reduction_terms
 from dist_specdec.kernels.quantized import Quantized
 from dist_specdec.parallel.group import Group
-from dist_specdec.parallel.shared_memory import LINE_WORDS, SLOT_BYTES
+from dist_specdec.parallel.shared_memory import LINE_WORDS, SLOT_FLOATS
 
 _THREADED_FLOATS = 1 << 13  # on a smaller input, a second thread does not pay for light work
 # A product is cut into parts of about this many bytes of weights, or fewer where it has more rows.
@@ -24,6 +27,13 @@ _PART_BYTES = 1 << 20
 _ROWS_PER_READ = 16  # rows whose arithmetic counts as much as reading the weights once
 _MAX_PARTS_PER_THREAD = 8  # enough to even out a slow thread; every part has its overhead
 _NO_WINDOW = 2**31 - 1  # the widest that attention.c's int32 holds
+
+
+class Product(NamedTuple):
+    """What `NativeKernels.pack` gives: a packed matrix, and the order of its sums."""
+
+    matrix: Packed | PackedCodes
+    order: Order
 
 
 class NativeKernels(Kernels):
@@ -41,39 +51,46 @@ class NativeKernels(Kernels):
         self._empty = self._call.empty
         self._packer = Packer(self._call)
 
-    def pack(self, weight: Tensor | Quantized, quantize: bool = False) -> Packed | PackedCodes:
+    def pack(
+        self, weight: Tensor | Quantized, quantize: bool = False, sums: PartialSums | None = None
+    ) -> Product:
         packed: Packed | PackedCodes
         if isinstance(weight, Quantized):
-            packed = self._pack_codes(weight)
+            packed = self._pack_codes(weight, sums.grain if sums else MAX_GRAIN)
         else:
             packed = self._packer.lossy(weight) if quantize else self._packer.lossless(weight)
         self.weight_bytes += packed.nbytes
-        return packed
+        return Product(packed, product_order(sums, packed.inputs))
 
-    def pack_table(self, weight: Tensor | Quantized, packed: Any = None) -> Packed | PackedCodes:
+    def pack_table(
+        self, weight: Tensor | Quantized, packed: Product | None = None
+    ) -> Packed | PackedCodes:
+        matrix = packed.matrix if packed else None
         if isinstance(weight, Quantized):
-            return packed or self._pack_codes(weight)
-        return packed if packed and packed.format != Format.FLOAT8 else self._packer.table(weight)
+            return matrix or self._pack_codes(weight, MAX_GRAIN)
+        lossless = isinstance(matrix, Packed) and matrix.format != Format.FLOAT8
+        return matrix if matrix and lossless else self._packer.table(weight)
 
-    def linear(self, x: Tensor, weight: Packed | PackedCodes) -> Tensor:
+    def partial_sums(self, x: Tensor, weight: Product) -> Tensor:
         """Two calls: one stages `x` in the layout that the tiles read, and one multiplies."""
+        matrix, order = weight
         rows = x.shape[0]
-        y = self._empty(rows, weight.outputs)
-        if isinstance(weight, PackedCodes):
+        y = self._empty(order.parts * rows, matrix.outputs)
+        if isinstance(matrix, PackedCodes):
             stage, multiply = "stage_for_codes", "multiply_codes"
-            size = weight.codes.nbytes
-            staged = self._empty(rows, weight.staged_width)
-            arguments = *weight.fields, y, staged, x, rows, weight.staged_width
+            size = matrix.codes.nbytes
+            staged = self._empty(rows, matrix.staged_width)
+            arguments = *matrix.fields, y, staged, x, rows, matrix.staged_width
         else:
             stage, multiply = "stage", "multiply"
-            size = weight.data.nbytes
-            staged = self._empty(rows, weight.steps + self._packer.chunk)
-            layout = weight.inputs, weight.outputs, weight.steps, weight.format
-            arguments = y, staged, x, *weight.tensors, rows, *layout
+            size = matrix.data.nbytes
+            staged = self._empty(rows, matrix.steps + self._packer.chunk)
+            layout = matrix.inputs, matrix.outputs, matrix.steps, matrix.format
+            arguments = y, staged, x, *matrix.tensors, rows, *layout
         work = size * (1 + rows // _ROWS_PER_READ)
         self._call(stage, *arguments, parts=self._light_parts(x))
-        self._call(multiply, *arguments, parts=self._heavy_parts(work // _PART_BYTES))
-        return y
+        self._call(multiply, *arguments, *order, parts=self._heavy_parts(work // _PART_BYTES))
+        return y.view(order.parts, rows, matrix.outputs)
 
     def embed(
         self, tokens: Tensor, table: Packed | PackedCodes, first: int, scale: float
@@ -138,13 +155,17 @@ class NativeKernels(Kernels):
         )
         return y
 
-    def all_reduce(self, x: Tensor, group: Group) -> Tensor:
+    def all_reduce(self, parts: Tensor, group: Group, reduction: Reduction) -> Tensor:
         if (shared := group.shared) is None:
-            return group.all_reduce(x, exact=True)
-        addresses = (array.ctypes.data for array in (shared.banks, shared.counters, group.seconds))
-        layout = group.rank, group.size, SLOT_BYTES // 4, LINE_WORDS
-        self._call("all_reduce", x, *addresses, x.numel(), *layout, float(shared.timeout), parts=1)
-        return x
+            return group.all_reduce(parts, reduction, exact=True)
+        y = self._empty(*parts.shape[1:])
+        segment = shared.banks, shared.counters, group.seconds
+        terms = reduction_terms(reduction)
+        counts = len(terms), reduction.room, len(parts), y.numel()
+        layout = group.rank, group.size, SLOT_FLOATS, LINE_WORDS
+        timeout = float(shared.timeout)
+        self._call("all_reduce", y, parts, *segment, terms, *counts, *layout, timeout, parts=1)
+        return y
 
     def best(self, scores: Tensor, ids: Tensor) -> Tensor:
         keys = torch.empty(scores.shape[0], dtype=torch.int64)
@@ -167,9 +188,9 @@ class NativeKernels(Kernels):
         data = self._packer.allocate(size).view(torch.float32).fill_(1)
         return partial(self._call, "read_all", self._empty(1, self._call.threads), data, len(data))
 
-    def _pack_codes(self, weight: Quantized) -> PackedCodes:
+    def _pack_codes(self, weight: Quantized, grain: int) -> PackedCodes:
         panel = self._call.constant("codes_panel_width")
-        return pack_codes(weight, self.dtype, panel, self._packer.allocate)
+        return pack_codes(weight, self.dtype, panel, grain, self._packer.allocate)
 
     def _light_parts(self, x: Tensor) -> int:
         """How many parts to cut light work on `x` into: one a thread, unless `x` is small."""

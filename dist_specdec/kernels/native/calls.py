@@ -43,7 +43,9 @@ class Caller:
         """The value of an int64 that the library exports."""
         return ctypes.c_int64.in_dll(self._library, name).value
 
-    def __call__(self, kernel: str, *arguments: Tensor | float | None, parts: int = 0) -> None:
+    def __call__(
+        self, kernel: str, *arguments: Tensor | np.ndarray | float | None, parts: int = 0
+    ) -> None:
         """Run a kernel, or store the call if a pass is being recorded.
 
         Arguments come in the order of the kernel's struct; a Python float is a C double. The work
@@ -57,6 +59,8 @@ class Caller:
             if isinstance(argument, Tensor):
                 assert argument.is_contiguous()
                 argument = argument.data_ptr()
+            elif isinstance(argument, np.ndarray):
+                argument = argument.ctypes.data
             layout += "d" if isinstance(argument, float) else "Q"
             values.append(argument or 0)
         call = struct.pack(layout, *values).ljust(_CALL_BYTES, b"\0")

@@ -5,10 +5,13 @@
 #include "team.h"
 
 typedef struct {
-  float *x, *banks;
+  float *y;
+  const float *parts;  // [held, count]
+  float *banks;
   atomic_long *counters;
   double *seconds;
-  int64_t count, rank, size, slot_floats, line_words;
+  const struct { int64_t place, additions; } *terms;  // summation.py's Reduction
+  int64_t term_count, room, held, count, rank, size, slot_floats, line_words;
   double timeout;
 } AllReduce;
 
@@ -29,25 +32,44 @@ static int wait_for(atomic_long *counter, long turn, double timeout) {
   return 1;
 }
 
-// Replaces x with its sum over the ranks, added in rank order. Has a single part.
+// Adds up one turn's parts, of `count` floats each, in the order of the terms.
+static void add_parts(const AllReduce *a, float *y, const float *bank, int64_t count) {
+  const float *parts[a->term_count];
+  for (int64_t term = 0; term < a->term_count; term++) {
+    const int64_t place = a->terms[term].place;
+    parts[term] = bank + place / a->room * a->slot_floats + place % a->room * count;
+  }
+  Floats stack[a->term_count];
+  for (int64_t i = 0; i < count; i += LANES) {
+    for (int64_t term = 0, depth = 0; term < a->term_count; term++) {
+      Floats sum = load_up_to(parts[term] + i, count - i);
+      for (int64_t n = a->terms[term].additions; n; n--) sum = stack[--depth] + sum;
+      stack[depth++] = sum;
+    }
+    store_up_to(y + i, stack[0], count - i);
+  }
+}
+
+// y = the sum of all ranks' parts. A turn carries the same stretch of each. Runs on one thread.
 void all_reduce(const AllReduce *a, Part *part) {
   if (*part->timed_out) return;
   const double began = now();
+  const int64_t stretch = a->slot_floats / a->room;
   atomic_long *mine = a->counters + a->rank * a->line_words;
-  for (int64_t start = 0; start < a->count; start += a->slot_floats) {
-    const int64_t count = lesser(a->slot_floats, a->count - start), turn = *mine + 1;
-    float *x = a->x + start, *bank = a->banks + turn % 2 * a->size * a->slot_floats;
-    memcpy(bank + a->rank * a->slot_floats, x, 4 * count);
+  for (int64_t start = 0; start < a->count; start += stretch) {
+    const int64_t count = lesser(stretch, a->count - start), turn = *mine + 1;
+    float *bank = a->banks + turn % 2 * a->size * a->slot_floats;
+    float *slot = bank + a->rank * a->slot_floats;
+    for (int64_t i = 0; i < a->held; i++)
+      memcpy(slot + i * count, a->parts + i * a->count + start, 4 * count);
+    if (!a->held) memset(slot, 0, 4 * count);  // a sum in rank order reads every rank's
     atomic_store(mine, turn);
-    for (int64_t rank = 0; rank < a->size; rank++) {
+    for (int64_t rank = 0; rank < a->size; rank++)
       if (!wait_for(a->counters + rank * a->line_words, turn, a->timeout)) {
         *part->timed_out = 1;
         return;
       }
-      const float *theirs = bank + rank * a->slot_floats;
-      if (rank == 0) memcpy(x, theirs, 4 * count);
-      else for (int64_t i = 0; i < count; i++) x[i] += theirs[i];
-    }
+    add_parts(a, a->y + start, bank, count);
   }
   *a->seconds += now() - began;
 }

@@ -1,8 +1,9 @@
 // Matrix products and table lookups on the weights that packing.py lays out.
 //
-// Each output has one accumulator that takes its panel's steps in order, so its value cannot depend
-// on the rows, tiles or threads around it.
+// In each leaf of the sum, an output has one accumulator that takes its panel's steps in order. So
+// its value cannot depend on the rows, outputs, tiles or threads around it.
 #include "panels.h"
+#include "summation.h"
 
 #define BLOCK_ROWS 264  // rows whose accumulators are kept at once
 #define MANY_TILES 24   // see multiply_tile
@@ -13,18 +14,20 @@
 #define LOCALITY 3
 #endif
 
-// One chunk of one panel, as the loops over it see it.
+// One chunk of one panel, as the loops over it see it. They take the steps of one leaf at a time.
 typedef struct {
   const char *weights;
   const float *floors;
   const uint32_t *patches, *patches_end;
-  int64_t steps;
+  int64_t from, to;  // steps
   // Every loop over a chunk fetches a part of a later one, so that memory never idles.
   const char *prefetch;
   int64_t prefetch_stride;  // bytes a step
 } Chunk;
 
-INLINE void prefetch_step(const char *at, int64_t stride) {
+INLINE void prefetch_step(const Chunk *c, int64_t step) {
+  const int64_t stride = c->prefetch_stride;
+  const char *at = c->prefetch + (step - c->from) * stride;
   UNROLL for (int line = 0; line < PANEL / 16; line++)
     if (line == 0 || stride > 64 * line) __builtin_prefetch(at + 64 * line, 0, LOCALITY);
 }
@@ -55,27 +58,33 @@ INLINE void decode(const int format, Floats out[4], const Chunk *c, int64_t step
   }
 }
 
+// What becomes of the sums over some steps. They go on from the totals on top of the stack, unless
+// they are a leaf's first. If they are its last, they take in `additions` levels beneath.
+typedef struct {
+  int64_t first, additions, level_floats;
+} Stacking;
+
 // Adds one chunk's products to the totals of a tile of rows.
 // `x` is [rows, CHUNK] words and `totals` is [rows, PANEL]. A tile that is one of `many` has
 // little to prefetch, and does that at once, which leaves its loop to the arithmetic.
 INLINE void multiply_tile(const int format, const int rows, const int many, Chunk *c,
-                          const float *x, float *totals, int fresh) {
+                          const float *x, float *totals, const Stacking *stacking) {
   const int group = format >= FLOAT8 ? GROUP : 1;
   const uint32_t *patch = c->patches;
   Floats sums[TILE_ROWS][TILE_VECTORS], w[4];
   UNROLL for (int r = 0; r < rows; r++)
     UNROLL for (int v = 0; v < TILE_VECTORS; v++)
-      sums[r][v] = fresh ? splat(0) : load(totals + r * PANEL + v * LANES);
-  for (int64_t at = 0; many && at < c->steps * c->prefetch_stride; at += 64)
+      sums[r][v] = stacking->first ? splat(0) : load(totals + r * PANEL + v * LANES);
+  for (int64_t at = 0; many && at < (c->to - c->from) * c->prefetch_stride; at += 64)
     __builtin_prefetch(c->prefetch + at, 0, LOCALITY);
 #pragma GCC unroll 2
-  for (int64_t step = 0; step < c->steps; step += group) {
+  for (int64_t step = c->from; step < c->to; step += group) {
     if (format >= FLOAT8) decode(format, w, c, step, &patch);
     else UNROLL for (int v = 0; v < TILE_VECTORS; v++)
       w[v] = load(c->weights + 4 * (step * PANEL + v * LANES));
     UNROLL for (int g = 0; g < group; g++) {
       if (many) __builtin_prefetch(x + rows * CHUNK + step * rows, 0, 3);  // the next tile's
-      else prefetch_step(c->prefetch + (step + g) * c->prefetch_stride, c->prefetch_stride);
+      else prefetch_step(c, step + g);
       UNROLL for (int r = 0; r < rows; r++) {
         const Floats word = splat(x[r * CHUNK + step + g]), *own = w + g * TILE_VECTORS;
         UNROLL for (int v = 0; v < TILE_VECTORS; v++)
@@ -84,72 +93,97 @@ INLINE void multiply_tile(const int format, const int rows, const int many, Chun
       }
     }
   }
+  for (int64_t n = stacking->additions; n; n--) {
+    totals -= stacking->level_floats;
+    UNROLL for (int r = 0; r < rows; r++)
+      UNROLL for (int v = 0; v < TILE_VECTORS; v++)
+        sums[r][v] += load(totals + r * PANEL + v * LANES);
+  }
   UNROLL for (int r = 0; r < rows; r++)
     UNROLL for (int v = 0; v < TILE_VECTORS; v++) store(totals + r * PANEL + v * LANES, sums[r][v]);
-  c->prefetch += c->steps * c->prefetch_stride;
+  c->prefetch += (c->to - c->from) * c->prefetch_stride;
 }
 
 // Decodes the chunk into `to` once, for many tiles to use.
 INLINE void expand(const int format, Chunk *c, float *to) {
   const uint32_t *patch = c->patches;
-  for (int64_t step = 0; step < c->steps; step += GROUP) {
+  for (int64_t step = c->from; step < c->to; step += GROUP) {
     Floats w[4];
     decode(format, w, c, step, &patch);
-    UNROLL for (int g = 0; g < GROUP; g++)
-      prefetch_step(c->prefetch + (step + g) * c->prefetch_stride, c->prefetch_stride);
+    UNROLL for (int g = 0; g < GROUP; g++) prefetch_step(c, step + g);
     UNROLL for (int v = 0; v < 4; v++) store(to + step * PANEL + v * LANES, w[v]);
   }
   c->weights = (const char *)to;
-  c->prefetch += c->steps * c->prefetch_stride;
+  c->prefetch += (c->to - c->from) * c->prefetch_stride;
 }
 
 typedef struct {
-  float *y, *staged;  // staged: scratch for x as [chunks, rows, CHUNK] words
+  float *y, *staged;  // y: [parts, rows, outputs]; staged: scratch for x as [chunks, rows, CHUNK] words
   const float *x;
   const char *weights;
   const float *per_output;  // FLOAT8's scales or BFLOAT12's exponent floors
   const uint32_t *patches;
   const int64_t *patch_starts;
   int64_t rows, inputs, outputs, steps, format;
+  Order order;
 } Linear;
+
+// The steps `from` to `to` of a panel, which lie in one chunk, to be read in so many `loops`.
+INLINE Chunk open_chunk(const int format, const Linear *a, int64_t panel, int64_t from, int64_t to,
+                        int64_t loops) {
+  const int64_t bytes = step_bytes(format), chunk = from / CHUNK;
+  Chunk c = {.weights = a->weights + (panel * a->steps + chunk * CHUNK) * bytes,
+             .from = from - chunk * CHUNK,
+             .to = to - chunk * CHUNK,
+             .prefetch_stride = (bytes + loops - 1) / loops};
+  c.prefetch = c.weights + c.from * bytes + AHEAD + (loops > 1) * CHUNK * bytes;
+  if (format == BFLOAT12) {
+    const int64_t *starts = a->patch_starts + panel * ((a->steps + CHUNK - 1) / CHUNK) + chunk;
+    c.floors = a->per_output + panel * PANEL;
+    c.patches = a->patches + starts[0], c.patches_end = a->patches + starts[1];
+    while (c.patches < c.patches_end && *c.patches >> 16 < c.from * 2 * PANEL) c.patches++;
+  }
+  return c;
+}
 
 // One panel's outputs, for `rows` rows from `first` on.
 INLINE void multiply_panel(const int format, const Linear *a, int64_t panel, int64_t first,
                            int64_t rows) {
-  _Alignas(64) float totals[BLOCK_ROWS * PANEL], expanded[CHUNK * PANEL];
-  const int64_t bytes = step_bytes(format), chunks = (a->steps + CHUNK - 1) / CHUNK;
+  _Alignas(64) float stack[a->order.depth][rows * PANEL], expanded[CHUNK * PANEL];
   const int64_t tiles = (rows + TILE_ROWS - 1) / TILE_ROWS, column = panel * PANEL;
   // For few rows, weights are decoded straight into registers, while those suffice.
   const int expands = (format == BFLOAT12 && rows > 5) || (format == FLOAT8 && rows > 12);
-  const int64_t loops = tiles + expands, stride = (bytes + loops - 1) / loops;
-  for (int64_t chunk = 0; chunk < chunks; chunk++) {
-    Chunk c = {.weights = a->weights + (panel * a->steps + chunk * CHUNK) * bytes,
-               .steps = lesser(CHUNK, a->steps - chunk * CHUNK),
-               .prefetch_stride = stride};
-    c.prefetch = c.weights + AHEAD + (loops > 1) * CHUNK * bytes;
-    if (format == BFLOAT12) {
-      const int64_t *starts = a->patch_starts + panel * chunks + chunk;
-      c.floors = a->per_output + column;
-      c.patches = a->patches + starts[0], c.patches_end = a->patches + starts[1];
-    }
+  const Leaf *leaf = a->order.leaves;
+  Stacking stacking = {.first = 1, .level_floats = rows * PANEL};
+  for (int64_t from = 0, to, top = 0; from < a->steps; from = to) {
+    const int64_t chunk = from / CHUNK;
+    const int64_t leaf_stop = format == FLOAT32 ? leaf->stop : (leaf->stop + 1) / 2;
+    to = lesser(leaf_stop, (chunk + 1) * CHUNK);
+    stacking.additions = to == leaf_stop ? leaf->additions : 0;
+    Chunk c = open_chunk(format, a, panel, from, to, tiles + expands);
     if (expands) expand(format, &c, expanded);
     for (int64_t row = 0, count; row < rows; row += count) {
       // Tiles of one or two rows would wait on their own accumulators.
       count = rows - row == 7 || rows - row == 8 ? 4 : lesser(TILE_ROWS, rows - row);
       const float *x = a->staged + (chunk * a->rows + first + row) * CHUNK;
-      float *own = totals + row * PANEL;
+      float *totals = stack[top] + row * PANEL;
       if (expands && count == TILE_ROWS && tiles >= MANY_TILES)
-        multiply_tile(BFLOAT16, TILE_ROWS, 1, &c, x, own, !chunk);
-      else if (expands) WITH_ROWS(count, multiply_tile(BFLOAT16, ROWS, 0, &c, x, own, !chunk))
-      else WITH_ROWS(count, multiply_tile(format, ROWS, 0, &c, x, own, !chunk))
+        multiply_tile(BFLOAT16, TILE_ROWS, 1, &c, x, totals, &stacking);
+      else if (expands) WITH_ROWS(count, multiply_tile(BFLOAT16, ROWS, 0, &c, x, totals, &stacking))
+      else WITH_ROWS(count, multiply_tile(format, ROWS, 0, &c, x, totals, &stacking))
     }
+    stacking.first = to == leaf_stop;
+    if (to == leaf_stop) top += 1 - leaf++->additions;
   }
   const int64_t width = lesser(PANEL, a->outputs - column);
-  for (int64_t row = 0; row < rows; row++)
-    for (int64_t i = 0; i < width; i += LANES) {
-      Floats sum = load(totals + row * PANEL + i);
-      if (format == FLOAT8) sum *= load(a->per_output + column + i);
-      store_up_to(a->y + (first + row) * a->outputs + column + i, sum, width - i);
+  for (int64_t part = 0; part < a->order.parts; part++)
+    for (int64_t row = 0; row < rows; row++) {
+      float *y = a->y + (part * a->rows + first + row) * a->outputs + column;
+      for (int64_t i = 0; i < width; i += LANES) {
+        Floats sum = load(stack[part] + row * PANEL + i);
+        if (format == FLOAT8) sum *= load(a->per_output + column + i);
+        store_up_to(y + i, sum, width - i);
+      }
     }
 }
 

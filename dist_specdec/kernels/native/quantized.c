@@ -1,8 +1,9 @@
 // Products and lookups on a checkpoint's own INT4, INT8 and FP8 codes, which quantized.py lays out.
 //
 // No weight is ever formed. Over a run of inputs that share a scale, an output gains
-// scale x (sum of code x input - zero x sum of inputs). Runs are taken in order and so are their
-// inputs, so an output's value cannot depend on the rows, tiles or threads around it.
+// scale x (sum of code x input - zero x sum of inputs). A leaf's runs are taken in order and so are
+// their inputs, so an output's value cannot depend on the rows, outputs, tiles or threads around it.
+#include "summation.h"
 #include "team.h"
 
 #define VECTORS 4
@@ -73,10 +74,14 @@ INLINE Floats pair(const int kind, const char *block, const int i, const int v) 
 
 typedef struct {
   Matrix matrix;
-  float *y, *staged;  // staged: each row's blocks as the tiles read them, then its runs' sums
+  float *y;       // [parts, rows, outputs]
+  float *staged;  // each row's blocks as the tiles read them, then its runs' sums
   const float *x;
   int64_t rows, stride;
+  Order order;
 } Product;
+
+typedef Floats Totals[TILE_ROWS][VECTORS];  // one level of a tile's stack of sums
 
 INLINE void stage_row(const int kind, const Product *a, int64_t row) {
   const Matrix *m = &a->matrix;
@@ -119,16 +124,27 @@ INLINE void accumulate(const int kind, const int paired, const int rows, const i
   }
 }
 
+// Ends the leaf on top of the stack, in some of a tile's vectors, and opens a level for the next.
+INLINE Totals *end_leaf(const int rows, const int vectors, int first, const Leaf *leaf, Totals *top) {
+  for (int64_t n = leaf->additions; n; n--, top--)
+    for (int r = 0; r < rows; r++)
+      for (int v = 0; v < vectors; v++) top[-1][r][first + v] += top[0][r][first + v];
+  for (int r = 0; r < rows; r++)
+    for (int v = 0; v < vectors; v++) top[1][r][first + v] = splat(0);
+  return top + 1;
+}
+
 // `rows` rows from `row` on, and `vectors` of the panel's vectors from `first` on.
 INLINE void multiply_tile(const int kind, const int paired, const int rows, const int vectors,
                           const Product *a, int64_t panel, int64_t row, int first,
-                          Floats totals[][VECTORS]) {
+                          Totals *top) {
   const Matrix *m = &a->matrix;
   const int64_t blocks = count_of(m->inputs, BLOCK), steps = paired ? BLOCK / 2 : BLOCK;
   const int64_t stride = a->stride, run = m->run / BLOCK, runs_a_group = count_of(m->group, m->run);
   const char *block = m->codes + panel * blocks * block_bytes(kind);
   const float *x = a->staged + row * stride, *x_sums = x + blocks * BLOCK;
   int64_t scale = panel * count_of(m->inputs, m->group) * PANEL + first * LANES, within = 0;
+  const Leaf *leaf = a->order.leaves;
   Floats sums[TILE_ROWS][VECTORS];
   block += first * LANES * (kind == INT4 ? 4 : 1);
   for (int64_t left = blocks; left > 0; left -= run, x_sums++) {
@@ -154,17 +170,19 @@ INLINE void multiply_tile(const int kind, const int paired, const int rows, cons
     load_scales(vectors, factors, m, m->scales, scale);
     UNROLL for (int v = 0; v < vectors; v++)
       UNROLL for (int r = 0; r < rows; r++)
-        totals[r][first + v] = fused(sums[r][v], factors[v], totals[r][first + v]);
+        (*top)[r][first + v] = fused(sums[r][v], factors[v], (*top)[r][first + v]);
+    if ((blocks - left + run) * BLOCK >= leaf->stop)
+      top = end_leaf(rows, vectors, first, leaf++, top);
     if (++within == runs_a_group) within = 0, scale += PANEL;
   }
 }
 
 // One or two rows take the whole panel even in AVX2, or they would wait on their own sums.
 INLINE void multiply_rows(const int kind, const int paired, const int rows, const Product *a,
-                          int64_t panel, int64_t row, Floats totals[][VECTORS]) {
+                          int64_t panel, int64_t row, Totals *stack) {
   const int vectors = rows <= 2 ? VECTORS : TILE_VECTORS;
   ROLLED for (int first = 0; first < VECTORS; first += vectors)
-    multiply_tile(kind, paired, rows, vectors, a, panel, row, first, totals);
+    multiply_tile(kind, paired, rows, vectors, a, panel, row, first, stack);
 }
 
 INLINE void multiply_panel(const int kind, const Product *a, int64_t panel) {
@@ -172,12 +190,13 @@ INLINE void multiply_panel(const int kind, const Product *a, int64_t panel) {
   const int64_t column = panel * PANEL, width = lesser(PANEL, m->outputs - column);
   for (int64_t row = 0, count; row < a->rows; row += count) {
     count = a->rows - row == 7 || a->rows - row == 8 ? 4 : lesser(TILE_ROWS, a->rows - row);
-    Floats totals[TILE_ROWS][VECTORS];
-    memset(totals, 0, count * sizeof totals[0]);
-    if (PAIRS && m->rounds) WITH_ROWS(count, multiply_rows(kind, 1, ROWS, a, panel, row, totals))
-    else WITH_ROWS(count, multiply_rows(kind, 0, ROWS, a, panel, row, totals))
-    for (int64_t r = 0; r < count; r++)
-      memcpy(a->y + (row + r) * m->outputs + column, totals[r], 4 * width);
+    Totals stack[a->order.depth];
+    memset(stack, 0, count * sizeof stack[0][0]);
+    if (PAIRS && m->rounds) WITH_ROWS(count, multiply_rows(kind, 1, ROWS, a, panel, row, stack))
+    else WITH_ROWS(count, multiply_rows(kind, 0, ROWS, a, panel, row, stack))
+    for (int64_t part = 0; part < a->order.parts; part++)
+      for (int64_t r = 0; r < count; r++)
+        memcpy(a->y + (part * a->rows + row + r) * m->outputs + column, stack[part][r], 4 * width);
   }
 }
 

@@ -18,7 +18,6 @@ BLOCK = 8  # inputs
 # Both in the order of quantized.c's enums.
 _KINDS = (torch.uint8, torch.int8, torch.float8_e4m3fn)
 _SCALE_TYPES = (torch.float32, torch.bfloat16, torch.float16)
-_LONGEST_RUN = 128  # the zero is taken off this often, before the sum can drown its own low bits
 _BYTES_AT_ONCE = 1 << 18  # packing works in cache-sized parts
 
 
@@ -53,9 +52,13 @@ class PackedCodes:
 
 
 def pack_codes(
-    weight: Quantized, dtype: torch.dtype, panel: int, allocate: Callable[[int], Tensor]
+    weight: Quantized, dtype: torch.dtype, panel: int, grain: int, allocate: Callable[[int], Tensor]
 ) -> PackedCodes:
-    """Lay a matrix out in panels of `panel` outputs, in bytes from `allocate`."""
+    """Lay a matrix out in panels of `panel` outputs, in bytes from `allocate`.
+
+    A run lies within one group and one `grain` of inputs, so it lies within one leaf of the sum.
+    Its zero is taken off at its end, before the sum can drown its own low bits.
+    """
     outputs, inputs = weight.shape
 
     def by_panel(table: Tensor, unit: torch.dtype, multiple: int = 1) -> Tensor:
@@ -80,7 +83,7 @@ def pack_codes(
         inputs=inputs,
         outputs=outputs,
         group=weight.group,
-        run=_LONGEST_RUN if weight.group >= inputs else math.gcd(weight.group, _LONGEST_RUN),
+        run=grain if weight.group >= inputs else math.gcd(weight.group, grain),
         kind=_KINDS.index(weight.codes.dtype),
         scale_type=_SCALE_TYPES.index(scale_type),
         rounds=dtype == torch.bfloat16,

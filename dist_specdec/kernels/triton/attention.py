@@ -3,7 +3,8 @@
 Keys are cut into spans at fixed positions, and the spans dealt in turn to a fixed number of lanes.
 One kernel runs a softmax along each lane, and a second merges a row's lanes. Tiles have one shape
 for any number of rows, and a block of keys that a row cannot see leaves its sums as they were, so a
-row gets the same bits whichever rows share its tile.
+row gets the same bits whichever rows or heads share its tile. The lanes follow from the whole
+layer's shape, and a rank's count of heads is no constant, so every TP degree runs the same code.
 """
 
 from typing import NamedTuple
@@ -62,14 +63,14 @@ def attend(
         return y
     window = heads.shape.window or _NO_WINDOW
     padded = max(_MIN_DOT_WIDTH, power_of_two(dim))
-    # Enough lanes for one row to fill the GPU, but no more than the spans that a window touches.
-    lanes = min(blocks(FULL_WAVE, len(heads.kv)), blocks(window, _SPAN) + 1)
+    # Enough for one row of the whole layer to fill a GPU, but no more than a window's spans.
+    lanes = min(blocks(FULL_WAVE, heads.shape.kv_heads), blocks(window, _SPAN) + 1)
     tile = _tile(padded, dtype)
     used = min(lanes, blocks(kv.table.shape[1] * PAGE, _SPAN))  # the others are past every key
     step = max(1, min(len(y), SCRATCH_BYTES // (4 * used * count * dim)))
     sums = y.new_empty(step * count, used, dim)  # each lane's weighted values
     totals = y.new_empty(step * count, used, 2)  # its greatest score, and the sum of its weights
-    shared = {"HEADS": count, "DIM": dim, "WINDOW": window, "SPAN": _SPAN, "LANES": lanes}
+    shared = {"DIM": dim, "WINDOW": window, "SPAN": _SPAN, "LANES": lanes}
     all_lanes = power_of_two(lanes)
     columns = min(padded, _MERGED_SUMS // all_lanes)
     merged = min(_MERGED_SUMS // (all_lanes * columns), _MAX_MERGED_HEADS)
@@ -84,7 +85,7 @@ def attend(
             _attend_lane,
             (tiles, len(heads.kv) * used, sharers),
             *(sums, totals, queries[start:], float8.as_bytes(kv.pool), kv.table, *reach),
-            *(batch.slots[start:], rows, used, kv.pool.stride(0), kv.table.stride(0)),
+            *(batch.slots[start:], rows, count, used, kv.pool.stride(0), kv.table.stride(0)),
             heads.queries.start - heads.kv.start * heads.group,
             **shared,
             GROUP=heads.group,
@@ -100,7 +101,7 @@ def attend(
         launch(
             _merge_lanes,
             (blocks(rows * count, merged), blocks(dim, columns)),
-            *(y[start:], sums, totals, *reach, rows, used),
+            *(y[start:], sums, totals, *reach, rows, count, used),
             **shared,
             M=merged,
             L=all_lanes,
@@ -129,7 +130,16 @@ def _read(pointers: tl.tensor, wanted: tl.tensor, DTYPE: tl.constexpr) -> tl.ten
 
 
 @triton.jit(
-    do_not_specialize=["positions", "horizons", "slots", "rows", "used", "table_stride", "skip"]
+    do_not_specialize=[
+        "positions",
+        "horizons",
+        "slots",
+        "rows",
+        "heads",
+        "used",
+        "table_stride",
+        "skip",
+    ]
 )
 def _attend_lane(
     sums: tl.tensor,
@@ -141,11 +151,11 @@ def _attend_lane(
     horizons: tl.tensor,
     slots: tl.tensor,
     rows: tl.tensor,
+    heads: tl.tensor,
     used: tl.tensor,
     page_stride: tl.tensor,
     table_stride: tl.tensor,
     skip: tl.tensor,
-    HEADS: tl.constexpr,
     DIM: tl.constexpr,
     WINDOW: tl.constexpr,
     SPAN: tl.constexpr,
@@ -165,11 +175,11 @@ def _attend_lane(
     """
     kv_head, lane = tl.program_id(1) // used, tl.program_id(1) % used
     first_head = tl.maximum(kv_head * GROUP - skip, 0)
-    readers = tl.minimum((kv_head + 1) * GROUP - skip, HEADS) - first_head
+    readers = tl.minimum((kv_head + 1) * GROUP - skip, heads) - first_head
     pair = tl.program_id(0) * M + tl.arange(0, M)
     row = pair // readers
     live = pair < rows * readers
-    entry = row * HEADS + first_head + pair % readers
+    entry = row * heads + first_head + pair % readers
     slot = tl.load(slots + row, live, 0)
     oldest = tl.maximum(tl.load(positions + row, live, 0) - WINDOW + 1, 0)
     newest = tl.load(horizons + row, live, -1)
@@ -217,7 +227,7 @@ def _attend_lane(
             tl.store(totals + 2 * part + 1, total, in_sequence)
 
 
-@triton.jit(do_not_specialize=["positions", "horizons", "rows", "used"])
+@triton.jit(do_not_specialize=["positions", "horizons", "rows", "heads", "used"])
 def _merge_lanes(
     y: tl.tensor,
     sums: tl.tensor,
@@ -225,8 +235,8 @@ def _merge_lanes(
     positions: tl.tensor,
     horizons: tl.tensor,
     rows: tl.tensor,
+    heads: tl.tensor,
     used: tl.tensor,
-    HEADS: tl.constexpr,
     DIM: tl.constexpr,
     WINDOW: tl.constexpr,
     SPAN: tl.constexpr,
@@ -242,10 +252,10 @@ def _merge_lanes(
     """
     entry = tl.program_id(0) * M + tl.arange(0, M)
     d = tl.program_id(1) * D + tl.arange(0, D)
-    live = entry < rows * HEADS
+    live = entry < rows * heads
     lane = tl.arange(0, L)[None, :]
-    oldest = tl.maximum(tl.load(positions + entry // HEADS, live, 0) - WINDOW + 1, 0)[:, None]
-    newest = tl.load(horizons + entry // HEADS, live, -1)[:, None]
+    oldest = tl.maximum(tl.load(positions + entry // heads, live, 0) - WINDOW + 1, 0)[:, None]
+    newest = tl.load(horizons + entry // heads, live, -1)[:, None]
     first_span = oldest // SPAN + (lane + LANES - oldest // SPAN % LANES) % LANES
     held = (lane < used) & (tl.maximum(first_span * SPAN, oldest) <= newest)
     part = entry[:, None] * used + lane

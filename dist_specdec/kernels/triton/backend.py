@@ -1,7 +1,6 @@
 """The `Kernels` interface over the Triton kernels."""
 
 from collections.abc import Sequence
-from functools import partial
 from typing import Any
 
 import torch
@@ -9,10 +8,11 @@ import triton
 from torch import Tensor
 
 from dist_specdec.config.shapes import Activation
+from dist_specdec.config.summation import PartialSums, Reduction
 from dist_specdec.kernels.batch import Batch
 from dist_specdec.kernels.interface import Heads, Kernels, PagedKv
 from dist_specdec.kernels.quantized import Quantized
-from dist_specdec.kernels.triton import attention, matmul, rotary, rowwise, sampling
+from dist_specdec.kernels.triton import attention, matmul, rotary, rowwise, sampling, summation
 from dist_specdec.kernels.triton.matrices import Matrix, lay_out, to_int8
 from dist_specdec.parallel.group import Group
 
@@ -42,22 +42,24 @@ class TritonKernels(Kernels):
         """Launch a kernel. All launches pass here, so that tests can compile them without a GPU."""
         kernel[tuple(grid)](*arguments, **constants)
 
-    def pack(self, weight: Tensor | Quantized, quantize: bool = False) -> Matrix:
+    def pack(
+        self, weight: Tensor | Quantized, quantize: bool = False, sums: PartialSums | None = None
+    ) -> Matrix:
         if quantize and self.dtype == torch.bfloat16 and not isinstance(weight, Quantized):
             weight = to_int8(weight)
         self.weight_bytes += weight.nbytes
-        return lay_out(weight)
+        return lay_out(weight, sums)
 
     def pack_table(self, weight: Tensor | Quantized, packed: Any = None) -> Matrix:
         return lay_out(weight) if packed is None else packed
 
-    def linear(self, x: Tensor, weight: Matrix) -> Tensor:
+    def partial_sums(self, x: Tensor, weight: Matrix) -> Tensor:
         few_rows = len(x) <= _CUBLAS_ABOVE_ROWS
         if self._exact or weight.bits or few_rows or self.device.type == "cpu":
-            return matmul.linear(self._launch, x, weight, self.dtype)
+            return matmul.partial_sums(self._launch, x, weight, self.dtype)
         if self.dtype == torch.float32:
-            return x @ weight.data.T
-        return torch.mm(x.to(self.dtype), weight.data.T, out_dtype=torch.float32)
+            return (x @ weight.data.T)[None]
+        return torch.mm(x.to(self.dtype), weight.data.T, out_dtype=torch.float32)[None]
 
     def embed(self, tokens: Tensor, table: Matrix, first: int, scale: float) -> Tensor:
         return matmul.embed(self._launch, tokens, table, first, scale, self.dtype)
@@ -88,8 +90,11 @@ class TritonKernels(Kernels):
     def attend(self, queries: Tensor, heads: Heads, kv: PagedKv, batch: Batch) -> Tensor:
         return attention.attend(self._launch, queries, heads, kv, batch, self.dtype)
 
-    def all_reduce(self, x: Tensor, group: Group) -> Tensor:
-        return group.all_reduce(x, self._exact, partial(matmul.sum_parts, self._launch))
+    def all_reduce(self, parts: Tensor, group: Group, reduction: Reduction) -> Tensor:
+        return group.all_reduce(parts, reduction, self._exact, self._add_parts)
+
+    def _add_parts(self, parts: Tensor, reduction: Reduction) -> Tensor:
+        return summation.add_parts(self._launch, parts, reduction.places, reduction.additions)[0]
 
     def best(self, scores: Tensor, ids: Tensor) -> Tensor:
         return sampling.best(self._launch, scores, ids)

@@ -1,8 +1,7 @@
 """Matrix products, split along the inputs (split-K), and embedding lookups.
 
 The weights are the tensor core's 64-row operand, so any number of rows uses the same instruction.
-The inputs are cut into spans by the matrix's shape alone. One kernel sums each span from its first
-input to its last, and a second sums the spans in order.
+One kernel sums each span of the inputs, and a second adds the spans: see `summation`.
 """
 
 from typing import NamedTuple
@@ -12,19 +11,17 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from dist_specdec.kernels.triton import summation
 from dist_specdec.kernels.triton.launching import FULL_WAVE, TYPES, Launch, blocks
 from dist_specdec.kernels.triton.matrices import Matrix, read_tile
 
-# These set where spans end, and so the order of sums.
-_OPERAND_ROWS = 64  # outputs in the tensor core's weight operand
 _WAVES_PLAIN = 3  # programs wanted for each multiprocessor
 _WAVES_QUANTIZED = 6  # more, where they also expand weights
-_MAX_SPANS = 8  # each one's sums are written and read again
-_MIN_SPAN = 512  # inputs
-_SPAN_UNIT = 128  # inputs; a multiple of every tile's
-
+_MAX_WANTED_SPANS = 8  # each one's sums are written and read again
+# Of a thread's 255 registers, those for sums that wait to be added.
+_STACK_REGISTERS_PLAIN = 128
+_STACK_REGISTERS_QUANTIZED = 64  # fewer, or expanding the weights would spill
 _ROUNDED_IN_KERNEL_ROWS = 16  # with so few rows of a plain product, the kernel has time to round x
-_SUM_BLOCK = 512  # values that one program of `_sum_parts` adds up
 _EMBED_ROWS = 16  # tokens that one program looks up
 _EMBED_COLUMNS = 128  # of a plain table; a quantized one is read by its own blocks
 
@@ -49,51 +46,47 @@ def _tile(rows: int, matrix: Matrix, dtype: torch.dtype) -> Tile:
         if matrix.bits:
             return Tile(rows=height, outputs=64, inputs=matrix.block, warps=4, stages=4)
         return Tile(rows=height, outputs=64, inputs=128, warps=4, stages=3)
-    if matrix.bits:  # on sm_80, the warps of a squarer tile would each expand the same weights
-        return Tile(rows=64, outputs=128, inputs=matrix.block, warps=4, stages=3)
+    if matrix.bits:  # fewer rows, to leave registers for expanding the weights
+        return Tile(rows=64, outputs=128, inputs=matrix.block, warps=8, stages=3)
     return Tile(rows=64 if rows <= 64 else 128, outputs=128, inputs=64, warps=8, stages=3)
 
 
-def _span(matrix: Matrix) -> int:
-    """The inputs in a span: few enough that a product with one row fills the GPU."""
+def _spans(rows: int, matrix: Matrix, tile: Tile) -> summation.Spans:
+    """Enough spans to fill the GPU, and for each one's stack to fit in registers."""
     waves = _WAVES_QUANTIZED if matrix.bits else _WAVES_PLAIN
-    wanted = FULL_WAVE * waves // blocks(matrix.outputs, _OPERAND_ROWS)
-    spans = max(1, min(wanted, _MAX_SPANS, matrix.inputs // _MIN_SPAN))
-    return blocks(matrix.inputs, spans * _SPAN_UNIT) * _SPAN_UNIT
+    tiles = blocks(rows, tile.rows) * blocks(matrix.outputs, tile.outputs)
+    wanted = max(1, min(FULL_WAVE * waves // tiles, _MAX_WANTED_SPANS))
+    registers = _STACK_REGISTERS_QUANTIZED if matrix.bits else _STACK_REGISTERS_PLAIN
+    registers_per_sum = tile.rows * tile.outputs // (32 * tile.warps)
+    depth = max(1, registers // registers_per_sum)
+    return summation.deal(matrix.sums, wanted, depth, matrix.data.device)
 
 
-def linear(launch: Launch, x: Tensor, matrix: Matrix, dtype: torch.dtype) -> Tensor:
-    """Launch `_multiply` for each span's `[rows, outputs]`, and then sum the spans."""
+def partial_sums(launch: Launch, x: Tensor, matrix: Matrix, dtype: torch.dtype) -> Tensor:
+    """Launch `_multiply` for each span's `[rows, outputs]`, and then add the spans into parts."""
     rows = len(x)
-    span = _span(matrix)
-    spans = blocks(matrix.inputs, span)
     tile = _tile(rows, matrix, dtype)
+    spans = _spans(rows, matrix, tile)
+    count = len(spans.additions)
     if matrix.bits or rows > _ROUNDED_IN_KERNEL_ROWS:
         x = x.to(dtype)
-    parts = x.new_empty(spans, rows, matrix.outputs, dtype=torch.float32)
+    y = x.new_empty(count, rows, matrix.outputs, dtype=torch.float32)
     launch(
         _multiply,
-        (blocks(rows, tile.rows) * blocks(matrix.outputs, tile.outputs), spans),
-        *(parts, x, *matrix.arguments, rows, span),
+        (blocks(rows, tile.rows) * blocks(matrix.outputs, tile.outputs), count),
+        *(y, x, *matrix.arguments, rows, spans.first_leaves, spans.edges, spans.leaves),
         **matrix.constants,
         DTYPE=TYPES[dtype],
+        DEPTH=spans.depth,
         M=tile.rows,
         N=tile.outputs,
-        K=tile.inputs,
+        K=min(tile.inputs, matrix.sums.grain),
         num_warps=tile.warps,
         num_stages=tile.stages,
     )
-    return sum_parts(launch, parts)
-
-
-def sum_parts(launch: Launch, parts: Tensor) -> Tensor:
-    """Sum over the first dimension, in order: a product's spans, or an all-reduce's ranks."""
-    if len(parts) == 1:
-        return parts[0]
-    y = parts.new_empty(parts.shape[1:])
-    grid = (blocks(y.numel(), _SUM_BLOCK),)
-    launch(_sum_parts, grid, y, parts, y.numel(), PARTS=len(parts), BLOCK=_SUM_BLOCK)
-    return y
+    if not any(spans.additions):
+        return y
+    return summation.add_parts(launch, y, tuple(range(count)), spans.additions)
 
 
 def embed(
@@ -124,46 +117,53 @@ def _multiply(
     outputs: tl.tensor,
     inputs: tl.tensor,
     rows: tl.tensor,
-    span: tl.tensor,
+    first_leaves: tl.tensor,
+    edges: tl.tensor,
+    leaves: tl.tensor,
     BITS: tl.constexpr,
     FLOATING: tl.constexpr,
     GROUP: tl.constexpr,
     DTYPE: tl.constexpr,
+    DEPTH: tl.constexpr,
     M: tl.constexpr,
     N: tl.constexpr,
     K: tl.constexpr,
 ) -> None:
-    """One span's sums for a tile of M rows and N outputs, taking K inputs at a time."""
+    """One span's sums for a tile of M rows and N outputs, taking K inputs at a time.
+
+    One loop runs through all the span's leaves, so that loads stay ahead from one to the next.
+    """
     # Neighbouring programs share their weights, which so come from memory once.
     row_tiles = (rows + M - 1) // M
-    part = tl.program_id(1)
+    span = tl.program_id(1)
     m = tl.program_id(0) % row_tiles * M + tl.arange(0, M)
     n = tl.program_id(0) // row_tiles * N + tl.arange(0, N)
     held = n < outputs
     live = m < rows
     x += m.to(tl.int64)[:, None] * inputs
     total = tl.full((N, M), 0, tl.float32)
-    for start in range(part * span, tl.minimum((part + 1) * span, inputs), K):
+    stack = (total,) * DEPTH  # its top comes first
+    leaf = leaves + 2 * tl.load(first_leaves + span)
+    leaf_stop, additions = tl.load(leaf), tl.load(leaf + 1)
+    for step in range(tl.load(edges + span) // K, (tl.load(edges + span + 1) + K - 1) // K):
+        start = step * K
         weights = read_tile(
             data, scales, zeros, outputs, inputs, n, held, start, BITS, FLOATING, GROUP, N, K
         )
         k = start + tl.arange(0, K)
         values = tl.load(x + k[None, :], live[:, None] & (k < inputs)[None, :], 0.0)
         total = tl.dot(weights.to(DTYPE), tl.trans(values.to(DTYPE)), total, input_precision="ieee")
-    y += (part * rows + m).to(tl.int64)[None, :] * outputs + n[:, None]
-    tl.store(y, total, held[:, None] & live[None, :])
-
-
-@triton.jit
-def _sum_parts(
-    y: tl.tensor, parts: tl.tensor, size: tl.tensor, PARTS: tl.constexpr, BLOCK: tl.constexpr
-) -> None:
-    at = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
-    total = tl.full((BLOCK,), 0, tl.float32)
-    for _ in tl.static_range(PARTS):
-        total += tl.load(parts + at, at < size, 0.0)
-        parts += size
-    tl.store(y + at, total, at < size)
+        if start + K >= leaf_stop:
+            for done in tl.static_range(DEPTH):
+                if done < additions:
+                    total = stack[0] + total
+                    stack = stack[1:] + (total,)
+            stack = (total,) + stack[: DEPTH - 1]
+            total = tl.full((N, M), 0, tl.float32)
+            leaf += 2
+            leaf_stop, additions = tl.load(leaf), tl.load(leaf + 1)
+    y += (span * rows + m).to(tl.int64)[None, :] * outputs + n[:, None]
+    tl.store(y, stack[0], held[:, None] & live[None, :])
 
 
 @triton.jit(do_not_specialize=["tokens", "rows", "first"])

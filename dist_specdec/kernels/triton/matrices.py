@@ -10,15 +10,16 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from dist_specdec.config.sharding import MAX_GRAIN
+from dist_specdec.config.summation import PartialSums
 from dist_specdec.kernels.quantized import Quantized
 from dist_specdec.kernels.triton import float8
 from dist_specdec.kernels.triton.launching import blocks
+from dist_specdec.kernels.triton.summation import left_to_right
 
 _ROWS_AT_ONCE = 8192  # bounds the temporaries while packing
 _WHOLE_ROW = 1 << 30  # the group of a matrix with one scale for each output
-# A block of inputs is the largest power of two in this range that divides them, or else is padded.
-_MIN_BLOCK = 32
-_MAX_BLOCK = 128
+_MIN_BLOCK = 32  # inputs; if so many do not divide a matrix, its last block is padded
 _UNIT = tl.constexpr(2.0**-22)  # the least subnormal times the greatest power of two
 
 
@@ -36,6 +37,7 @@ class Matrix:
     data: Tensor
     outputs: int
     inputs: int
+    sums: PartialSums
     bits: int = 0  # of a code; 0 if plain
     floating: bool = False  # whether the codes are float8
     scales: Tensor | None = None  # [groups, outputs]
@@ -58,14 +60,15 @@ class Matrix:
         return {"BITS": self.bits, "FLOATING": self.floating, "GROUP": self.group}
 
 
-def lay_out(weight: Tensor | Quantized) -> Matrix:
+def lay_out(weight: Tensor | Quantized, sums: PartialSums | None = None) -> Matrix:
     """Arrange `[outputs, inputs]` as `Matrix` describes. No value changes."""
     outputs, inputs = weight.shape
+    order = sums or left_to_right(inputs)
     if not isinstance(weight, Quantized):
-        return Matrix(weight.contiguous(), outputs, inputs)
+        return Matrix(weight.contiguous(), outputs, inputs, order)
     bits = 4 if weight.nibbles else 8
     fields = 32 // bits  # codes in a word
-    block = max(_MIN_BLOCK, gcd(inputs, _MAX_BLOCK))
+    block = sums.grain if sums else max(_MIN_BLOCK, gcd(inputs, MAX_GRAIN))
     count = blocks(inputs, block)
     data = weight.codes.new_empty(count, outputs, block // fields, 4, dtype=torch.uint8)
     for start in range(0, outputs, _ROWS_AT_ONCE):
@@ -82,6 +85,7 @@ def lay_out(weight: Tensor | Quantized) -> Matrix:
         data=data.view(torch.int32)[..., 0],
         outputs=outputs,
         inputs=inputs,
+        sums=order,
         bits=bits,
         floating=weight.codes.is_floating_point(),
         scales=weight.scales.T.contiguous(),
@@ -152,7 +156,7 @@ def read_tile(
             tile = tl.join(even, tl.join(_field(halves, 4, 4, ZERO), _field(halves, 12, 4, ZERO)))
         tile = tl.permute(tl.reshape(tile, (N, WORDS, 32 // BITS)), (0, 2, 1))
         # Wider groups are read again every 32 inputs: a smaller load would not be prefetched.
-        RUN: tl.constexpr = 32 if GROUP % 32 == 0 else 16
+        RUN: tl.constexpr = 32 if GROUP % 32 == 0 and K >= 32 else 16
         k = start + tl.arange(0, K // RUN) * RUN
         at = (k // GROUP * outputs)[None, :] + n[:, None]
         inside = held[:, None] & (k < inputs)[None, :]

@@ -35,9 +35,7 @@ def store_kv(
         (blocks(rows * (len(heads.queries) + 2 * len(heads.kv)), together),),
         *(queries, qkv, rotation, heads.q_norm, heads.k_norm, float8.as_bytes(kv.pool), kv.table),
         *(batch.positions, batch.slots, rows, qkv.shape[1], kv.pool.stride(0), kv.table.stride(0)),
-        *(float(heads.eps), float(shape.scale)),
-        QUERIES=len(heads.queries),
-        KV=len(heads.kv),
+        *(len(heads.queries), len(heads.kv), float(heads.eps), float(shape.scale)),
         DIM=shape.head_dim,
         PAGE=PAGE,
         HEAD_NORMS=shape.head_norms,
@@ -69,7 +67,7 @@ def _rotation(
     tl.store(y + pairs, (tl.sin(angle) * scale).to(tl.float32), pair < pairs)
 
 
-@triton.jit(do_not_specialize=["positions", "slots", "rows", "table_stride"])
+@triton.jit(do_not_specialize=["positions", "slots", "rows", "table_stride", "q_heads", "kv_heads"])
 def _store_kv(
     queries: tl.tensor,
     qkv: tl.tensor,
@@ -84,10 +82,10 @@ def _store_kv(
     width: tl.tensor,
     page_stride: tl.tensor,
     table_stride: tl.tensor,
+    q_heads: tl.tensor,
+    kv_heads: tl.tensor,
     eps: tl.tensor,
     scale: tl.tensor,
-    QUERIES: tl.constexpr,
-    KV: tl.constexpr,
     DIM: tl.constexpr,
     PAGE: tl.constexpr,
     HEAD_NORMS: tl.constexpr,
@@ -98,15 +96,16 @@ def _store_kv(
 ) -> None:
     """Norm and rotate `HEADS` of the batch's heads, and write them as queries or to the cache.
 
-    The heads run q, k, v within each row. HALF is half of DIM, padded.
+    The heads run q, k, v within each row. HALF is half of DIM, padded. The rank's counts of heads
+    are no constants, so that every TP degree sums a head's norm with the same code.
     """
     entry = (tl.program_id(0) * HEADS + tl.arange(0, HEADS))[:, None]
-    row, head = (entry // (QUERIES + 2 * KV)).to(tl.int64), entry % (QUERIES + 2 * KV)
-    is_query, is_value = head < QUERIES, head >= QUERIES + KV
+    row, head = (entry // (q_heads + 2 * kv_heads)).to(tl.int64), entry % (q_heads + 2 * kv_heads)
+    is_query, is_value = head < q_heads, head >= q_heads + kv_heads
     pair = tl.arange(0, HALF)[None, :]
     inside = (row < rows) & (pair < DIM // 2)
 
-    as_key = tl.where(is_value, head - KV, head)
+    as_key = tl.where(is_value, head - kv_heads, head)
     qkv += row * width + (as_key if VALUES_FROM_KEYS else head) * DIM + pair
     low, high = tl.load(qkv, inside, 0.0), tl.load(qkv + DIM // 2, inside, 0.0)
     if HEAD_NORMS or VALUE_NORM:
@@ -127,16 +126,16 @@ def _store_kv(
     sin = tl.load(rotation + row * DIM + DIM // 2 + pair, inside & ~is_value, 0.0)
     low, high = low * cos - high * sin, high * cos + low * sin
 
-    if QUERIES > 0:
-        queries += (row * QUERIES + head) * DIM + pair
-        tl.store(queries, low * scale, inside & is_query)
-        tl.store(queries + DIM // 2, high * scale, inside & is_query)
-    if KV > 0:
-        position, slot = tl.load(positions + row, row < rows), tl.load(slots + row, row < rows)
-        page = tl.load(table + slot * table_stride + position // PAGE, row < rows)
-        plane = 2 * (as_key - QUERIES) + is_value.to(tl.int32)
-        pool += page.to(tl.int64) * page_stride + (plane * PAGE + position % PAGE) * DIM + pair
-        if pool.dtype.element_ty == tl.uint8:
-            low, high = float8.encode(low), float8.encode(high)
-        tl.store(pool, low, inside & ~is_query)
-        tl.store(pool + DIM // 2, high, inside & ~is_query)
+    queries += (row * q_heads + head) * DIM + pair
+    tl.store(queries, low * scale, inside & is_query)
+    tl.store(queries + DIM // 2, high * scale, inside & is_query)
+
+    cached = (row < rows) & ~is_query
+    position, slot = tl.load(positions + row, cached), tl.load(slots + row, cached)
+    page = tl.load(table + slot * table_stride + position // PAGE, cached)
+    plane = 2 * (as_key - q_heads) + is_value.to(tl.int32)
+    pool += page.to(tl.int64) * page_stride + (plane * PAGE + position % PAGE) * DIM + pair
+    if pool.dtype.element_ty == tl.uint8:
+        low, high = float8.encode(low), float8.encode(high)
+    tl.store(pool, low, inside & ~is_query)
+    tl.store(pool + DIM // 2, high, inside & ~is_query)

@@ -7,7 +7,7 @@ matrices by output and the last by input, so that each block ends in one all-red
 from dataclasses import replace
 
 from dist_specdec.config.shapes import AttentionShape, ExpertsShape, ModelShape
-from dist_specdec.config.sharding import INPUTS, by_kv_head, by_query_head
+from dist_specdec.config.sharding import INPUTS, OUTPUTS, by_feature_run, by_kv_head, by_query_head
 from dist_specdec.config.tensors import (
     EMBEDDING,
     OUTPUT_HEAD,
@@ -60,7 +60,7 @@ def layer_tensors(
     if experts := shape.experts_at(index):
         tensors |= experts_tensors(f"{name}.mlp", hidden, experts)
     else:
-        tensors |= mlp_tensors(f"{name}.mlp", hidden, shape.intermediate)
+        tensors |= mlp_tensors(f"{name}.mlp", hidden, shape.intermediate, shape.layers[index].heads)
     return tensors | {f"{name}.{norm}.weight": vector(hidden) for norm in norms}
 
 
@@ -116,11 +116,22 @@ def _latent_attention_tensors(layer: AttentionShape, hidden: int, inputs: int) -
     return tensors
 
 
-def mlp_tensors(module: str, hidden: int, width: int, gated: bool = True) -> Manifest:
-    """An MLP with `width` intermediate features."""
-    inward = ("gate_proj", "up_proj") if gated else ("up_proj",)
-    tensors = {f"{module}.{name}.weight": column_parallel(width, hidden) for name in inward}
-    return tensors | {f"{module}.down_proj.weight": row_parallel(hidden, width)}
+def mlp_tensors(module: str, hidden: int, width: int, heads: int, gated: bool = True) -> Manifest:
+    """An MLP with `width` intermediate features, in a model with so many attention heads."""
+    inward = TensorSpec((width, hidden), by_feature_run(width, heads, OUTPUTS))
+    down = TensorSpec((hidden, width), by_feature_run(width, heads, INPUTS))
+    return _mlp(module, inward, down, gated)
+
+
+def _expert_tensors(module: str, hidden: int, width: int, gated: bool) -> Manifest:
+    """One expert: an MLP too narrow for whole runs of features to divide it evenly."""
+    return _mlp(module, column_parallel(width, hidden), row_parallel(hidden, width), gated)
+
+
+def _mlp(module: str, inward: TensorSpec, down: TensorSpec, gated: bool) -> Manifest:
+    names = ("gate_proj", "up_proj") if gated else ("up_proj",)
+    tensors = {f"{module}.{name}.weight": inward for name in names}
+    return tensors | {f"{module}.down_proj.weight": down}
 
 
 def experts_tensors(module: str, hidden: int, shape: ExpertsShape) -> Manifest:
@@ -129,11 +140,11 @@ def experts_tensors(module: str, hidden: int, shape: ExpertsShape) -> Manifest:
     if shape.biased:
         tensors[f"{module}.gate.e_score_correction_bias"] = vector(shape.count)
     if shape.shared:
-        tensors |= mlp_tensors(f"{module}.shared_experts", hidden, shape.shared, shape.gated)
+        tensors |= _expert_tensors(f"{module}.shared_experts", hidden, shape.shared, shape.gated)
     if shape.latent:
         tensors[f"{module}.fc1_latent_proj.weight"] = replicated(shape.latent, hidden)
         tensors[f"{module}.fc2_latent_proj.weight"] = replicated(hidden, shape.latent)
-    mlp = mlp_tensors("", shape.latent or hidden, shape.intermediate, shape.gated)
+    mlp = _expert_tensors("", shape.latent or hidden, shape.intermediate, shape.gated)
     expert = {name: replace(s, read_share=shape.chosen / shape.count) for name, s in mlp.items()}
     for index in range(shape.count):
         tensors |= {f"{module}.experts.{index}{name}": spec for name, spec in expert.items()}

@@ -30,7 +30,7 @@ def manifest(shape: ModelShape) -> Manifest:
     def block(name: str, attention: str, width: int) -> Manifest:
         return {
             **attention_tensors(f"{name}.{attention}", layer, hidden, hidden),
-            **mlp_tensors(f"{name}.mlp", hidden, width, encoder.gated),
+            **mlp_tensors(f"{name}.mlp", hidden, width, layer.heads, encoder.gated),
             f"{name}.attn_norm.weight": vector(hidden),
             f"{name}.mlp_norm.weight": vector(hidden),
         }

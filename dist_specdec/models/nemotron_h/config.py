@@ -141,7 +141,9 @@ def manifest(shape: ModelShape) -> Manifest:
         elif experts := shape.experts_at(index):
             found |= experts_tensors(f"{name}.mlp", hidden, experts)
         else:
-            found |= mlp_tensors(f"{name}.mlp", hidden, shape.intermediate, gated=False)
+            found |= mlp_tensors(
+                f"{name}.mlp", hidden, shape.intermediate, layer.heads, gated=False
+            )
     return found
 
 

@@ -10,6 +10,7 @@ from torch import Tensor
 from dist_specdec.config.caches import PAGE, pages_for
 from dist_specdec.config.shapes import AttentionShape, Rope
 from dist_specdec.config.sharding import head_share
+from dist_specdec.config.summation import in_rank_order
 from dist_specdec.kernels.batch import Batch
 from dist_specdec.kernels.interface import Heads, Kernels, PagedKv
 from dist_specdec.kernels.quantized import Quantized
@@ -250,17 +251,18 @@ def _rowwise(kernels: Kernels, rows: int, width: int) -> None:
 
 def _rank_sum(kernels: Kernels) -> None:
     """Check the all-reduce's order of sums, on parts that no real peers sent."""
-    parts = torch.randn(8, 3, 203)
+    parts = torch.randn(8, 1, 3, 203)
 
     class Gathered(Group):
         """A group whose peers all sent `parts`."""
 
         def all_gather(self, x: Tensor) -> Tensor:
-            return parts
+            return parts.flatten(2)
 
     group = Gathered(0, len(parts))
-    exact = _reference(kernels).all_reduce(parts[0], group)
-    _expect_same(kernels.all_reduce(parts[0], group), exact, "from the sum in rank order")
+    arguments = parts[0], group, in_rank_order(len(parts))
+    exact = _reference(kernels).all_reduce(*arguments)
+    _expect_same(kernels.all_reduce(*arguments), exact, "from the sum in rank order")
 
 
 def _rotation(kernels: Kernels, pairs: int) -> None:

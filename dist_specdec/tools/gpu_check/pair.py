@@ -20,7 +20,7 @@ _DEADLINE_S = 180  # a broken collective may hang rather than fail
 
 
 def check_pair(model: Gemma, device: torch.device) -> None:
-    """At TP 2, with the draft on one rank: logits match TP 1, and speculation changes no bit."""
+    """At TP 2, with the draft on one rank: logits equal TP 1's, and speculation changes no bit."""
     expected = engines.first_rows(InlineEngine(model.plan(**engines.OPTIONS), device))
     with TemporaryDirectory() as scratch:
         arguments = model, device.type, str(Path(scratch, "store")), expected.tolist()
@@ -41,7 +41,10 @@ def _run_rank(rank: int, model: Gemma, kind: str, store: str, expected: list[lis
     torch.set_num_threads(1)
     plan = model.plan(**engines.OPTIONS, tp=2, draft_tp=1)
     engine = InlineEngine(plan, choose_device(kind, rank), rank, open_store(store))
-    engines.assert_near(engines.first_rows(engine), torch.tensor(expected))
+    found = engines.first_rows(engine)
+    engines.assert_near(found, torch.tensor(expected))
+    if engine.rank.info.kernels != "torch" and found.tolist() != expected:
+        raise AssertionError("logits at TP 2 are close to TP 1's, but not the same bits")
     engines.assert_chains_change_nothing(engine)
     release_graphs()
     leave_groups()
