@@ -1,4 +1,4 @@
-"""Speculation and chunking change the speed, and not one bit of the output."""
+"""Speculation, chunking and the TP degree change the speed, and not one bit of the output."""
 
 import pytest
 
@@ -31,7 +31,7 @@ def test_a_long_greedy_output_equals_plain_decoding_at_every_chain_length(dtype,
 
 @pytest.mark.parametrize(
     ("tp", "kernels"),
-    [(1, "auto"), (1, "torch"), on_ray(2, "auto"), on_ray(2, "torch"), on_ray(4, "auto")],
+    [(1, "auto"), (1, "torch"), on_ray(2, "torch"), *(on_ray(tp, "auto") for tp in (2, 3, 4))],
 )
 def test_bf16_logits_are_bit_identical_across_chain_lengths_and_prefill_chunks(
     tp, kernels, request
@@ -52,6 +52,9 @@ def test_bf16_logits_are_bit_identical_across_chain_lengths_and_prefill_chunks(
     with sharing_ranks(plans) as (whole, *chunked):
         plain = rows(whole, 0)
         assert [len(row.top) for row in plain] == [1024] * 20
+        if tp > 1 and whole.status().ranks[0].kernels == "native":
+            with local(GEMMA, dtype="bfloat16") as one_rank:
+                assert rows(one_rank, 0) == plain
         for chain in (1, 3, 8):
             assert rows(whole, chain) == plain
         for engine, chain in zip(chunked, (0, 3, 5), strict=True):

@@ -130,11 +130,15 @@ def assert_same_at_every_degree(
 
 def cases(model: Gemma, device: torch.device, **options: object) -> Iterator[Check]:
     """The named checks: each layer in bf16, and with INT4 weights and an FP8 cache."""
-    forms = {"bf16": (False, torch.bfloat16), "INT4 and FP8 KV": (True, torch.float8_e4m3fn)}
-    for form, (int4, kv_dtype) in forms.items():
+
+    def check(layer: Layer, int4: bool, kv_dtype: torch.dtype) -> None:
         plan = replace(model, int4=int4).plan(**options)
         kernels = choose_kernels(plan.options, plan.target.shape, device, torch.bfloat16)
+        assert_same_at_every_degree(kernels, plan.target, layer, kv_dtype)
+
+    forms = {"bf16": (False, torch.bfloat16), "INT4 and FP8 KV": (True, torch.float8_e4m3fn)}
+    for form, (int4, kv_dtype) in forms.items():
         for name, layer in LAYERS.items():
             if not (int4 and layer is _head):  # which stays in bf16
-                check = partial(assert_same_at_every_degree, kernels, plan.target, layer, kv_dtype)
-                yield f"{name}, {form}: the same bits at every TP degree", check
+                run = partial(check, layer, int4, kv_dtype)
+                yield f"{name}, {form}: the same bits at every TP degree", run

@@ -1,0 +1,89 @@
+"""Each transport finishes a sum in the tree's order. The ranks are threads."""
+
+import os
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+import torch.distributed as dist
+
+from dist_specdec.config.sharding import INPUTS, Split
+from dist_specdec.config.summation import divide_sum, in_rank_order
+from dist_specdec.parallel import shared_memory
+from dist_specdec.parallel.group import Group
+from tests.kernels.test_kernels import make
+from tests.support import skip_unless
+
+LEAVES, LEAF = 8, 16
+# The leaves in each part that each rank sends.
+PARTS = {
+    2: [[(0, 4)], [(4, 8)]],
+    3: [[(0, 2), (2, 3)], [(3, 4), (4, 6)], [(6, 8)]],
+    4: [[(0, 2)], [(2, 4)], [(4, 6)], [(6, 8)]],
+    5: [[(0, 2)], [(2, 4)], [(4, 5)], [(5, 6), (6, 7)], [(7, 8)]],
+}
+
+
+def pairwise(leaves):
+    return leaves[0] if len(leaves) == 1 else pairwise(leaves[0::2] + leaves[1::2])
+
+
+def on_one_host(size):
+    skip_unless(shared_memory.SUPPORTED, "ranks share memory on Linux x86-64 only")
+    descriptor = shared_memory.create_segment(size)
+    path = f"/proc/self/fd/{descriptor}"
+    mapped = [shared_memory.SharedMemory(path, rank, size, 60) for rank in range(size)]
+    os.close(descriptor)
+    return [Group(rank, size, shared=shared) for rank, shared in enumerate(mapped)]
+
+
+def across_hosts(size):
+    store, gloo = dist.HashStore(), dist.ProcessGroupGloo
+
+    def join(rank):
+        options = gloo._Options()
+        options._devices = [gloo.create_device(hostname="127.0.0.1")]
+        return Group(rank, size, gloo(store, rank, size, options))
+
+    with ThreadPoolExecutor(size) as pool:
+        return list(pool.map(join, range(size)))
+
+
+def all_reduce(groups, backends, parts, reduction):
+    """Each rank's result. The ranks take the backends in turn."""
+
+    def run(kernels, group):
+        return kernels.all_reduce(parts[group.rank], group, reduction)
+
+    kernels = [make(backends[group.rank % len(backends)]) for group in groups]
+    with ThreadPoolExecutor(len(groups)) as pool:
+        return list(pool.map(run, kernels, groups))
+
+
+WAYS = {
+    "shared memory": (on_one_host, ["native", "haswell"]),
+    "shared memory, from C and Python": (on_one_host, ["native", "torch"]),
+    "gloo": (across_hosts, ["native"]),
+}
+
+
+@pytest.mark.parametrize("size", PARTS)
+@pytest.mark.parametrize(("connect", "backends"), WAYS.values(), ids=WAYS)
+def test_every_rank_gets_the_trees_bits(connect, backends, size):
+    groups = connect(size)
+    _, reduction = divide_sum(Split(INPUTS, LEAVES), LEAVES * LEAF, 0, size)
+    # The last two take several turns, and gloo's ranks divide the last one's additions.
+    for shape in (1, 67), (301, 1001), (300, 1001):
+        leaves = torch.randn(LEAVES, *shape)
+        parts = [torch.stack([pairwise(leaves[a:b]) for a, b in sent]) for sent in PARTS[size]]
+        for total in all_reduce(groups, backends, parts, reduction):
+            assert torch.equal(total, pairwise(leaves))
+
+
+@pytest.mark.parametrize(("connect", "backends"), WAYS.values(), ids=WAYS)
+def test_a_rank_with_no_inputs_adds_nothing(connect, backends):
+    groups, (first, last) = connect(3), torch.randn(2, 1, 2, 50)
+    for held in 1, 0, 0:  # the third turn reuses the first one's memory
+        middle = torch.randn(held, 2, 50)
+        totals = all_reduce(groups, backends, [first, middle, last], in_rank_order(3))
+        assert all(torch.equal(total, (first + middle.sum(0) + last)[0]) for total in totals)
