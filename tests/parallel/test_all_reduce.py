@@ -43,7 +43,9 @@ def across_hosts(size):
     def join(rank):
         options = gloo._Options()
         options._devices = [gloo.create_device(hostname="127.0.0.1")]
-        return Group(rank, size, gloo(store, rank, size, options))
+        processes, kind = dist.ProcessGroup(store, rank, size), dist.ProcessGroup.BackendType.GLOO
+        processes._register_backend(torch.device("cpu"), kind, gloo(store, rank, size, options))
+        return Group(rank, size, processes)
 
     with ThreadPoolExecutor(size) as pool:
         return list(pool.map(join, range(size)))

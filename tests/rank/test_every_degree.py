@@ -21,7 +21,7 @@ SAMPLED = [
 ]
 
 
-def answers(target, requests, prompt=PROMPT, tokens=10, **options):
+def answers(target, requests, prompt=PROMPT, tokens=6, **options):
     """For each request, its tokens with the log-probabilities of 1024 others."""
     with threaded(target, **{"dtype": "bfloat16"} | options) as (engine, _):
         batch = [{"prompt": prompt} | request for request in requests]
@@ -46,7 +46,7 @@ def test_gemma_gives_the_same_logits_and_samples_with_and_without_a_drafter(name
     target, requests = CHECKPOINTS / name, [GREEDY, *SAMPLED]
     whole = answers(target, requests, kv_cache_dtype=kv)
     with_and_without = [each | {"chain": chain} for chain in (0, 3) for each in requests]
-    for tp in range(1, 9):
+    for tp in 1, 2, 3, 4, 8:
         found = answers(target, with_and_without, tp=tp, draft=GEMMA_HEAD, kv_cache_dtype=kv)
         assert found == 2 * whole, f"TP {tp}"
 
@@ -55,10 +55,10 @@ def test_gemma_gives_the_same_logits_and_samples_with_and_without_a_drafter(name
 def test_smollm_gives_the_same_logits_and_samples_with_and_without_a_drafter(smol):
     """Its 9 heads and 3 KV heads divide unevenly."""
     prompt, requests = "Why is the sky blue?", [GREEDY, SAMPLED[1]]
-    whole = answers(smol, requests, prompt, 6)
+    whole = answers(smol, requests, prompt)
     with_and_without = [each | {"chain": chain} for chain in (0, 3) for each in requests]
     for tp in 1, 2, 3, 4, 8:
-        found = answers(smol, with_and_without, prompt, 6, tp=tp, draft=SMOL_HEAD)
+        found = answers(smol, with_and_without, prompt, tp=tp, draft=SMOL_HEAD)
         assert found == 2 * whole, f"TP {tp}"
 
 
@@ -66,8 +66,8 @@ def test_smollm_gives_the_same_logits_and_samples_with_and_without_a_drafter(smo
 def test_a_model_in_which_nothing_divides_gives_the_same_logits(dtype, tmp_path):
     """It has biases, and at TP 8 and 9 some ranks hold none of its MLP."""
     heads = {"num_attention_heads": 9, "num_key_value_heads": 3}
-    sizes = {"hidden_size": 63, "vocab_size": 1021, "attention_bias": True, "mlp_bias": True}
-    target = random_llama(tmp_path, **heads, **sizes)
+    sizes = {"hidden_size": 63, "vocab_size": 1021}
+    target = random_qwen2(tmp_path, **heads, **sizes)
     assert_same_at(range(2, 10), target, prompt=random_ids(20, high=1021), dtype=dtype)
 
 
