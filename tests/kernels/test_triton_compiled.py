@@ -11,9 +11,11 @@ import pytest
 import torch
 
 from dist_specdec.config.caches import PAGE
-from dist_specdec.config.sharding import head_share
+from dist_specdec.config.sharding import INPUTS, by_feature_run, head_share
+from dist_specdec.config.summation import divide_sum
 from dist_specdec.kernels.batch import Batch
 from dist_specdec.kernels.interface import Heads, PagedKv
+from dist_specdec.tools.gpu_check.degrees import RanksInTurn
 from dist_specdec.tools.gpu_check.kernels import (
     FORMATS,
     GLOBAL,
@@ -87,13 +89,34 @@ def test_products_use_one_tensor_core_instruction_and_order_for_any_rows(chip, k
         packed = kernels.pack(random_matrix(kind, size, torch.bfloat16))
         for count in rows:
             assert kernels.linear(torch.empty(count, size[1]), packed).shape == (count, size[0])
+    assert len(kernels.built("_multiply")) < len(rows)  # one a tile, whatever the matrix's shape
+    assert_one_instruction_and_order(kernels)
+
+
+def assert_one_instruction_and_order(kernels):
     variants = kernels.built("_multiply")
-    assert len(variants) < len(rows)  # one for each tile, whatever the matrix's shape
     for asm in variants:
         assert set(re.findall(BF16_MMA, asm["ptx"])) == {"wgmma" if kernels.arch == 90 else "mma"}
         assert streams_from_memory(asm)
     # kWidth says which inputs share an instruction, and so changes the rounding.
     assert len({frozenset(re.findall(r"kWidth = \d+", asm["ttgir"])) for asm in variants}) == 1
+
+
+@pytest.mark.parametrize("kind", ["plain", "int4 g32"])
+def test_row_parallel_products_use_one_instruction_and_order_at_any_degree(chip, kind):
+    kernels, width = chip(), 4 * HIDDEN
+    split = by_feature_run(width, SLIDING.heads, INPUTS)
+    for tp in 1, 3, 8:
+        sums, reduction = divide_sum(split, width, 0, tp)
+        inputs = len(split.spans(width, 0, tp)[0])
+        packed = kernels.pack(random_matrix(kind, (HIDDEN, inputs), torch.bfloat16), False, sums)
+        for rows in 1, 512:
+            parts = kernels.partial_sums(torch.empty(rows, inputs), packed)
+            total = kernels.all_reduce(parts, RanksInTurn(0, tp), reduction)
+            assert total.shape == (rows, HIDDEN)
+    assert_one_instruction_and_order(kernels)
+    for asm in kernels.built("_add_parts"):
+        assert set(re.findall(r"\b(\w+)\.(?:rn\.)?f32\b", asm["ptx"])) == {"add"}
 
 
 @pytest.mark.parametrize("kind", ["plain", "int4 g32", "fp8 row"])
@@ -126,10 +149,11 @@ def run_attention(kernels, shape, tp, pool):
 
 
 @pytest.mark.parametrize("pool", [torch.bfloat16, torch.float8_e4m3fn], ids=["bf16", "fp8"])
-@pytest.mark.parametrize("tp", [1, 8])
 @pytest.mark.parametrize("shape", [SLIDING, GLOBAL], ids=["sliding", "global"])
-def test_attention_uses_tensor_cores_and_one_kernel_for_any_rows(chip, shape, tp, pool):
-    asm = run_attention(chip(), shape, tp, pool)
+def test_attention_uses_tensor_cores_and_one_kernel_for_any_rows_and_degree(chip, shape, pool):
+    kernels = chip()
+    for tp in 1, 3, 8:
+        asm = run_attention(kernels, shape, tp, pool)
     assert re.search(BF16_MMA, asm["ptx"]) and streams_from_memory(asm)
 
 

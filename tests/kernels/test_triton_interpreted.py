@@ -20,6 +20,7 @@ import torch
 from dist_specdec.tools.gpu_check.kernels import cases
 from tests.builders import local, random_ids, random_llama
 from tests.checkpoint import gptq_awq_files
+from tests.kernels import triton_degrees
 from tests.models.oracles import WHOLE_ROWS, assert_matches, load
 from tests.support import CHECKPOINTS, GEMMA, GEMMA_HEAD, ROOT, expected_cases, skip_unless
 
@@ -94,6 +95,7 @@ CHECKS = CASES | {
         awq_and_gptq_engines_match_transformers,
     )
 }
+CHECKS |= {f"at every degree: {name}": check for name, check in triton_degrees.CHECKS.items()}
 
 
 @pytest.fixture(scope="module")

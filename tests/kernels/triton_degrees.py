@@ -48,8 +48,8 @@ def few_programs():
 
     def wide(rows, matrix, dtype, real=matmul._tile):
         tile = real(rows, matrix, dtype)
-        outputs = min(16 * tile.outputs, max(16, launching.power_of_two(matrix.outputs)))
-        return tile._replace(outputs=outputs, warps=16 * tile.warps)
+        times = min(16, launching.power_of_two(launching.blocks(matrix.outputs, tile.outputs)))
+        return tile._replace(outputs=times * tile.outputs, warps=times * tile.warps)
 
     with (
         patch.multiple(matmul, _tile=wide, FULL_WAVE=launching.FULL_WAVE // 16),

@@ -96,7 +96,8 @@ def _add_parts(
     """The loops unroll, so the stack is only the compiler's, and all loads can start at once."""
     at = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
     stride = tl.cast(size, tl.int64)
-    stack: tuple[tl.tensor, ...] = ()  # its top comes first
+    # Its top comes first. Triton would try to compile an annotation.
+    stack = ()  # type: tuple[tl.tensor, ...]
     for term in tl.static_range(len(PLACES)):
         total = tl.load(parts + PLACES[term] * stride + at, at < size)
         for _ in tl.static_range(tl.constexpr(ADDITIONS[term])):
