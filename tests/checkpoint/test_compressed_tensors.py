@@ -105,11 +105,11 @@ def test_a_bf16_gemma_stays_packed_and_speculates_without_change(scheme, kernels
 
 def test_a_cut_that_cannot_be_served_names_the_degrees_that_can(written):
     packed = written["w4a16"][0]
-    wider = variant(packed, packed.parent / "wider", {"intermediate_size": 160})
-    with pytest.raises(ConfigError, match=r"tp is 3.*down_proj.*one of 1, 2$"):
-        plan(wider, tp=3, load_format="random")
-    with pytest.raises(ConfigError, match=r"draft_tp is 5.*down_proj.*one of 1, 2, 3, 4, 6, 8$"):
-        plan(GEMMA, draft=GEMMA.with_name("gemma4-tiny-int4"), tp=5)
+    odd_heads = variant(packed, packed.parent / "odd-heads", {"head_dim": 40})
+    with pytest.raises(ConfigError, match=r"tp is 3.*o_proj.*one of 1, 2$"):
+        plan(odd_heads, tp=3, load_format="random")
+    with pytest.raises(ConfigError, match=r"draft_tp is 4.*o_proj.*one of 1, 2$"):
+        plan(GEMMA, draft=odd_heads, tp=4, load_format="random")
 
 
 @pytest.mark.parametrize(

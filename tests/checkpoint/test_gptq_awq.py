@@ -199,9 +199,9 @@ def test_a_config_alone_says_which_matrices_are_quantized(settings, wanted, llam
 
 
 def test_a_cut_that_cannot_be_served_names_the_degrees_that_can(written, tmp_path):
-    narrower = variant(written["awq"][0], tmp_path / "model", {"intermediate_size": 160})
-    with pytest.raises(ConfigError, match=r"tp is 3.*down_proj.*one of 1, 2$"):
-        plan(narrower, tp=3, load_format="random")
+    odd_heads = variant(written["awq"][0], tmp_path / "model", {"head_dim": 40})
+    with pytest.raises(ConfigError, match=r"tp is 3.*o_proj.*one of 1, 2$"):
+        plan(odd_heads, tp=3, load_format="random")
 
 
 @pytest.mark.parametrize(

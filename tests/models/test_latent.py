@@ -205,5 +205,5 @@ def test_params_that_would_be_misread_are_refused(params, words, made, tmp_path)
 
 
 def test_a_degree_that_would_cut_an_experts_blocks_is_refused(made):
-    with pytest.raises(ConfigError, match=r"tp is 4.*down_proj.*one of 1, 2$"):
-        plan(made("mistral-scaled-fp8")[0], tp=4)
+    with pytest.raises(ConfigError, match=r"tp is 3.*experts.*down_proj.*one of 1, 2, 4$"):
+        plan(made("mistral-scaled-fp8")[0], tp=3)
