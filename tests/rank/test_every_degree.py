@@ -79,6 +79,16 @@ def test_quantized_weights_give_the_same_logits_where_ranks_cut_their_groups(sch
     assert_same_at((2, 3, 7, 8), packed, prompt=random_ids(20))
 
 
+@pytest.mark.parametrize("group_size", [16, 48, 192, 384])
+def test_groups_that_are_out_of_step_with_the_leaves_give_the_same_logits(group_size, tmp_path):
+    """The leaves are 128 or 256 wide, so some ranks hold only the start or the end of a group."""
+    sizes = {"num_attention_heads": 8, "intermediate_size": 1152, "num_hidden_layers": 1}
+    scheme = group("w4a16-asym", "re:.*down_proj")
+    scheme["weights"] = scheme["weights"] | {"group_size": group_size}
+    packed, _ = compress(random_llama(tmp_path / "source", **sizes), tmp_path, [scheme])
+    assert_same_at((3, 8), packed, prompt=random_ids(20))
+
+
 @pytest.mark.parametrize("family", ["t5", "m2m_100"])
 def test_an_encoder_and_decoder_give_the_same_logits(family):
     languages = seq2seq_models.LANGUAGES if family == "m2m_100" else {}
