@@ -32,7 +32,8 @@ def answers(target, requests, prompt=PROMPT, tokens=6, **options):
 
 
 def assert_same_at(degrees, target, **options):
-    requests = [GREEDY, SAMPLED[1]]
+    """In fp32 by default: in a model this small, rounding to bf16 can hide a changed last bit."""
+    requests, options = [GREEDY, SAMPLED[1]], {"dtype": "float32"} | options
     whole = answers(target, requests, tokens=4, **options)
     for tp in degrees:
         assert answers(target, requests, tokens=4, tp=tp, **options) == whole, f"TP {tp}"
@@ -92,9 +93,9 @@ def test_groups_that_are_out_of_step_with_the_leaves_give_the_same_logits(group_
 @pytest.mark.parametrize("family", ["t5", "m2m_100"])
 def test_an_encoder_and_decoder_give_the_same_logits(family):
     languages = seq2seq_models.LANGUAGES if family == "m2m_100" else {}
-    prompt = {"prompt": seq2seq_models.SOURCES[0], **languages}
+    request = {"prompt": seq2seq_models.SOURCES[0], **languages}
     target = seq2seq_models.folder(family)
-    whole, *split = (answers(target, [prompt], tp=tp) for tp in (1, 2, 3))
+    whole, *split = (answers(target, [request], tp=tp, dtype="float32") for tp in (1, 2, 3))
     assert split == [whole, whole]
 
 
