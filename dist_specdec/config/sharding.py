@@ -8,15 +8,25 @@ OUTPUTS, INPUTS = 0, 1  # the axes of a matrix
 # Kernels can end a sum at any multiple of the least grain, and gain nothing beyond the greatest.
 MIN_GRAIN = 16
 MAX_GRAIN = 128
-_RANKS_PER_HOST = 8  # on the usual GPU host; an MLP divides evenly among as many
+_MLP_BLOCKS = 32  # enough for 3, 5, 6 or 7 ranks to get nearly equal shares
+
+
+def nested_share(total: int, index: int, count: int) -> range:
+    """One of `count` parts of `total` items. Twice the count cuts each of these parts in two."""
+    return range(-(-total * index // count), -(-total * (index + 1) // count))
 
 
 def share(total: int, rank: int, size: int) -> range:
     """One rank's part of `total` items that `size` ranks divide. No part exceeds the first.
 
-    Twice as many ranks cut each of these parts in two, which `summation` relies on.
+    At a power of two the parts are nested, so that each is one subtree in `summation`. At any other
+    degree, the first ranks take the remainder.
     """
-    return range(-(-total * rank // size), -(-total * (rank + 1) // size))
+    if size.bit_count() == 1:
+        return nested_share(total, rank, size)
+    count, extra = divmod(total, size)
+    start = rank * count + min(rank, extra)
+    return range(start, start + count + (rank < extra))
 
 
 @dataclass(frozen=True)
@@ -44,7 +54,7 @@ class Split:
     def edge(self, length: int, block: int) -> int:
         """Where a block starts, on an axis or a section of this length."""
         unit = self.unit or length // self.blocks
-        return min(length, share(-(-length // unit), block, self.blocks).start * unit)
+        return min(length, nested_share(-(-length // unit), block, self.blocks).start * unit)
 
     def spans(self, length: int, rank: int, size: int) -> list[range]:
         """The indices that a rank holds of an axis of this length: a range for each section."""
@@ -61,14 +71,14 @@ class Split:
 def by_feature_run(width: int, heads: int, axis: int) -> Split:
     """The split of an MLP's `width` features, in a model that as many ranks as `heads` can hold.
 
-    Blocks are as coarse as that allows, so that they seldom cut a quantized matrix's groups. In a
-    very narrow MLP they are fewer than the heads, and some ranks may hold none.
+    Blocks start at multiples of a unit that is as coarse as those ranks allow, so that they seldom
+    cut a quantized matrix's groups. In a very narrow MLP, some ranks may hold none.
     """
-    blocks = -(-heads // _RANKS_PER_HOST) * _RANKS_PER_HOST
+    ranks = 1 << (heads - 1).bit_length()  # rounded up to a power of two, to halve evenly
     unit = MAX_GRAIN
-    while unit > MIN_GRAIN and width < blocks * unit:
+    while unit > MIN_GRAIN and width < ranks * unit:
         unit //= 2
-    return Split(axis, min(blocks, -(-width // unit)), unit=unit)
+    return Split(axis, min(max(ranks, _MLP_BLOCKS), -(-width // unit)), unit=unit)
 
 
 def by_query_head(layer: AttentionShape, axis: int = OUTPUTS) -> Split:

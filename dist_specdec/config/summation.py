@@ -17,7 +17,7 @@ from dataclasses import dataclass
 from functools import cache
 from typing import NamedTuple
 
-from dist_specdec.config.sharding import MAX_GRAIN, MIN_GRAIN, Split, share
+from dist_specdec.config.sharding import MAX_GRAIN, MIN_GRAIN, Split, nested_share
 
 
 class Term(NamedTuple):
@@ -99,7 +99,7 @@ def sum_tree(split: Split, inputs: int) -> Sum | None:
 
     def node(index: int, siblings: int) -> Sum:
         """The sum that rank `index` holds at TP `siblings`."""
-        blocks = share(split.blocks, index, siblings)
+        blocks = nested_share(split.blocks, index, siblings)
         if len(blocks) == 1:
             return Sum(range(split.edge(inputs, blocks.start), split.edge(inputs, blocks.stop)))
         return node(2 * index, 2 * siblings) + node(2 * index + 1, 2 * siblings)

@@ -87,14 +87,15 @@ class Group:
         sent = parts.flatten(1)
         if missing := reduction.room - len(sent):
             sent = F.pad(sent, (0, 0, 0, missing))
-        large = self.size > 2 and sent.nbytes >= _SCATTERED_BYTES and sent.shape[1] % self.size == 0
+        large = self.size > 2 and sent.nbytes >= _SCATTERED_BYTES
         if self.shared:
             # In the same turns as `collective.c`, which a peer may be running.
             turns = sent.split(shared_memory.SLOT_FLOATS // reduction.room, 1)
             total = torch.cat([add(self.all_gather(t).flatten(0, 1), reduction) for t in turns])
         elif exact and large and self._processes:
             # Each rank adds up one slice of every part.
-            total = self.all_gather(add(self._exchange_slices(sent).flatten(0, 1), reduction))
+            slices = self.all_gather(add(self._exchange_slices(sent).flatten(0, 1), reduction))
+            total = slices.flatten()[: sent.shape[1]]
         elif exact:
             total = add(self.all_gather(sent).flatten(0, 1), reduction)
         else:
@@ -105,8 +106,13 @@ class Group:
         return total.view(parts.shape[1:])
 
     def _exchange_slices(self, parts: torch.Tensor) -> torch.Tensor:
-        """This rank's slice of all ranks' parts: `[parts, n]` to `[size, parts, n / size]`."""
+        """This rank's slice of all ranks' parts: `[parts, n]` to `[size, parts, n / size]`.
+
+        Zeros fill the last slice.
+        """
         began = time.perf_counter()
+        if spare := -parts.shape[1] % self.size:
+            parts = F.pad(parts, (0, spare))
         outgoing = parts.unflatten(1, (self.size, -1)).transpose(0, 1).contiguous()
         incoming = torch.empty_like(outgoing)
         dist.all_to_all_single(incoming, outgoing, group=self._processes)

@@ -3,7 +3,7 @@
 import pytest
 
 from dist_specdec.config.shapes import AttentionShape, Rope
-from dist_specdec.config.sharding import INPUTS, Split, head_share
+from dist_specdec.config.sharding import INPUTS, Split, by_feature_run, head_share
 from dist_specdec.config.tensors import TensorSpec, column_parallel, row_parallel, with_biases
 
 
@@ -31,3 +31,23 @@ def test_a_bias_is_split_only_if_the_outputs_are():
     manifest = with_biases(weights, lambda name: True)
     assert manifest["up.bias"].slices(1, 2) == [(range(3, 6),)]
     assert manifest["down.bias"].slices(1, 2) == [()]
+
+
+@pytest.mark.parametrize(
+    ("heads", "kv_heads", "size"), [(12, 2, 5), (8, 4, 5), (16, 2, 7), (28, 4, 8)]
+)
+def test_no_rank_straddles_two_kv_heads_at_these_uneven_degrees(heads, kv_heads, size):
+    shape = AttentionShape(heads, kv_heads, 16, Rope(()), 1.0)
+    assert {len(head_share(shape, rank, size)[1]) for rank in range(size)} == {1}
+
+
+@pytest.mark.parametrize(
+    ("width", "heads"), [(21504, 32), (27648, 40), (8192, 24), (10240, 8), (8960, 12), (28672, 64)]
+)
+def test_an_mlp_is_divided_nearly_evenly_and_no_rank_holds_more_than_the_first(width, heads):
+    split = by_feature_run(width, heads, INPUTS)
+    for size in range(1, min(heads, 16) + 1):
+        held = [len(split.spans(width, rank, size)[0]) for rank in range(size)]
+        assert sum(held) == width and held[0] == max(held)
+        a_block = 0 if size in (2, 4, 8, 16) else width / 32
+        assert held[0] < width / size + a_block + split.unit

@@ -177,6 +177,11 @@ def test_without_exact_many_rows_go_to_cublas(chip):
     assert not kernels.built("_multiply")
 
 
+def test_without_exact_attention_takes_its_lanes_from_the_ranks_heads(chip):
+    whole, eighth = (run_attention(chip(exact=False), GLOBAL, tp, torch.bfloat16) for tp in (1, 8))
+    assert whole["ptx"] != eighth["ptx"]
+
+
 def test_light_kernels_compile_once_for_any_rows(chip):
     kernels, ids = chip(), torch.arange(VOCAB)
     for rows in 1, 16, 512:

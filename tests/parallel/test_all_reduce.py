@@ -20,7 +20,7 @@ PARTS = {
     2: [[(0, 4)], [(4, 8)]],
     3: [[(0, 2), (2, 3)], [(3, 4), (4, 6)], [(6, 8)]],
     4: [[(0, 2)], [(2, 4)], [(4, 6)], [(6, 8)]],
-    5: [[(0, 2)], [(2, 4)], [(4, 5)], [(5, 6), (6, 7)], [(7, 8)]],
+    5: [[(0, 2)], [(2, 4)], [(4, 6)], [(6, 7)], [(7, 8)]],
 }
 
 
@@ -74,7 +74,7 @@ WAYS = {
 def test_every_rank_gets_the_trees_bits(connect, backends, size):
     groups = connect(size)
     _, reduction = divide_sum(Split(INPUTS, LEAVES), LEAVES * LEAF, 0, size)
-    # The last two take several turns, and gloo's ranks divide the last one's additions.
+    # The last two take several turns. gloo's ranks divide them into slices, unevenly and evenly.
     for shape in (1, 67), (301, 1001), (300, 1001):
         leaves = torch.randn(LEAVES, *shape)
         parts = [torch.stack([pairwise(leaves[a:b]) for a, b in sent]) for sent in PARTS[size]]

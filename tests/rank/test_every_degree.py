@@ -3,7 +3,7 @@
 import pytest
 
 from dist_specdec.config.summation import in_rank_order
-from dist_specdec.layers.linear import RowParallelLinear
+from dist_specdec.parallel.group import Group
 from tests.builders import random_ids, random_llama, random_qwen2, threaded
 from tests.checkpoint.quantizing import SCHEMES, compress, group
 from tests.models import latent_models, mtp_models, seq2seq_models
@@ -82,7 +82,7 @@ def test_quantized_weights_give_the_same_logits_where_ranks_cut_their_groups(sch
 
 @pytest.mark.parametrize("group_size", [16, 48, 192, 384])
 def test_groups_that_are_out_of_step_with_the_leaves_give_the_same_logits(group_size, tmp_path):
-    """The leaves are 128 or 256 wide, so some ranks hold only the start or the end of a group."""
+    """The leaves are 128 wide, so some ranks hold only the start or the end of a group."""
     sizes = {"num_attention_heads": 8, "intermediate_size": 1152, "num_hidden_layers": 1}
     scheme = group("w4a16-asym", "re:.*down_proj")
     scheme["weights"] = scheme["weights"] | {"group_size": group_size}
@@ -114,14 +114,13 @@ def test_mamba_layers_give_the_same_logits(tmp_path):
 def test_without_exact_each_rank_sends_one_part_and_the_logits_are_still_right(
     gemma_oracle, monkeypatch
 ):
-    seen, real = set(), RowParallelLinear.partial_sums
+    seen, real = set(), Group.all_reduce
 
-    def watched(linear, x):
-        parts = real(linear, x)
-        seen.add((len(parts), linear._reduction))
-        return parts
+    def watched(group, parts, reduction, **options):
+        seen.add((len(parts), reduction))
+        return real(group, parts, reduction, **options)
 
-    monkeypatch.setattr(RowParallelLinear, "partial_sums", watched)
+    monkeypatch.setattr(Group, "all_reduce", watched)
     with threaded(GEMMA, tp=3, exact=False) as (engine, _):
         assert_matches(engine.generate(PROMPT, max_tokens=4, **WHOLE_ROWS), gemma_oracle)
     assert seen == {(1, in_rank_order(3))}

@@ -164,7 +164,8 @@ class NativeKernels(Kernels):
         counts = len(terms), reduction.room, len(parts), y.numel()
         layout = group.rank, group.size, SLOT_FLOATS, LINE_WORDS
         timeout = float(shared.timeout)
-        self._call("all_reduce", y, parts, *segment, terms, *counts, *layout, timeout, parts=1)
+        arguments = y, parts, *segment, terms, *counts, *layout, timeout
+        self._call("all_reduce", *arguments, parts=1)  # on one thread
         return y
 
     def best(self, scores: Tensor, ids: Tensor) -> Tensor:

@@ -6,7 +6,7 @@
 
 typedef struct {
   float *y;
-  const float *parts;  // [held, count]
+  const float *sent;  // this rank's parts of the sum: [held, count]
   float *banks;
   atomic_long *counters;
   double *seconds;
@@ -61,7 +61,7 @@ void all_reduce(const AllReduce *a, Part *part) {
     float *bank = a->banks + turn % 2 * a->size * a->slot_floats;
     float *slot = bank + a->rank * a->slot_floats;
     for (int64_t i = 0; i < a->held; i++)
-      memcpy(slot + i * count, a->parts + i * a->count + start, 4 * count);
+      memcpy(slot + i * count, a->sent + i * a->count + start, 4 * count);
     if (!a->held) memset(slot, 0, 4 * count);  // a sum in rank order reads every rank's
     atomic_store(mine, turn);
     for (int64_t rank = 0; rank < a->size; rank++)

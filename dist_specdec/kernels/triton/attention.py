@@ -53,7 +53,13 @@ def _tile(dim: int, dtype: torch.dtype) -> Tile:
 
 
 def attend(
-    launch: Launch, queries: Tensor, heads: Heads, kv: PagedKv, batch: Batch, dtype: torch.dtype
+    launch: Launch,
+    queries: Tensor,
+    heads: Heads,
+    kv: PagedKv,
+    batch: Batch,
+    dtype: torch.dtype,
+    exact: bool,
 ) -> Tensor:
     """Launch `_attend_lane` and then `_merge_lanes`, for as many rows at once as scratch holds."""
     y = queries.new_empty(queries.shape)
@@ -63,8 +69,10 @@ def attend(
         return y
     window = heads.shape.window or _NO_WINDOW
     padded = max(_MIN_DOT_WIDTH, power_of_two(dim))
-    # Enough for one row of the whole layer to fill a GPU, but no more than a window's spans.
-    lanes = min(blocks(FULL_WAVE, heads.shape.kv_heads), blocks(window, _SPAN) + 1)
+    # Enough for one row to fill a GPU, but no more than a window's spans. The lanes set the order
+    # of sums, so `exact` counts the whole layer's heads and not this rank's.
+    kv_heads = heads.shape.kv_heads if exact else len(heads.kv)
+    lanes = min(blocks(FULL_WAVE, kv_heads), blocks(window, _SPAN) + 1)
     tile = _tile(padded, dtype)
     used = min(lanes, blocks(kv.table.shape[1] * PAGE, _SPAN))  # the others are past every key
     step = max(1, min(len(y), SCRATCH_BYTES // (4 * used * count * dim)))

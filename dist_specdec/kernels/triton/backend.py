@@ -24,7 +24,7 @@ class TritonKernels(Kernels):
     """`Kernels` in Triton: the default on a GPU. It launches on the current device and stream.
 
     Without `exact` it gives up row-invariance for speed: cuBLAS multiplies plain matrices by many
-    rows, and NCCL's own all-reduce sums over ranks.
+    rows, NCCL's own all-reduce sums over ranks, and attention's lanes follow the rank's heads.
     """
 
     name = "triton"
@@ -88,7 +88,7 @@ class TritonKernels(Kernels):
         return rotary.store_kv(self._launch, qkv, rotation, heads, kv, batch)
 
     def attend(self, queries: Tensor, heads: Heads, kv: PagedKv, batch: Batch) -> Tensor:
-        return attention.attend(self._launch, queries, heads, kv, batch, self.dtype)
+        return attention.attend(self._launch, queries, heads, kv, batch, self.dtype, self._exact)
 
     def all_reduce(self, parts: Tensor, group: Group, reduction: Reduction) -> Tensor:
         return group.all_reduce(parts, reduction, self._exact, self._add_parts)
