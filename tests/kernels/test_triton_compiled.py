@@ -81,6 +81,15 @@ def streams_from_memory(asm):
     return re.search(r"cp\.async\.cg\.shared\.global.*0x10", asm["ptx"])
 
 
+def waits_once_a_step(asm):
+    """A step's wgmmas are issued together, and have finished before the loop goes on.
+
+    Waiting for each is slow. Not waiting lets the next step overwrite the weights that they read.
+    """
+    events = " ".join(re.findall(r"HGMMA|DEPBAR.LE gsb0, \w+|BRA", asm["sass"]))
+    return re.fullmatch(r"(BRA )*(HGMMA )+DEPBAR.LE gsb0, 0x0( BRA)+", events)
+
+
 @pytest.mark.parametrize("kind", ["plain", *FORMATS])
 def test_products_use_one_tensor_core_instruction_and_order_for_any_rows(chip, kind):
     kernels = chip()
@@ -98,6 +107,7 @@ def assert_one_instruction_and_order(kernels):
     for asm in variants:
         assert set(re.findall(BF16_MMA, asm["ptx"])) == {"wgmma" if kernels.arch == 90 else "mma"}
         assert streams_from_memory(asm)
+        assert kernels.arch != 90 or waits_once_a_step(asm)
     # kWidth says which inputs share an instruction, and so changes the rounding.
     assert len({frozenset(re.findall(r"kWidth = \d+", asm["ttgir"])) for asm in variants}) == 1
 

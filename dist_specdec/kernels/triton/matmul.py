@@ -153,6 +153,8 @@ def _multiply(
         k = start + tl.arange(0, K)
         values = tl.load(x + k[None, :], live[:, None] & (k < inputs)[None, :], 0.0)
         total = tl.dot(weights.to(DTYPE), tl.trans(values.to(DTYPE)), total, input_precision="ieee")
+        # Using `total` in the loop also makes Triton wait for the product. Otherwise, on sm_90, the
+        # next step could expand its weights into registers that the tensor cores are still reading.
         if start + K >= leaf_stop:
             for done in tl.static_range(DEPTH):
                 if done < additions:
