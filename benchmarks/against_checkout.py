@@ -34,10 +34,11 @@ def seconds(engine: Any, request: dict[str, Any]) -> float:
     return in_rounds / stats.rounds if stats.rounds else stats.ttft_s
 
 
-def time_cases(checkout: Path, config: str) -> list[float]:
+def time_cases(checkout: Path, config: Path) -> list[float]:
     """Each case's seconds. The process must not have imported the package yet."""
     sys.path.insert(0, str(checkout))
     os.environ["PYTHONPATH"] = str(checkout)  # for the ranks
+    os.chdir(checkout)  # Ray's actors look here first
     import dist_specdec
 
     assert Path(dist_specdec.__file__).is_relative_to(checkout)
@@ -60,7 +61,8 @@ def main(other: str, config: str, turns: str = "12") -> None:
     for turn in range(int(turns)):
         for side in (turn % 2, 1 - turn % 2):
             with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
-                times[side].append(process.submit(time_cases, checkouts[side], config).result())
+                job = process.submit(time_cases, checkouts[side], Path(config).resolve())
+                times[side].append(job.result())
             shown = " ".join(f"{1e3 * taken:.1f}" for taken in times[side][-1])
             print(f"turn {turn}, {checkouts[side].name}: {shown} ms", file=sys.stderr)
     print(f"{'':20} {'here':>11} {'there':>11}  ratio")
