@@ -14,12 +14,12 @@
 #define LOCALITY 3
 #endif
 
-// One chunk of one panel, as the loops over it see it. They take the steps of one leaf at a time.
+// What one leaf has of one chunk of one panel, as the loops over it see it.
 typedef struct {
   const char *weights;
   const float *floors;
   const uint32_t *patches, *patches_end;
-  int64_t from, to;  // steps
+  int64_t steps, skipped;  // skipped: the chunk's earlier steps, from which patches count
   // Every loop over a chunk fetches a part of a later one, so that memory never idles.
   const char *prefetch;
   int64_t prefetch_stride;  // bytes a step
@@ -27,7 +27,7 @@ typedef struct {
 
 INLINE void prefetch_step(const Chunk *c, int64_t step) {
   const int64_t stride = c->prefetch_stride;
-  const char *at = c->prefetch + (step - c->from) * stride;
+  const char *at = c->prefetch + step * stride;
   UNROLL for (int line = 0; line < PANEL / 16; line++)
     if (line == 0 || stride > 64 * line) __builtin_prefetch(at + 64 * line, 0, LOCALITY);
 }
@@ -48,7 +48,7 @@ INLINE void decode(const int format, Floats out[4], const Chunk *c, int64_t step
   w[3] = last_codes(w);
   UNROLL for (int v = 0; v < 4; v++)
     out[v] = (Floats)((w[v] & CODE_BITS) + (Words)load(c->floors + v % TILE_VECTORS * LANES));
-  const uint32_t first = step * 2 * PANEL, end = (first + 8 * LANES) << 16;
+  const uint32_t first = (c->skipped + step) * 2 * PANEL, end = (first + 8 * LANES) << 16;
   if (__builtin_expect(*patch < c->patches_end && **patch < end, 0)) {
     _Alignas(64) Bf16 values[8 * LANES];
     UNROLL for (int v = 0; v < 4; v++) store(values + 2 * LANES * v, out[v]);
@@ -75,10 +75,10 @@ INLINE void multiply_tile(const int format, const int rows, const int many, Chun
   UNROLL for (int r = 0; r < rows; r++)
     UNROLL for (int v = 0; v < TILE_VECTORS; v++)
       sums[r][v] = stacking->first ? splat(0) : load(totals + r * PANEL + v * LANES);
-  for (int64_t at = 0; many && at < (c->to - c->from) * c->prefetch_stride; at += 64)
+  for (int64_t at = 0; many && at < c->steps * c->prefetch_stride; at += 64)
     __builtin_prefetch(c->prefetch + at, 0, LOCALITY);
 #pragma GCC unroll 2
-  for (int64_t step = c->from; step < c->to; step += group) {
+  for (int64_t step = 0; step < c->steps; step += group) {
     if (format >= FLOAT8) decode(format, w, c, step, &patch);
     else UNROLL for (int v = 0; v < TILE_VECTORS; v++)
       w[v] = load(c->weights + 4 * (step * PANEL + v * LANES));
@@ -101,20 +101,20 @@ INLINE void multiply_tile(const int format, const int rows, const int many, Chun
   }
   UNROLL for (int r = 0; r < rows; r++)
     UNROLL for (int v = 0; v < TILE_VECTORS; v++) store(totals + r * PANEL + v * LANES, sums[r][v]);
-  c->prefetch += (c->to - c->from) * c->prefetch_stride;
+  c->prefetch += c->steps * c->prefetch_stride;
 }
 
 // Decodes the chunk into `to` once, for many tiles to use.
 INLINE void expand(const int format, Chunk *c, float *to) {
   const uint32_t *patch = c->patches;
-  for (int64_t step = c->from; step < c->to; step += GROUP) {
+  for (int64_t step = 0; step < c->steps; step += GROUP) {
     Floats w[4];
     decode(format, w, c, step, &patch);
     UNROLL for (int g = 0; g < GROUP; g++) prefetch_step(c, step + g);
     UNROLL for (int v = 0; v < 4; v++) store(to + step * PANEL + v * LANES, w[v]);
   }
   c->weights = (const char *)to;
-  c->prefetch += (c->to - c->from) * c->prefetch_stride;
+  c->prefetch += c->steps * c->prefetch_stride;
 }
 
 typedef struct {
@@ -132,16 +132,16 @@ typedef struct {
 INLINE Chunk open_chunk(const int format, const Linear *a, int64_t panel, int64_t from, int64_t to,
                         int64_t loops) {
   const int64_t bytes = step_bytes(format), chunk = from / CHUNK;
-  Chunk c = {.weights = a->weights + (panel * a->steps + chunk * CHUNK) * bytes,
-             .from = from - chunk * CHUNK,
-             .to = to - chunk * CHUNK,
+  Chunk c = {.weights = a->weights + (panel * a->steps + from) * bytes,
+             .skipped = from - chunk * CHUNK,
+             .steps = to - from,
              .prefetch_stride = (bytes + loops - 1) / loops};
-  c.prefetch = c.weights + c.from * bytes + AHEAD + (loops > 1) * CHUNK * bytes;
+  c.prefetch = c.weights + AHEAD + (loops > 1) * CHUNK * bytes;
   if (format == BFLOAT12) {
     const int64_t *starts = a->patch_starts + panel * ((a->steps + CHUNK - 1) / CHUNK) + chunk;
     c.floors = a->per_output + panel * PANEL;
     c.patches = a->patches + starts[0], c.patches_end = a->patches + starts[1];
-    while (c.patches < c.patches_end && *c.patches >> 16 < c.from * 2 * PANEL) c.patches++;
+    while (c.patches < c.patches_end && *c.patches >> 16 < c.skipped * 2 * PANEL) c.patches++;
   }
   return c;
 }
@@ -165,7 +165,7 @@ INLINE void multiply_panel(const int format, const Linear *a, int64_t panel, int
     for (int64_t row = 0, count; row < rows; row += count) {
       // Tiles of one or two rows would wait on their own accumulators.
       count = rows - row == 7 || rows - row == 8 ? 4 : lesser(TILE_ROWS, rows - row);
-      const float *x = a->staged + (chunk * a->rows + first + row) * CHUNK;
+      const float *x = a->staged + (chunk * a->rows + first + row) * CHUNK + c.skipped;
       float *totals = stack[top] + row * PANEL;
       if (expands && count == TILE_ROWS && tiles >= MANY_TILES)
         multiply_tile(BFLOAT16, TILE_ROWS, 1, &c, x, totals, &stacking);
@@ -205,18 +205,37 @@ static void stage_row(const Linear *a, int64_t row) {
 // A product's first call: rounds x to the weights' precision and lays it out chunk by chunk.
 void stage(const Linear *a, Part *part) { FOR_MY_SHARE(row, a->rows, part) stage_row(a, row); }
 
+// This part's share of the panels, for `rows` rows from `first` on.
+INLINE void multiply_block(const Linear *a, Part *part, int64_t first, int64_t rows) {
+  FOR_MY_SHARE(panel, (a->outputs + PANEL - 1) / PANEL, part) {
+    if (a->format == FLOAT32) multiply_panel(FLOAT32, a, panel, first, rows);
+    else if (a->format == BFLOAT16) multiply_panel(BFLOAT16, a, panel, first, rows);
+    else if (a->format == FLOAT8) multiply_panel(FLOAT8, a, panel, first, rows);
+    else multiply_panel(BFLOAT12, a, panel, first, rows);
+  }
+}
+
+// With as few rows as decoding has, a chunk is so little work that the loop over tiles would add 3%.
+// So each such count is compiled apart. Inlined into one function, they would spill registers.
+#define FEW_ROWS(n)                                                                  \
+  static __attribute__((noinline)) void multiply_##n(const Linear *a, Part *part) {  \
+    multiply_block(a, part, 0, n);                                                   \
+  }
+FEW_ROWS(1) FEW_ROWS(2) FEW_ROWS(3) FEW_ROWS(4) FEW_ROWS(5)
+
 // A product's second call: y = staged x times the weights' transpose. Parts share the panels.
 void multiply(const Linear *a, Part *part) {
-  const int64_t panels = (a->outputs + PANEL - 1) / PANEL;
+  switch (a->rows) {
+    case 1: return multiply_1(a, part);
+    case 2: return multiply_2(a, part);
+    case 3: return multiply_3(a, part);
+    case 4: return multiply_4(a, part);
+    case 5: return multiply_5(a, part);
+  }
   const int64_t blocks = (a->rows + BLOCK_ROWS - 1) / BLOCK_ROWS;
   for (int64_t block = 0; block < blocks; block++) {
     const int64_t first = a->rows * block / blocks, end = a->rows * (block + 1) / blocks;
-    FOR_MY_SHARE(panel, panels, part) {
-      if (a->format == FLOAT32) multiply_panel(FLOAT32, a, panel, first, end - first);
-      else if (a->format == BFLOAT16) multiply_panel(BFLOAT16, a, panel, first, end - first);
-      else if (a->format == FLOAT8) multiply_panel(FLOAT8, a, panel, first, end - first);
-      else multiply_panel(BFLOAT12, a, panel, first, end - first);
-    }
+    multiply_block(a, part, first, end - first);
   }
 }
 
