@@ -215,8 +215,8 @@ INLINE void multiply_block(const Linear *a, Part *part, int64_t first, int64_t r
   }
 }
 
-// With as few rows as decoding has, a chunk is so little work that the loop over tiles would add 3%.
-// So each such count is compiled apart. Inlined into one function, they would spill registers.
+// With decoding's few rows, a chunk is so little work that the loop over tiles would add 3%. So
+// each such count has a function of its own. Inlined into one, some counts run 16% slower.
 #define FEW_ROWS(n)                                                                  \
   static __attribute__((noinline)) void multiply_##n(const Linear *a, Part *part) {  \
     multiply_block(a, part, 0, n);                                                   \
