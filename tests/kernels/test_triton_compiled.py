@@ -16,15 +16,8 @@ from dist_specdec.config.summation import divide_sum
 from dist_specdec.kernels.batch import Batch
 from dist_specdec.kernels.interface import Heads, PagedKv
 from dist_specdec.tools.gpu_check.degrees import RanksInTurn
-from dist_specdec.tools.gpu_check.kernels import (
-    FORMATS,
-    GLOBAL,
-    HIDDEN,
-    MATRICES,
-    SLIDING,
-    VOCAB,
-    random_matrix,
-)
+from dist_specdec.tools.gpu_check.kernels.cases import GLOBAL, HIDDEN, MATRICES, SLIDING, VOCAB
+from dist_specdec.tools.gpu_check.kernels.matrices import FORMATS, random_matrix
 from tests.support import skip_unless
 
 pytestmark = pytest.mark.slow

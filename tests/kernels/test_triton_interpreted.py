@@ -17,7 +17,7 @@ from unittest.mock import patch
 import pytest
 import torch
 
-from dist_specdec.tools.gpu_check.kernels import cases
+from dist_specdec.tools.gpu_check.kernels.cases import cases
 from tests.builders import local, random_ids, random_llama
 from tests.checkpoint import gptq_awq_files
 from tests.kernels import triton_degrees

@@ -18,7 +18,8 @@ from dist_specdec.config.sharding import INPUTS, Split
 from dist_specdec.config.summation import divide_sum
 from dist_specdec.kernels.quantized import Quantized
 from dist_specdec.tools.gpu_check import degrees
-from dist_specdec.tools.gpu_check.kernels import BF16, FP8, random_matrix
+from dist_specdec.tools.gpu_check.kernels.comparison import BF16, FP8
+from dist_specdec.tools.gpu_check.kernels.matrices import random_matrix
 from dist_specdec.tools.gpu_check.models import PERIOD, Gemma
 
 CPU = torch.device("cpu")

@@ -9,7 +9,8 @@ import torch
 
 from dist_specdec.rank.loading import choose_device
 from dist_specdec.tools.bench.bandwidth import measure_ceiling
-from dist_specdec.tools.gpu_check import degrees, engines, kernels, timing
+from dist_specdec.tools.gpu_check import degrees, engines, timing
+from dist_specdec.tools.gpu_check.kernels.cases import cases
 from dist_specdec.tools.gpu_check.models import PERIOD, Gemma
 from dist_specdec.tools.gpu_check.pair import check_pair
 
@@ -38,7 +39,7 @@ def check_gpus(timed: bool) -> bool:
     device = choose_device("cuda")
     gpus = torch.cuda.device_count()
     print(f"{gpus} x {torch.cuda.get_device_name(device)}, torch {torch.__version__}", flush=True)
-    failed = run_checks(kernels.cases(device, full=True))
+    failed = run_checks(cases(device, full=True))
     failed += run_checks(degrees.cases(Gemma(layers=PERIOD), device))
     failed += run_checks(engines.cases(_SMALL, device))
     if gpus > 1:

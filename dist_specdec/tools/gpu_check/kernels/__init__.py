@@ -1,0 +1,1 @@
+"""Checks of every Triton kernel: against the torch reference, and for row-invariance."""

@@ -1,0 +1,125 @@
+"""Which checks run, and at which shapes and dtypes."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+
+import torch
+
+from dist_specdec.config.shapes import AttentionShape, Rope
+from dist_specdec.config.sharding import head_share
+from dist_specdec.kernels.interface import Heads
+from dist_specdec.tools.gpu_check.kernels import attention, matrices, rowwise
+from dist_specdec.tools.gpu_check.kernels.comparison import BF16, FP8, FP32
+
+Case = tuple[str, Callable[[], None]]  # a name, and a function that raises if it fails
+
+# gemma4-31B's attention layers and matrices, as [outputs, inputs] at TP 1 and 8.
+SLIDING = AttentionShape(
+    heads=32,
+    kv_heads=16,
+    head_dim=256,
+    rope=Rope(()),
+    scale=1.0,
+    window=1024,
+    head_norms=True,
+    value_norm=True,
+)
+GLOBAL = replace(SLIDING, kv_heads=4, head_dim=512, window=None, values_from_keys=True)
+MATRICES = {
+    1: [(16384, 5376), (18432, 5376), (5376, 8192), (5376, 16384), (43008, 5376), (5376, 21504)],
+    8: [(2048, 5376), (2560, 5376), (5376, 1024), (5376, 2048), (5376, 5376), (5376, 2688)],
+}
+VOCAB = 262144
+HIDDEN = 5376
+
+
+def cases(device: torch.device, full: bool) -> Iterator[Case]:
+    """Named checks that raise AssertionError. `full` adds gemma4-31B's shapes, for a GPU."""
+
+    def case(name: str, check: Callable[..., None], dtype: torch.dtype, *details: object) -> Case:
+        def run() -> None:
+            from dist_specdec.kernels.triton.backend import TritonKernels
+
+            torch.manual_seed(0)
+            with device:
+                check(
+                    TritonKernels(device, dtype, exact=check is not matrices.inexact_product),
+                    *details,
+                )
+
+        return f"{name}, {str(dtype).removeprefix('torch.')}", run
+
+    def product(kind: str, dtype: torch.dtype, size: tuple[int, int], *rows: int) -> Case:
+        return case(f"linear {kind} {size[0]}x{size[1]}", matrices.product, dtype, kind, size, rows)
+
+    for dtype in BF16, FP32:
+        yield product("plain", dtype, (67, 202), 70, 1, 17, 33)
+        yield product("plain", dtype, (40, 1100), 33, 1, 17)
+        yield product("int4 g32", dtype, (70, 96), 17, 1)
+        yield case("linear without exact", matrices.inexact_product, dtype, (96, 160))
+        yield case("embed plain", matrices.embedding, dtype, "plain", (70, 200))
+    for kind in matrices.FORMATS:
+        yield product(kind, BF16, (70, 1152), 33, 2)
+        yield product(kind, FP32, (10, 144), 2, 1)  # padded, with a short last group
+        yield case(f"embed {kind}", matrices.embedding, BF16, kind, (70, 192))
+    yield case("linear stored lossily", matrices.lossy_product, BF16, (70, 160))
+    yield case("rowwise", rowwise.layer_steps, FP32, 5, 2202)
+    yield case("sum over ranks", rowwise.rank_sum, FP32)
+    yield case("rotation", rowwise.angles, FP32, 40)
+    yield case("float8 rounding", attention.float8_rounding, BF16)
+    yield case("best", rowwise.best, FP32, 5001)
+    yield case("gumbel", rowwise.gumbel, FP32, 3001)
+
+    cut = AttentionShape(heads=9, kv_heads=3, head_dim=80, rope=Rope(()), scale=0.11, window=7)
+    small = [
+        ("16 wide", FP32, FP32, replace(SLIDING, heads=4, kv_heads=2, head_dim=16, window=140)),
+        ("32 wide", FP32, FP8, replace(GLOBAL, heads=4, kv_heads=1, head_dim=32)),
+        ("64 wide", BF16, FP8, replace(cut, heads=3, kv_heads=1, head_dim=64, window=None)),
+        ("512 wide", BF16, BF16, replace(GLOBAL, heads=2, kv_heads=1)),
+    ]
+    for name, dtype, pool, shape in small:
+        lengths = (530, 9, 130) if shape.window else (140, 9, 33)
+        yield case(f"store_kv {name}", attention.storing, dtype, _heads(shape, 0, 1), pool)
+        yield case(
+            f"attend {name}", attention.attending, dtype, _heads(shape, 0, 1), pool, lengths, 9
+        )
+    through_groups = Heads(
+        cut, queries=range(2, 7), kv=range(3), q_norm=None, k_norm=None, eps=1e-6
+    )
+    yield case("store_kv cut groups", attention.storing, BF16, through_groups, BF16)
+    yield case(
+        "attend cut groups", attention.attending, BF16, through_groups, BF16, (260, 9, 40), 9
+    )
+    for window in None, 20:
+        shape = replace(cut, heads=4, kv_heads=2, head_dim=32, scale=0.2, window=window)
+        heads = _heads(shape, 0, 1)
+        yield case(f"attend to horizons, window {window}", attention.horizons, FP32, heads)
+    if not full:
+        return
+
+    counts = 512, 1, 4, 16, 17, 40, 100, 129
+    for size in *MATRICES[1], *MATRICES[8], (VOCAB, HIDDEN):
+        yield product("plain", BF16, size, *counts)
+    for kind in matrices.FORMATS:
+        for size in MATRICES[1][-1], MATRICES[8][0]:
+            yield product(kind, BF16, size, *counts)
+    yield product("int8 row", BF16, (VOCAB, HIDDEN), 17, 1)
+    yield product("plain", FP32, MATRICES[1][2], 512, 1, 17)
+    yield case("linear without exact, 31B", matrices.inexact_product, BF16, MATRICES[1][0])
+    for kind in "plain", "int4 g32":
+        yield case(f"embed {kind}, 31B", matrices.embedding, BF16, kind, (VOCAB, HIDDEN))
+    yield case("rowwise, 31B", rowwise.layer_steps, FP32, 40, HIDDEN)
+    yield case("best, 31B", rowwise.best, FP32, VOCAB)
+    yield case("gumbel, 31B", rowwise.gumbel, FP32, VOCAB)
+    for tp, dtype, pool in (1, BF16, BF16), (8, BF16, BF16), (1, BF16, FP8), (8, FP32, FP32):
+        for shape in SLIDING, GLOBAL:
+            name = f"{shape.head_dim} wide, TP {tp}" + (" float8" if pool == FP8 else "")
+            heads = _heads(shape, tp - 1, tp)
+            lengths = (20000, 512, 1100)
+            yield case(f"store_kv {name}", attention.storing, dtype, heads, pool)
+            yield case(f"attend {name}", attention.attending, dtype, heads, pool, lengths, 512)
+
+
+def _heads(shape: AttentionShape, rank: int, size: int) -> Heads:
+    """The heads that one of `size` ranks computes."""
+    return Heads(shape, *head_share(shape, rank, size), q_norm=None, k_norm=None, eps=1e-6)
