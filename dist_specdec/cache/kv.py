@@ -71,11 +71,12 @@ class KvCache:
         ]
         self.source_ends = torch.zeros(table_size[0], dtype=torch.int32, device=kernels.device)
 
-    def assign(self, update: NewPages) -> None:
-        """Enter pages in a slot's block table, if they are for one of this model's groups."""
-        if (table := self._tables.get(update.group)) is not None:
-            entries = slice(update.first, update.first + len(update.pages))
-            table[update.slot, entries] = upload(update.pages, table.device)
+    def assign(self, updates: Sequence[NewPages]) -> None:
+        """Enter a step's pages in the block tables, where they are for this model's groups."""
+        for update in updates:
+            if (table := self._tables.get(update.group)) is not None:
+                entries = slice(update.first, update.first + len(update.pages))
+                table[update.slot, entries] = upload(update.pages, table.device)
 
 
 def _pool(size: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> torch.Tensor:

@@ -18,6 +18,10 @@ SettingsT = TypeVar("SettingsT")
 
 # A tap is a hidden state of the target that a drafter reads. Tap k is the input of layer k.
 FINAL = -1  # the tap for the target's last state, after its final norm
+# The most rows of taps that may wait for a resting drafter, per sequence. They take memory on the
+# ranks, so at this lag the drafter reads them without proposing.
+MAX_LAG = 64
+TAP_ROWS = MAX_LAG + 1 + MAX_CHAIN  # that a rank keeps for each slot: those, and one more round's
 
 
 class AlikeTensors(NamedTuple):

@@ -4,14 +4,10 @@ from collections.abc import Sequence
 
 from dist_specdec.config.caches import PAGE
 from dist_specdec.config.options import MAX_CHAIN
-from dist_specdec.config.plan import Draft, Plan
+from dist_specdec.config.plan import MAX_LAG, Draft, Plan
 from dist_specdec.driver.block_table import BlockTable, longest_hit
 from dist_specdec.driver.generation import Generation
 from dist_specdec.protocol import Work
-
-# The most rows of taps (the target's hidden states) that may wait for a resting drafter, per
-# sequence. They take memory on the ranks, so at this lag the drafter reads them without proposing.
-MAX_LAG = 64
 
 
 class DraftCursor:

@@ -12,11 +12,13 @@ among ranks follows `config/summation.py`. That is why every TP degree gives the
 torch backend makes only the first promise.
 """
 
+import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -24,10 +26,14 @@ from dist_specdec.config.shapes import Activation, AttentionShape
 from dist_specdec.config.summation import PartialSums, Reduction
 from dist_specdec.kernels.batch import Batch
 from dist_specdec.kernels.quantized import Quantized
+from dist_specdec.kernels.sampling import SamplingKernels
 from dist_specdec.parallel.group import Group
 
 # A forward pass, as a function of tensors. Its last argument is a `Batch`'s data.
 Pass = Callable[..., tuple[Tensor, ...]]
+# Kernel calls on buffers that stay where they are, so that they can be recorded and run again.
+Program = Callable[[], tuple[Tensor, ...]]
+CLOCK_PERIOD = 2**31  # microseconds, after which the readings of `read_clock` wrap around
 Keys = TypeVar("Keys", Tensor, int)
 _ID_MASK = 0xFFFFFFFF  # a key's low half, which holds the id's complement
 FLOAT8_MAX = 448  # the greatest float8_e4m3fn, at which a float8 KV pool saturates
@@ -94,6 +100,7 @@ class Kernels(ABC):
     """
 
     name: str
+    sampling: SamplingKernels
     capturable = False  # no kernel reads a value on the host, so a CUDA graph can hold a pass
 
     def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
@@ -170,6 +177,47 @@ class Kernels(ABC):
     def all_reduce(self, parts: Tensor, group: Group, reduction: Reduction) -> Tensor:
         """Sum all ranks' `[parts, rows, width]` to `[rows, width]`. May overwrite `parts`."""
 
+    def all_gather(self, x: Tensor, group: Group) -> Tensor:
+        """Stack every rank's contiguous `x` in rank order: `[...]` to `[size, ...]`."""
+        return group.all_gather(x)
+
+    def broadcast(self, x: Tensor, group: Group, source: int) -> Tensor:
+        """The `x` of the member `source`. The others pass a buffer like it, which may be reused."""
+        return group.broadcast(x, source)
+
+    @abstractmethod
+    def copy_rows(
+        self,
+        target: Tensor,
+        source: Tensor,
+        target_rows: Tensor | None = None,
+        source_rows: Tensor | None = None,
+    ) -> None:
+        """`target[target_rows] = source[source_rows]`, but for pairs with a negative row.
+
+        Both are `[rows]` or `[rows, width]` of one 32-bit type, and may be some columns of a wider
+        tensor. The lists are int32, and None stands for 0, 1, and so on.
+        """
+
+    def take_rows(self, x: Tensor, rows: Tensor | None) -> Tensor:
+        """`x[rows]`, or all of `x`, as a contiguous tensor."""
+        if rows is None and x.is_contiguous():
+            return x
+        y = self.empty_like(x, len(x if rows is None else rows))
+        self.copy_rows(y, x, source_rows=rows)
+        return y
+
+    def empty_like(self, x: Tensor, rows: int) -> Tensor:
+        """A buffer for so many rows like those of `x`, whose type has 32 bits."""
+        return x.new_empty(rows, *x.shape[1:])
+
+    def read_clock(self, waited: np.ndarray) -> Tensor:
+        """When the device gets here, and `Group.seconds` by then: int32 `[2]`, in microseconds."""
+        if self.device.type == "cuda":
+            torch.cuda.synchronize(self.device)
+        readings = [int(1e6 * seconds) % CLOCK_PERIOD for seconds in (time.monotonic(), waited[0])]
+        return torch.tensor(readings, dtype=torch.int32, device=self.device)
+
     @abstractmethod
     def best(self, scores: Tensor, ids: Tensor) -> Tensor:
         """The argmax of each row of `[rows, n]` scores, as its `sort_keys` value: int64 `[rows]`.
@@ -183,6 +231,13 @@ class Kernels(ABC):
 
         It comes from output `id + 1` of SplitMix64 seeded with the row's stream.
         """
+
+    def recorder(self, group: Group) -> Callable[[Program], Program] | None:
+        """What records a program, without running it, if the backend can with this group's ranks.
+
+        The rules are those of `replayable`. A replay's results last until the next one of any.
+        """
+        return None
 
     def replayable(self, run: Pass, group: Group) -> Pass:
         """A faster form of the pass `run`, if the backend can record and replay one.

@@ -21,6 +21,7 @@ from dist_specdec.config.summation import PartialSums, Reduction
 from dist_specdec.kernels.batch import Batch
 from dist_specdec.kernels.interface import FLOAT8_MAX, Heads, Kernels, PagedKv, sort_keys
 from dist_specdec.kernels.quantized import Quantized
+from dist_specdec.kernels.torch_sampling import TorchSampling
 from dist_specdec.kernels.transfer import upload
 from dist_specdec.parallel.group import Group
 
@@ -48,6 +49,7 @@ class TorchKernels(Kernels):
     def __init__(self, device: torch.device, dtype: torch.dtype, exact: bool = True) -> None:
         super().__init__(device, dtype)
         self._exact = exact
+        self.sampling = TorchSampling(self)
         self._wide = torch.float64 if exact else torch.float32
         self._tile = _GPU_TILE_ROWS if device.type == "cuda" else _CPU_TILE_ROWS
         self._onednn = (
@@ -187,6 +189,20 @@ class TorchKernels(Kernels):
 
     def all_reduce(self, parts: Tensor, group: Group, reduction: Reduction) -> Tensor:
         return group.all_reduce(parts, reduction, self._exact)
+
+    def copy_rows(
+        self,
+        target: Tensor,
+        source: Tensor,
+        target_rows: Tensor | None = None,
+        source_rows: Tensor | None = None,
+    ) -> None:
+        read = torch.arange(len(source), device=self.device) if source_rows is None else source_rows
+        written = (
+            torch.arange(len(read), device=self.device) if target_rows is None else target_rows
+        )
+        wanted = (read >= 0) & (written >= 0)
+        target[written[wanted]] = source[read[wanted]]
 
     def best(self, scores: Tensor, ids: Tensor) -> Tensor:
         values, columns = scores.max(-1)  # the first of equal maxima

@@ -76,9 +76,8 @@ class Runner:
         """Take in the new sequences, their pages, and the tokens committed since the last step."""
         for admission in step.admissions:
             self.sequences[admission.slot] = SequenceState(admission)
-        for update in step.pages:
-            for cache in self.caches:
-                cache.assign(update)
+        for cache in self.caches:
+            cache.assign(step.pages)
         for work in step.work:
             sequence = self.sequences[work.slot]
             sequence.tokens += work.new_tokens

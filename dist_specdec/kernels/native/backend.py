@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -12,14 +13,15 @@ from dist_specdec.config.shapes import Activation
 from dist_specdec.config.sharding import MAX_GRAIN
 from dist_specdec.config.summation import PartialSums, Reduction
 from dist_specdec.kernels.batch import Batch
-from dist_specdec.kernels.interface import Heads, Kernels, PagedKv, Pass
+from dist_specdec.kernels.interface import Heads, Kernels, PagedKv, Pass, Program
 from dist_specdec.kernels.native.calls import Caller
 from dist_specdec.kernels.native.packing import Format, Packed, Packer
 from dist_specdec.kernels.native.quantized import PackedCodes, pack_codes
+from dist_specdec.kernels.native.sampling import NativeSampling
 from dist_specdec.kernels.native.summation import Order, product_order, reduction_terms
 from dist_specdec.kernels.quantized import Quantized
 from dist_specdec.parallel.group import Group
-from dist_specdec.parallel.shared_memory import LINE_WORDS, SLOT_FLOATS
+from dist_specdec.parallel.shared_memory import LINE_WORDS, SLOT_FLOATS, SharedMemory
 
 _THREADED_FLOATS = 1 << 13  # on a smaller input, a second thread does not pay for light work
 # A product is cut into parts of about this many bytes of weights, or fewer where it has more rows.
@@ -36,6 +38,12 @@ class Product(NamedTuple):
     order: Order
 
 
+def _segment(group: Group, shared: SharedMemory) -> tuple[np.ndarray | float, ...]:
+    """The fields of collective.c's `Segment`."""
+    layout = group.rank, group.size, SLOT_FLOATS, LINE_WORDS
+    return shared.banks, shared.counters, group.seconds, *layout, float(shared.timeout)
+
+
 class NativeKernels(Kernels):
     """`Kernels` in C for x86-64 CPUs: the default on a CPU.
 
@@ -50,6 +58,7 @@ class NativeKernels(Kernels):
         self._call = Caller(library)
         self._empty = self._call.empty
         self._packer = Packer(self._call)
+        self.sampling = NativeSampling(self, self._call)
 
     def pack(
         self, weight: Tensor | Quantized, quantize: bool = False, sums: PartialSums | None = None
@@ -159,14 +168,44 @@ class NativeKernels(Kernels):
         if (shared := group.shared) is None:
             return group.all_reduce(parts, reduction, exact=True)
         y = self._empty(*parts.shape[1:])
-        segment = shared.banks, shared.counters, group.seconds
         terms = reduction_terms(reduction)
         counts = len(terms), reduction.room, len(parts), y.numel()
-        layout = group.rank, group.size, SLOT_FLOATS, LINE_WORDS
-        timeout = float(shared.timeout)
-        arguments = y, parts, *segment, terms, *counts, *layout, timeout
-        self._call("all_reduce", *arguments, parts=1)  # on one thread
+        self._call("all_reduce", *_segment(group, shared), y, parts, terms, *counts, parts=1)
         return y
+
+    def all_gather(self, x: Tensor, group: Group) -> Tensor:
+        if (shared := group.shared) is None:
+            return group.all_gather(x)
+        words = x.nbytes // 4
+        y = self._empty(group.size, words)
+        self._call("all_gather", *_segment(group, shared), y, x, words, parts=1)
+        return y.view(x.dtype).view(group.size, *x.shape)
+
+    def broadcast(self, x: Tensor, group: Group, source: int) -> Tensor:
+        return self.all_gather(x, group)[source] if group.shared else group.broadcast(x, source)
+
+    def copy_rows(
+        self,
+        target: Tensor,
+        source: Tensor,
+        target_rows: Tensor | None = None,
+        source_rows: Tensor | None = None,
+    ) -> None:
+        rows = len(source if source_rows is None else source_rows)
+        width = source.shape[1] if source.ndim == 2 else 1
+        tensors = target.data_ptr(), source.data_ptr(), target_rows, source_rows
+        parts = 1 if rows * width < _THREADED_FLOATS else self._call.threads
+        strides = target.stride(0), source.stride(0)
+        self._call("copy_rows", *tensors, rows, width, *strides, parts=parts)
+
+    def empty_like(self, x: Tensor, rows: int) -> Tensor:
+        width = x.shape[1] if x.ndim == 2 else 1
+        return self._empty(rows, width).view(x.dtype).view(rows, *x.shape[1:])
+
+    def read_clock(self, waited: np.ndarray) -> Tensor:
+        microseconds = self._empty(1, 2).view(torch.int32)[0]
+        self._call("read_clock", microseconds, waited, parts=1)
+        return microseconds
 
     def best(self, scores: Tensor, ids: Tensor) -> Tensor:
         keys = torch.empty(scores.shape[0], dtype=torch.int64)
@@ -179,10 +218,12 @@ class NativeKernels(Kernels):
             self._call("gumbel", row, row_ids, len(row_ids), stream)
         return noise
 
+    def recorder(self, group: Group) -> Callable[[Program], Program] | None:
+        across_hosts = group.size > 1 and group.shared is None  # such collectives go through Python
+        return None if across_hosts else self._call.record
+
     def replayable(self, run: Pass, group: Group) -> Pass:
-        if group.size > 1 and group.shared is None:
-            return run  # collectives across hosts go through Python
-        return self._call.replayable(run)
+        return self._call.replayable(run) if self.recorder(group) else run
 
     def reader(self, size: int) -> Callable[[], None]:
         """A function that reads `size` bytes from memory like the weights', and does no more."""

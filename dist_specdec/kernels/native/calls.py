@@ -4,28 +4,26 @@ import ctypes
 import struct
 import weakref
 from collections import defaultdict
-from collections.abc import Sequence
 from dataclasses import dataclass, field
+from functools import partial
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from dist_specdec.kernels.interface import Pass
+from dist_specdec.kernels.interface import Pass, Program
 from dist_specdec.kernels.native.guard import unguarded, views_and_allocations_only
 
 _CALL_BYTES = 24 * 8  # the size of `Call` in team.c
-_MAX_REPLAYED_ROWS = 64  # beyond this, Python's share of a pass is too small to matter
+MAX_REPLAYED_ROWS = 64  # beyond this, Python's share of a pass is too small to matter
 _POOLED_FLOATS = 1 << 18  # a fresh buffer this large would spend its time faulting pages in
 
 
 @dataclass
 class _Recording:
-    """A pass at one row count: its calls, and the buffers whose addresses they hold."""
+    """A program's calls, and the buffers whose addresses they hold."""
 
-    inputs: list[Tensor]
-    calls: bytes = b""
-    outputs: tuple[Tensor, ...] = ()
+    calls: bytearray = field(default_factory=bytearray)
     allocated: list[Tensor] = field(default_factory=list)  # by torch; `calls` may point into them
 
 
@@ -97,31 +95,38 @@ class Caller:
         A replay is one call into C. Recording raises `NotReplayableError` if `run` computes with
         torch, or reads a value on the host.
         """
-        recordings: dict[int, _Recording] = {}
+        recordings: dict[int, tuple[list[Tensor], Program]] = {}
 
         def replay(*inputs: Tensor) -> tuple[Tensor, ...]:
             rows = inputs[-1].shape[1]
-            if rows > _MAX_REPLAYED_ROWS:
+            if rows > MAX_REPLAYED_ROWS:
                 return run(*inputs)
             if rows not in recordings:
-                recordings[rows] = self._record(run, inputs)
-            recording = recordings[rows]
-            for static, fresh in zip(recording.inputs, inputs, strict=True):
+                statics = [tensor.clone() for tensor in inputs]
+                recordings[rows] = statics, self.record(partial(run, *statics))
+            statics, program = recordings[rows]
+            for static, fresh in zip(statics, inputs, strict=True):
                 static.copy_(fresh)
-            self._run(recording.calls)
             # Recordings share blocks, so the next one to run may overwrite these.
-            return tuple(output.clone() for output in recording.outputs)
+            return tuple(output.clone() for output in program())
 
         return replay
 
-    def _record(self, run: Pass, inputs: Sequence[Tensor]) -> _Recording:
-        recording = self._recording = _Recording([tensor.clone() for tensor in inputs])
+    def record(self, program: Program) -> Program:
+        """Store the calls that `program` makes, and return what runs them in one call into C."""
+        recording = self._recording = _Recording()
         try:
             with views_and_allocations_only(recording.allocated):
-                recording.outputs = run(*recording.inputs)
+                outputs = program()
         finally:
             self._recording = None
-        return recording
+        return partial(self._replay, bytes(recording.calls), outputs, recording.allocated)
+
+    def _replay(
+        self, calls: bytes, outputs: tuple[Tensor, ...], kept_alive: list[Tensor]
+    ) -> tuple[Tensor, ...]:
+        self._run(calls)
+        return outputs
 
     def _run(self, calls: bytes) -> None:
         if self._library.run(calls, len(calls) // _CALL_BYTES, self.threads):

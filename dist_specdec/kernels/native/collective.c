@@ -1,19 +1,31 @@
-// All-reduce through the segment that parallel/shared_memory.py describes.
+// Collectives through the segment that parallel/shared_memory.py describes.
 #include <sched.h>
 #include <time.h>
 
 #include "team.h"
 
 typedef struct {
-  float *y;
-  const float *sent;  // this rank's parts of the sum: [held, count]
   float *banks;
   atomic_long *counters;
   double *seconds;
-  const struct { int64_t place, additions; } *terms;  // summation.py's Reduction
-  int64_t term_count, room, held, count, rank, size, slot_floats, line_words;
+  int64_t rank, size, slot_floats, line_words;
   double timeout;
+} Segment;
+
+typedef struct {
+  Segment segment;
+  float *y;
+  const float *sent;  // this rank's parts of the sum: [held, count]
+  const struct { int64_t place, additions; } *terms;  // summation.py's Reduction
+  int64_t term_count, room, held, count;
 } AllReduce;
+
+typedef struct {
+  Segment segment;
+  float *y;  // [size, count]
+  const float *sent;
+  int64_t count;
+} AllGather;
 
 static double now(void) {
   struct timespec time;
@@ -32,12 +44,28 @@ static int wait_for(atomic_long *counter, long turn, double timeout) {
   return 1;
 }
 
+// The bank of this rank's next turn.
+static float *next_bank(const Segment *s) {
+  return s->banks + (s->counters[s->rank * s->line_words] + 1) % 2 * s->size * s->slot_floats;
+}
+
+// Announces that this rank has filled its slot, and waits until all have. False on a timeout.
+static int take_turn(const Segment *s, Part *part) {
+  const long turn = ++s->counters[s->rank * s->line_words];
+  for (int64_t rank = 0; rank < s->size; rank++)
+    if (!wait_for(s->counters + rank * s->line_words, turn, s->timeout)) {
+      *part->timed_out = 1;
+      return 0;
+    }
+  return 1;
+}
+
 // Adds up one turn's parts, of `count` floats each, in the order of the terms.
 static void add_parts(const AllReduce *a, float *y, const float *bank, int64_t count) {
   const float *parts[a->term_count];
   for (int64_t term = 0; term < a->term_count; term++) {
     const int64_t place = a->terms[term].place;
-    parts[term] = bank + place / a->room * a->slot_floats + place % a->room * count;
+    parts[term] = bank + place / a->room * a->segment.slot_floats + place % a->room * count;
   }
   Floats stack[a->term_count];
   for (int64_t i = 0; i < count; i += LANES) {
@@ -52,24 +80,32 @@ static void add_parts(const AllReduce *a, float *y, const float *bank, int64_t c
 
 // y = the sum of all ranks' parts. A turn carries the same stretch of each. Runs on one thread.
 void all_reduce(const AllReduce *a, Part *part) {
-  if (*part->timed_out) return;
+  const Segment *s = &a->segment;
   const double began = now();
-  const int64_t stretch = a->slot_floats / a->room;
-  atomic_long *mine = a->counters + a->rank * a->line_words;
+  const int64_t stretch = s->slot_floats / a->room;
   for (int64_t start = 0; start < a->count; start += stretch) {
-    const int64_t count = lesser(stretch, a->count - start), turn = *mine + 1;
-    float *bank = a->banks + turn % 2 * a->size * a->slot_floats;
-    float *slot = bank + a->rank * a->slot_floats;
+    const int64_t count = lesser(stretch, a->count - start);
+    float *bank = next_bank(s), *slot = bank + s->rank * s->slot_floats;
     for (int64_t i = 0; i < a->held; i++)
       memcpy(slot + i * count, a->sent + i * a->count + start, 4 * count);
     if (!a->held) memset(slot, 0, 4 * count);  // a sum in rank order reads every rank's
-    atomic_store(mine, turn);
-    for (int64_t rank = 0; rank < a->size; rank++)
-      if (!wait_for(a->counters + rank * a->line_words, turn, a->timeout)) {
-        *part->timed_out = 1;
-        return;
-      }
+    if (!take_turn(s, part)) return;
     add_parts(a, a->y + start, bank, count);
   }
-  *a->seconds += now() - began;
+  *s->seconds += now() - began;
+}
+
+// y = every rank's words, in rank order. Runs on one thread.
+void all_gather(const AllGather *a, Part *part) {
+  const Segment *s = &a->segment;
+  const double began = now();
+  for (int64_t start = 0; start < a->count; start += s->slot_floats) {
+    const int64_t count = lesser(s->slot_floats, a->count - start);
+    float *bank = next_bank(s);
+    memcpy(bank + s->rank * s->slot_floats, a->sent + start, 4 * count);
+    if (!take_turn(s, part)) return;
+    for (int64_t rank = 0; rank < s->size; rank++)
+      memcpy(a->y + rank * a->count + start, bank + rank * s->slot_floats, 4 * count);
+  }
+  *s->seconds += now() - began;
 }

@@ -25,7 +25,8 @@ int run(const Call *calls, int count, int threads) {
       else sched_yield();
     } else if (atomic_compare_exchange_weak(&taken, &next, next + 1)) {
       Part part = {next - first, calls[call].parts, &timed_out};
-      calls[call].kernel(calls[call].arguments, &part);
+      // What a collective left unwritten must not be used: it may be taken for tokens.
+      if (!timed_out) calls[call].kernel(calls[call].arguments, &part);
       done++;
     }
   }

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 import torch
 import triton
 from torch import Tensor
@@ -12,8 +13,17 @@ from dist_specdec.config.summation import PartialSums, Reduction
 from dist_specdec.kernels.batch import Batch
 from dist_specdec.kernels.interface import Heads, Kernels, PagedKv
 from dist_specdec.kernels.quantized import Quantized
-from dist_specdec.kernels.triton import attention, matmul, rotary, rowwise, sampling, summation
+from dist_specdec.kernels.triton import (
+    attention,
+    matmul,
+    movement,
+    rotary,
+    rowwise,
+    sampling,
+    summation,
+)
 from dist_specdec.kernels.triton.matrices import Matrix, lay_out, to_int8
+from dist_specdec.kernels.triton.sampler import TritonSampling
 from dist_specdec.parallel.group import Group
 
 INTERPRETED = triton.knobs.runtime.interpret  # as it was when the kernels were decorated
@@ -33,6 +43,7 @@ class TritonKernels(Kernels):
     def __init__(self, device: torch.device, dtype: torch.dtype, exact: bool = True) -> None:
         super().__init__(device, dtype)
         self._exact = exact
+        self.sampling = TritonSampling(self, self._launch)
         if INTERPRETED:
             from dist_specdec.kernels.triton.interpreter import mend
 
@@ -95,6 +106,20 @@ class TritonKernels(Kernels):
 
     def _add_parts(self, parts: Tensor, reduction: Reduction) -> Tensor:
         return summation.add_parts(self._launch, parts, reduction.places, reduction.additions)[0]
+
+    def copy_rows(
+        self,
+        target: Tensor,
+        source: Tensor,
+        target_rows: Tensor | None = None,
+        source_rows: Tensor | None = None,
+    ) -> None:
+        movement.copy_rows(self._launch, target, source, target_rows, source_rows)
+
+    def read_clock(self, waited: np.ndarray) -> Tensor:
+        if INTERPRETED:
+            return super().read_clock(waited)
+        return movement.read_clock(self._launch, self.device)
 
     def best(self, scores: Tensor, ids: Tensor) -> Tensor:
         return sampling.best(self._launch, scores, ids)

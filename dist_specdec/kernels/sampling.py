@@ -1,0 +1,56 @@
+"""The `SamplingKernels` interface: from logits to tokens, and from tokens to accepted drafts."""
+
+from abc import ABC, abstractmethod
+from typing import NamedTuple
+
+from torch import Tensor
+
+from dist_specdec.kernels.tree import DraftTree
+from dist_specdec.parallel.group import Group
+
+
+class Columns(NamedTuple):
+    """Which tokens a model's logits stand for, and how they are split among its ranks."""
+
+    ids: Tensor  # int64 [all columns], ascending: the target's ids. A drafter may lack some
+    widths: tuple[int, ...]  # the columns that each rank holds, in order; the first has the most
+    group: Group
+
+    @property
+    def local_ids(self) -> Tensor:
+        """The ids of this rank's columns."""
+        first = sum(self.widths[: self.group.rank])
+        return self.ids[first : first + self.widths[self.group.rank]]
+
+
+class SamplingKernels(ABC):
+    """A backend's sampler, reached as `Kernels.sampling`. Its calls can be recorded with a round.
+
+    A row's token depends on its logits and its node alone: not on the other rows, on
+    `DraftTree.truncates`, or on how the columns are split.
+    """
+
+    @abstractmethod
+    def sample(
+        self,
+        logits: Tensor,
+        columns: Columns,
+        tree: DraftTree,
+        nodes: Tensor | None,
+        tallies: Tensor,
+    ) -> Tensor:
+        """The token that follows each of `nodes`, as int32 `[rows]`, the same on every rank.
+
+        `logits` is `[rows, this rank's columns]`, and is left as it is. `nodes` is int32 `[rows]`,
+        or None for all of the tree's. Penalties count the tallies, and as output also the drafts
+        from the node up to its root.
+        """
+
+    @abstractmethod
+    def accept(self, tree: DraftTree, chosen: Tensor, tallies: Tensor) -> None:
+        """Add to the tallies the tokens that the round commits.
+
+        `chosen` is the target's token after each node. A draft is accepted if it is the token
+        chosen after its parent, which is a root or accepted too. The round commits the tokens
+        chosen after those nodes.
+        """

@@ -1,0 +1,70 @@
+"""Kernels that compute nothing: they move rows, and read the GPU's clock."""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+from triton.language.extra.cuda import globaltimer
+
+from dist_specdec.kernels.triton.launching import Launch, blocks
+
+_WORDS_AT_ONCE = 1024  # that one program copies
+
+
+def copy_rows(
+    launch: Launch,
+    target: Tensor,
+    source: Tensor,
+    target_rows: Tensor | None,
+    source_rows: Tensor | None,
+) -> None:
+    rows = len(source if source_rows is None else source_rows)
+    width = source[0].numel()
+    if not width:
+        return
+    columns = 1 if source.ndim == 1 else _WORDS_AT_ONCE
+    together = _WORDS_AT_ONCE // columns
+    launch(
+        _copy_rows,
+        (blocks(rows, together), blocks(width, columns)),
+        *(target.view(torch.int32), source.view(torch.int32), target_rows, source_rows),
+        *(rows, width, target.stride(0), source.stride(0)),
+        M=together,
+        N=columns,
+    )
+
+
+def read_clock(launch: Launch, device: torch.device) -> Tensor:
+    microseconds = torch.empty(2, dtype=torch.int32, device=device)
+    launch(_read_clock, (1,), microseconds, num_warps=1)
+    return microseconds
+
+
+@triton.jit(do_not_specialize=["target_rows", "source_rows", "rows"])
+def _copy_rows(
+    target: tl.tensor,
+    source: tl.tensor,
+    target_rows: tl.tensor,
+    source_rows: tl.tensor,
+    rows: tl.tensor,
+    width: tl.tensor,
+    target_stride: tl.tensor,
+    source_stride: tl.tensor,
+    M: tl.constexpr,
+    N: tl.constexpr,
+) -> None:
+    """N columns of M rows. A list of rows that is None stands for 0, 1, ..."""
+    index = tl.program_id(0) * M + tl.arange(0, M)
+    written = index if target_rows is None else tl.load(target_rows + index, index < rows, -1)
+    read = index if source_rows is None else tl.load(source_rows + index, index < rows, -1)
+    column = (tl.program_id(1) * N + tl.arange(0, N))[None, :]
+    inside = ((index < rows) & (written >= 0) & (read >= 0))[:, None] & (column < width)
+    words = tl.load(source + read.to(tl.int64)[:, None] * source_stride + column, inside)
+    tl.store(target + written.to(tl.int64)[:, None] * target_stride + column, words, inside)
+
+
+@triton.jit
+def _read_clock(microseconds: tl.tensor) -> None:
+    """The time modulo 2^31, and a zero: a GPU's waits in collectives are not measured."""
+    tl.store(microseconds, ((globaltimer() // 1000) & 0x7FFFFFFF).to(tl.int32))
+    tl.store(microseconds + 1, 0)
