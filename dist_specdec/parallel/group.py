@@ -70,6 +70,12 @@ class Group:
         self.seconds[0] += time.perf_counter() - began
         return gathered
 
+    def all_agree(self, flag: bool, device: torch.device) -> bool:
+        """Whether `flag` is true on every member. On the meta device, just `flag`."""
+        if self.size == 1 or device.type == "meta":
+            return flag
+        return bool(self.all_gather(torch.tensor([flag], dtype=torch.int32, device=device)).all())
+
     def all_reduce(
         self,
         parts: torch.Tensor,

@@ -89,3 +89,13 @@ def test_a_rank_with_no_inputs_adds_nothing(connect, backends):
         middle = torch.randn(held, 2, 50)
         totals = all_reduce(groups, backends, [first, middle, last], in_rank_order(3))
         assert all(torch.equal(total, (first + middle.sum(0) + last)[0]) for total in totals)
+
+
+@pytest.mark.parametrize("connect", [on_one_host, across_hosts])
+@pytest.mark.parametrize("flags", [(True, True, True), (True, False, True)])
+def test_one_dissenter_makes_every_rank_disagree(connect, flags):
+    def agree(group):
+        return group.all_agree(flags[group.rank], torch.device("cpu"))
+
+    with ThreadPoolExecutor(3) as pool:
+        assert list(pool.map(agree, connect(3))) == [all(flags)] * 3
