@@ -1,16 +1,25 @@
-"""Configs to run with random weights: gemma4-31B with its EAGLE-3 head, and cut-down forms."""
+"""Configs for random weights: gemma4-31B with each of its drafters, and cut-down forms."""
 
 import json
 from dataclasses import dataclass
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import Any
+from typing import Any, Literal
 
 from dist_specdec.config.options import load_options
 from dist_specdec.config.plan import Plan
 from dist_specdec.planning.planner import make_plan
 
+DrafterName = Literal["eagle3", "assistant", "dflash"]
+DRAFTERS: dict[DrafterName, str] = {
+    "eagle3": "EAGLE-3",  # RedHatAI/gemma-4-31B-it-speculator.eagle3
+    "assistant": "the assistant",  # google/gemma-4-31B-it-assistant
+    "dflash": "DFlash",  # z-lab/gemma-4-31B-it-DFlash
+}
 PERIOD = 6  # five sliding layers, then a full one
+_LAYERS = 60  # the 31B's
+_DFLASH_READS = (1, 12, 23, 35, 46, 57)  # the layers of the 31B whose outputs DFlash reads
+_NARROWEST = 32  # a drafter's head or hidden state is not scaled down past this width
 # A quantization config for INT4 weights with 16-bit activations.
 _W4A16 = {
     "quant_method": "compressed-tensors",
@@ -27,15 +36,19 @@ _W4A16 = {
 
 @dataclass(frozen=True)
 class Gemma:
-    """The sizes of a Gemma 4 target with an EAGLE-3 drafter. The defaults are the 31B's."""
+    """The sizes of a Gemma 4 target, and which drafter goes with it. The defaults are the 31B's.
 
-    layers: int = 60
+    The drafter has its published sizes beside the 31B, and shrinks with a smaller target.
+    """
+
+    layers: int = _LAYERS
     hidden: int = 5376
     heads: int = 32
     head_dim: int = 256
     window: int = 1024
     vocab: int = 262144
     int4: bool = False
+    drafter: DrafterName = "eagle3"
 
     def plan(self, **options: Any) -> Plan:
         """A plan for the pair with random bf16 weights, under these engine options."""
@@ -48,7 +61,7 @@ class Gemma:
             return make_plan(load_options(None, options), needs_tokenizer=False)
 
     def _sizes(self) -> dict[str, Any]:
-        """The config keys that the target and the drafter share."""
+        """The config keys that each drafter's config starts from."""
         return {
             "vocab_size": self.vocab,
             "hidden_size": self.hidden,
@@ -60,12 +73,11 @@ class Gemma:
         }
 
     def _target(self) -> dict[str, Any]:
-        kinds = ["sliding_attention"] * (PERIOD - 1) + ["full_attention"]
         full = {"rope_type": "proportional", "rope_theta": 1e6, "partial_rotary_factor": 0.25}
         return self._sizes() | {
             "model_type": "gemma4_text",
             "num_hidden_layers": self.layers,
-            "layer_types": kinds * (self.layers // PERIOD),
+            "layer_types": _one_period(PERIOD) * (self.layers // PERIOD),
             "sliding_window": self.window,
             "rope_parameters": {"sliding_attention": {"rope_theta": 1e4}, "full_attention": full},
             "attention_k_eq_v": True,
@@ -76,9 +88,55 @@ class Gemma:
         }
 
     def _drafter(self) -> dict[str, Any]:
+        configs = {"eagle3": self._eagle3, "assistant": self._assistant, "dflash": self._dflash}
+        return configs[self.drafter]()
+
+    def _eagle3(self) -> dict[str, Any]:
+        """One layer of the target's sizes, and a vocabulary of the commonest tokens."""
         return {
             "speculators_model_type": "eagle3",
             "transformer_layer_config": self._sizes() | {"num_hidden_layers": 1, "rope_theta": 1e4},
             "draft_vocab_size": min(32000, self.vocab),
             "norm_before_residual": True,
         }
+
+    def _assistant(self) -> dict[str, Any]:
+        """Four narrow layers with the target's heads, which read the target's KV cache."""
+        power_of_two = 1 << (self.hidden.bit_length() - 1)
+        hidden = max(power_of_two // 4, _NARROWEST)  # 1,024 beside the 31B
+        text = self._target() | {
+            "hidden_size": hidden,
+            "intermediate_size": 8 * hidden,
+            "num_hidden_layers": 4,
+            "layer_types": _one_period(4),
+            "quantization_config": None,
+        }
+        return {
+            "model_type": "gemma4_assistant",
+            "backbone_hidden_size": self.hidden,
+            "text_config": text,
+        }
+
+    def _dflash(self) -> dict[str, Any]:
+        """Five Qwen3 layers that draft a block of 16 rows at once, with the target's head."""
+        reads = {layer * (self.layers - 1) // (_LAYERS - 1) for layer in _DFLASH_READS}
+        return self._sizes() | {
+            "model_type": "qwen3",
+            "block_size": 16,
+            "dflash_config": {"mask_token_id": 4, "target_layer_ids": sorted(reads)},
+            "intermediate_size": 2 * self.hidden,
+            "num_attention_heads": 2 * self.heads,
+            "num_key_value_heads": self.heads // 4,
+            "head_dim": max(self.head_dim // 2, _NARROWEST),
+            "num_hidden_layers": 5,
+            "layer_types": _one_period(5),
+            "use_sliding_window": True,
+            "sliding_window": 2 * self.window,
+            "rope_theta": 1e6,
+            "final_logit_softcapping": 30.0,
+        }
+
+
+def _one_period(layers: int) -> list[str]:
+    """The types of so many layers, of which all but the last slide."""
+    return ["sliding_attention"] * (layers - 1) + ["full_attention"]
