@@ -1,12 +1,15 @@
 """The `SamplingKernels` interface: from logits to tokens, and from tokens to accepted drafts."""
 
 from abc import ABC, abstractmethod
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from torch import Tensor
 
 from dist_specdec.kernels.tree import DraftTree
 from dist_specdec.parallel.group import Group
+
+if TYPE_CHECKING:
+    from dist_specdec.kernels.interface import Kernels
 
 
 class Columns(NamedTuple):
@@ -23,11 +26,31 @@ class Columns(NamedTuple):
         return self.ids[first : first + self.widths[self.group.rank]]
 
 
+def gather_logits(kernels: "Kernels", logits: Tensor, columns: Columns) -> Tensor:
+    """Every rank's logits, `[ranks, rows, widths[0]]`. Columns past a rank's width are garbage."""
+    if columns.group.size == 1:
+        return logits[None]
+    rows, width = logits.shape
+    if width < columns.widths[0]:
+        padded = logits.new_empty(rows, columns.widths[0])
+        kernels.copy_rows(padded[:, :width], logits)
+        logits = padded
+    return kernels.all_gather(logits, columns.group)
+
+
 class SamplingKernels(ABC):
     """A backend's sampler, reached as `Kernels.sampling`. Its calls can be recorded with a round.
 
     A row's token depends on its logits and its node alone: not on the other rows, on
     `DraftTree.truncates`, or on how the columns are split.
+
+    Logits become scores through the penalties, the bans, the mask and the temperature, in that
+    order and in fp32; a NaN counts as -inf. Top-k, top-p over what that leaves, and min-p then drop
+    tokens, but never the likeliest. The token is the argmax of the scores plus Gumbel noise. In
+    every ordering, ties go to the lowest id.
+
+    Ranks exchange one all-gather: of `gather_logits` if the tree truncates, and otherwise of each
+    row's best `sort_keys` value, int64 `[rows]`.
     """
 
     @abstractmethod
@@ -41,9 +64,9 @@ class SamplingKernels(ABC):
     ) -> Tensor:
         """The token that follows each of `nodes`, as int32 `[rows]`, the same on every rank.
 
-        `logits` is `[rows, this rank's columns]`, and is left as it is. `nodes` is int32 `[rows]`,
-        or None for all of the tree's. Penalties count the tallies, and as output also the drafts
-        from the node up to its root.
+        `logits` is contiguous `[rows, this rank's columns]`, and is left as it is. `nodes` is
+        int32 `[rows]`, or None for all of the tree's. Penalties count the tallies, and as output
+        also the drafts from the node up to its root.
         """
 
     @abstractmethod
@@ -52,5 +75,5 @@ class SamplingKernels(ABC):
 
         `chosen` is the target's token after each node. A draft is accepted if it is the token
         chosen after its parent, which is a root or accepted too. The round commits the tokens
-        chosen after those nodes.
+        chosen after those nodes. Only nodes with a penalty are tallied, and siblings must differ.
         """

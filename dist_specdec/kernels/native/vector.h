@@ -71,6 +71,7 @@ INLINE Floats load_int8(const void *p) {
 INLINE Shorts widen_bytes(const void *p) {
   return (Shorts)_mm256_cvtepi8_epi16(_mm_loadu_si128(p));
 }
+INLINE int any_lane(Ints mask) { return _mm512_test_epi32_mask((Raw)mask, (Raw)mask) != 0; }
 INLINE float lane_sum(Floats v) { return _mm512_reduce_add_ps(v); }
 INLINE float lane_max(Floats v) { return _mm512_reduce_max_ps(v); }
 #else
@@ -81,6 +82,7 @@ INLINE Floats load_int8(const void *p) {
   return _mm256_cvtepi32_ps(_mm256_cvtepi8_epi32(_mm_loadl_epi64(p)));
 }
 INLINE Shorts widen_bytes(const void *p) { return (Shorts)_mm_cvtepi8_epi16(_mm_loadl_epi64(p)); }
+INLINE int any_lane(Ints mask) { return _mm256_movemask_ps((Floats)mask) != 0; }
 INLINE float lane_sum(Floats v) {
   return ((v[0] + v[4]) + (v[2] + v[6])) + ((v[1] + v[5]) + (v[3] + v[7]));
 }
