@@ -15,6 +15,7 @@ import torch.nn.functional as F
 from dist_specdec.config.summation import Reduction
 from dist_specdec.errors import ConfigError
 from dist_specdec.parallel import shared_memory
+from dist_specdec.parallel.peer_memory import PeerMemory
 from dist_specdec.parallel.shared_memory import SharedMemory
 
 _all_gather = getattr(dist, "all_gather_single", dist.all_gather_into_tensor)  # the older name
@@ -38,7 +39,8 @@ class Group:
     """The ranks that share a model, as one of them sees it. Layers and kernels call it.
 
     `rank` counts within the group. CPU ranks on one host exchange data through `shared`, and others
-    through `processes`. A group of one needs no transport.
+    through `processes`. A group of one needs no transport. GPU ranks on one host may also have
+    `peer_memory`, in which the Triton kernels do small all-reduces themselves.
     """
 
     def __init__(
@@ -51,6 +53,7 @@ class Group:
         self.rank = rank
         self.size = size
         self.shared = shared
+        self.peer_memory: PeerMemory | None = None
         self._processes = processes
         # Time in collectives, waiting included. An array, so that native code can add to it.
         self.seconds = np.zeros(1)
