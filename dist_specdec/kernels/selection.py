@@ -20,14 +20,22 @@ from dist_specdec.kernels.torch_backend import TorchKernels
 log = logging.getLogger(__name__)
 
 
+def preferred_backend(options: Options, device: torch.device) -> str:
+    """The backend that `options.kernels` names; for "auto", native on a CPU and Triton on a GPU."""
+    if options.kernels != "auto":
+        return options.kernels
+    return {"cpu": "native", "cuda": "triton"}.get(device.type, "torch")
+
+
 def choose_kernels(
     options: Options, shape: ModelShape, device: torch.device, dtype: torch.dtype
 ) -> Kernels:
-    """The backend that `options.kernels` names; for "auto", native on a CPU and Triton on a GPU.
+    """The `preferred_backend`, set up for a model.
 
     If that one cannot run here, "auto" warns and falls back to torch, and a name is a ConfigError.
     """
-    if options.kernels == "native" or (options.kernels == "auto" and device.type == "cpu"):
+    preferred = preferred_backend(options, device)
+    if preferred == "native":
         try:
             if device.type != "cpu":
                 raise Unavailable("they run on CPUs only")
@@ -38,7 +46,7 @@ def choose_kernels(
             if options.kernels == "native":
                 raise ConfigError(f"the native kernels cannot be used: {reason}") from None
             log.warning("Using the slower torch kernels, not the native ones: %s", reason)
-    if options.kernels == "triton" or (options.kernels == "auto" and device.type == "cuda"):
+    if preferred == "triton":
         try:
             return _triton_kernels(shape, device, dtype, options.exact)
         except Unavailable as reason:

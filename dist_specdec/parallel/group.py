@@ -1,10 +1,12 @@
 """Groups of ranks, and the collectives between their members."""
 
+import json
 import os
 import socket
 import time
 from collections.abc import Callable
 from datetime import timedelta
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -14,12 +16,12 @@ import torch.nn.functional as F
 
 from dist_specdec.config.summation import Reduction
 from dist_specdec.errors import ConfigError
-from dist_specdec.parallel import shared_memory
+from dist_specdec.parallel import peer_memory, shared_memory
 from dist_specdec.parallel.peer_memory import PeerMemory
 from dist_specdec.parallel.shared_memory import SharedMemory
 
 _all_gather = getattr(dist, "all_gather_single", dist.all_gather_into_tensor)  # the older name
-_SCATTERED_BYTES = 1 << 20  # beyond this, a sum's traffic matters more than its latency
+SLICED_BYTES = 1 << 20  # beyond this, a sum's traffic matters more than its latency
 _LOADING = timedelta(hours=1)  # the driver notices a stalled load sooner
 _ARRIVAL = timedelta(minutes=2)  # ranks may arrive far apart, however short a step must be
 
@@ -79,6 +81,13 @@ class Group:
             return flag
         return bool(self.all_gather(torch.tensor([flag], dtype=torch.int32, device=device)).all())
 
+    def exchange(self, value: Any, device: torch.device) -> list[Any]:
+        """Every member's `value` in rank order, by way of JSON and of tensors on `device`."""
+        text = json.dumps(value).encode()
+        longest = int(self.all_gather(torch.tensor([len(text)], device=device)).max())
+        padded = torch.tensor(list(text.ljust(longest)), dtype=torch.uint8, device=device)
+        return [json.loads(bytes(row)) for row in self.all_gather(padded).tolist()]
+
     def all_reduce(
         self,
         parts: torch.Tensor,
@@ -96,7 +105,7 @@ class Group:
         sent = parts.flatten(1)
         if missing := reduction.room - len(sent):
             sent = F.pad(sent, (0, 0, 0, missing))
-        large = self.size > 2 and sent.nbytes >= _SCATTERED_BYTES
+        large = self.size > 2 and sent.nbytes >= SLICED_BYTES
         if self.shared:
             # In the same turns as `collective.c`, which a peer may be running.
             turns = sent.split(shared_memory.SLOT_FLOATS // reduction.room, 1)
@@ -137,6 +146,12 @@ class Group:
         self.seconds[0] += time.perf_counter() - began
         return x
 
+    def connect_peer_memory(self, device: torch.device) -> None:
+        """Set `peer_memory` if the members are GPUs of one host. All call this together."""
+        if self._processes and device.type == "cuda":
+            exchange = partial(self.exchange, device=device)
+            self.peer_memory = peer_memory.connect(self._processes, device, exchange)
+
     def set_timeout(self, seconds: float) -> None:
         """Limit how long a collective of the process group waits for a peer."""
         if self._processes:
@@ -144,7 +159,12 @@ class Group:
 
 
 def form_groups(
-    store: dist.Store | None, rank: int, members: list[range], device: torch.device, timeout: float
+    store: dist.Store | None,
+    rank: int,
+    members: list[range],
+    device: torch.device,
+    timeout: float,
+    exact: bool = True,
 ) -> dict[range, Group]:
     """Join the groups that `rank` is in. `members[0]` is the world; all ranks call this alike.
 
@@ -156,6 +176,9 @@ def form_groups(
     gpus = [device.index] if device.type == "cuda" else None
     if gpus and store:
         _refuse_shared_gpus(store, rank, members[0], device)
+    if gpus and exact:
+        # NVLink's switch can only add in its own order, and its all-gather has permuted ranks.
+        os.environ.setdefault("NCCL_NVLS_ENABLE", "0")
     backend = "nccl" if gpus else "gloo"
     limit = timedelta(seconds=timeout)
     patience = max(limit, _ARRIVAL)

@@ -45,10 +45,10 @@ def connect(
 ) -> PeerMemory | None:
     """Map all members' buffers, or return None if they span hosts or the user forbids it.
 
-    All members call this together. `exchange` gathers a Python value from each.
+    All members call this together. `exchange` is `Group.exchange`.
     """
     wanted = processes.size() <= MAX_RANKS and os.environ.get("NCCL_P2P_DISABLE", "0") == "0"
-    hosts = exchange(host_identity() if wanted else None)
+    hosts = exchange(" ".join(host_identity()) if wanted else None)
     if None in hosts or len(set(hosts)) > 1:
         return None
 
@@ -75,8 +75,8 @@ def _uuid(gpu: int) -> str:
     return str(torch.cuda.get_device_properties(gpu).uuid)
 
 
-def _require_access(device: torch.device, gpus: list[tuple[int, str]]) -> None:
-    """Ask first, since mapping a GPU that is out of reach can kill the process."""
+def _require_access(device: torch.device, gpus: list[Any]) -> None:
+    """Ask about each (index, UUID) first, since mapping one out of reach can kill the process."""
     for index, uuid in gpus:
         if index >= torch.cuda.device_count() or _uuid(index) != uuid:
             raise Unreachable("the ranks are not all shown the same GPUs (CUDA_VISIBLE_DEVICES)")
