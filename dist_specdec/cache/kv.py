@@ -1,28 +1,34 @@
 """One model's KV pages on one rank."""
 
-import math
-import mmap
 from collections.abc import Sequence
 
 import torch
 
+from dist_specdec.cache.pool import SPARE_SLOTS, RankPool
 from dist_specdec.config.caches import BUCKETS, page_shape, pages_for, state_words
 from dist_specdec.config.plan import Plan
 from dist_specdec.kernels.interface import Kernels, PagedKv
-from dist_specdec.kernels.transfer import upload
 from dist_specdec.parallel.group import Group
 from dist_specdec.protocol import NewPages
 
 
+class _Layers(list[PagedKv]):
+    """A model's layers, with the pool that they lie in."""
+
+    def __init__(self, pool: RankPool) -> None:
+        super().__init__()
+        self.pool = pool
+
+
 class KvCache:
-    """One model's paged KV cache on one rank: a pool per layer, a block table per cache group.
+    """One model's paged KV cache on one rank: each layer's view of the rank's pool.
 
     It has no lengths and no trim. The driver says which pages a slot has (`assign`), and a pass
     writes each row at its position and attends no further. So the rows of rejected drafts are never
     read again, and the next pass overwrites them.
 
-    Past the driver's slots lie two spares, for warming up and for padding. All of their entries
-    name one page, past the driver's pages.
+    Past the driver's slots lie two spares, for warming up and for padding. All of a layer's entries
+    for them name one page, past the driver's pages.
     """
 
     def __init__(
@@ -33,57 +39,51 @@ class KvCache:
         group: Group,
         target_layers: Sequence[PagedKv] = (),
     ) -> None:
-        """`target_layers` are for a drafter that attends to the target's cache on this rank."""
+        """A drafter gets the `layers` of the target's cache on this rank, if it has one.
+
+        It then lies in the same pool, and may attend to those layers.
+        """
         shape = (plan.draft.checkpoint if draft and plan.draft else plan.target).shape
-        table_size = plan.options.max_batch + 2, pages_for(max(plan.max_seq_len, BUCKETS[-1]))
-        groups = {index: g for index, g in enumerate(plan.cache_groups) if g.draft == draft}
-        group_of = {(g.window, g.per_request): index for index, g in groups.items() if not g.source}
-        self._tables = {
-            index: torch.zeros(table_size, dtype=torch.int32, device=kernels.device)
-            for index in groups
-        }
-        for index, table in self._tables.items():
-            table[-2:] = plan.cache_groups[index].pages
+        if isinstance(target_layers, _Layers):
+            self.pool = target_layers.pool
+        else:
+            rank = (plan.placement.draft if draft else plan.placement.target)[group.rank]
+            self.pool = RankPool(plan, rank, kernels, pages_for(max(plan.max_seq_len, BUCKETS[-1])))
+        self._owns_pool = not isinstance(target_layers, _Layers)
+
         dtype = torch.float8_e4m3fn if plan.options.kv_cache_dtype == "float8" else kernels.dtype
-        self.layers: list[PagedKv] = []
+        own: dict[int, PagedKv] = {}  # by layer
+        self.source: list[PagedKv] = []  # for cross-attention, by layer
+        for index, cache_group in enumerate(plan.cache_groups):
+            for place, number in enumerate(
+                cache_group.layers if cache_group.draft == draft else ()
+            ):
+                if mamba := shape.mamba_at(number):
+                    words = state_words(mamba, group.rank, group.size)
+                    own[number] = self.pool.layer(index, place, (words,), torch.float32)
+                    continue
+                page = page_shape(shape.layers[number], group.rank, group.size)
+                paged = self.pool.layer(index, place, page, dtype)
+                if cache_group.source:
+                    self.source.append(paged)
+                else:
+                    own[number] = paged
 
-        def paged(index: int, page: tuple[int, ...], dtype: torch.dtype) -> PagedKv:
-            size = plan.cache_groups[index].pages + 1, *page
-            return PagedKv(_pool(size, dtype, kernels.device), self._tables[index])
-
+        nothing = PagedKv(torch.empty(0), torch.empty(0))  # what an MLP keeps
+        self.layers: list[PagedKv] = _Layers(self.pool)
         for number, layer in enumerate(shape.layers):
-            if layer.borrows is not None:
-                self.layers.append(target_layers[layer.borrows])
-            elif shape.attends(number):
-                page = page_shape(layer, group.rank, group.size)
-                self.layers.append(paged(group_of[layer.window, False], page, dtype))
-            elif mamba := shape.mamba_at(number):
-                words = state_words(mamba, group.rank, group.size)
-                self.layers.append(paged(group_of[None, True], (words,), torch.float32))
-            else:  # an MLP keeps nothing
-                self.layers.append(PagedKv(torch.empty(0), torch.empty(0)))
-        # For cross-attention: a pool per layer, and each slot's last row in them.
-        self.source = [
-            paged(index, page_shape(layer, group.rank, group.size), dtype)
-            for index in groups
-            if groups[index].source
-            for layer in shape.layers
-        ]
-        self.source_ends = torch.zeros(table_size[0], dtype=torch.int32, device=kernels.device)
+            borrows = layer.borrows
+            self.layers.append(
+                own.get(number, nothing) if borrows is None else target_layers[borrows]
+            )
+        # Each slot's last row in `source`.
+        slots = plan.options.max_batch + SPARE_SLOTS
+        self.source_ends = torch.zeros(slots, dtype=torch.int32, device=kernels.device)
 
     def assign(self, updates: Sequence[NewPages]) -> None:
-        """Enter a step's pages in the block tables, where they are for this model's groups."""
-        for update in updates:
-            if (table := self._tables.get(update.group)) is not None:
-                entries = slice(update.first, update.first + len(update.pages))
-                table[update.slot, entries] = upload(update.pages, table.device)
+        """Enter a step's pages in the block tables. Call it on each of a rank's caches.
 
-
-def _pool(size: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> torch.Tensor:
-    """A tensor of zeros."""
-    if device.type != "cpu":
-        return torch.zeros(size, dtype=dtype, device=device)
-    # Anonymous memory is zero, and costs nothing until a page is first written.
-    length = math.prod(size) * dtype.itemsize
-    memory = mmap.mmap(-1, length, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
-    return torch.frombuffer(memory, dtype=dtype).view(size)
+        The target's does it for a drafter beside it too, so a step takes two device operations.
+        """
+        if self._owns_pool:
+            self.pool.assign(updates)

@@ -17,6 +17,8 @@ from dist_specdec.errors import ConfigError
 from dist_specdec.planning.estimate import Estimate, estimate
 from dist_specdec.planning.memory import gib
 
+_BATCH_ADVICE = "That limit is max_batch, not memory: raise --max-batch to run more."
+
 
 @flags_of(Options, "engine", "Engine", omit=["load_format"])
 def plan(
@@ -95,6 +97,7 @@ def _describe(found: Estimate, memory: int, bandwidth: float) -> str:
     lines += [
         f"\nIn {gib(memory)} a rank: one sequence of up to {found.max_seq_len:,} tokens, "
         f"or {found.batch:,} of {found.context:,} tokens at once.",
+        *([_BATCH_ADVICE] if found.batch_limit == "max_batch" else []),
         f"Estimate, not a measurement: at {bandwidth:g} GB/s, reading the weights and KV bounds "
         f"one stream at {found.plain_tokens_per_s:.1f} tokens/s plain.",
     ]

@@ -10,6 +10,7 @@ from typing import Any, Generic, NamedTuple, TypeVar
 
 from dist_specdec.config.caches import CacheGroup
 from dist_specdec.config.options import MAX_CHAIN, Options
+from dist_specdec.config.pools import KvPool
 from dist_specdec.config.shapes import ModelShape
 from dist_specdec.config.sharding import Placement
 from dist_specdec.config.tensors import Manifest, StoredTensor
@@ -124,6 +125,7 @@ class Plan:
     dtype: str
     placement: Placement
     cache_groups: tuple[CacheGroup, ...]  # of the target and of the drafter
+    kv_pools: tuple[KvPool, ...]  # one, and another if the drafter has ranks of its own
     max_seq_len: int
     draft_budget: int  # rows that the drafter may catch up on in one step
     # The tokenizer's files in the planner's hub cache. A host that sees them needs no download.

@@ -4,7 +4,7 @@ import hashlib
 from array import array
 from collections.abc import Hashable, Sequence
 
-from dist_specdec.config.caches import PAGE, CacheGroup, pages_for
+from dist_specdec.config.caches import PAGE, CacheGroup
 from dist_specdec.driver.page_pool import PagePool
 from dist_specdec.protocol import NewPages
 
@@ -32,8 +32,11 @@ class PageKeys:
 class BlockTable:
     """One sequence's pages in one cache group. A `RunningSequence` has one for each group.
 
-    Row r lies in `pages[r // PAGE]`. The ranks keep a copy, which `NewPages` messages update.
-    Without `keys`, the table neither reads the prefix cache nor adds to it.
+    Row r lies in entry r // PAGE. The ranks keep a copy, which `NewPages` messages update. Without
+    `keys`, the table neither reads the prefix cache nor adds to it.
+
+    An entry's place in its block follows from its number, so the table keeps only blocks. It goes
+    on in a block until that is full, and nobody else writes there meanwhile.
     """
 
     def __init__(
@@ -43,10 +46,11 @@ class BlockTable:
         self.group = group
         self.pool = pool
         self._keys = keys
-        self.pages: list[int] = []
+        self.blocks: list[int] = []  # by entry
         self.first = 0  # entries before this one have left the sliding window, and are not held
         self._published = 0  # entries that have been offered to the prefix cache
         self._announced = 0  # entries that the ranks have
+        self._fork = -1  # the entry after a cached prefix, if the rest of its block is taken
 
     def hits(self, limit: int) -> list[bool]:
         """Whether the sequence could start after 0, 1, ... `limit` pages, on cached ones alone."""
@@ -61,26 +65,42 @@ class BlockTable:
     def adopt(self, count: int) -> None:
         """Start after `count` cached pages, for which `hits` was true."""
         self.first = self._announced = self.group.first_needed(count * PAGE)
-        self.pages = [-1] * self.first
-        self.pages += [self.pool.share(self._key(index)) for index in range(self.first, count)]
+        cached = [self.pool.find(self._key(index)) for index in range(self.first, count)]
+        blocks = [block for block in cached if block is not None]
+        assert len(blocks) == len(cached)
+        if blocks and not self.pool.unused_from(blocks[-1], count % self.group.pages_per_block):
+            self._fork = count
+        self.blocks = [-1] * self.first + [self.pool.hold(block) for block in blocks]
         self._published = count
 
-    def could_reach(self, rows: int) -> bool:
-        """Whether the pool has enough free pages for the table to grow to `rows`, step by step."""
-        needed = min(self.group.held(rows), pages_for(rows) - self.first)
-        return self.pool.free + len(self.pages) - self.first >= needed
-
     def lacks(self, rows: int) -> int:
-        """The number of pages that must be added for `rows` rows."""
-        return max(0, self.group.covering(rows) - len(self.pages))
+        """The number of blocks that must be added for `rows` rows."""
+        entries = range(len(self.blocks), self._covering(rows))
+        if not entries:
+            return 0
+        later = self.group.blocks_for(entries.stop) - self.group.blocks_for(entries.start + 1)
+        return self._opens_block(entries.start) + later
+
+    def lacks_in_steps(self, rows: int) -> int:
+        """The same, if it grows step by step, so that its window gives blocks back meanwhile."""
+        lacking = self.lacks(rows)
+        if self.group.window is None or not lacking:
+            return lacking
+        held = len(set(self.blocks[self.first :]))
+        return min(lacking, max(0, self.group.blocks_held(rows) - held))
 
     def grow(self, rows: int, slot: int) -> list[NewPages]:
         """Make room for `rows` rows, and return what the ranks have yet to hear."""
-        self.pages += [self.pool.allocate() for _ in range(self.lacks(rows))]
-        first = self._announced
-        self._announced = len(self.pages)
-        fresh = self.pages[first:]
-        return [NewPages(self.index, slot, first, fresh)] if fresh else []
+        pool, blocks = self.pool, self.blocks
+        for entry in range(len(blocks), self._covering(rows)):
+            blocks.append(pool.allocate() if self._opens_block(entry) else pool.hold(blocks[-1]))
+        fresh = range(self._announced, len(blocks))
+        if not fresh:
+            return []
+        self._announced = fresh.stop
+        per_block = self.group.pages_per_block
+        pages = [blocks[entry] * per_block + entry % per_block for entry in fresh]
+        return [NewPages(self.index, slot, fresh.start, pages)]
 
     def commit(self, length: int) -> None:
         """Keep the rows below `length`: publish full pages, and free those that are not needed.
@@ -90,27 +110,36 @@ class BlockTable:
         final = max(0, length - self.group.rewrites)
         if self._keys:
             for index in range(self._published, final // PAGE):
-                self.pool.publish(self.pages[index], self._key(index))
+                place = index % self.group.pages_per_block
+                self.pool.publish(self.blocks[index], place, self._key(index))
                 self._published = index + 1
         # Pages with nothing but rejected drafts. The ranks hear of whatever takes their entries.
-        while len(self.pages) > self.group.covering(length):
-            self.pool.release(self.pages.pop())
-        self._announced = min(self._announced, len(self.pages))
+        while len(self.blocks) > self.group.covering(length):
+            self.pool.release(self.blocks.pop())
+        self._announced = min(self._announced, len(self.blocks))
         # Pages that have left the sliding window.
         for index in range(self.first, self.group.first_needed(final)):
-            self.pool.release(self.pages[index])
+            self.pool.release(self.blocks[index])
             self.first = index + 1
 
     def release(self) -> None:
         """Give every page back to the pool."""
-        for page in reversed(self.pages[self.first :]):  # the tail is the first to be evicted
-            self.pool.release(page)
-        self.pages = []
+        for block in reversed(self.blocks[self.first :]):  # the tail is the first to be evicted
+            self.pool.release(block)
+        self.blocks = []
         self.first = 0
+
+    def _covering(self, rows: int) -> int:
+        """The entries that the table needs when its sequence has `rows` rows."""
+        return self.group.covering(rows)
+
+    def _opens_block(self, entry: int) -> bool:
+        """Whether a new last entry takes a new block, and not the next page of the one before."""
+        return entry % self.group.pages_per_block == 0 or entry in (self._fork, self.first)
 
     def _key(self, index: int) -> Hashable:
         assert self._keys
-        return self._keys.key(index, self.group.tokens_ahead)
+        return self.index, self._keys.key(index, self.group.tokens_ahead)
 
 
 def longest_hit(tables: Sequence[BlockTable], limit: int) -> int:

@@ -62,11 +62,8 @@ class _CrossAttentionTable(BlockTable):
         super().__init__(index, group, pool, None)
         self._source_rows = source_rows
 
-    def could_reach(self, rows: int) -> bool:
-        return super().could_reach(self._source_rows)
-
-    def lacks(self, rows: int) -> int:
-        return super().lacks(self._source_rows)
+    def _covering(self, rows: int) -> int:
+        return super()._covering(self._source_rows)
 
     def commit(self, length: int) -> None:
         """Keep every row, since a rejected draft changes nothing of the source."""

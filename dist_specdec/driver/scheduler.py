@@ -24,7 +24,7 @@ class Scheduler:
     def __init__(self, plan: Plan) -> None:
         self._plan = plan
         self._speculator = Speculator(plan)
-        self.pools = [PagePool(group.pages) for group in plan.cache_groups]
+        self.pools = [PagePool(pool.blocks) for pool in plan.kv_pools]
         self.tokens_per_step = plan.options.max_batch_tokens  # the driver lowers it for slow ranks
         self.waiting: deque[Generation] = deque()
         self.running: list[RunningSequence] = []  # oldest first
@@ -52,7 +52,7 @@ class Scheduler:
             pages = sequence.reserve(work)
             if pages is None:
                 self._preempt_youngest()  # which may be this very sequence
-                self._short_of_pages = True
+                self._await_pages()
                 continue
             step.pages += pages
             step.work.append(work)
@@ -95,7 +95,7 @@ class Scheduler:
         while self.running:
             self._preempt_youngest()
         self._plan = plan or self._plan
-        self.pools = [PagePool(group.pages) for group in self._plan.cache_groups]
+        self.pools = [PagePool(pool.blocks) for pool in self._plan.kv_pools]
         self._short_of_pages = False
 
     def _advance(self, part: SequenceResult, result: StepResult, wall: float) -> None:
@@ -121,10 +121,11 @@ class Scheduler:
             return False
         generation = self.waiting[0]
         sequence = RunningSequence(generation, self._free_slots[-1], self._plan, self.pools)
-        if not sequence.prefill_fits():
+        if not self._prefill_fits(sequence):
+            cached = any(table.blocks for table in sequence.tables)
             sequence.release()
-            self._short_of_pages = True
-            return False
+            self._await_pages()
+            return cached and self._admit(step)
         self.waiting.popleft()
         self._free_slots.pop()
         self.running.append(sequence)
@@ -132,6 +133,28 @@ class Scheduler:
         if not generation.stats.preemptions:
             generation.stats.cached_tokens = sequence.length
         return True
+
+    def _prefill_fits(self, sequence: RunningSequence) -> bool:
+        """Whether a new sequence's prompt has room, without which admitting it would be wasted.
+
+        Prefills under way come first: a drafter takes its pages a step after the target.
+        """
+        prefilling = [sequence, *(other for other in self.running if not other.decoding)]
+        return all(
+            sum(each.lacks_for_prefill(pool) for each in prefilling) <= pool.free
+            for pool in self.pools
+        )
+
+    def _await_pages(self) -> None:
+        """Admit nothing more until running sequences give pages back.
+
+        If none is running, a sequence did not fit alone. That takes a cached prefix that several
+        requests wrote, each into blocks of its own. Without the cache it is laid out afresh.
+        """
+        self._short_of_pages = bool(self.running)
+        if not self.running:
+            for pool in self.pools:
+                pool.evict_all()
 
     def _preempt_youngest(self) -> None:
         """Free the youngest sequence's pages, and put its request at the head of the queue."""

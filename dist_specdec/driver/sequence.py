@@ -38,7 +38,7 @@ class RunningSequence:
 
         keys = PageKeys(self.tokens) if self._may_share_pages(plan) else None
         self.tables = [
-            generation.source.block_table(index, group, pools[index], keys)
+            generation.source.block_table(index, group, pools[group.pool], keys)
             for index, group in enumerate(plan.cache_groups)
             if self.cursor or not group.draft
         ]
@@ -50,9 +50,10 @@ class RunningSequence:
         """The length of the model, target or drafter, that `table` belongs to."""
         return self.cursor.length if self.cursor and table.group.draft else self.length
 
-    def prefill_fits(self) -> bool:
-        """Whether the rest of the prompt has room, without which admitting it would be wasted."""
-        return all(table.could_reach(len(self.tokens)) for table in self.tables)
+    def lacks_for_prefill(self, pool: PagePool) -> int:
+        """The blocks that it has yet to take from `pool` before it has read all its tokens."""
+        rows = len(self.tokens)
+        return sum(table.lacks_in_steps(rows) for table in self.tables if table.pool is pool)
 
     def admission(self) -> Admission:
         """The message that gives this sequence its slot on the ranks."""
@@ -97,9 +98,12 @@ class RunningSequence:
         target_rows = work.end + work.drafts
         draft_rows = work.draft_end + work.scratch
         needs = [(table, draft_rows if table.group.draft else target_rows) for table in self.tables]
+        lacking: dict[PagePool, int] = {}
         for table, rows in needs:
-            if table.lacks(rows) > table.pool.free:
-                return None
+            if blocks := table.lacks(rows):
+                lacking[table.pool] = lacking.get(table.pool, 0) + blocks
+                if lacking[table.pool] > table.pool.free:
+                    return None
         self._tokens_sent = len(self.tokens)
         return [pages for table, rows in needs for pages in table.grow(rows, self.slot)]
 
@@ -108,7 +112,7 @@ class RunningSequence:
 
         The trim moves no data and sends no message. The lengths simply stop short of the rejected
         rows, so the next `Work` has every rank write over them. Pages that hold nothing else go
-        back to their pools.
+        back to the pool.
 
         Call this after the step's tokens have been emitted.
         """

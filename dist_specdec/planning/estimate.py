@@ -1,8 +1,10 @@
 """For `dist-specdec plan`: what fits in a given memory, and how fast decoding can be."""
 
 from dataclasses import dataclass
+from typing import Literal
 
 from dist_specdec.config.caches import CacheGroup
+from dist_specdec.config.options import MAX_CHAIN
 from dist_specdec.config.plan import Plan
 from dist_specdec.config.shapes import ModelShape
 from dist_specdec.errors import ConfigError
@@ -39,6 +41,7 @@ class Estimate:
     max_seq_len: int = 0
     context: int = 0
     batch: int = 0  # sequences of `context` tokens that run without preemption
+    batch_limit: Literal["memory", "max_batch"] | None = None  # what keeps it from being larger
     plain_tokens_per_s: float = 0.0  # upper bounds, for one stream at `context`
     chain: int = 0
     rounds_per_s: float = 0.0
@@ -60,11 +63,11 @@ def estimate(plan: Plan, memory: int, bandwidth: float, context: int) -> Estimat
         return Estimate(_ranks(plan), fits=False, problem=str(error))
 
     context = min(context, plan.max_seq_len)
-    # A decoding sequence holds its window and the page that it writes.
+    batch = _sequences_that_fit(plan, wanted or room, context)
+    # The pages that a decoding sequence reads.
     held = [
         group.covering(context) - group.first_needed(context - 1) for group in plan.cache_groups
     ]
-    batch = min(group.pages // pages for group, pages in zip(plan.cache_groups, held, strict=True))
 
     def seconds(draft: bool, rows: int = 1) -> float:
         """The time to read what one pass of the target or the drafter needs."""
@@ -91,10 +94,28 @@ def estimate(plan: Plan, memory: int, bandwidth: float, context: int) -> Estimat
         max_seq_len=plan.max_seq_len,
         context=context,
         batch=min(batch, plan.options.max_batch),
+        batch_limit="max_batch" if batch > plan.options.max_batch else "memory",
         plain_tokens_per_s=1 / seconds(False),
         chain=chain,
         rounds_per_s=1 / (seconds(False, 1 + chain) + passes * seconds(True)) if chain else 0.0,
     )
+
+
+def _sequences_that_fit(plan: Plan, memory: int, context: int) -> int:
+    """How many sequences of `context` tokens are sure to run at once in so much KV memory.
+
+    The newest is taken to be in its prefill, when a sliding group also holds a whole chunk.
+    """
+    round_rows = 1 + MAX_CHAIN * plan.speculates
+    counts = []
+    for index, pool in enumerate(plan.kv_pools):
+        groups = [group for group in plan.cache_groups if group.pool == index]
+        # A drafter writes the last round's rows, and then its drafts'.
+        decoding = sum(g.blocks_held(context, round_rows * (1 + g.draft)) for g in groups)
+        prefilling = sum(group.blocks_held(context) for group in groups)
+        blocks = memory // max(pool.block_bytes.values()) - pool.spare_blocks
+        counts.append(1 + (blocks - prefilling) // min(decoding, prefilling))
+    return min(counts)
 
 
 def _layers_in(group: CacheGroup, shape: ModelShape) -> int:

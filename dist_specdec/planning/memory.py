@@ -5,9 +5,9 @@ from dataclasses import replace
 
 from pydantic import ByteSize
 
-from dist_specdec.config.caches import size_pools
 from dist_specdec.config.options import MAX_CHAIN
 from dist_specdec.config.plan import Checkpoint, Plan
+from dist_specdec.config.pools import size_pools
 from dist_specdec.config.tensors import EMBEDDING
 
 _LIBRARIES = 2 << 30  # NCCL's buffers, graphs and the kernels' scratch
@@ -53,8 +53,8 @@ def weight_bytes(plan: Plan, rank: int, draft: bool) -> int:
 
 
 def kv_bytes(plan: Plan, rank: int) -> int:
-    """The size of a rank's KV pools, each with its spare page."""
-    return sum((group.pages + 1) * group.page_bytes.get(rank, 0) for group in plan.cache_groups)
+    """The size of a rank's KV pool, with its spare blocks."""
+    return sum(pool.bytes_on(rank) for pool in plan.kv_pools)
 
 
 def working_bytes(plan: Plan) -> int:
@@ -74,14 +74,10 @@ def room_for_kv(plan: Plan, free: int, weights: int) -> int:
 def with_kv_memory(plan: Plan, memory: int) -> Plan:
     """The plan with its pools sized for this many bytes a rank."""
     options = plan.options.model_copy(update={"kv_cache_memory": ByteSize(memory)})
-    groups, max_seq_len = size_pools(
-        plan.cache_groups,
-        memory,
-        plan.target.shape.max_positions,
-        options.max_seq_len,
-        options.max_batch,
+    kv = size_pools(plan.cache_groups, options, plan.target.shape.max_positions)
+    return replace(
+        plan, options=options, cache_groups=kv.groups, kv_pools=kv.pools, max_seq_len=kv.max_seq_len
     )
-    return replace(plan, options=options, cache_groups=tuple(groups), max_seq_len=max_seq_len)
 
 
 def as_settled(plan: Plan, memory: int | None) -> Plan:

@@ -7,9 +7,10 @@ from dataclasses import replace
 from tokenizers import Tokenizer
 
 from dist_specdec.checkpoint.quantization.slicing import check_slices
-from dist_specdec.config.caches import CacheGroup, declare_groups, size_pools
+from dist_specdec.config.caches import CacheGroup, declare_groups
 from dist_specdec.config.options import MAX_CHAIN, Options
 from dist_specdec.config.plan import Checkpoint, Draft, Plan
+from dist_specdec.config.pools import size_pools
 from dist_specdec.config.shapes import ModelShape
 from dist_specdec.config.sharding import Placement
 from dist_specdec.config.tensors import EMBEDDING
@@ -118,7 +119,7 @@ def lay_out(options: Options, target: Checkpoint, draft: Draft | None, tokenizer
 
     check_slices("tp", options.tp, target)
     placement = Placement(range(options.tp), _place_draft(options, draft) if draft else range(0))
-    in_flight = max(options.max_batch_tokens, 1 + MAX_CHAIN)
+    in_flight = options.max_batch_tokens + MAX_CHAIN  # a prefill's last chunk may verify a guess
     groups = declare_groups(
         target.shape, placement.target, item_bytes, in_flight, draft=False, tokens_ahead=0
     )
@@ -126,13 +127,7 @@ def lay_out(options: Options, target: Checkpoint, draft: Draft | None, tokenizer
     draft_budget = options.max_batch_tokens + 2 * options.max_batch
     if draft:
         groups += _draft_groups(draft, placement.draft, item_bytes, draft_budget)
-    groups, max_seq_len = size_pools(
-        groups,
-        options.kv_cache_memory,
-        target.shape.max_positions,
-        options.max_seq_len,
-        options.max_batch,
-    )
+    kv = size_pools(groups, options, target.shape.max_positions)
     return Plan(
         options=options,
         target=target,
@@ -140,8 +135,9 @@ def lay_out(options: Options, target: Checkpoint, draft: Draft | None, tokenizer
         tokenizer_source=tokenizer,
         dtype=dtype,
         placement=placement,
-        cache_groups=tuple(groups),
-        max_seq_len=max_seq_len,
+        cache_groups=kv.groups,
+        kv_pools=kv.pools,
+        max_seq_len=kv.max_seq_len,
         draft_budget=draft_budget,
     )
 

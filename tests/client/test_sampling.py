@@ -154,7 +154,7 @@ def test_bfloat16_rows_are_bit_identical_across_batches_preemption_and_hits(kern
     with start(**options) as engine:
         alone = [engine.generate(**request, chain=0) for request in requests]
         batched, cached = engine.generate_many(requests), engine.generate_many(requests)
-    with start(max_seq_len=96, max_batch_tokens=24, kv_cache_memory="0.4MB", **options) as engine:
+    with start(max_seq_len=96, max_batch_tokens=24, kv_cache_memory="0.5MB", **options) as engine:
         preempted = engine.generate_many(requests)
     assert not any(result.stats.cached_tokens for result in alone + batched)
     assert [r.stats.cached_tokens for r in cached] == [(len(p) - 1) // 16 * 16 for p in PROMPTS]

@@ -84,7 +84,7 @@ def test_200_constrained_outputs_equal_plain_decoding_and_validate():
 )
 def test_any_drafter_gives_the_same_among_free_requests_and_through_preemption(options, gemma):
     requests = [*random_requests(10), {"prompt": "A class"}, {"prompt": "The for loop", "chain": 0}]
-    small = {"kv_cache_memory": "1MB", "max_seq_len": 90, "max_batch_tokens": 24}
+    small = {"kv_cache_memory": "1.7MB", "max_seq_len": 90, "max_batch_tokens": 24}
     with threaded(GEMMA, chain=5, **small, **options) as (engine, _):
         results = engine.generate_many(requests, max_tokens=40)
     expected = gemma.generate_many(requests, max_tokens=40, chain=0)

@@ -1,39 +1,60 @@
-"""Page counts, against brute force and against what the ranks allocate."""
+"""Page and block counts, against brute force and against what the ranks allocate."""
 
 import pytest
-import torch
 
-from dist_specdec.cache.kv import KvCache
 from dist_specdec.config.caches import PAGE, CacheGroup
-from dist_specdec.kernels.torch_backend import TorchKernels
-from dist_specdec.parallel.group import Group
+from dist_specdec.planning.memory import kv_bytes
+from dist_specdec.planning.planner import lay_out
+from dist_specdec.tools.gpu_check.models import Gemma
 from tests.builders import plan
+from tests.cache.pools import caches_on
 from tests.support import GEMMA, GEMMA_HEAD
+
+
+@pytest.fixture(scope="module")
+def large():
+    return Gemma().plan()
 
 
 @pytest.mark.parametrize("window", [1, 8, 16, 17, 33])
 @pytest.mark.parametrize("in_flight", [1, 5, 16, 40])
-def test_a_sliding_group_allows_for_every_page_that_a_pass_touches(window, in_flight):
-    group, most = CacheGroup(False, window, {}, in_flight), 0
+@pytest.mark.parametrize("per_block", [1, 3])
+def test_a_sliding_group_allows_for_every_block_that_a_pass_touches(window, in_flight, per_block):
+    group, most = CacheGroup(False, window, {}, in_flight, pages_per_block=per_block), 0
     for start in range(100):
         rows = [row for row in range(start + in_flight) if start - row < window]
         assert group.first_needed(start) == rows[0] // PAGE
-        most = max(most, len({row // PAGE for row in rows}))
-        assert most <= group.held(start + in_flight)
-    assert group.held(10**6) <= most + 1
+        most = max(most, len({row // PAGE // per_block for row in rows}))
+        assert most <= group.blocks_held(start + in_flight)
+    assert group.blocks_held(10**6) == most
 
 
-@pytest.mark.parametrize("memory", [250_000, 1 << 20, 10 << 20])
+@pytest.mark.parametrize("tp", range(1, 9))
+def test_blocks_add_little_to_the_rows_of_the_31bs_sequences(tp, large):
+    options = large.options.model_copy(update={"tp": tp})
+    laid = lay_out(options, large.target, large.draft, "")
+    (pool,) = laid.kv_pools
+    for length in (1024, 32768):
+        rows = max(
+            sum(g.held(length, 1) * g.page_bytes.get(rank, 0) for g in laid.cache_groups)
+            for rank in range(tp)
+        )
+        blocks = sum(group.blocks_held(length, 1) for group in laid.cache_groups)
+        assert rows <= blocks * max(pool.block_bytes.values()) <= (1.07 if 8 % tp else 1.02) * rows
+    if tp == 1:
+        assert [group.pages_per_block for group in laid.cache_groups] == [1, 10, 50]
+
+
+@pytest.mark.parametrize("memory", [500_000, 1 << 20, 10 << 20])
 @pytest.mark.parametrize(
     "mapping", [{}, {"tp": 3}, {"tp": 8, "draft_tp": 1}, {"tp": 4, "draft_placement": "dedicated"}]
 )
-def test_pools_fill_the_budget_without_passing_it_and_hold_the_longest_sequence(memory, mapping):
+def test_the_pool_fills_the_budget_without_passing_it(memory, mapping):
     laid = plan(GEMMA, draft=GEMMA_HEAD, kv_cache_memory=memory, **mapping)
-    kernels = TorchKernels(torch.device("meta"), torch.float32)
-    used = dict.fromkeys(laid.placement.world, 0)
-    for draft, ranks in enumerate([laid.placement.target, laid.placement.draft]):
-        for index, rank in enumerate(ranks):
-            cache = KvCache(laid, bool(draft), kernels, Group(index, len(ranks)))
-            used[rank] += sum(layer.pool.nbytes for layer in cache.layers)
-    assert memory / 2 < max(used.values()) <= memory
-    assert all(group.held(laid.max_seq_len) <= group.pages for group in laid.cache_groups)
+    used = []
+    for rank in laid.placement.world:
+        layers = [layer for cache in caches_on(laid, rank) for layer in cache.layers]
+        sizes = {s.data_ptr(): s.nbytes() for s in (kv.pool.untyped_storage() for kv in layers)}
+        assert list(sizes.values()) == [kv_bytes(laid, rank)]
+        used += sizes.values()
+    assert 0.8 * memory < max(used) <= memory

@@ -99,7 +99,7 @@ def test_proposals_are_the_same_after_a_prefix_cache_hit(drafter, reference):
 
 
 def test_logits_are_right_after_preemption(drafter):
-    tight = {"kv_cache_memory": "1MiB", "max_seq_len": 96, "max_batch_tokens": 16}
+    tight = {"kv_cache_memory": "1.25MiB", "max_seq_len": 96, "max_batch_tokens": 16}
     with watched(GEMMA, target_ids=False, **tight, **drafter.options) as (engine, logits):
         prompts = [{"prompt": random_ids(12, seed)} for seed in range(4)]
         results = engine.generate_many(prompts, **TRACED)

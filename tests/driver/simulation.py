@@ -2,6 +2,7 @@
 
 A KV row holds a hash of the tokens that it depends on. Every pass checks the rows that it reads,
 so a page that is stale, wrongly shared or evicted too early trips an assertion where it is used.
+As in real memory, a group that writes in a block destroys what another left there.
 """
 
 import random
@@ -17,6 +18,7 @@ from dist_specdec.config.request import make_request
 from dist_specdec.config.shapes import AttentionShape, ModelShape, Rope
 from dist_specdec.driver.generation import Generation
 from dist_specdec.driver.scheduler import Scheduler
+from dist_specdec.planning.memory import with_kv_memory
 from dist_specdec.planning.planner import lay_out
 from dist_specdec.protocol import Outcome, StepResult
 from dist_specdec.text.stream import TextStream
@@ -32,14 +34,16 @@ KINDS = {
     "dflash": _TAPPED | {"flat_cost": True, "block": 8, "longest_chain": 7},
     "mtp": _TAPPED | {"flat_cost": True, "rewrites": 3, "longest_chain": 4},  # a module per depth
 }
-_PAGE_BYTES = 2 * PAGE * 4  # of one layer with one head of size 1, in fp32
 _TOKENIZER = Tokenizer(models.WordLevel({str(token): token for token in range(VOCAB)}, "0"))
 
 
 def simulated_plan(
-    drafter=None, windows=(None,), draft_windows=(None,), draft_limit=4096, pages=4096, **options
+    drafter=None, windows=(None,), draft_windows=(None,), draft_limit=4096, blocks=4096, **options
 ):
-    """`drafter` is a key of `KINDS`, or None. All cache groups share `pages` pages of memory."""
+    """`drafter` is a key of `KINDS`, or None. There is a layer for each window.
+
+    The largest pool has `blocks` blocks, or as many as a full batch can use.
+    """
 
     def checkpoint(spans, positions):
         layers = tuple(AttentionShape(1, 1, 1, Rope(()), 1.0, window) for window in spans)
@@ -50,12 +54,12 @@ def simulated_plan(
     if drafter:
         draft_windows = draft_windows * (drafter != "assistant")
         draft = Draft(drafter, checkpoint(draft_windows, draft_limit), None, **KINDS[drafter])
-    spares = len(windows) + len(draft_windows) * bool(drafter)
-    memory = (pages + spares) * _PAGE_BYTES
     min_match = options.pop("min_match", 0)
     suffix = SuffixMatching(min_match, 0) if min_match else None
-    settings = Options(target="simulated", dtype="float32", kv_cache_memory=memory, **options)
-    return replace(lay_out(settings, checkpoint(windows, 1 << 20), draft, ""), suffix=suffix)
+    settings = Options(target="simulated", dtype="float32", **options)
+    plan = lay_out(settings, checkpoint(windows, 1 << 20), draft, "")
+    memory = max((blocks + p.spare_blocks) * max(p.block_bytes.values()) for p in plan.kv_pools)
+    return replace(with_kv_memory(plan, memory), suffix=suffix)
 
 
 def _extend(hashes, tokens):
@@ -136,7 +140,7 @@ class SimulatedRanks:
 
     def wipe(self):
         self._slots = {}
-        self._pages = defaultdict(lambda: [None] * PAGE)  # by group and page
+        self._blocks = {}  # by pool and block: the group that last wrote there, and its pages
 
     def step(self, step):
         assert step.work, "an empty step"
@@ -145,7 +149,9 @@ class SimulatedRanks:
         for admission in step.admissions:
             self._slots[admission.slot] = _Slot(admission.sampling.seed)
         for new in step.pages:
-            assert all(0 <= page < self.plan.cache_groups[new.group].pages for page in new.pages)
+            group = self.plan.cache_groups[new.group]
+            pages = self.plan.kv_pools[group.pool].blocks * group.pages_per_block
+            assert all(0 <= page < pages for page in new.pages)
             self._slots[new.slot].tables[new.group].update(enumerate(new.pages, new.first))
         self._reads = []
         outcomes = [self._run(work, self._slots[work.slot]) for work in step.work]
@@ -202,14 +208,22 @@ class SimulatedRanks:
             if group.draft == draft:
                 table = slot.tables[index]
                 for position in range(start, len(rows)):
-                    self._pages[index, table[position // PAGE]][position % PAGE] = rows[position]
+                    self._page(index, table[position // PAGE])[position % PAGE] = rows[position]
                 first = max(0, start - group.window + 1) if group.window else 0
                 self._reads.append((index, table, first, rows))
+
+    def _page(self, index, page):
+        """The rows of a page of group `index`, which are lost if another group had its block."""
+        group = self.plan.cache_groups[index]
+        block = group.pool, page // group.pages_per_block
+        if self._blocks.get(block, [None])[0] != index:
+            self._blocks[block] = index, defaultdict(lambda: [None] * PAGE)
+        return self._blocks[block][1][page]
 
     def _check(self, group, table, first, rows):
         found = []
         for entry in range(first // PAGE, (len(rows) - 1) // PAGE + 1):
-            found += self._pages[group, table.get(entry)]
+            found += self._page(group, table.get(entry, -1))
         assert found[first % PAGE :][: len(rows) - first] == rows[first:], "a wrong KV row"
 
     def _seconds(self, works):
@@ -297,6 +311,6 @@ class Simulation:
                 oldest = max(0, length + 1 - (table.group.window or length + 1))
                 assert table.first * PAGE <= oldest, "a wrong KV row: a needed page was let go"
         for pool in self.scheduler.pools:
-            held = Counter(p for t in tables if t.pool is pool for p in t.pages[t.first :])
-            assert pool.holders == [held[page] for page in range(pool.size)], "a leaked page"
+            held = Counter(b for t in tables if t.pool is pool for b in t.blocks[t.first :])
+            assert pool.holders == [held[block] for block in range(pool.size)], "a leaked page"
             assert pool.free == pool.size - len(held), "a leaked page"

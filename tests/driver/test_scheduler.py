@@ -15,6 +15,8 @@ from dist_specdec.protocol import Outcome, StepResult
 from tests.driver.simulation import KINDS, VOCAB, Costs, Simulation, plain_output, simulated_plan
 
 DRAFTERS = [None, "eagle3", "model"]
+# Groups with unequal pages, so that a block holds several of the smaller: full, sliding, or both.
+UNEQUAL = [(32,) * 5 + (None,), (20,) + (None,) * 3, (17,) * 2 + (None,) * 3, (None,) * 4]
 
 
 def tokens(count, seed=0):
@@ -24,10 +26,11 @@ def tokens(count, seed=0):
 def random_simulation(rng, drafter):
     plan = simulated_plan(
         drafter,
-        windows=rng.choice([(None,), (8, None), (32, None), (17, 33, None), (20,)]),
+        windows=rng.choice([(None,), (8, None), (32, None), (17, 33, None), (20,), *UNEQUAL]),
         draft_windows=rng.choice([(None,), (None,), (16, None), (24,)]),
+        draft_placement=rng.choice(["colocated", "colocated", "dedicated"]),
         draft_limit=rng.choice([4096, 4096, 70]),
-        pages=rng.choice([14, 24, 40, 100]),
+        blocks=rng.choice([14, 24, 40, 100]),
         chain=rng.choice(["auto", "auto", 1, 4, 16]),
         max_batch=rng.choice([1, 3, 8]),
         max_batch_tokens=rng.choice([2, 7, 16, 64]),
@@ -104,7 +107,13 @@ FAULTS = {
         CacheGroup, "first_needed", lambda real: lambda self, position: real(self, position + 1)
     ),
     "a page is shared without being held": (
-        PagePool, "share", lambda _: PagePool.find
+        PagePool, "hold", lambda _: lambda self, block: block
+    ),
+    "a sequence goes on in a block that another is filling": (
+        PagePool, "unused_from", lambda _: lambda *_: True
+    ),
+    "a page's key omits its group": (
+        BlockTable, "_key", lambda real: lambda self, index: real(self, index)[1]
     ),
     "pages are never given back": (
         BlockTable, "release", lambda _: lambda self: None
@@ -139,7 +148,7 @@ def test_random_traffic_notices_an_injected_fault(fault, monkeypatch):
 
 
 @pytest.mark.parametrize("drafter", [*DRAFTERS, "mtp"])
-@pytest.mark.parametrize("windows", [(None,), (20,), (20, None)])
+@pytest.mark.parametrize("windows", [(None,), (20,), (20, None), *UNEQUAL[:3]])
 @pytest.mark.parametrize("chain", ["auto", 16])
 def test_the_longest_sequence_fits_alone(drafter, windows, chain):
     options = {"chain": chain, "max_batch": 1, "max_batch_tokens": 4, "max_seq_len": 300}
@@ -148,6 +157,15 @@ def test_the_longest_sequence_fits_alone(drafter, windows, chain):
     result = simulation.generate(tokens(150), max_tokens=999, ignore_eos=True)
     assert result.token_ids == plain_output(tokens(150), 0, 150, ignore_eos=True)
     assert (result.finish_reason, result.stats.preemptions) == ("length", 0)
+
+
+def test_a_last_chunk_and_the_guess_that_it_verifies_fit_alone():
+    options = {"max_batch": 1, "max_batch_tokens": 35, "max_seq_len": 200, "min_match": 9}
+    simulation, prompt = Simulation(simulated_plan(windows=(32,), **options)), tokens(4 * 35)
+    plain = plain_output(prompt, 0, 20, ignore_eos=True)
+    job = simulation.submit(prompt, max_tokens=20, ignore_eos=True)
+    job.generation.request = replace(job.generation.request, guess=tuple(plain))
+    assert [simulation.step().work[0].rows for _ in range(4)] == [35, 35, 35, 35 + 16]
 
 
 def test_requests_join_and_leave_between_rounds_each_with_its_own_chain():
@@ -198,7 +216,7 @@ def test_a_rejection_trims_by_moving_the_next_start(drafter, catches_up, catches
 
 
 def test_the_youngest_gives_way_and_the_queue_keeps_its_order():
-    simulation = Simulation(simulated_plan(pages=8))
+    simulation = Simulation(simulated_plan(blocks=8))
     jobs = [simulation.submit(tokens(30, n), max_tokens=90, ignore_eos=True) for n in range(6)]
     finished = []
     while simulation.scheduler.busy:
@@ -216,7 +234,7 @@ def test_a_prompt_that_waits_for_pages_is_not_looked_up_every_round(monkeypatch)
         return RunningSequence(*arguments)
 
     monkeypatch.setattr(scheduling, "RunningSequence", look_up)
-    simulation = Simulation(simulated_plan(pages=40))
+    simulation = Simulation(simulated_plan(blocks=40))
     for n in range(2):
         simulation.submit(tokens(400, n), max_tokens=200, ignore_eos=True)
     assert len(simulation.run()) >= 400
@@ -224,7 +242,7 @@ def test_a_prompt_that_waits_for_pages_is_not_looked_up_every_round(monkeypatch)
 
 
 def test_cancelling_the_request_that_blocks_the_queue_lets_the_next_one_in():
-    simulation = Simulation(simulated_plan(pages=40))
+    simulation = Simulation(simulated_plan(blocks=40))
     _, large, small = (
         simulation.submit(tokens(n, n), max_tokens=50, ignore_eos=True) for n in (400, 401, 5)
     )
@@ -235,27 +253,27 @@ def test_cancelling_the_request_that_blocks_the_queue_lets_the_next_one_in():
 
 
 def test_a_window_holds_a_bounded_number_of_pages():
-    simulation = Simulation(simulated_plan("eagle3", windows=(32, None), chain=4))
+    simulation = Simulation(simulated_plan("eagle3", windows=(32,), draft_windows=(32,), chain=4))
     job, pool = (
         simulation.submit([1], max_tokens=900, ignore_eos=True),
         simulation.scheduler.pools[0],
     )
     while not job.result:
         simulation.step()
-        assert pool.size - pool.free <= 3
+        assert pool.size - pool.free <= 2 * 3
 
 
 def test_a_hit_needs_the_window_before_it():
     plan = simulated_plan(windows=(32, None), max_batch=1, max_batch_tokens=16, max_seq_len=400)
     simulation, prompt = Simulation(plan), tokens(330)
-    assert plan.cache_groups[0].pages == 4  # so the window's early pages are overwritten
+    assert plan.kv_pools[0].blocks == 25 + 5  # so the window's early pages are overwritten
     simulation.generate(prompt, max_tokens=1)
     assert simulation.generate([*prompt, 1], max_tokens=1).stats.cached_tokens == 320
     assert simulation.generate([*prompt[:100], 1], max_tokens=1).stats.cached_tokens == 0
 
 
 def test_pages_that_were_computed_again_count_as_recently_used():
-    simulation, prompt = Simulation(simulated_plan("eagle3", pages=2 * 14)), tokens(65)
+    simulation, prompt = Simulation(simulated_plan("eagle3", blocks=2 * 14)), tokens(65)
     simulation.generate(prompt, chain=0, max_tokens=1)
     simulation.generate(tokens(65, 1), chain=0, max_tokens=1)
     assert simulation.generate(prompt, chain=3, max_tokens=4).stats.cached_tokens == 0

@@ -117,7 +117,7 @@ def test_preempted_requests_encode_their_sources_again(family):
 def test_no_page_is_kept_for_another_source():
     with local(small.folder("m2m_100"), prefix_cache=True) as engine:
         results = [engine.generate(text, **LONG, **LANGUAGES) for text in SOURCES]
-        assert not any(pool._page_of for pool in engine._driver._active.scheduler.pools)
+        assert not any(pool._block_of for pool in engine._driver._active.scheduler.pools)
     assert tokens(results) == [expected("m2m_100", text)[0] for text in SOURCES]
 
 
@@ -148,12 +148,14 @@ def test_a_source_too_long_for_the_draft_is_decoded_plainly(tmp_path):
     assert [bool(result.stats.reached) for result in results] == [True, False]
 
 
-def test_the_plan_counts_every_pool_that_a_rank_holds():
+def test_the_plan_counts_the_one_allocation_that_holds_all_of_a_ranks_kv():
     with pair("m2m_100", tp=2, kv_cache_memory="1MiB") as (_, ranks):
         for number, runner in ranks.runners.items():
             pools = [kv.pool for c in runner.caches for kv in c.layers + c.source]
             assert len(pools) == 8
-            assert sum(pool.nbytes for pool in pools) == kv_bytes(ranks.plan, number) <= 2**20
+            (size,) = {pool.untyped_storage().nbytes() for pool in pools}
+            assert len({pool.untyped_storage().data_ptr() for pool in pools}) == 1
+            assert size == kv_bytes(ranks.plan, number) <= 2**20
 
 
 def test_a_head_that_fine_tuning_untied_is_used(tmp_path):

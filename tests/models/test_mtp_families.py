@@ -3,6 +3,7 @@
 import pytest
 
 from dist_specdec import CheckpointError, ConfigError
+from dist_specdec.planning.memory import kv_bytes
 from tests.builders import DROP, local, plan, random_ids, threaded, variant
 from tests.models import oracles
 from tests.models.mtp_models import Family, family_maker
@@ -124,8 +125,5 @@ def test_mamba_states_are_rationed_by_memory_and_never_shared(family):
     for result in results:
         assert_matches(result, built.target)
         assert result.stats.cached_tokens == 0
-    (states,) = (group for group in ranks.plan.cache_groups if group.per_request)
-    assert 1 < max(len(step.work) for step in ranks.steps) <= states.pages < 8
-    pools = [layer.pool for layer in ranks.runners[0].caches[0].layers]
-    planned = sum((group.pages + 1) * group.page_bytes[0] for group in ranks.plan.cache_groups)
-    assert sum(pool.nbytes for pool in pools) == planned <= 200_000
+    assert 1 < max(len(step.work) for step in ranks.steps) < 8
+    assert ranks.runners[0].caches[0].pool.memory.nbytes == kv_bytes(ranks.plan, 0) <= 200_000

@@ -5,7 +5,7 @@ import torch
 
 from dist_specdec import ConfigError
 from dist_specdec.checkpoint.weights import Weights
-from dist_specdec.config import caches
+from dist_specdec.config import pools
 from dist_specdec.parallel.group import Group
 from dist_specdec.planning.memory import kv_bytes, weight_bytes, working_bytes
 from dist_specdec.rank import fitting, loading
@@ -47,7 +47,7 @@ def test_the_estimate_is_what_each_rank_reads(model, tp, tmp_path, monkeypatch):
 
 
 def test_gpu_pools_fill_what_the_fullest_rank_has_left(monkeypatch):
-    monkeypatch.setattr(caches, "_DEFAULT_MEMORY", MIB)
+    monkeypatch.setattr(pools, "_DEFAULT_MEMORY", MIB)
     laid = plan(GEMMA, draft=GEMMA_HEAD, tp=2)
     fixed = working_bytes(laid) + weight_bytes(laid, 1, False) + weight_bytes(laid, 1, True)
     grown = fitting.fit_gpus(laid, [fixed + 90 * MIB, fixed + 40 * MIB])
@@ -58,7 +58,7 @@ def test_gpu_pools_fill_what_the_fullest_rank_has_left(monkeypatch):
 
 
 def test_the_driver_uses_the_pools_that_the_ranks_settled_on(monkeypatch, gemma):
-    monkeypatch.setattr(caches, "_DEFAULT_MEMORY", MIB)
+    monkeypatch.setattr(pools, "_DEFAULT_MEMORY", MIB)
     monkeypatch.setattr(
         loading, "fit", lambda laid, *_: fitting.fit_gpus(laid, [working_bytes(laid) + 2**25])
     )

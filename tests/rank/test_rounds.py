@@ -82,17 +82,17 @@ def test_sliding_layers_hold_only_their_window_and_the_rows_in_flight(gemma_orac
     with threaded(GEMMA, **options) as (engine, ranks):
         result = engine.generate(TEXT, max_tokens=200, **WHOLE_ROWS)
     assert_matches(result, gemma_oracle)
-    touched = {(group.draft, group.window): set() for group in ranks.plan.cache_groups}
-    for update in (update for step in ranks.steps for update in step.pages):
-        group = ranks.plan.cache_groups[update.group]
-        touched[group.draft, group.window].update(update.pages)
-    assert len(touched[False, None]) == 25  # 395 rows, in pages of 16
-    assert len(touched[False, 32]) <= 4  # 31 earlier rows and 16 new ones, at any alignment
+    # A block is one sliding page, five full ones or ten of the head's. 395 rows are 25 pages, and
+    # 31 earlier rows and 16 new ones lie in four at most.
+    groups = ranks.plan.cache_groups
+    updates = [update for step in ranks.steps for update in step.pages]
+    touched = {page // groups[u.group].pages_per_block for u in updates for page in u.pages}
+    assert 5 + 3 < len(touched) <= 4 + 5 + 3
 
 
 def test_a_long_prompt_fits_in_memory_that_could_not_hold_it_in_every_layer(gemma_oracle):
     # A row takes 1 KiB in the full layers and 5 KiB in the sliding ones.
-    with local(GEMMA, kv_cache_memory="2MiB", max_seq_len=1300, max_batch_tokens=64) as engine:
+    with local(GEMMA, kv_cache_memory="2.2MiB", max_seq_len=1300, max_batch_tokens=64) as engine:
         result = engine.generate(random_ids(1200), max_tokens=4, **WHOLE_ROWS)
     assert_matches(result, gemma_oracle)
 

@@ -1,0 +1,105 @@
+"""A rank's KV memory: one allocation and one tensor of block tables, for all its cache groups."""
+
+import math
+import mmap
+import sys
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from dist_specdec.config.plan import Plan
+from dist_specdec.kernels.interface import Kernels, PagedKv
+from dist_specdec.kernels.transfer import upload
+from dist_specdec.protocol import NewPages
+
+SPARE_SLOTS = 2  # past the driver's: one for warming up, one for padding
+# Without it, Linux refuses a mapping that is larger than its memory, however little is written.
+_MAP_NORESERVE = getattr(mmap, "MAP_NORESERVE", 0x4000 if sys.platform == "linux" else 0)
+
+
+class _Addressing(NamedTuple):
+    """Where one cache group's pages lie on this rank, counted in steps of `stride` bytes."""
+
+    first_entry: int  # of its block table, among those of all groups
+    stride: int
+    pages_per_block: int
+    block_steps: int
+    page_steps: int
+
+    def entry(self, page: int) -> int:
+        """What a block table says for the driver's `page`."""
+        block, place = divmod(page, self.pages_per_block)
+        return block * self.block_steps + place * self.page_steps
+
+
+class RankPool:
+    """One rank's part of a KV pool (`config/pools.py`), from which `KvCache` takes its layers.
+
+    A block holds one group's pages end to end, and a page holds its layers end to end. Kernels
+    expect a layer's pages to be adjacent. So each layer sees the whole allocation as an array of
+    its own pages, starting at its place in the first one, and the table's entries skip the rest.
+
+    A block comes with whatever another group left in it. Nothing reads a row before writing it.
+    Each group has spare pages of its own, which start as zeros.
+    """
+
+    def __init__(self, plan: Plan, rank: int, kernels: Kernels, table_width: int) -> None:
+        self._kernels = kernels
+        self._groups = {i: g for i, g in enumerate(plan.cache_groups) if rank in g.page_bytes}
+        pool = next((pool for pool in plan.kv_pools if rank in pool.block_bytes), None)
+        self.memory = _zeros(pool.bytes_on(rank) if pool else 0, kernels.device)
+        slots = plan.options.max_batch + SPARE_SLOTS
+        self._width = max([table_width, *(group.covering(1) for group in self._groups.values())])
+        size = len(self._groups), slots, self._width
+        tables = torch.zeros(size, dtype=torch.int32, device=kernels.device)
+        self._entries = tables.view(-1)
+        self._tables = dict(zip(self._groups, tables, strict=True))
+        self._addressing: dict[int, _Addressing] = {}
+        if pool is None:  # a drafter that keeps nothing, on a rank of its own
+            return
+
+        block_bytes = pool.block_bytes[rank]
+        spare_block = pool.blocks
+        for number, (index, group) in enumerate(self._groups.items()):
+            per_block = group.pages_per_block
+            stride = block_bytes // per_block if group.per_request else group.block_unit(rank)
+            page_steps = 1 if group.per_request else len(group.layers)
+            addressing = self._addressing[index] = _Addressing(
+                number * slots * self._width, stride, per_block, block_bytes // stride, page_steps
+            )
+            spare_pages = group.covering(1)
+            first = spare_block * per_block
+            spares = [addressing.entry(first + n % spare_pages) for n in range(self._width)]
+            self._tables[index][-SPARE_SLOTS:] = upload(spares, kernels.device)
+            spare_block += group.blocks_held(1)
+
+    def layer(self, index: int, place: int, page: tuple[int, ...], dtype: torch.dtype) -> PagedKv:
+        """The view of the layer at `place` among those of group `index`, with pages of `page`."""
+        table = self._tables[index]
+        stride = self._addressing[index].stride
+        if self._groups[index].per_request:  # each layer's state is an entry of its own
+            states = self.memory.view(dtype).view(-1, stride // dtype.itemsize)
+            return PagedKv(states[:, : math.prod(page)], table[:, place:])
+        return PagedKv(self.memory[place * stride :].view(dtype).view(-1, *page), table)
+
+    def assign(self, updates: Sequence[NewPages]) -> None:
+        """Enter a step's pages in the block tables, with one upload and one kernel."""
+        entries: dict[int, int] = {}  # by their place among all tables' entries
+        for update in updates:
+            if addressing := self._addressing.get(update.group):
+                first = addressing.first_entry + update.slot * self._width + update.first
+                entries.update(enumerate(map(addressing.entry, update.pages), first))
+        if entries:
+            values, places = upload([list(entries.values()), list(entries)], self._kernels.device)
+            self._kernels.copy_rows(self._entries, values, target_rows=places)
+
+
+def _zeros(size: int, device: torch.device) -> Tensor:
+    """uint8 `[size]`."""
+    if device.type != "cpu" or not size:
+        return torch.zeros(size, dtype=torch.uint8, device=device)
+    # Anonymous memory is zero, and costs nothing until a page is first written.
+    memory = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | _MAP_NORESERVE)
+    return torch.frombuffer(memory, dtype=torch.uint8)
