@@ -25,7 +25,7 @@ for the drafter's cache. The driver works both out in `RunningSequence.commit`.
 
 Three things on a rank are not rows to overwrite, and follow the same two numbers in their own way:
 Mamba's state (`layers/mamba.py`), the target's states that wait for a drafter
-(`drafters/common/taps.py`), and the rows that per-depth MTP writes again (`drafters/mtp/shift.py`).
+(`cache/taps.py`), and the rows that per-depth MTP writes again (`drafters/mtp/shift.py`).
 """
 
 from collections.abc import Sequence
@@ -173,3 +173,4 @@ class StepResult:
     draft_collectives_s: float = 0.0
     verify_collectives_s: float = 0.0
     encode_s: float = 0.0  # with its collectives; no part of the others
+    recording_s: float = 0.0  # of `verify_s`, what went to recording a round of a new size

@@ -1,1 +1,1 @@
-"""KV pools and other per-sequence state on a rank."""
+"""What a rank keeps for its sequences: KV pools, taps and tallies, and their layout in a round."""

@@ -40,7 +40,7 @@ def _propose_then_verify(step: Step, grammars: Mapping[int, Grammar], send: Send
 
     for outcome, proposed in zip(result.outcomes, proposal.outcomes, strict=True):
         outcome.drafts = proposed.drafts[: len(outcome.tokens)]  # an illegal one counts as rejected
-    result.draft_s += proposal.draft_s
+    result.draft_s += proposal.draft_s + proposal.verify_s  # all of that step was for the drafts
     result.draft_collectives_s += proposal.draft_collectives_s
     return result
 

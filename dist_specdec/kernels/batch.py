@@ -36,7 +36,7 @@ class Batch:
 
     @classmethod
     def of_rows(cls, rows: Sequence[BatchRow], device: torch.device) -> Self:
-        """From rows that all set the same fields."""
+        """From rows that all set the fields that the first does."""
         fields = [field for field in zip(*rows, strict=True) if field[0] is not None]
         return cls(upload(fields, device))
 
@@ -102,13 +102,3 @@ class Batch:
     def with_horizons(self, horizons: Tensor) -> "Batch":
         """The same rows, each attending as far as its entry of `horizons`."""
         return Batch(torch.cat([self.data[:_HORIZONS], horizons[None]]))
-
-    def select(self, rows: slice | Tensor) -> "Batch":
-        """A batch of some of the rows."""
-        return Batch(self.data[:, rows].contiguous())
-
-
-def take_rows(x: Tensor, rows: list[int]) -> Tensor:
-    """`x[rows]`, without a copy where they are adjacent."""
-    adjacent = rows == list(range(rows[0], rows[0] + len(rows)))
-    return x[rows[0] : rows[-1] + 1] if adjacent else x[upload(rows, x.device)]

@@ -31,6 +31,7 @@ class Shard:
     packed: dict[Hashable, Any] = field(default_factory=dict)  # shared by a rank's shards
     tp_invariant: bool = True  # sums follow one order at every TP degree
     bytes_per_pass: float = 0  # of the matrices loaded so far, what decoding one row reads
+    allows_recorded_rounds: bool = True  # if it has a `recorder` too
 
     def spec(self, module: str) -> TensorSpec:
         """The manifest's entry for a module's weight."""
@@ -100,6 +101,10 @@ class Shard:
     def forbid_replay(self) -> None:
         """A layer that computes with torch's own operations calls this when it is built."""
         self.recorder = None
+
+    def forbid_replay_of_rounds(self) -> None:
+        """For a drafter or a sampler that uses torch between passes, which are still replayed."""
+        self.allows_recorded_rounds = False
 
     def replayable(self, forward: Forward) -> Forward:
         """A faster `forward`, whose kernel calls are recorded once for each size and replayed.

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from dist_specdec.cache.kv import KvCache
-from dist_specdec.cache.sequence import Sequences
+from dist_specdec.cache.slots import Sequences
 from dist_specdec.config.plan import Plan
 from dist_specdec.config.shapes import ModelShape
 from dist_specdec.layers.shard import Shard
@@ -21,14 +21,15 @@ class Encoding:
         self._draft = draft
         self._most_rows = plan.options.max_batch_tokens
 
-    def __call__(self, step: Step, sequences: Sequences) -> None:
-        """Encode the source of each sequence whose first row this model is about to write."""
+    def __call__(self, step: Step, sequences: Sequences) -> int:
+        """Encode the sources whose first row this model is about to write, and count them."""
         if self._draft:
             slots = [work.slot for work in step.work if work.draft_start == 0 < work.draft_end]
         else:
             slots = [work.slot for work in step.work if work.start == 0 and step.verifies]
         for sources in self._passes(slots, sequences):
             self._encoder.encode(sources)
+        return len(slots)
 
     def _passes(self, slots: list[int], sequences: Sequences) -> Iterator[dict[int, list[int]]]:
         """The sources, by slot, in groups that fit a pass. One that is longer goes alone."""

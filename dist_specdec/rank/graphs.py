@@ -1,84 +1,58 @@
-"""CUDA graphs: a pass is padded to one of a few sizes, captured once at each, and replayed."""
+"""CUDA graphs: capturing a program, and padding a pass to the few sizes that are captured."""
 
 import gc
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 from torch import Tensor
 
-from dist_specdec.config.caches import BUCKETS
 from dist_specdec.kernels.batch import Batch
-from dist_specdec.kernels.interface import Pass
+from dist_specdec.kernels.interface import Pass, Program
 
-Replay = Callable[[], tuple[Tensor, ...]]
-_alive: "weakref.WeakSet[Graphs]" = weakref.WeakSet()
-
-
-@dataclass(frozen=True)
-class _Bucket:
-    """The graph for one size, with the buffers that it reads."""
-
-    inputs: list[Tensor]
-    padding: Tensor
-    replay: Replay
+_pools: "weakref.WeakSet[GraphPool]" = weakref.WeakSet()
 
 
-class Graphs:
-    """A pass that runs as CUDA graphs. It is called like `run`: states, and then a batch's data.
+class GraphPool:
+    """Graphs that share their memory, so a replay's results last only until the next of any."""
 
-    Padding rows are the start of a sequence in a spare slot. The ranks of a group see the same
-    sizes in the same order, so they capture together.
-    """
+    def __init__(self, device: torch.device) -> None:
+        self._handle = torch.cuda.graph_pool_handle() if device.type == "cuda" else None
+        self._graphs: list[torch.cuda.CUDAGraph] = []
+        _pools.add(self)
 
-    def __init__(self, run: Pass, spare_slot: int) -> None:
-        self._run = run
-        self._spare_slot = spare_slot
-        self._buckets: dict[int, _Bucket] = {}
-        self._pool: Any = None
-        _alive.add(self)
+    def capture(self, program: Program) -> Program:
+        """Capture a program without running it. Off a GPU, the program itself stands in.
 
-    def __call__(self, *inputs: Tensor) -> tuple[Tensor, ...]:
-        *carried, data = inputs
-        rows = data.shape[1]
-        size = next((size for size in BUCKETS if size >= rows), None)
-        if size is None:
-            return self._run(*inputs)
-        if size not in self._buckets:
-            self._buckets[size] = self._prepare(size, carried, data)
-        bucket = self._buckets[size]
-        for static, fresh in zip(bucket.inputs, carried, strict=False):
-            static[:rows] = fresh
-        torch.cat([data, bucket.padding[:, : size - rows]], 1, out=bucket.inputs[-1])
-        # Buckets share their memory, so the next replay may overwrite the outputs.
-        return tuple(output[:rows].clone() for output in bucket.replay())
-
-    def _prepare(self, size: int, carried: list[Tensor], data: Tensor) -> _Bucket:
-        padding = torch.arange(size, dtype=data.dtype, device=data.device).repeat(len(data), 1)
-        Batch(padding).tokens.zero_()
-        Batch(padding).slots.fill_(self._spare_slot)
-        statics = [*(state.new_zeros(size, state.shape[1]) for state in carried), padding.clone()]
-        return _Bucket(statics, padding, self._capture(lambda: self._run(*statics), data.device))
-
-    def _capture(self, run: Replay, device: torch.device) -> Replay:
-        if device.type != "cuda":
-            return run
-        run()  # compiles kernels and opens NCCL's connections, which a capture may not do
+        It must have run once, to compile its kernels and open NCCL's connections.
+        """
+        if self._handle is None:
+            return program
         graph = torch.cuda.CUDAGraph()
+        self._graphs.append(graph)
         # Thread-local, because NCCL's watchdog polls events from a thread of its own.
-        capture = torch.cuda.graph(graph, pool=self._pool, capture_error_mode="thread_local")
+        capture = torch.cuda.graph(graph, pool=self._handle, capture_error_mode="thread_local")
         with _no_collection(), capture:
-            outputs = run()
-        self._pool = graph.pool()
+            outputs = program()
 
         def replay() -> tuple[Tensor, ...]:
             graph.replay()
             return outputs
 
         return replay
+
+    def release(self) -> None:
+        """Destroy the graphs, which must not be replayed again."""
+        while self._graphs:
+            self._graphs.pop().reset()
+
+
+def release_graphs() -> None:
+    """Drop every graph. NCCL waits for those that hold its kernels before it lets a group go."""
+    for pool in _pools:
+        pool.release()
 
 
 @contextmanager
@@ -93,7 +67,62 @@ def _no_collection() -> Iterator[None]:
             gc.enable()
 
 
-def release_graphs() -> None:
-    """Drop every graph. NCCL waits for those that hold its kernels before it lets a group go."""
-    for graphs in _alive:
-        graphs._buckets.clear()
+def padded_rows(rows: int) -> int:
+    """The rows that a pass is padded to. Each size costs a capture, so large ones lie apart."""
+    if rows <= 16:
+        return 1 << (rows - 1).bit_length()
+    step = 16 if rows <= 256 else 64 if rows <= 1024 else 128
+    return -(-rows // step) * step
+
+
+@dataclass(frozen=True)
+class _Bucket:
+    """The graph for one size, with the buffers that it reads."""
+
+    inputs: list[Tensor]
+    padding: Tensor
+    replay: Program
+
+
+class PassGraphs:
+    """A pass that runs as CUDA graphs. It is called like `run`: states, and then a batch's data.
+
+    Padding rows stand at the start of a spare slot. The ranks of a group see the same sizes in the
+    same order, so they capture together.
+    """
+
+    def __init__(self, run: Pass, pool: GraphPool, spare_slot: int, most_rows: int) -> None:
+        self._run = run
+        self._pool = pool
+        self._spare_slot = spare_slot
+        self._most_rows = most_rows
+        self._buckets: dict[int, _Bucket] = {}
+        self._outputs: list[Tensor] = []  # of the largest size so far, which smaller ones share
+
+    def __call__(self, *inputs: Tensor) -> tuple[Tensor, ...]:
+        *carried, data = inputs
+        rows = data.shape[1]
+        if rows > self._most_rows:
+            return self._run(*inputs)
+        size = padded_rows(rows)
+        if size not in self._buckets:
+            self._buckets[size] = self._prepare(size, carried, data)
+        bucket = self._buckets[size]
+        for static, fresh in zip(bucket.inputs, carried, strict=False):
+            static[:rows] = fresh
+        torch.cat([data, bucket.padding[:, : size - rows]], 1, out=bucket.inputs[-1])
+        return tuple(output[:rows].clone() for output in bucket.replay())
+
+    def _prepare(self, size: int, carried: list[Tensor], data: Tensor) -> _Bucket:
+        padding = data.new_zeros(len(data), size)
+        Batch(padding).slots.fill_(self._spare_slot)
+        statics = [*(state.new_zeros(size, state.shape[1]) for state in carried), padding.clone()]
+        first = self._run(*statics)
+        if not self._outputs or len(self._outputs[0]) < size:
+            self._outputs = [torch.empty_like(output) for output in first]
+        outputs = [output[:size] for output in self._outputs]
+
+        def program() -> tuple[Tensor, ...]:
+            return tuple(map(Tensor.copy_, outputs, self._run(*statics)))
+
+        return _Bucket(statics, padding, self._pool.capture(program))

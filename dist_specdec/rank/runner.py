@@ -1,114 +1,111 @@
-"""One step on one rank: take the driver's news, propose, verify."""
+"""One step on one rank: the host's work before and after the round that the device runs."""
 
-from collections.abc import Sequence
+import time
 from dataclasses import dataclass, field
 
 import torch
-from torch import Tensor
 
 from dist_specdec.cache.kv import KvCache
-from dist_specdec.cache.sequence import SequenceState
+from dist_specdec.cache.layout import Layout
+from dist_specdec.cache.slots import SlotState
 from dist_specdec.config.plan import Plan
-from dist_specdec.drafters.interface import Drafter
+from dist_specdec.kernels.interface import CLOCK_PERIOD
 from dist_specdec.kernels.transfer import download
 from dist_specdec.layers.sampler import Sampler, SamplerFactory
-from dist_specdec.parallel.group import Group
-from dist_specdec.protocol import Step, StepResult, Work
-from dist_specdec.rank.clock import Clock
+from dist_specdec.protocol import NO_DRAFT, Outcome, Step, StepResult, Work
 from dist_specdec.rank.encoding import Encoding
-from dist_specdec.rank.verifier import Verifier, read_outcomes
+from dist_specdec.rank.recording import RecordedRounds
+from dist_specdec.rank.round import Report, Round, RoundTables, read_report
+from dist_specdec.rank.tables import uploaded
+from dist_specdec.rank.verifier import target_tables
 
 
 @dataclass
 class Runner:
-    """Runs steps for one plan on one rank. `Rank` fills in the models that this rank holds.
+    """Runs steps for one plan on one rank. A `Loader` fills in the fields after `draft_sampler`.
 
-    Every rank gets the same `Step`. A rank has a verifier, a drafter or both, and what the other
-    would have given it reaches it by broadcast.
+    Every rank gets the same `Step`, turns it into tables, uploads them and runs its `Round`.
+    Reading that round's report is the one time that the host waits for the device.
     """
 
     plan: Plan
     device: torch.device
-    groups: dict[range, Group]
     target_sampler: SamplerFactory = Sampler
     draft_sampler: SamplerFactory = Sampler
-    verifier: Verifier | None = None
-    drafter: Drafter | None = None
+    state: SlotState = field(init=False)
+    round: Round = field(init=False)
+    recorded: RecordedRounds | None = None  # None if no round can be recorded whole
     encodings: list[Encoding] = field(default_factory=list)  # for encoder-decoder models
     caches: list[KvCache] = field(default_factory=list)
-    sequences: dict[int, SequenceState] = field(default_factory=dict)  # by slot
 
-    def step(self, step: Step) -> StepResult:
-        """A round of speculative decoding for the whole batch, with any prefill chunks."""
-        clock = Clock(self.device)
-        self._update(step)
-        if self.encodings:
-            for encoding in self.encodings:
-                encoding(step, self.sequences)
-            self._take_collective_time()
-            clock.mark()
-        drafts = self._propose(step.work)
-        clock.mark()
-        result = StepResult([], draft_collectives_s=self._take_collective_time())
+    def step(self, step: Step, pad_to: int = 0) -> StepResult:
+        """A round for the whole batch, with any prefill chunks.
 
-        if step.verifies:
-            done = self.verifier and self.verifier.verify(step.work, self.sequences, drafts)
-            self._hand_over_taps(step.work, done.taps if done else None)
-            clock.mark()
-            if self.verifier and done:
-                result.outcomes = self.verifier.read(step.work, self.sequences, done)
-            *encoded, result.draft_s, result.verify_s = clock.laps()
-            result.verify_collectives_s = self._take_collective_time()
-        else:
-            result.outcomes = read_outcomes(step.work, download(drafts), [])
-            *encoded, result.draft_s = clock.laps()
-        result.encode_s = sum(encoded, 0.0)
-        return result
-
-    def from_drafter(self, values: Tensor) -> Tensor:
-        """The drafter's `values`, on every rank. A rank without it passes a tensor to be filled."""
-        placement = self.plan.placement
-        if placement.draft == placement.target:
-            return values
-        return self.groups[placement.world].broadcast(values, placement.draft[0])
-
-    def _update(self, step: Step) -> None:
-        """Take in the new sequences, their pages, and the tokens committed since the last step."""
-        for admission in step.admissions:
-            self.sequences[admission.slot] = SequenceState(admission)
+        `pad_to` lets a warm-up record the round for more sequences than it has.
+        """
+        self.state.update(step)
         for cache in self.caches:
             cache.assign(step.pages)
-        for work in step.work:
-            sequence = self.sequences[work.slot]
-            sequence.tokens += work.new_tokens
-            sequence.masks = work.masks
+        result = StepResult([], encode_s=self._encode(step))
+        if not step.work:
+            return result
+        began = time.perf_counter()
+        self.round.waited[0] = 0
 
-    def _propose(self, work: Sequence[Work]) -> Tensor:
-        """Every sequence's drafts, end to end."""
-        count = sum(item.chain for item in work)
-        if self.drafter:
-            drafts = self.drafter.propose(work, self.sequences)
+        recorded = self.recorded if self.recorded and self.recorded.suits(step) else None
+        padding = recorded.padding(pad_to or len(step.work)) if recorded else None
+        layout = Layout(step, self.state, padding)
+        drafter_tables = self.round.drafter.prepare(layout) if self.round.drafter else None
+        result.draft_s = time.perf_counter() - began
+        tables = self._tables(layout, drafter_tables)
+
+        if recorded and not (tables.taps and tables.taps.overflowing):
+            words, result.recording_s = recorded(tables)
         else:
-            drafts = torch.empty(count, dtype=torch.int32, device=self.device)
-        return self.from_drafter(drafts) if count else drafts
+            words = self.round(uploaded(tables, self.device))
+        report = read_report(download(words), len(tables.tree.tokens))
 
-    def _hand_over_taps(self, work: Sequence[Work], taps: Tensor | None) -> None:
-        """Give the drafter the target's hidden states, if it reads any."""
-        draft, placement = self.plan.draft, self.plan.placement
-        if not (draft and draft.taps and any(item.drafting for item in work)):
-            return
-        if taps is None:
-            size = sum(item.rows for item in work), len(draft.taps) * self.plan.target.shape.hidden
-            taps = torch.empty(size, dtype=torch.float32, device=self.device)
-        if placement.world != placement.target:
-            taps = self.groups[placement.world].broadcast(taps, 0)
-        if self.drafter:
-            self.drafter.observe(work, taps)
+        result.outcomes = [self._outcome(work, layout, report) for work in step.work]
+        self._divide_time(result, report, time.perf_counter() - began)
+        return result
 
-    def _take_collective_time(self) -> float:
-        """The seconds spent in collectives since this was last called."""
-        total = 0.0
-        for group in self.groups.values():
-            total += group.seconds.item()
-            group.seconds[0] = 0
-        return total
+    def _encode(self, step: Step) -> float:
+        """Run the encoders on new sources, and return the seconds that it took."""
+        began = time.perf_counter()
+        if not sum(encoding(step, self.state.sequences) for encoding in self.encodings):
+            return 0.0
+        if self.device.type == "cuda":
+            torch.cuda.synchronize(self.device)
+        return time.perf_counter() - began
+
+    def _tables(self, layout: Layout, drafter_tables: object) -> RoundTables:
+        draft, taps = self.plan.draft, self.round.taps
+        is_read = layout.verifies and any(work.drafting for work in layout.work)
+        has_taps = bool(draft and draft.taps and is_read)
+        return RoundTables(
+            tree=layout.tree(),
+            drafter=drafter_tables,
+            target=target_tables(layout) if layout.verifies else None,
+            taps=taps.prepare(layout) if taps and has_taps else None,
+            has_chains=layout.chain > 0,
+            has_taps=has_taps,
+        )
+
+    def _outcome(self, work: Work, layout: Layout, report: Report) -> Outcome:
+        nodes = layout.nodes[work.slot]
+        drafts = report.tokens[nodes.start + 1 : nodes.stop]
+        outcome = Outcome(
+            drafts=[token for token in drafts if token != NO_DRAFT],
+            tokens=report.chosen[nodes.start : nodes.stop],
+        )
+        count = layout.sequences[work.slot].sampling.logprobs
+        if count is not None and outcome.tokens and self.round.verifier:
+            outcome.logprobs = self.round.verifier.logprobs(report.chosen, nodes, count)
+        return outcome
+
+    def _divide_time(self, result: StepResult, report: Report, seconds: float) -> None:
+        """Add the device's drafting to the host's. The rest of the step counts as verifying."""
+        result.draft_s += (report.drafted[0] - report.began[0]) % CLOCK_PERIOD / 1e6
+        result.verify_s = max(0.0, seconds - result.draft_s)
+        result.draft_collectives_s = report.drafted[1] / 1e6
+        result.verify_collectives_s = max(0.0, self.round.waited.item() - report.drafted[1] / 1e6)

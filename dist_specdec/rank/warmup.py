@@ -1,35 +1,69 @@
-"""Steps that compile kernels and capture graphs before the first request would wait for that."""
+"""Steps that compile kernels and capture graphs before the first request would wait for that.
 
-from collections.abc import Iterator
+They run in a spare slot, so no real page is written.
+"""
 
-from dist_specdec.config.caches import BUCKETS
 from dist_specdec.config.options import MAX_CHAIN
 from dist_specdec.config.plan import Plan
 from dist_specdec.protocol import Admission, Sampling, Step, Work
+from dist_specdec.rank.graphs import padded_rows
+from dist_specdec.rank.recording import padded_sequences
+from dist_specdec.rank.runner import Runner
 
-_CHAIN = 2  # the shortest that feeds a draft back to the drafter
+_SAMPLINGS = Sampling(), Sampling(temperature=1, top_p=0.5)  # a round has a graph for each kind
 
 
-def warm_up_steps(plan: Plan) -> Iterator[Step]:
-    """A prefill at each graph's size and, with a drafter, a round after each.
+def most_rows(plan: Plan) -> int:
+    """The most rows that a pass of the target can have."""
+    options = plan.options
+    return options.max_batch_tokens + (options.max_batch * MAX_CHAIN if plan.speculates else 0)
 
-    They run in a spare slot, so no real page is written.
+
+def warm_up(runner: Runner) -> None:
+    """Run a prefill of each padded size, and rounds of each: plain, and with the usual chain.
+
+    The largest go first, so that the others reuse their memory.
     """
-    options, draft = plan.options, plan.draft
-    slot = options.max_batch
-    most = options.max_batch_tokens + (options.max_batch * MAX_CHAIN if plan.speculates else 0)
-    scratch = draft.scratch(_CHAIN) if draft else 0
-    room = plan.max_seq_len - (2 + _CHAIN) - scratch  # the prefill's token, and the round's
-    sizes = {min(size, most, room) for size in (*BUCKETS, options.max_batch_tokens)}
-    for index, rows in enumerate(sorted(sizes, reverse=True)):  # smaller graphs reuse the memory
-        if rows < 1:
-            return
-        admission = Admission(slot, rows, Sampling(temperature=index % 2))
-        prefill = Work(slot, [0] * rows, start=0, end=rows, samples=True, drafting=bool(draft))
-        yield Step(admissions=[admission], work=[prefill])
-        if draft:
-            decode = Work(slot, [0], start=rows, end=rows + 1, samples=True, drafting=True)
-            decode.draft_end = rows + 1 - draft.lookahead
-            decode.chain = _CHAIN
-            decode.scratch = scratch
-            yield Step(work=[decode])
+    plan = runner.plan
+    chain = _usual_chain(plan)
+    scratch = plan.draft.scratch(chain) if plan.draft else 0
+    room = plan.max_seq_len - (2 + chain) - scratch  # the prefill's token, and the round's
+    if room < 1:
+        return
+    longest = min(plan.options.max_batch_tokens + plan.options.max_batch * chain, room)
+    for rows in sorted({min(padded_rows(n + 1), longest) for n in range(longest)}, reverse=True):
+        runner.step(_prefill(plan, rows, _SAMPLINGS[0]))
+        runner.step(_round(plan, rows, chain))  # where the drafter catches up on it
+
+    most = plan.options.max_batch if runner.recorded else 1
+    for sequences in sorted({padded_sequences(n + 1, most) for n in range(most)}, reverse=True):
+        for sampling in _SAMPLINGS:
+            for drafts in sorted({0, chain}, reverse=True):
+                if runner.recorded is None or runner.recorded.holds(sequences, drafts):
+                    runner.step(_prefill(plan, 1, sampling))
+                    runner.step(_round(plan, 1, drafts), pad_to=sequences)
+
+
+def _usual_chain(plan: Plan) -> int:
+    """The engine's chain, or the one that `auto` starts from."""
+    if plan.draft is None:
+        return 0
+    wanted = plan.draft.suggested_chain if plan.options.chain == "auto" else plan.options.chain
+    return min(wanted, plan.draft.longest_chain)
+
+
+def _prefill(plan: Plan, rows: int, sampling: Sampling) -> Step:
+    slot = plan.options.max_batch
+    work = Work(slot, [0] * rows, start=0, end=rows, samples=True, drafting=bool(plan.draft))
+    return Step(admissions=[Admission(slot, rows, sampling)], work=[work])
+
+
+def _round(plan: Plan, prefilled: int, chain: int) -> Step:
+    """The round that follows `_prefill`."""
+    work = Work(plan.options.max_batch, [0], start=prefilled, end=prefilled + 1, samples=True)
+    if draft := plan.draft:
+        work.drafting = True
+        work.draft_end = work.end - draft.lookahead if chain else 0
+        work.chain = chain
+        work.scratch = draft.scratch(chain)
+    return Step(work=[work])

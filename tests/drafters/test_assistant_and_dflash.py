@@ -6,9 +6,10 @@ from types import SimpleNamespace
 import pytest
 import torch
 
+from dist_specdec.cache.layout import noise_stream
 from dist_specdec.driver.speculation.auto_chain import ChainPolicy
 from dist_specdec.kernels.torch_backend import TorchKernels
-from dist_specdec.layers.sampler import noise_stream
+from dist_specdec.kernels.torch_sampling import gumbel_noise
 from dist_specdec.planning.memory import weight_bytes
 from tests.builders import local, plan, random_ids, threaded
 from tests.drafters.logit_oracles import (
@@ -132,10 +133,11 @@ def test_sampling_equals_plain_decoding_and_drafts_share_its_noise(drafter):
     with watched(GEMMA, target_ids=False, **drafter.options) as (engine, logits):
         result = engine.generate(PROMPT, **sampled)
         assert result.token_ids == engine.generate(PROMPT, chain=0, **sampled).token_ids
-    gumbel = TorchKernels(torch.device("cpu"), torch.float32).gumbel
     for known, rows in assert_logits_match(logits, result, drafter.oracle, greedy=False).items():
         streams = [noise_stream(5, known + depth) for depth in range(len(rows))]
-        noisy = rows / 0.8 + gumbel(streams, torch.arange(1024))
+        noisy = rows / 0.8 + torch.stack(
+            [gumbel_noise(each, torch.arange(1024)) for each in streams]
+        )
         assert proposals(result)[known] == drafter.oracle.choose(noisy)
 
 

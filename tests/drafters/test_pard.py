@@ -111,7 +111,8 @@ def test_a_round_takes_one_pass(target, draft, monkeypatch):
     with threaded(target, draft=draft, chain=6, graphs=False) as (engine, ranks):
         result = engine.generate(PROMPT, **HOT)
     _, draft_cache = ranks.runners[0].caches
-    assert len(oracles.proposals(result)) <= passes.count(draft_cache) <= result.stats.rounds
+    in_rounds = passes.count(draft_cache) - 1  # the prompt has a pass of its own
+    assert len(oracles.proposals(result)) <= in_rounds <= result.stats.rounds
 
 
 @pytest.mark.parametrize(

@@ -4,6 +4,7 @@ from contextlib import contextmanager
 
 import torch
 
+from dist_specdec.cache.layout import locate_nodes
 from dist_specdec.layers.sampler import Sampler
 from tests.builders import threaded
 from tests.models.oracles import proposals
@@ -20,20 +21,21 @@ class DraftLogits(dict):
     def __init__(self, target_ids=True):
         self.target_ids = target_ids
 
-    def sampler(self, shard, vocabulary, target_vocab):
-        seen, columns, width = self, vocabulary.local_ids, target_vocab
+    def sampler(self, shard, vocabulary, state):
+        seen, columns, width = self, vocabulary.local_ids, state.tallies.shape[1]
         if not self.target_ids:
             first = sum(vocabulary.widths[: shard.group.rank])
             columns, width = slice(first, first + len(columns)), len(vocabulary.ids)
+        shard.forbid_replay_of_rounds()
 
         class Recording(Sampler):
-            def sample(self, logits, rows):
-                for local, row in zip(logits, rows, strict=True):
-                    key = tuple(row.sequence.tokens), row.depth
+            def sample(self, logits, tree, nodes):
+                for local, (slot, depth) in zip(logits, locate_nodes(tree, nodes), strict=True):
+                    key = tuple(state.sequences[slot].tokens), depth
                     seen.setdefault(key, torch.full([width], -torch.inf))[columns] = local
-                return super().sample(logits, rows)
+                return super().sample(logits, tree, nodes)
 
-        return Recording(shard, vocabulary, target_vocab)
+        return Recording(shard, vocabulary, state)
 
 
 @contextmanager

@@ -17,7 +17,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from dist_specdec import ConfigError
 from dist_specdec.parallel.group import form_groups
 from dist_specdec.rank import fitting, loading
-from dist_specdec.rank.graphs import Graphs
+from dist_specdec.rank.graphs import GraphPool
 from dist_specdec.tools.gpu_check.models import Gemma
 
 MIB, GIB, GPU = 2**20, 2**30, torch.device("cuda", 0)
@@ -115,10 +115,11 @@ def test_a_rank_waits_for_a_killed_ones_memory_before_nccl_starts(
 
 def test_nothing_is_collected_during_a_capture(monkeypatch):
     monkeypatch.setattr(torch.cuda, "CUDAGraph", mock.Mock())
+    monkeypatch.setattr(torch.cuda, "graph_pool_handle", mock.Mock())
     monkeypatch.setattr(torch.cuda, "graph", lambda *_, **__: nullcontext())
     collecting = []
-    Graphs(None, 0)._capture(lambda: collecting.append(gc.isenabled()), GPU)
-    assert collecting == [True, False] and gc.isenabled()
+    GraphPool(GPU).capture(lambda: collecting.append(gc.isenabled()))
+    assert collecting == [False] and gc.isenabled()
 
 
 def test_nccl_groups_connect_at_once_and_outwait_a_slow_load(monkeypatch):

@@ -3,7 +3,6 @@
 import itertools
 
 import pytest
-import torch
 
 from dist_specdec.config.caches import PAGE
 from dist_specdec.driver.speculation.auto_chain import ChainPolicy
@@ -26,20 +25,27 @@ class Script:
     def learn(self, prompt, output):
         self._known[len(prompt)] = prompt + output
 
-    def propose(self, work, sequences):
-        ahead = [self._known.get(sequences[w.slot].prompt_len, [])[w.end :] for w in work]
-        chains = [
-            (tokens[: self.right] + [self.wrong] * w.chain)[: w.chain]
-            for w, tokens in zip(work, ahead, strict=True)
-        ]
-        return torch.tensor([token for own in chains for token in own], dtype=torch.int32)
+    def attach(self, setup):
+        self._kernels = setup.shard.kernels
+        return self
+
+    def prepare(self, layout):
+        drafts = []
+        for w in layout.drafting:
+            ahead = self._known.get(layout.sequences[w.slot].prompt_len, [])[w.end :]
+            drafts += (ahead[: self.right] + [self.wrong] * w.chain)[: w.chain]
+        return (layout.table(drafts, layout.chain), layout.whole_chains()) if drafts else None
+
+    def propose(self, tables, tree):
+        drafts, chains = tables
+        self._kernels.copy_rows(tree.tokens, drafts, target_rows=chains.children)
 
 
 @pytest.fixture
 def script(monkeypatch):
     """Stands in for any separate model that an engine is given as its draft."""
     script = Script()
-    monkeypatch.setattr("dist_specdec.drafters.model.drafter.ModelDrafter", lambda setup: script)
+    monkeypatch.setattr("dist_specdec.drafters.model.drafter.ModelDrafter", script.attach)
     return script
 
 

@@ -3,24 +3,29 @@
 Every step of a chain stands at the newest token's position, and sees the rows before that.
 """
 
-from collections.abc import Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from dist_specdec.cache.sequence import Sequences
+from dist_specdec.cache.layout import Layout, Level, Span
 from dist_specdec.drafters.assistant.config import AssistantSettings
-from dist_specdec.drafters.common.chain import behind, chain_starts
-from dist_specdec.drafters.common.taps import TapBuffer
 from dist_specdec.drafters.interface import DrafterSetup
-from dist_specdec.kernels.batch import Batch, BatchRow, take_rows
+from dist_specdec.kernels.batch import Batch, BatchRow
+from dist_specdec.kernels.tree import DraftTree
 from dist_specdec.layers.attention import Rotary
 from dist_specdec.layers.linear import Linear
 from dist_specdec.layers.norm import RmsNorm
-from dist_specdec.layers.sampler import SampledRow
 from dist_specdec.layers.vocabulary import Vocabulary
 from dist_specdec.models.gemma4.model import Gemma4Layer, embedding_scale
-from dist_specdec.protocol import Work
+
+
+class AssistantTables(NamedTuple):
+    """The assistant's tables for one round."""
+
+    taps: Tensor  # each sequence's newest row of the `TapBuffer`'s ring
+    levels: tuple[Level, ...]  # by depth
+    batches: tuple[Batch, ...]  # the rows that read each level's nodes
 
 
 class Assistant:
@@ -31,7 +36,7 @@ class Assistant:
         shape = draft.checkpoint.shape
         backbone = shard.spec("post_projection").shape[0]  # the target's width
         self._kernels = shard.kernels
-        self._taps = TapBuffer()
+        self._taps = setup.taps
         self._pre = Linear(shard, "pre_projection")
         self._post = Linear(shard, "post_projection")
         self._layers = [
@@ -46,35 +51,27 @@ class Assistant:
         self._sampler = setup.sampler(self._vocabulary)
         self._run = shard.replayable(self._forward)
 
-    def observe(self, work: Sequence[Work], taps: Tensor) -> None:
-        self._taps.put(work, taps)
+    def prepare(self, layout: Layout) -> AssistantTables | None:
+        """It has nothing to catch up on, and needs only the newest tap of each sequence."""
+        if not layout.drafting:
+            return None
+        newest = [Span(w.slot, range(w.draft_end - 1, w.draft_end)) for w in layout.drafting]
+        rows = [BatchRow(0, w.draft_end, w.slot, horizon=w.draft_end - 1) for w in layout.drafting]
+        depths = range(layout.chain)
+        return AssistantTables(
+            taps=layout.table(self._taps.rows(newest), 1),
+            levels=tuple(layout.level(depth) for depth in depths),
+            batches=tuple(
+                layout.batch_of_rows(rows[: len(layout.drafting_at(depth))], 1) for depth in depths
+            ),
+        )
 
-    def propose(self, work: Sequence[Work], sequences: Sequences) -> Tensor:
-        device = self._kernels.device
-        lagging = behind(work)
-        states = self._taps.take(lagging) if lagging else None
-        if states is None or not (active := [w for w in lagging if w.chain]):
-            return torch.empty(0, dtype=torch.int32, device=device)
-        states = take_rows(states, chain_starts(active))  # it needs only the newest of each
-        newest = [
-            BatchRow(
-                sequences[w.slot].tokens[w.draft_end], w.draft_end, w.slot, horizon=w.draft_end - 1
-            )
-            for w in active
-        ]
-        batch = Batch.of_rows(newest, device)
-        drafts = torch.empty(len(active), active[0].chain, dtype=torch.int32, device=device)
-        chains = dict(zip((w.slot for w in active), drafts, strict=True))
-        for depth in range(active[0].chain):
-            active = [w for w in active if w.chain > depth]
-            if len(active) < len(batch):
-                batch = batch.select(slice(len(active)))
-            hidden, states = self._run(batch, states[: len(active)])
-            rows = [SampledRow(sequences[w.slot], depth, chains[w.slot]) for w in active]
-            tokens = self._sampler.sample(self._vocabulary.logits(hidden), rows)
-            drafts[: len(active), depth] = tokens
-            batch.tokens.copy_(tokens)
-        return torch.cat([chains[w.slot][: w.chain] for w in work if w.chain])
+    def propose(self, tables: AssistantTables, tree: DraftTree) -> None:
+        states = self._kernels.take_rows(self._taps.ring, tables.taps)
+        for level, batch in zip(tables.levels, tables.batches, strict=True):
+            self._kernels.copy_rows(batch.tokens, tree.tokens, source_rows=level.nodes)
+            hidden, states = self._run(batch, states[: len(batch)])
+            self._sampler.grow(tree, level, self._vocabulary.logits(hidden))
 
     def _forward(self, batch: Batch, states: Tensor) -> tuple[Tensor, Tensor]:
         """The output head's input, and what stands in for the target's state in the next pass."""

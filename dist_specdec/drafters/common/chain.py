@@ -1,86 +1,85 @@
 """Drafting a chain one token at a time, as draft models and EAGLE heads do."""
 
-from collections.abc import Sequence
 from itertools import accumulate
+from typing import NamedTuple
 
-import torch
 from torch import Tensor
 
-from dist_specdec.cache.sequence import Sequences
+from dist_specdec.cache.layout import Layout, Level
+from dist_specdec.drafters.common.backlog import divide_lag, runs_of
 from dist_specdec.drafters.interface import DrafterSetup
-from dist_specdec.kernels.batch import Batch, take_rows
-from dist_specdec.layers.sampler import SampledRow
+from dist_specdec.kernels.batch import Batch
+from dist_specdec.kernels.tree import DraftTree
 from dist_specdec.layers.shard import Forward
 from dist_specdec.layers.vocabulary import Vocabulary
-from dist_specdec.protocol import Work
 
 
-def behind(work: Sequence[Work]) -> list[Work]:
-    """The sequences that the drafter has rows to catch up on.
+class ChainTables(NamedTuple):
+    """A `ChainDrafter`'s tables for one round."""
 
-    The longest chain comes first, so those still drafting at any depth are a prefix of the list.
-    """
-    return sorted((w for w in work if w.draft_end > w.draft_start), key=lambda w: -w.chain)
-
-
-def chain_starts(lagging: Sequence[Work]) -> list[int]:
-    """The newest row of each sequence with a chain, among the packed rows of `behind`'s result."""
-    return [end - 1 for end in accumulate(w.draft_end - w.draft_start for w in lagging if w.chain)]
-
-
-def rows_of(states: Sequence[Tensor], rows: list[int]) -> Sequence[Tensor]:
-    """These rows of each state; nothing if there are no rows."""
-    return [take_rows(state, rows) for state in states if rows]
+    committed: Batch  # the rows to catch up on
+    taps: Tensor | None  # their rows of the `TapBuffer`'s ring, if it reads taps
+    newest: Tensor  # the last of each sequence among them, whose logits give its first draft
+    levels: tuple[Level, ...]  # by depth
+    fed_back: tuple[Batch, ...]  # for each level but the first, the rows that read its nodes
 
 
 class ChainDrafter:
     """The base of drafters that run one pass for each draft, feeding it the draft before.
 
-    `forward(batch, *carried)` gives the output head's input, and then the states, if any, that a
-    row carries to the next.
+    `forward(batch, *carried)` gives the output head's input, and then the state, if any, that a
+    row carries to the next. For a committed row, that state is made from the target's taps.
     """
 
     def __init__(self, setup: DrafterSetup, vocabulary: Vocabulary, forward: Forward) -> None:
-        self._device = setup.shard.kernels.device
-        self._lookahead = setup.draft.lookahead
+        self._kernels = setup.shard.kernels
+        self._draft = setup.draft
+        self._taps = setup.taps
         self._vocabulary = vocabulary
         self._sampler = setup.sampler(vocabulary)
         self._run = setup.shard.replayable(forward)
 
-    def observe(self, work: Sequence[Work], taps: Tensor) -> None:
-        pass
+    def state_from(self, taps: Tensor) -> Tensor:
+        """The state that committed rows read, from their taps."""
+        return taps
 
-    def catch_up(self, work: Sequence[Work], batch: Batch, wanted: list[int]) -> Sequence[Tensor]:
-        """Run committed rows. Gives the states of the `wanted` ones, from which chains start."""
-        return rows_of(self._run(batch), wanted)
+    def write_keys(self, batch: Batch, *carried: Tensor) -> None:
+        """Run committed rows from which no chain starts, so that only their KV is needed."""
+        self._run(batch, *carried)
 
-    def propose(self, work: Sequence[Work], sequences: Sequences) -> Tensor:
-        active = behind(work)
-        longest = active[0].chain if active else 0
-        drafts = torch.empty(len(active), longest, dtype=torch.int32, device=self._device)
-        if not active:
-            return drafts.flatten()
-        states = self.catch_up(active, self._committed(active, sequences), chain_starts(active))
-        chains = dict(zip((w.slot for w in active), drafts, strict=True))
-        for depth in range(longest):
-            active = [w for w in active if w.chain > depth]
-            if depth:
-                runs = [(w.slot, w.draft_end + depth - 1, [0]) for w in active]
-                batch = Batch.of_runs(runs, self._device)
-                batch.tokens.copy_(drafts[: len(active), depth - 1])  # they never leave the device
-                states = self._run(batch, *(state[: len(active)] for state in states[1:]))
-            drafts[: len(active), depth] = self._sampler.sample(
-                self._vocabulary.logits(states[0]),
-                [SampledRow(sequences[w.slot], depth, chains[w.slot]) for w in active],
-            )
-        if len(drafts) == 1 or not longest:
-            return drafts.flatten()
-        return torch.cat([chains[w.slot][: w.chain] for w in work if w.chain])
+    def prepare(self, layout: Layout) -> ChainTables | None:
+        draft = self._draft
+        backlog, recent, each = divide_lag(layout, draft)
+        if backlog:
+            batch = Batch.of_runs(runs_of(backlog, layout, draft.lookahead), self._kernels.device)
+            carried = [self.state_from(self._taps.take(backlog))] if draft.taps else []
+            self.write_keys(batch, *carried)
+        if not recent:
+            return None
+        ends = accumulate(len(span.positions) for span in recent)
+        return ChainTables(
+            committed=layout.batch_of_runs(runs_of(recent, layout, draft.lookahead), each),
+            taps=layout.table(self._taps.rows(recent), each) if draft.taps else None,
+            newest=layout.table([end - 1 for end in ends], 1),
+            levels=tuple(layout.level(depth) for depth in range(layout.chain)),
+            fed_back=tuple(_fed_back(layout, depth) for depth in range(1, layout.chain)),
+        )
 
-    def _committed(self, work: Sequence[Work], sequences: Sequences) -> Batch:
-        """The rows to catch up on."""
-        runs = []
-        for item in work:
-            read = slice(item.draft_start + self._lookahead, item.draft_end + self._lookahead)
-            runs.append((item.slot, item.draft_start, sequences[item.slot].tokens[read]))
-        return Batch.of_runs(runs, self._device)
+    def propose(self, tables: ChainTables, tree: DraftTree) -> None:
+        kernels = self._kernels
+        carried = []
+        if tables.taps is not None:
+            carried = [self.state_from(kernels.take_rows(self._taps.ring, tables.taps))]
+        caught_up = self._run(tables.committed, *carried)
+        hidden, *carried = (kernels.take_rows(state, tables.newest) for state in caught_up)
+        self._sampler.grow(tree, tables.levels[0], self._vocabulary.logits(hidden))
+        for level, batch in zip(tables.levels[1:], tables.fed_back, strict=True):
+            kernels.copy_rows(batch.tokens, tree.tokens, source_rows=level.nodes)
+            hidden, *carried = self._run(batch, *(state[: len(batch)] for state in carried))
+            self._sampler.grow(tree, level, self._vocabulary.logits(hidden))
+
+
+def _fed_back(layout: Layout, depth: int) -> Batch:
+    """The rows that read each chain's draft at `depth`, from 1. Their tokens are yet to come."""
+    runs = [(work.slot, work.draft_end + depth - 1, [0]) for work in layout.drafting_at(depth)]
+    return layout.batch_of_runs(runs, 1)

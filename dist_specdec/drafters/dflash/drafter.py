@@ -4,24 +4,24 @@ The cache's committed rows hold keys and values made straight from the target's 
 writes its own past them, and the next catch-up overwrites those.
 """
 
-from collections.abc import Sequence
 from functools import cached_property
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from dist_specdec.cache.sequence import Sequences
+from dist_specdec.cache.layout import Layout, Level
 from dist_specdec.config.shapes import ModelShape
-from dist_specdec.drafters.common.taps import TapBuffer
+from dist_specdec.drafters.common.backlog import divide_lag, runs_of
 from dist_specdec.drafters.dflash.config import DFlashSettings
 from dist_specdec.drafters.interface import DrafterSetup
-from dist_specdec.kernels.batch import Batch, BatchRow, take_rows
+from dist_specdec.kernels.batch import Batch, BatchRow
 from dist_specdec.kernels.interface import PagedKv
+from dist_specdec.kernels.tree import DraftTree
 from dist_specdec.layers.attention import Attention, QkvProjection, Rotary
 from dist_specdec.layers.linear import RowParallelLinear
 from dist_specdec.layers.mlp import GatedMlp
 from dist_specdec.layers.norm import RmsNorm
-from dist_specdec.layers.sampler import SampledRow
 from dist_specdec.layers.shard import Shard
 from dist_specdec.layers.vocabulary import Vocabulary
 from dist_specdec.protocol import Work
@@ -67,6 +67,16 @@ class _Layer:
         return self._add(x, self._mlp(self._mlp_norm(x)))
 
 
+class DFlashTables(NamedTuple):
+    """DFlash's tables for one round."""
+
+    context: Batch  # the committed rows to catch up on
+    taps: Tensor  # their rows of the `TapBuffer`'s ring
+    blocks: Batch
+    predicting: Tensor  # the rows of `blocks` whose logits give drafts
+    chains: Level
+
+
 class DFlash:
     """Drafts a block at a time: the newest token (its anchor), and masks that see each other."""
 
@@ -76,7 +86,8 @@ class DFlash:
         self._kernels = shard.kernels
         self._settings = settings
         self._eps = shape.eps
-        self._taps = TapBuffer()
+        self._draft = draft
+        self._taps = setup.taps
         self._fc = RowParallelLinear(shard, "fc")
         self._hidden_norm = RmsNorm(shard, "hidden_norm", shape.eps)
         self._layers = [_Layer(shard, shape, index, kv) for index, kv in enumerate(cache.layers)]
@@ -90,28 +101,34 @@ class DFlash:
         self._run_context = shard.replayable(self._context)
         self._run_blocks = shard.replayable(self._blocks)
 
-    def observe(self, work: Sequence[Work], taps: Tensor) -> None:
-        # Projected later, which spares the rejected rows, and a resting drafter most passes.
-        self._taps.put(work, taps[:, self._fc.inputs])
-
-    def propose(self, work: Sequence[Work], sequences: Sequences) -> Tensor:
-        device = self._kernels.device
-        if behind := [w for w in work if w.draft_end > w.draft_start]:
-            runs = [(w.slot, w.draft_start, [0] * (w.draft_end - w.draft_start)) for w in behind]
-            self._run_context(Batch.of_runs(runs, device), self._taps.take(behind))
+    def prepare(self, layout: Layout) -> DFlashTables | None:
+        backlog, recent, each = divide_lag(layout, self._draft)
+        if backlog:
+            batch = Batch.of_runs(runs_of(backlog, layout, 0), self._kernels.device)
+            self._run_context(batch, self._taps.take(backlog)[:, self._fc.inputs].contiguous())
+        if not recent:
+            return None
         blocks: list[BatchRow] = []
-        predicting: list[int] = []  # the rows of `blocks` whose logits give drafts
-        rows: list[SampledRow] = []
-        for drafting in (w for w in work if w.chain):
-            sequence = sequences[drafting.slot]
+        predicting: list[int] = []
+        for work in layout.drafting:
             first = len(blocks) + self._settings.first_row
-            predicting += range(first, first + drafting.chain)
-            rows += [SampledRow(sequence, depth) for depth in range(drafting.chain)]
-            blocks += self._block(drafting, sequence.tokens[drafting.draft_end])
-        if not rows:
-            return torch.empty(0, dtype=torch.int32, device=device)
-        (hidden,) = self._run_blocks(Batch.of_rows(blocks, device))
-        return self._sampler.sample(self._vocabulary.logits(take_rows(hidden, predicting)), rows)
+            predicting += range(first, first + work.chain)
+            blocks += self._block(work, layout.sequences[work.slot].tokens[work.draft_end])
+        return DFlashTables(
+            context=layout.batch_of_runs(runs_of(recent, layout, 0), each),
+            taps=layout.table(self._taps.rows(recent), each),
+            blocks=layout.batch_of_rows(blocks, self._draft.block),
+            predicting=layout.table(predicting, layout.chain),
+            chains=layout.whole_chains(),
+        )
+
+    def propose(self, tables: DFlashTables, tree: DraftTree) -> None:
+        take_rows = self._kernels.take_rows
+        taps = take_rows(self._taps.ring[:, self._fc.inputs], tables.taps)
+        self._run_context(tables.context, taps)
+        (hidden,) = self._run_blocks(tables.blocks)
+        logits = self._vocabulary.logits(take_rows(hidden, tables.predicting))
+        self._sampler.grow(tree, tables.chains, logits)
 
     def _block(self, work: Work, newest_token: int) -> list[BatchRow]:
         """One sequence's block. Rows see those after them, so a shorter one would draft worse."""

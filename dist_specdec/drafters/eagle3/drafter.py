@@ -1,25 +1,19 @@
 """The EAGLE-3 head. Row t reads token t + 1 and the target's feature at t, and predicts t + 2."""
 
-from collections.abc import Sequence
-
 import torch
 from torch import Tensor
 
-from dist_specdec.config.options import MAX_CHAIN
 from dist_specdec.config.plan import Draft
-from dist_specdec.drafters.common.chain import ChainDrafter, rows_of
-from dist_specdec.drafters.common.taps import TapBuffer
+from dist_specdec.drafters.common.chain import ChainDrafter
 from dist_specdec.drafters.eagle3.config import Eagle3Settings
 from dist_specdec.drafters.interface import DrafterSetup
-from dist_specdec.kernels.batch import Batch, take_rows
-from dist_specdec.kernels.transfer import upload
+from dist_specdec.kernels.batch import Batch
 from dist_specdec.layers.attention import Rotary
 from dist_specdec.layers.linear import Linear, RowParallelLinear
 from dist_specdec.layers.norm import RmsNorm
 from dist_specdec.layers.shard import Shard
 from dist_specdec.layers.vocabulary import Vocabulary
 from dist_specdec.models.llama.model import LlamaLayer
-from dist_specdec.protocol import Work
 
 
 def _norm_if_stored(shard: Shard, module: str, eps: float) -> RmsNorm | None:
@@ -30,18 +24,20 @@ class _TapProjection:
     """Turns taps into a feature: `[rows, taps x the target's width]` to `[rows, hidden]`."""
 
     def __init__(self, shard: Shard, taps: int, eps: float) -> None:
+        self._kernels = shard.kernels
         self._whole_norm = _norm_if_stored(shard, "input_norm", eps)
         norms = (_norm_if_stored(shard, f"fc_norm.{index}", eps) for index in range(taps))
         self._tap_norms = list(filter(None, norms))
         self._fc = RowParallelLinear(shard, "fc")
 
     def __call__(self, taps: Tensor) -> Tensor:
+        kernels = self._kernels
         if self._whole_norm:
             taps = self._whole_norm(taps)
         if norms := self._tap_norms:
             pairs = zip(norms, taps.chunk(len(norms), 1), strict=True)
-            taps = torch.cat([norm(tap.contiguous()) for norm, tap in pairs], 1)
-        return self._fc(taps[:, self._fc.inputs].contiguous())
+            taps = kernels.concat([norm(kernels.take_rows(tap, None)) for norm, tap in pairs])
+        return self._fc(kernels.take_rows(taps[:, self._fc.inputs], None))
 
 
 class _Layer(LlamaLayer):
@@ -69,9 +65,7 @@ class Eagle3(ChainDrafter):
     def __init__(self, setup: DrafterSetup[Eagle3Settings]) -> None:
         shard, draft = setup.shard, setup.draft
         shape, settings = draft.checkpoint.shape, draft.settings
-        self._kernels = shard.kernels
         self._kv = setup.cache.layers
-        self._taps = TapBuffer()
         projects = "fc.weight" in shard.weights
         self._project = _TapProjection(shard, len(draft.taps), shape.eps) if projects else None
         self._embedding_norm = _norm_if_stored(shard, "enorm", shape.eps)
@@ -84,20 +78,11 @@ class Eagle3(ChainDrafter):
         vocabulary = Vocabulary(shard, shape, ids, settings.embedding_scale)
         super().__init__(setup, vocabulary, self._forward)
 
-    def observe(self, work: Sequence[Work], taps: Tensor) -> None:
-        # Projected later, which spares the rejected rows, and a resting drafter most passes.
-        self._taps.put(work, taps)
+    def state_from(self, taps: Tensor) -> Tensor:
+        return self._project(taps) if self._project else taps
 
-    def catch_up(self, work: Sequence[Work], batch: Batch, wanted: list[int]) -> Sequence[Tensor]:
-        features = self._taps.take(work)
-        features = self._project(features) if self._project else features
-        if wanted and all(w.draft_end - w.draft_start <= 1 + MAX_CHAIN for w in work):
-            return rows_of(self._run(batch, features), wanted)
-        # Of a prompt or a backlog, only the rows that start chains need more than their keys.
-        self._forward(batch, features, keys_only=True)
-        if not wanted:
-            return ()
-        return self._run(batch.select(upload(wanted, self._device)), take_rows(features, wanted))
+    def write_keys(self, batch: Batch, *carried: Tensor) -> None:
+        self._forward(batch, carried[0], keys_only=True)
 
     def _forward(self, batch: Batch, state: Tensor, keys_only: bool = False) -> tuple[Tensor, ...]:
         """The output head's input, and the state that stands in for the next row's feature.

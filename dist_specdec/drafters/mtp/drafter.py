@@ -3,25 +3,26 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from dist_specdec.cache.sequence import Sequences, SequenceState
+from dist_specdec.cache.layout import Layout, Level, Span
+from dist_specdec.cache.slots import Sequences, SequenceState
 from dist_specdec.config.plan import Draft
-from dist_specdec.drafters.common.chain import ChainDrafter, behind, rows_of
-from dist_specdec.drafters.common.taps import TapBuffer
+from dist_specdec.drafters.common.chain import ChainDrafter
 from dist_specdec.drafters.interface import Drafter, DrafterSetup
 from dist_specdec.drafters.mtp.config import MtpSettings
 from dist_specdec.drafters.mtp.shift import History, Runs, shift_runs
-from dist_specdec.kernels.batch import Batch, take_rows
+from dist_specdec.kernels.batch import Batch
 from dist_specdec.kernels.interface import PagedKv
 from dist_specdec.kernels.transfer import upload
+from dist_specdec.kernels.tree import DraftTree
 from dist_specdec.layers.attention import Rotary
 from dist_specdec.layers.linear import Linear
 from dist_specdec.layers.norm import RmsNorm
-from dist_specdec.layers.sampler import SampledRow
 from dist_specdec.layers.shard import Shard
 from dist_specdec.layers.vocabulary import Vocabulary
 from dist_specdec.models.registry import FAMILIES
@@ -69,15 +70,8 @@ class Repeated(ChainDrafter):
     def __init__(self, setup: DrafterSetup[MtpSettings]) -> None:
         shard, draft, cache = setup.shard, setup.draft, setup.cache
         vocabulary = Vocabulary(shard, draft.checkpoint.shape)
-        self._taps = TapBuffer()
         run = partial(_Module(shard, draft, 0, vocabulary), cache.layers)
         super().__init__(setup, vocabulary, run)
-
-    def observe(self, work: Sequence[Work], taps: Tensor) -> None:
-        self._taps.put(work, taps)
-
-    def catch_up(self, work: Sequence[Work], batch: Batch, wanted: list[int]) -> Sequence[Tensor]:
-        return rows_of(self._run(batch, self._taps.take(work)), wanted)
 
 
 @dataclass
@@ -98,6 +92,14 @@ class _Past:
         return min(self.chain, work.draft_end - work.draft_start - 1) if self.passes == 1 else 0
 
 
+class _Prepared(NamedTuple):
+    """What `PerDepth.propose` needs. Its rows depend on the host, so no round is recorded whole."""
+
+    runs: Runs
+    known: Tensor  # [sequences x depths]: the token that each last row reads, if it is committed
+    levels: tuple[Level, ...]
+
+
 class PerDepth:
     """MTP with a module and a cache for each depth of the chain.
 
@@ -109,6 +111,7 @@ class PerDepth:
     def __init__(self, setup: DrafterSetup[MtpSettings]) -> None:
         shard, draft, cache = setup.shard, setup.draft, setup.cache
         settings = draft.settings
+        shard.forbid_replay_of_rounds()
         self._device = shard.kernels.device
         self._vocabulary = Vocabulary(shard, draft.checkpoint.shape)
         self._sampler = setup.sampler(self._vocabulary)
@@ -119,45 +122,48 @@ class PerDepth:
             for d in range(settings.depths)
         ]
         self._rewrites = draft.rewrites
-        self._taps = TapBuffer()
+        self._taps = setup.taps
         self._pasts: dict[int, _Past] = {}
         self._blank = (  # an empty history: each row's token, position and slot, and its tap
             torch.zeros(settings.depths, 3, dtype=torch.int32, device=self._device),
             torch.zeros(settings.depths, draft.checkpoint.shape.hidden, device=self._device),
         )
 
-    def observe(self, work: Sequence[Work], taps: Tensor) -> None:
-        self._taps.put(work, taps)
-        for each in work:
-            if past := self._pasts.get(each.slot):
+    def prepare(self, layout: Layout) -> _Prepared | None:
+        sequences, depths = layout.sequences, len(self._passes)
+        resting = [w for w in layout.work if w.draft_end > w.draft_start and not w.chain]
+        prepared = None
+        if active := layout.drafting + resting:
+            known = (sequences[w.slot].tokens[w.draft_end : w.draft_end + depths] for w in active)
+            prepared = _Prepared(
+                runs=self._rows_to_run(active, sequences),
+                known=layout.table(
+                    [t for ids in known for t in ids + [0] * (depths - len(ids))], depths
+                ),
+                levels=tuple(layout.level(depth) for depth in range(layout.chain)),
+            )
+        for work in layout.work:
+            if layout.verifies and (past := self._pasts.get(work.slot)):
                 past.passes += 1
+        return prepared
 
-    def propose(self, work: Sequence[Work], sequences: Sequences) -> Tensor:
-        if not (active := behind(work)):
-            return torch.empty(0, dtype=torch.int32, device=self._device)
-        depths = len(self._passes)
-        runs = self._rows_to_run(active, sequences)
+    def propose(self, tables: _Prepared, tree: DraftTree) -> None:
+        runs, known, levels = tables
         row_fields, state = runs.fields
         batch = Batch(row_fields.T.contiguous())
-        ends = (runs.sizes.cumsum() - 1).tolist()
-        # By depth, the token that each last row reads: committed, or else a draft or the filler.
-        known = (sequences[w.slot].tokens[w.draft_end : w.draft_end + depths] for w in active)
-        table = upload([ids + [0] * (depths + 1 - len(ids)) for ids in known], self._device)
-        chains = dict(zip((w.slot for w in active), table[:, 1:], strict=True))
-        last_rows = upload(ends, self._device)
+        last_rows = upload(runs.sizes.cumsum() - 1, self._device)
         for depth, run in enumerate(self._passes):
             batch.tokens.copy_(batch.tokens.roll(-1))
-            batch.tokens[last_rows] = table[:, depth]
+            batch.tokens[last_rows] = known[
+                depth :: len(self._passes)
+            ]  # or the filler, unless there is a draft
+            if 0 < depth <= len(levels):
+                drafted = levels[depth - 1].children
+                batch.tokens[last_rows[: len(drafted)]] = tree.tokens[drafted]
             state = run(batch, state)[0]
-            rows = [
-                SampledRow(sequences[w.slot], depth, chains[w.slot])
-                for w in active
-                if w.chain > depth
-            ]
-            if rows:
-                logits = self._vocabulary.logits(take_rows(state, ends[: len(rows)]))
-                table[: len(rows), depth + 1] = self._sampler.sample(logits, rows)
-        return torch.cat([chains[w.slot][: w.chain] for w in work if w.slot in chains])
+            if depth < len(levels):
+                hidden = state[last_rows[: len(levels[depth].nodes)]]
+                self._sampler.grow(tree, levels[depth], self._vocabulary.logits(hidden))
 
     def _rows_to_run(self, work: Sequence[Work], sequences: Sequences) -> Runs:
         """Each sequence's rows to rewrite and then its new ones: their batch fields, and taps.
@@ -174,9 +180,10 @@ class PerDepth:
                 past = _Past(sequence, self._blank)
             tail = min(past.count, max(0, self._rewrites - past.accepted(item)))
             tokens = sequence.tokens[item.draft_start : item.draft_end] + [0] * tail
+            unread = Span(item.slot, range(item.draft_start, item.draft_end))
             pasts.append(past)
             new_rows.append((item.slot, item.draft_start, tokens))
-            taps += [self._taps.take([item]), self._blank[1][:tail]]
+            taps += [self._taps.take([unread]), self._blank[1][:tail]]
             tails.append(tail)
 
         sizes = np.array([len(tokens) for _, _, tokens in new_rows])

@@ -1,18 +1,25 @@
 """PARD: one causal pass over the new tokens and `chain - 1` masks proposes the whole chain."""
 
-from collections.abc import Sequence
 from functools import partial
+from typing import NamedTuple
 
-import torch
 from torch import Tensor
 
-from dist_specdec.cache.sequence import Sequences
+from dist_specdec.cache.layout import Layout, Level
+from dist_specdec.drafters.common.backlog import divide_lag, runs_of
 from dist_specdec.drafters.interface import DrafterSetup
 from dist_specdec.drafters.model.drafter import load_model
 from dist_specdec.drafters.pard.config import PardSettings
-from dist_specdec.kernels.batch import Batch, take_rows
-from dist_specdec.layers.sampler import SampledRow
-from dist_specdec.protocol import Work
+from dist_specdec.kernels.batch import Batch
+from dist_specdec.kernels.tree import DraftTree
+
+
+class PardTables(NamedTuple):
+    """PARD's tables for one round."""
+
+    batch: Batch  # each sequence's new tokens, and then its masks
+    predicting: Tensor  # the rows whose logits give drafts
+    chains: Level
 
 
 class Pard:
@@ -23,31 +30,32 @@ class Pard:
 
     def __init__(self, setup: DrafterSetup[PardSettings]) -> None:
         model = load_model(setup)
-        self._device = setup.shard.kernels.device
-        self._mask = setup.draft.settings.mask_token
+        self._kernels = setup.shard.kernels
+        self._draft = setup.draft
         self._vocabulary = model.vocabulary
         self._sampler = setup.sampler(model.vocabulary)
         self._run = setup.shard.replayable(partial(model.forward, setup.cache, ()))
 
-    def observe(self, work: Sequence[Work], taps: Tensor) -> None:
-        pass
-
-    def propose(self, work: Sequence[Work], sequences: Sequences) -> Tensor:
-        runs = []
-        rows = []
+    def prepare(self, layout: Layout) -> PardTables | None:
+        backlog, recent, each = divide_lag(layout, self._draft)
+        if backlog:
+            self._run(Batch.of_runs(runs_of(backlog, layout, 0), self._kernels.device))
+        if not recent:
+            return None
+        runs = runs_of(recent, layout, 0)
+        predicting: list[int] = []
         end = 0
-        predicting: list[int] = []  # the batch's rows whose logits give drafts
-        for item in work:
-            if item.draft_end > item.draft_start:
-                sequence = sequences[item.slot]
-                tokens = sequence.tokens[item.draft_start : item.draft_end]
-                tokens += [self._mask] * (item.chain - 1)
-                runs.append((item.slot, item.draft_start, tokens))
-                end += len(tokens)
-                predicting += range(end - item.chain, end)
-                rows += [SampledRow(sequence, depth) for depth in range(item.chain)]
-        if runs:
-            (hidden,) = self._run(Batch.of_runs(runs, self._device))
-        if not rows:
-            return torch.empty(0, dtype=torch.int32, device=self._device)
-        return self._sampler.sample(self._vocabulary.logits(take_rows(hidden, predicting)), rows)
+        for work, (_, _, tokens) in zip(layout.drafting, runs, strict=True):
+            tokens += [self._draft.settings.mask_token] * (work.chain - 1)
+            end += len(tokens)
+            predicting += range(end - work.chain, end)
+        return PardTables(
+            batch=layout.batch_of_runs(runs, each + layout.chain - 1),
+            predicting=layout.table(predicting, layout.chain),
+            chains=layout.whole_chains(),
+        )
+
+    def propose(self, tables: PardTables, tree: DraftTree) -> None:
+        (hidden,) = self._run(tables.batch)
+        hidden = self._kernels.take_rows(hidden, tables.predicting)
+        self._sampler.grow(tree, tables.chains, self._vocabulary.logits(hidden))

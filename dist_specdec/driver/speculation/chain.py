@@ -46,7 +46,7 @@ class ChainProposer(Proposer):
         return Proposal(chain=chain) if chain else None
 
     def observe(self, parts: Sequence[SequenceResult], result: StepResult, wall: float) -> None:
-        wall -= result.encode_s  # which no chain length changes
+        wall -= result.encode_s + result.recording_s  # which say nothing of a chain's cost
         self._policy.observe(parts, result.draft_s, wall)
         for part in parts:
             if part.work.chain and part.outcome.drafts:

@@ -1,0 +1,67 @@
+"""Rounds that are recorded as one list of native calls, against the same rounds run from Python."""
+
+import pytest
+
+import dist_specdec
+from dist_specdec.config.plan import TAP_ROWS
+from dist_specdec.kernels.native.calls import Caller
+from dist_specdec.rank.loading import Rank
+from tests.builders import local, random_ids
+from tests.rank.requests import DRAFTS, REQUESTS
+from tests.support import GEMMA, GEMMA_HEAD
+
+PARAMS = {"max_tokens": 30, "seed": 1, "trace": True, "ignore_eos": True}
+
+
+def outputs(engine, **params):
+    results = engine.generate_many(REQUESTS, **PARAMS, **params)
+    return [(result.token_ids, result.trace, result.logprobs) for result in results]
+
+
+@pytest.mark.parametrize("draft", DRAFTS.values(), ids=DRAFTS)
+def test_recorded_rounds_give_the_eager_tokens_proposals_and_logprobs(draft):
+    options = {"draft": draft, "dtype": "bfloat16", "max_batch_tokens": 40}
+    with local(GEMMA, **options) as recorded, local(GEMMA, graphs=False, **options) as eager:
+        for params in {}, {"logprobs": 3}:
+            assert outputs(recorded, **params) == outputs(eager, **params)
+
+
+@pytest.mark.parametrize("draft", [*DRAFTS.values(), None], ids=[*DRAFTS, "none"])
+def test_a_round_is_one_call_into_c(draft, monkeypatch):
+    calls, rounds, run, step = [], [], Caller._run, Rank.step
+
+    def counted(rank, message):
+        calls.clear()
+        result = step(rank, message)
+        if all(work.start > 8 for work in message.work) and not message.pages:
+            rounds.append(len(calls))
+        return result
+
+    monkeypatch.setattr(Caller, "_run", lambda *a: calls.append(a) or run(*a))
+    monkeypatch.setattr(Rank, "step", counted)
+    with local(GEMMA, draft=draft, chain=3 if draft else 0) as engine:
+        sampled = {"temperature": 1, "top_p": 0.9, "frequency_penalty": 1, "max_tokens": 60}
+        engine.generate(random_ids(8), **PARAMS | sampled)
+    assert len(rounds) > 5 and set(rounds[:-1]) == {1}  # in the last, the drafter only catches up
+
+
+@pytest.mark.parametrize("chunk", [7, TAP_ROWS - 1, TAP_ROWS + 1, 512])
+@pytest.mark.parametrize("name", ["eagle3", "dflash"])
+def test_a_prompts_taps_reach_the_drafter_in_chunks_of_any_size(name, chunk):
+    prompts = [random_ids(length, length) for length in (200, TAP_ROWS, 3, 130)]
+
+    def proposals(**options):
+        with local(GEMMA, draft=DRAFTS[name], chain=3, **options) as engine:
+            return [result.trace for result in engine.generate_many(prompts, **PARAMS)]
+
+    assert proposals(max_batch_tokens=chunk, max_batch=2) == proposals(max_batch_tokens=24)
+
+
+@pytest.mark.cluster
+@pytest.mark.parametrize("placement", [{}, {"draft_tp": 1}], ids=["shared", "one-rank"])
+def test_recorded_collectives_give_one_ranks_tokens(placement):
+    options = {"draft": GEMMA_HEAD, "dtype": "float32", "device": "cpu", "prefix_cache": False}
+    with local(GEMMA, graphs=False, **options) as eager:
+        expected = outputs(eager)
+    with dist_specdec.start(GEMMA, tp=2, **options, **placement) as engine:
+        assert [ids for ids, _, _ in outputs(engine)] == [ids for ids, _, _ in expected]
