@@ -8,6 +8,7 @@
 
 #define TILE 64  // columns that are passed over together if none of them can matter
 #define TOP_K_SLACK 256  // keys that top-k collects, beyond twice its count, before it selects
+#define ROUGHNESS 1.08  // the most by which two sums of `rough_exponential` can be out of proportion
 
 typedef struct {
   const float *scores;
@@ -122,29 +123,62 @@ static int64_t kth_key(Row row, int64_t k, int64_t *keys) {
   return keep_greatest(keys, count, k);
 }
 
-// The sum of exp(score - peak) over the columns whose keys are `least` or more. Each term is
-// rounded to a multiple of 2^-40 and held as an integer, so the order of the sum does not show.
-static int64_t mass_from(Row row, int64_t least, float peak) {
+// Which of the `scores` from column `i` on have keys that are `least` or more.
+INLINE Ints at_least(Floats scores, int32_t i, int64_t least) {
   const float lowest = key_score(least);
-  const int32_t last_tie = lesser(key_index(least), row.width);
+  const int32_t last_tie = lesser(key_index(least), INT32_MAX);
+  return (scores > lowest) | ((scores == lowest) & (lane_numbers() + i <= last_tie));
+}
+
+// The mass of the columns whose keys are `least` or more.
+//
+// A column's mass is exp(score - peak), as an integer multiple of 2^-40, so that the order of the
+// sum does not show. It is held in two halves of 20 bits, since AVX2 converts to int32 only.
+static int64_t mass_from(Row row, int64_t least, float peak) {
   int64_t total = 0;
   for (int64_t first = 0; first < row.width; first += TILE) {
-    if (!any_lane(tile_peaks(row, first) >= lowest)) continue;
-    Ints high = {0}, low = {0};  // in units of 2^-20 and 2^-40, since AVX2 converts to int32 only
+    if (!any_lane(tile_peaks(row, first) >= key_score(least))) continue;
+    Ints highs = {0}, lows = {0};
     for (int32_t i = first; i < first + TILE; i += LANES) {
       const Floats scores = scores_at(row, i);
-      const Ints ties = (scores == lowest) & (lane_numbers() + i <= last_tie);
       const Floats mass =
-          choose((scores > lowest) | ties, exponential(scores - peak), splat(0)) * 0x1p20f;
-      const Ints whole = __builtin_convertvector(mass, Ints);
-      high += whole;
-      low += (Ints)SIMD(cvtps_epi32)((mass - __builtin_convertvector(whole, Floats)) * 0x1p20f);
+          choose(at_least(scores, i, least), exponential(scores - peak) * 0x1p20f, splat(0));
+      const Ints high = __builtin_convertvector(mass, Ints);
+      highs += high;
+      lows += (Ints)SIMD(cvtps_epi32)((mass - __builtin_convertvector(high, Floats)) * 0x1p20f);
     }
-    int32_t highs = 0, lows = 0;
-    for (int lane = 0; lane < LANES; lane++) highs += high[lane], lows += low[lane];
-    total += ((int64_t)highs << 20) + lows;
+    for (int lane = 0; lane < LANES; lane++) total += ((int64_t)highs[lane] << 20) + lows[lane];
   }
   return total;
+}
+
+// From 1 to 1.062 times exp(x), for x from -80 to 0: a float's bits are nearly its log2.
+INLINE Floats rough_exponential(Floats x) {
+  const Floats bits = maximum(x, splat(-80)) * (float)(M_LOG2E * 0x1p23);
+  return (Floats)((Ints)SIMD(cvtps_epi32)(bits) + (127 << 23));
+}
+
+// Whether the columns from key `above` up have less than `top_p` of the mass from key `least` up.
+//
+// Rough masses settle that for about 99 rows in 100, and only ever as the exact ones would.
+static int within_top_p(Row row, int64_t above, int64_t least, float peak, double top_p) {
+  Floats upper_sums = {0}, lower_sums = {0};
+  for (int64_t first = 0; first < row.width; first += TILE) {
+    if (!any_lane(tile_peaks(row, first) >= key_score(least))) continue;
+    Floats uppers = {0}, lowers = {0};  // a tile's own, so that the sums round less
+    for (int32_t i = first; i < first + TILE; i += LANES) {
+      const Floats scores = scores_at(row, i), mass = rough_exponential(scores - peak);
+      const Ints is_upper = at_least(scores, i, above);
+      uppers += (Floats)((Ints)mass & is_upper);
+      lowers += (Floats)((Ints)mass & at_least(scores, i, least) & ~is_upper);
+    }
+    upper_sums += uppers, lower_sums += lowers;
+  }
+  const double upper = lane_sum(upper_sums) * (1 - top_p), lower = lane_sum(lower_sums) * top_p;
+  const double rounding = row.width * 0x1p-40;  // of the exact masses
+  if (ROUGHNESS * upper + rounding < lower) return 1;
+  if (ROUGHNESS * lower + rounding < upper) return 0;
+  return mass_from(row, above, peak) < top_p * mass_from(row, least, peak);
 }
 
 // The least score whose chance is at least `min_p` times the peak's.
@@ -159,16 +193,13 @@ static int64_t truncated_argmax(Row row, uint64_t stream, int64_t top_k, double 
   const int64_t top = argmax(row);
   const float peak = key_score(top);
   if (isinf(peak)) return top;
-  int64_t least = least_key(-INFINITY);
-  if (0 < top_k && top_k < row.width) least = kth_key(row, top_k, scratch);
-  const double allowed = top_p < 1 ? top_p * mass_from(row, least, peak) : 0;
-  if (min_p > 0) least = greater(least, least_key(min_p_score(peak, min_p)));
+  int64_t in_top_k = least_key(-INFINITY);
+  if (0 < top_k && top_k < row.width) in_top_k = kth_key(row, top_k, scratch);
+  int64_t least = greater(in_top_k, least_key(min_p_score(peak, min_p)));
   for (;;) {
     const int64_t winner = noisy_argmax(row, stream, least), column = key_index(winner);
     if (top_p >= 1 || column == key_index(top)) return winner;
-    // The next key above the winner's own.
-    least = column ? sort_key(row.scores[column], column - 1)
-                   : least_key(nextafterf(row.scores[0], INFINITY));
-    if (mass_from(row, least, peak) < allowed) return winner;
+    least = sort_key(row.scores[column], column) + 1;
+    if (within_top_p(row, least, in_top_k, peak, top_p)) return winner;
   }
 }

@@ -1,0 +1,193 @@
+"""Checks of the kernels that join a round's passes: sampling, accepting and moving rows."""
+
+import random
+from collections.abc import Callable, Iterator
+from itertools import product
+
+import torch
+from torch import Tensor
+
+from dist_specdec.config.sharding import share
+from dist_specdec.kernels.interface import Kernels
+from dist_specdec.kernels.sampling import Columns
+from dist_specdec.kernels.tree import DraftTree
+from dist_specdec.parallel.group import Group
+from dist_specdec.tools.gpu_check.kernels.cases import HIDDEN, VOCAB, Case
+from dist_specdec.tools.gpu_check.kernels.comparison import FP32, expect_same, reference
+from dist_specdec.tools.gpu_check.kernels.trees import (
+    Node,
+    make_tree,
+    random_round,
+    stream_that_favours,
+)
+
+# A threshold is put beside no smaller a chance, which the rounding of a sum of them could hide.
+_LEAST_CHANCE = 1e-6
+
+
+def cases(device: torch.device, full: bool) -> Iterator[Case]:
+    """Named checks that raise AssertionError. `full` adds gemma4-31B's shapes, for a GPU."""
+
+    def case(name: str, check: Callable[..., None], *details: object) -> Case:
+        def run() -> None:
+            from dist_specdec.kernels.triton.backend import TritonKernels
+
+            torch.manual_seed(0)
+            with device:
+                check(TritonKernels(device, FP32), *details)
+
+        return name, run
+
+    yield case("sample", random_settings, 6, 23, 1, False)
+    yield case("sample, truncated", random_settings, 8, 23, 1, True)
+    yield case("sample on 3 ranks", random_settings, 2, 8000, 3, False)
+    yield case("sample on 3 ranks, truncated", random_settings, 2, 2600, 3, True)
+    for spread in "peaked", "tied":
+        yield case(f"thresholds, {spread}", thresholds, spread, 4200, [2, 2900])
+    yield case("sample ties, infinities and NaN", odd_logits, 11)
+    yield case("accept", acceptance, 12)
+    yield case("copy rows", row_copies, 1100)
+    if not full:
+        return
+    for ranks, truncates in product((1, 3, 8), (False, True)):
+        name = f"sample on {ranks} ranks, 31B" + (", truncated" if truncates else "")
+        yield case(name, random_settings, 13, VOCAB, ranks, truncates)
+    for spread in SPREADS:
+        yield case(f"thresholds, {spread}, 31B", thresholds, spread, VOCAB, [1, 64, 1000, 200_000])
+    yield case("sample ties, infinities and NaN, 31B", odd_logits, VOCAB)
+    yield case("copy rows, 31B", row_copies, 3 * HIDDEN)
+
+
+class _RankInTurn(Group):
+    """One of some ranks that run one after another. Only the last gets a true all-gather."""
+
+    def __init__(self, rank: int, size: int, sent: list[Tensor]) -> None:
+        super().__init__(rank, size)
+        self._sent = sent
+
+    def all_gather(self, x: Tensor) -> Tensor:
+        self._sent.append(x.clone())
+        return torch.stack(self._sent + [self._sent[0]] * (self.size - len(self._sent)))
+
+
+def _sample(
+    kernels: Kernels,
+    logits: Tensor,
+    tree: DraftTree,
+    ids: Tensor | None = None,
+    nodes: Tensor | None = None,
+    tallies: Tensor | None = None,
+    ranks: int = 1,
+) -> Tensor:
+    """`sample` of whole rows of logits, as the last of `ranks` gets it."""
+    ids = torch.arange(logits.shape[1]) if ids is None else ids
+    tallies = torch.zeros(1, 1, dtype=torch.int32) if tallies is None else tallies
+    widths = tuple(len(share(len(ids), rank, ranks)) for rank in range(ranks))
+    sent: list[Tensor] = []
+    for rank, own in enumerate(logits.split(list(widths), 1)):
+        columns = Columns(ids, widths, _RankInTurn(rank, ranks, sent))
+        chosen = kernels.sampling.sample(own.contiguous(), columns, tree, nodes, tallies)
+    return chosen
+
+
+def random_settings(
+    kernels: Kernels, sequences: int, vocab: int, ranks: int, truncates: bool
+) -> None:
+    """Check every setting in one call. On several ranks it is a drafter's: some nodes and ids."""
+    rng = random.Random(vocab)
+    ids = torch.arange(vocab)
+    if ranks > 1:
+        ids = ids[ids % 5 != 2]
+    likely = rng.sample(range(len(ids)), 3)
+    tree, tallies = random_round(rng, sequences, vocab, ids[likely].tolist(), truncates)
+    nodes = torch.randperm(len(tree.tokens))[1:].int() if ranks > 1 else None
+    logits = 2 * torch.randn(len(tree.tokens if nodes is None else nodes), len(ids))
+    logits[:, likely] = logits.amax(1, keepdim=True) + torch.rand(len(logits), len(likely))
+    arguments = logits, tree, ids, nodes, tallies
+    exact = _sample(reference(kernels), *arguments)
+    expect_same(_sample(kernels, *arguments, ranks), exact, "from torch's")
+
+
+SPREADS: dict[str, Callable[[Tensor], Tensor]] = {  # from normal values to logits
+    "flat": lambda x: x,
+    "peaked": lambda x: 3 * x,
+    "hot": lambda x: x / 4096,
+    "tied": lambda x: (x / 2).round(),
+}
+
+
+def thresholds(kernels: Kernels, spread: str, vocab: int, counts: list[int]) -> None:
+    """Check that each rule keeps the last token that it should, and not the one after.
+
+    Each rule is set to keep each of `counts` tokens, and the noise favours those two in turn.
+    """
+    logits = SPREADS[spread](torch.randn(vocab)) + 0.0
+    ordered, order = logits.double().sort(descending=True, stable=True)
+    chances = ordered.softmax(0)
+    rules: list[tuple[Node, int]] = []  # with the number of tokens that each keeps
+    for wanted in counts:
+        count = min(wanted, int((chances >= _LEAST_CHANCE).sum()))
+        mass = float(chances[:count].sum() - chances[count - 1] / 2)
+        rules += [({"top_k": count}, count), ({"top_p": mass}, count)]
+        for top_k in count + 1, min(3 * count, vocab):
+            rules.append(({"top_k": top_k, "top_p": mass / float(chances[:top_k].sum())}, count))
+        if ordered[count] < ordered[count - 1]:
+            between = ordered[count - 1 : count + 1].mean() - ordered[0]
+            rules.append(({"min_p": float(between.exp())}, count))
+    favoured = [(rule, int(order[kept + offset])) for rule, kept in rules for offset in (-1, 0)]
+    nodes = [
+        rule | {"temperature": 1, "stream": stream_that_favours(id_)} for rule, id_ in favoured
+    ]
+    chosen = _sample(kernels, logits.expand(len(nodes), -1), make_tree(nodes)).tolist()
+    for index, (rule, id_) in enumerate(favoured):
+        if (chosen[index] == id_) != (index % 2 == 0):
+            raise AssertionError(f"{rule} keeps too {'many' if index % 2 else 'few'} tokens")
+
+
+def odd_logits(kernels: Kernels, vocab: int) -> None:
+    """Check that ties go to the lowest id, that +inf wins, and that NaN and -inf lose."""
+    logits = torch.full((5, vocab), -1.0)
+    logits[0, [2, 3, vocab - 1]] = torch.tensor([-0.0, 0.0, 0.0])
+    logits[1, [4, vocab - 2]] = torch.inf
+    logits[2] = -torch.inf
+    logits[3:] = torch.nan
+    logits[4, vocab - 1] = -1e30
+    expected = torch.tensor([2, 4, 0, 0, vocab - 1], dtype=torch.int32)
+    sharp: list[Node] = [{}, {"temperature": 1, "top_k": 1}, {"temperature": 1, "top_p": 1e-9}]
+    for node in sharp:
+        found = _sample(kernels, logits, make_tree([node] * len(logits)))
+        expect_same(found, expected, f"with {node}")
+    loose: list[Node] = [{"temperature": 1}, {"temperature": 1, "min_p": 0.5}]
+    for node in loose:
+        found = _sample(kernels, logits[1:], make_tree([node] * len(logits[1:])))
+        expect_same(found, expected[1:], f"with {node}")
+
+
+def acceptance(kernels: Kernels, sequences: int) -> None:
+    rng, likely = random.Random(0), [1, 6]
+    tree, tallies = random_round(rng, sequences, 9, likely, truncates=False)
+    chosen = torch.tensor(rng.choices(likely, k=len(tree.tokens)), dtype=torch.int32)
+    exact = tallies.clone()
+    reference(kernels).sampling.accept(tree, chosen, exact)
+    kernels.sampling.accept(tree, chosen, tallies)
+    expect_same(tallies, exact, "from torch's")
+
+
+def row_copies(kernels: Kernels, width: int) -> None:
+    """Check `copy_rows` and `take_rows` on whole tensors, on some columns, and on one."""
+    source = torch.randn(6, width + 7)
+    written = torch.tensor([4, -1, 0, 7, 2, 5], dtype=torch.int32)
+    read = torch.tensor([5, 1, -1, 1, 0, 3], dtype=torch.int32)
+    views = (slice(None), slice(None)), (slice(3, 3 + width), slice(1, 1 + width)), (2, 5)
+    for (into, out_of), rows in product(views, product([None, written], [None, read])):
+        found = torch.randn(8, width + 7)
+        exact = found.clone()
+        kernels.copy_rows(found[:, into], source[:, out_of], *rows)
+        reference(kernels).copy_rows(exact[:, into], source[:, out_of], *rows)
+        expect_same(found, exact, "from torch's")
+    for (_, out_of), taken in product(views, [None, read.abs()[1:]]):
+        words = source.view(torch.int32)[:, out_of]
+        found = kernels.take_rows(words, taken)
+        expect_same(found, words if taken is None else words[taken], "from indexing")
+        if not found.is_contiguous():
+            raise AssertionError("the rows taken are not contiguous")
