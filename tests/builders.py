@@ -193,9 +193,11 @@ class ThreadRanks:
             self.ranks = list(self._pool.map(load, self.plan.placement.world))
         return [rank.info for rank in self.ranks]
 
-    def step(self, step):
+    def step(self, step, meanwhile):
         self.steps.append(step)
-        self.answers.append(list(self._pool.map(lambda rank: rank.step(step), self.ranks)))
+        answers = self._pool.map(lambda rank: rank.step(step), self.ranks)
+        meanwhile()
+        self.answers.append(list(answers))
         return self.answers[-1][0]
 
     def use_variant(self, index):

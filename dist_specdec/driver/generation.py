@@ -1,5 +1,6 @@
 """One request's output: which drafts are accepted, when it stops, and what its client is sent."""
 
+import operator
 from collections.abc import Callable
 
 from dist_specdec.config.plan import Plan
@@ -14,6 +15,7 @@ from dist_specdec.text.grammar import Grammar
 from dist_specdec.text.stream import TextStream
 
 Deliver = Callable[[Delta], None]  # hands a piece of the output to the request's client
+Postpone = Callable[[Callable[[], None]], None]  # has a task run before the next step's result
 
 
 def count_accepted(outcome: Outcome) -> int:
@@ -40,6 +42,7 @@ class Generation:
         deliver: Deliver,
         grammar: Grammar | None = None,
         start: list[int] | None = None,
+        postpone: Postpone = operator.call,
     ) -> None:
         """`prompt` is the request's, as token ids. For `start`, see `split_prompt`."""
         params = request.params
@@ -61,7 +64,9 @@ class Generation:
 
         self._prompt = list(prompt)
         self._text = text
+        self._unread: list[int] = []  # tokens that `_text` has yet to get
         self._deliver = deliver
+        self._postpone = postpone
         self._error: Error | None = None
         self._logprobs: list[Logprob] = []
         self._pieces: list[str] = []  # the text of each delta so far
@@ -90,9 +95,8 @@ class Generation:
         return reason
 
     def report(self) -> None:
-        """Deliver what is new, if the request streams."""
-        if self.request.streams:
-            self._deliver(self._delta(final=False))
+        """Detokenize what is new, and deliver it if the request streams. No step waits for that."""
+        self._postpone(self._report_now)
 
     def finish(self, reason: FinishReason, error: Error | None = None) -> None:
         """Deliver the last delta, which carries the result."""
@@ -123,7 +127,7 @@ class Generation:
             if outcome.logprobs:
                 self._logprobs.append(outcome.logprobs[depth])
             may_stop = len(self.tokens) >= self.sampling.banned_until
-            if token in self._stop_ids or self._text.push(token, may_stop):
+            if token in self._stop_ids or self._completes_stop_string(token, may_stop):
                 return "stop"
             if self.grammar and self.grammar.push(token):
                 return "stop"
@@ -132,8 +136,26 @@ class Generation:
         self._error = self.grammar.prepare() if self.grammar else None
         return "error" if self._error else None
 
+    def _completes_stop_string(self, token: int, may_stop: bool) -> bool:
+        """Add a token to the text. Without stop strings nothing depends on that, so it can wait."""
+        if self.request.params.stop:
+            return self._text.push(token, may_stop)
+        self._unread.append(token)
+        return False
+
+    def _detokenize(self) -> None:
+        for token in self._unread:
+            self._text.push(token, may_stop=True)
+        self._unread.clear()
+
+    def _report_now(self) -> None:
+        self._detokenize()
+        if self.request.streams and not self.finished:  # it may have been cancelled since
+            self._deliver(self._delta(final=False))
+
     def _delta(self, final: bool) -> Delta:
         """The text, tokens and log-probabilities since the last delta."""
+        self._detokenize()
         first = self._delivered
         self._delivered = len(self.tokens) - self.prompt_len
         self._pieces.append(self._text.take(final))

@@ -32,8 +32,8 @@ class Ranks(Protocol):
         included.
         """
 
-    def step(self, step: Step) -> StepResult:
-        """Run `step` on every rank, and wait for its result."""
+    def step(self, step: Step, meanwhile: Callable[[], None]) -> StepResult:
+        """Send `step` to every rank, call `meanwhile`, and wait for the result."""
 
     def use_variant(self, index: int) -> None:
         """Run the steps that follow under this one of `Plan.variants`."""

@@ -4,6 +4,7 @@ import logging
 import queue
 import threading
 import time
+from collections import deque
 from collections.abc import Callable, Sequence
 from functools import partial
 
@@ -65,6 +66,7 @@ class Driver:
         self._grammars = Grammars(self._active.encoder.tokenizer, plan.target)
         # Other threads reach the schedulers only through this. Its `put` is safe in a finaliser.
         self._inbox: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
+        self._postponed: deque[Callable[[], None]] = deque()  # until the ranks are computing
         self._lock = threading.Lock()  # for `_open`, and for `_state` against `submit`
         self._open = 0  # requests that were submitted and have not finished
         self._state: State = "loading"
@@ -152,7 +154,8 @@ class Driver:
         schema = request.params.json_schema
         grammar = None if schema is None else Grammar(self._grammars, schema, prompt)
         start = encoder.framing.start(request.params)
-        return Generation(request, prompt, plan, text, deliver, grammar=grammar, start=start)
+        postpone = self._postponed.append
+        return Generation(request, prompt, plan, text, deliver, grammar, start, postpone)
 
     def _run(self) -> None:
         """The thread's whole life: start the ranks and serve, and do so again if one is lost."""
@@ -187,6 +190,7 @@ class Driver:
 
     def _serve(self) -> None:
         """Schedule a step, run it and take in its result, over and over until the driver closes."""
+        send = partial(self._ranks.step, meanwhile=self._run_postponed)
         began = time.perf_counter()
         while not self._closing:
             self._drain_inbox()
@@ -198,11 +202,12 @@ class Driver:
                     for sequence in scheduler.running
                     if sequence.generation.grammar
                 }
-                result = run_round(step, grammars, self._ranks.step)
+                result = run_round(step, grammars, send)
                 ended = time.perf_counter()
                 scheduler.complete(step, result, ended - began)
                 began = ended  # so the time that `complete` took counts towards the next step
             else:
+                self._run_postponed()
                 try:
                     self._inbox.get(timeout=_IDLE_CHECK_S)()
                 except queue.Empty:
@@ -221,6 +226,7 @@ class Driver:
         self._restarts += 1
         log.warning("%s; restart %d of %d", lost, self._restarts, self._options.max_restarts)
         self._state = "recovering" if self._started.is_set() else "loading"
+        self._run_postponed()
         self._ranks.stop()
         for variant in self._variants:
             variant.scheduler.forget_ranks()
@@ -236,6 +242,11 @@ class Driver:
         for generation in [*running, *scheduler.waiting]:
             scheduler.end(generation, "error", EngineError(self._reason()))
         self._ranks.stop()
+
+    def _run_postponed(self) -> None:
+        """Detokenize and deliver the last step's tokens."""
+        while self._postponed:
+            self._postponed.popleft()()
 
     def _drain_inbox(self) -> None:
         while not self._inbox.empty():

@@ -76,11 +76,12 @@ class LinkedRanks:
         self._healthy = True
         return self._infos
 
-    def step(self, step: Step) -> StepResult:
+    def step(self, step: Step, meanwhile: Callable[[], None]) -> StepResult:
         """Send the step to every rank, and return rank 0's result once all have answered."""
-        deadline = time.monotonic() + self._timeout
         for rank in range(len(self._links)):
             self._ask(rank, step)
+        meanwhile()
+        deadline = time.monotonic() + self._timeout
         results: dict[int, StepResult] = {}
         while True:
             crashes: dict[int, str] = {}

@@ -32,8 +32,9 @@ class LocalRanks:
         self._rank = Rank(self._plan, 0, choose_device(options.device), None, progress)
         return [self._rank.info]
 
-    def step(self, step: Step) -> StepResult:
+    def step(self, step: Step, meanwhile: Callable[[], None]) -> StepResult:
         assert self._rank
+        meanwhile()  # first, since this thread does the rank's work too
         return self._rank.step(step)
 
     def use_variant(self, index: int) -> None:

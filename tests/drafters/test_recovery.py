@@ -18,8 +18,8 @@ FATAL_STEP = 6
 class FragileRanks(ThreadRanks):
     replaceable = True
 
-    def step(self, step):
-        result = super().step(step)
+    def step(self, step, meanwhile):
+        result = super().step(step, meanwhile)
         if len(self.steps) == FATAL_STEP:
             raise RankLost("rank 1 died")
         return result

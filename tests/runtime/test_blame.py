@@ -96,7 +96,7 @@ def test_only_the_rank_at_fault_is_named(script, phase, scripts, message):
     ranks = script(phase, scripts)
     with pytest.raises(RankLost, match=message) as caught:
         ranks.start(lambda share: None)
-        ranks.step(Step())
+        ranks.step(Step(), lambda: None)
     assert str(caught.value).count("rank ") == 1
 
 
@@ -104,7 +104,7 @@ def test_a_rank_that_freezes_while_idle_is_reported_and_then_given_up(script, mo
     monkeypatch.setattr(linked_ranks, "_SILENCE_S", TIMEOUT / 2)
     ranks, reports = script("step", ["answer", "answer"]), set()
     ranks.start(lambda share: None)
-    ranks.step(Step())
+    ranks.step(Step(), lambda: None)
     ranks.freeze(1)
     with pytest.raises(RankLost, match=r"^rank 1 \([^)]*\) did not answer within step_timeout"):
         for _ in range(1000):
@@ -124,7 +124,7 @@ def test_closing_abandons_a_step_and_its_rank_still_hears_the_goodbye(script):
     ranks.start(progress)
     closing.set()
     with pytest.raises(InterruptedError):
-        ranks.step(Step())
+        ranks.step(Step(), lambda: None)
     ranks.stop()
     time.sleep(0.5)  # its heartbeats meet a closed link
     ranks.over.set()
