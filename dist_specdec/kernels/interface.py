@@ -2,6 +2,7 @@
 
 Activations are contiguous fp32 `[rows, width]`, with a row for each token of the batch. A product
 rounds its inputs to the engine's dtype, but need not round a quantized weight, and sums in fp32.
+An operand is an activation that only products read, so a backend may hold it in that dtype.
 
 Every kernel is row-invariant (batch-invariant): a row's result does not depend, by a single bit, on
 the rows beside it. That is why verifying several drafts in one pass gives the very logits that
@@ -16,7 +17,7 @@ import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 import numpy as np
 import torch
@@ -33,6 +34,9 @@ from dist_specdec.parallel.group import Group
 Pass = Callable[..., tuple[Tensor, ...]]
 # Kernel calls on buffers that stay where they are, so that they can be recorded and run again.
 Program = Callable[[], tuple[Tensor, ...]]
+# A `[rows, width]` product whose last additions may be left to the fused kernel that reads it: an
+# activation, or a form of the backend's own.
+Unsummed: TypeAlias = Any
 CLOCK_PERIOD = 2**31  # microseconds, after which the readings of `read_clock` wrap around
 Keys = TypeVar("Keys", Tensor, int)
 _ID_MASK = 0xFFFFFFFF  # a key's low half, which holds the id's complement
@@ -69,6 +73,21 @@ class PagedKv:
 
     pool: Tensor  # [pages, kv heads, 2, PAGE x head_dim]; the backend arranges the last dimension
     table: Tensor  # int32 [slots, pages per sequence]
+
+
+class Norm(NamedTuple):
+    """An RMSNorm's parameters."""
+
+    weight: Tensor  # [width]
+    eps: float
+
+
+class Update(NamedTuple):
+    """What a block does to the residual stream x, which becomes (x + norm(output)) x scale."""
+
+    output: Unsummed
+    norm: Norm | None
+    scale: float
 
 
 def sort_keys(scores: Tensor, ids: Tensor) -> Tensor:
@@ -176,6 +195,50 @@ class Kernels(ABC):
     @abstractmethod
     def all_reduce(self, parts: Tensor, group: Group, reduction: Reduction) -> Tensor:
         """Sum all ranks' `[parts, rows, width]` to `[rows, width]`. May overwrite `parts`."""
+
+    # The fused operations. Here each is defined by plain ones, a kernel for each step. A backend
+    # whose launches cost more than such steps overrides them.
+
+    def unsummed_linear(self, x: Tensor, weight: Any) -> Unsummed:
+        """`linear`, for a fused operation to read."""
+        return self.linear(x, weight)
+
+    def row_parallel(self, x: Tensor, weight: Any, group: Group, reduction: Reduction) -> Unsummed:
+        """The sum of all ranks' `partial_sums`, for a fused operation to read."""
+        return self.all_reduce(self.partial_sums(x, weight), group, reduction)
+
+    def summed(self, product: Unsummed) -> Tensor:
+        """A product as an activation, for any other reader."""
+        return product
+
+    def sum_and_store_kv(
+        self, qkv: Unsummed, rotation: Tensor, heads: Heads, kv: PagedKv, batch: Batch
+    ) -> Tensor:
+        """`store_kv` of a product."""
+        return self.store_kv(self.summed(qkv), rotation, heads, kv, batch)
+
+    def attend_and_round(self, queries: Tensor, heads: Heads, kv: PagedKv, batch: Batch) -> Tensor:
+        """`attend`, giving an operand."""
+        return self.attend(queries, heads, kv, batch)
+
+    def sum_and_gate(self, product: Unsummed, activation: Activation) -> Tensor:
+        """`gated` of a product, giving an operand."""
+        return self.gated(self.summed(product), activation)
+
+    def add_update(self, x: Tensor, update: Update) -> Tensor:
+        """The residual stream after a block."""
+        output = self.summed(update.output)
+        if update.norm:
+            output = self.rms_norm(output, *update.norm)
+        return self.add(x, output, update.scale)
+
+    def add_and_norm(
+        self, x: Tensor, update: Update | None, norm: Norm, rounded: bool
+    ) -> tuple[Tensor, Tensor]:
+        """The residual stream after a block, if any, and its norm: an operand if `rounded`."""
+        if update:
+            x = self.add_update(x, update)
+        return x, self.rms_norm(x, *norm)
 
     def all_gather(self, x: Tensor, group: Group) -> Tensor:
         """Stack every rank's contiguous `x` in rank order: `[...]` to `[size, ...]`."""

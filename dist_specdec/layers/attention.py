@@ -8,7 +8,7 @@ from torch import Tensor
 from dist_specdec.config.shapes import AttentionShape, Rope
 from dist_specdec.config.sharding import head_share
 from dist_specdec.kernels.batch import Batch
-from dist_specdec.kernels.interface import Heads, PagedKv
+from dist_specdec.kernels.interface import Heads, PagedKv, Unsummed
 from dist_specdec.layers.linear import Linear, RowParallelLinear
 from dist_specdec.layers.shard import Shard
 
@@ -60,7 +60,8 @@ class QkvProjection:
 
     def __call__(self, x: Tensor, rotation: Tensor, kv: PagedKv, batch: Batch) -> Tensor:
         """Write each row's keys and values at its position in the cache; return the queries."""
-        return self._kernels.store_kv(self._linear(x), rotation, self.heads, kv, batch)
+        qkv = self._linear.unsummed(x)
+        return self._kernels.sum_and_store_kv(qkv, rotation, self.heads, kv, batch)
 
 
 class Attention:
@@ -77,5 +78,9 @@ class Attention:
         self._heads = replace(self.store.heads, kv=kv_heads)
 
     def __call__(self, x: Tensor, rotation: Tensor, kv: PagedKv, batch: Batch) -> Tensor:
+        return self._kernels.summed(self.unsummed(x, rotation, kv, batch))
+
+    def unsummed(self, x: Tensor, rotation: Tensor, kv: PagedKv, batch: Batch) -> Unsummed:
+        """The same, for adding to a `Residual`."""
         queries = self.store(x, rotation, kv, batch)
-        return self._out(self._kernels.attend(queries, self._heads, kv, batch))
+        return self._out.unsummed(self._kernels.attend_and_round(queries, self._heads, kv, batch))

@@ -11,7 +11,7 @@ from torch import Tensor
 from dist_specdec.config.shapes import AttentionShape, IndexerShape
 from dist_specdec.kernels import latent
 from dist_specdec.kernels.batch import Batch
-from dist_specdec.kernels.interface import PagedKv
+from dist_specdec.kernels.interface import PagedKv, Unsummed
 from dist_specdec.layers.linear import Linear, RowParallelLinear
 from dist_specdec.layers.norm import RmsNorm
 from dist_specdec.layers.shard import Shard
@@ -78,6 +78,14 @@ class LatentAttention:
         latent.store(torch.cat(parts, 1), kv, batch)
 
     def __call__(self, x: Tensor, rotation: Tensor, kv: PagedKv, batch: Batch) -> Tensor:
+        return self._out(self._attend(x, rotation, kv, batch))
+
+    def unsummed(self, x: Tensor, rotation: Tensor, kv: PagedKv, batch: Batch) -> Unsummed:
+        """The same, for adding to a `Residual`."""
+        return self._out.unsummed(self._attend(x, rotation, kv, batch))
+
+    def _attend(self, x: Tensor, rotation: Tensor, kv: PagedKv, batch: Batch) -> Tensor:
+        """Store the rows and attend: `[rows, this rank's heads x head_dim]`."""
         self.store(x, rotation, kv, batch)
         shape, indexer = self._shape, self._indexer
         heads = len(self._to_keys)
@@ -108,7 +116,7 @@ class LatentAttention:
             history = latent.History(kv, slot, positions, slice(width))
             mixed = latent.attend(full_queries, history, shape.rank, chosen)
             outputs.append(torch.einsum("rhc,hdc->rhd", mixed, to_values).float().flatten(1))
-        return self._out(torch.cat(outputs))
+        return torch.cat(outputs)
 
     def _scales(self, batch: Batch) -> Tensor:
         """Each row's factor on its scores, which grows with position in Mistral Large 3."""

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from dist_specdec.kernels.interface import Unsummed
 from dist_specdec.kernels.quantized import Quantized
 from dist_specdec.layers.shard import Shard
 
@@ -35,6 +36,12 @@ class Linear:
         y = parts[0] if len(parts) == 1 else self._kernels.concat(parts)
         return y if self._bias is None else self._kernels.add(y, self._bias)
 
+    def unsummed(self, x: Tensor) -> Unsummed:
+        """The same, for a fused kernel to read."""
+        if len(self._weights) > 1 or self._bias is not None:
+            return self(x)
+        return self._kernels.unsummed_linear(x, self._weights[0])
+
 
 class RowParallelLinear:
     """A linear layer split by input: `[rows, this rank's inputs]` to the whole `[rows, outputs]`.
@@ -60,8 +67,16 @@ class RowParallelLinear:
         self._bias = _bias(shard, [module])
 
     def __call__(self, x: Tensor) -> Tensor:
-        y = self._kernels.all_reduce(self.partial_sums(x), self._group, self._reduction)
-        return y if self._bias is None else self._kernels.add(y, self._bias)
+        return self._kernels.summed(self.unsummed(x))
+
+    def unsummed(self, x: Tensor) -> Unsummed:
+        """The same, for a fused kernel to read."""
+        kernels = self._kernels
+        if self._weight is None:
+            y = kernels.all_reduce(self.partial_sums(x), self._group, self._reduction)
+        else:
+            y = kernels.row_parallel(x, self._weight, self._group, self._reduction)
+        return y if self._bias is None else kernels.add(kernels.summed(y), self._bias)
 
     def partial_sums(self, x: Tensor) -> Tensor:
         """This rank's parts of the sum, without the bias: `[parts, rows, outputs]`."""

@@ -3,6 +3,7 @@
 from torch import Tensor
 
 from dist_specdec.config.shapes import Activation
+from dist_specdec.kernels.interface import Unsummed
 from dist_specdec.layers.linear import Linear, RowParallelLinear
 from dist_specdec.layers.shard import Shard
 
@@ -11,6 +12,7 @@ class Mlp:
     """`[rows, hidden]` to `[rows, hidden]`. A subclass supplies the activation function."""
 
     def __init__(self, shard: Shard, module: str, inward: tuple[str, ...]) -> None:
+        self._kernels = shard.kernels
         modules = [f"{module}.{name}" for name in inward]
         [(features,)] = shard.slices(f"{modules[0]}.weight")  # may be none, in a very narrow MLP
         self._in = Linear(shard, *modules) if features else None
@@ -19,15 +21,20 @@ class Mlp:
     def __call__(self, x: Tensor) -> Tensor:
         return self._down(self._features(x))
 
+    def unsummed(self, x: Tensor) -> Unsummed:
+        """The same, for adding to a `Residual`."""
+        return self._down.unsummed(self._features(x))
+
     def partial(self, x: Tensor) -> Tensor:
         """This rank's one part of an expert's result, for a caller that reduces it later."""
         [part] = self._down.partial_sums(self._features(x))
         return part
 
     def _features(self, x: Tensor) -> Tensor:
-        return self.activate(self._in(x)) if self._in else x[:, :0]
+        return self.activate(self._in.unsummed(x)) if self._in else x[:, :0]
 
-    def activate(self, projected: Tensor) -> Tensor:
+    def activate(self, projected: Unsummed) -> Tensor:
+        """The operand of the down projection."""
         raise NotImplementedError
 
 
@@ -36,11 +43,10 @@ class GatedMlp(Mlp):
 
     def __init__(self, shard: Shard, module: str, activation: Activation) -> None:
         super().__init__(shard, module, ("gate_proj", "up_proj"))
-        self._kernels = shard.kernels
         self._activation = activation
 
-    def activate(self, projected: Tensor) -> Tensor:
-        return self._kernels.gated(projected, self._activation)
+    def activate(self, projected: Unsummed) -> Tensor:
+        return self._kernels.sum_and_gate(projected, self._activation)
 
 
 class ReluMlp(Mlp):
@@ -51,5 +57,6 @@ class ReluMlp(Mlp):
         shard.forbid_replay()
         self._squared = squared
 
-    def activate(self, projected: Tensor) -> Tensor:
-        return projected.relu().square() if self._squared else projected.relu()
+    def activate(self, projected: Unsummed) -> Tensor:
+        features = self._kernels.summed(projected).relu()
+        return features.square() if self._squared else features

@@ -4,6 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from dist_specdec.kernels.interface import Norm
 from dist_specdec.layers.shard import Shard
 
 
@@ -12,11 +13,10 @@ class RmsNorm:
 
     def __init__(self, shard: Shard, module: str, eps: float) -> None:
         self._kernels = shard.kernels
-        self._weight = shard.tensor(f"{module}.weight")
-        self._eps = eps
+        self.parameters = Norm(shard.tensor(f"{module}.weight"), eps)
 
     def __call__(self, x: Tensor) -> Tensor:
-        return self._kernels.rms_norm(x, self._weight, self._eps)
+        return self._kernels.rms_norm(x, *self.parameters)
 
 
 class LayerNorm:

@@ -15,6 +15,7 @@ from dist_specdec.kernels.native.backend import NativeKernels
 from dist_specdec.kernels.native.packing import Format
 from dist_specdec.kernels.torch_backend import TorchKernels
 from dist_specdec.parallel.group import Group
+from dist_specdec.tools.gpu_check.kernels import matrices
 from tests.support import native_library
 
 NATIVE = ["native", "haswell"]  # this machine's vectors, and AVX2
@@ -215,3 +216,19 @@ def test_a_replayed_pass_equals_the_eager_one_and_keeps_earlier_results():
     replayed = [replay(*each)[0] for each in inputs]
     assert traced == [3, 2]
     assert all(torch.equal(y, run(*each)[0]) for y, each in zip(replayed, inputs, strict=True))
+
+
+def test_gpu_checks_repeats_find_a_product_that_is_wrong_once():
+    class Racing(TorchKernels):
+        runs = 0
+
+        def unsummed_linear(self, x, weight):
+            self.runs += 1
+            product = self.linear(x, weight)
+            if self.runs == 170:
+                product[0, 5] = product[0, 5].nextafter(torch.tensor(9.0))
+            return product
+
+    kernels = Racing(torch.device("cpu"), torch.float32)
+    with pytest.raises(AssertionError, match="1 of 100 runs of 2 rows differ"):
+        matrices.product(kernels, "plain", (8, 32), (5, 2), repeats=99)

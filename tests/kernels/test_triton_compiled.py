@@ -15,9 +15,12 @@ from dist_specdec.config.sharding import INPUTS, by_feature_run, head_share
 from dist_specdec.config.summation import divide_sum
 from dist_specdec.kernels.batch import Batch
 from dist_specdec.kernels.interface import Heads, PagedKv
+from dist_specdec.layers.residual import Residual
+from dist_specdec.models.gemma4.model import Gemma4Layer
 from dist_specdec.tools.gpu_check.degrees import RanksInTurn
 from dist_specdec.tools.gpu_check.kernels.cases import GLOBAL, HIDDEN, MATRICES, SLIDING, VOCAB
 from dist_specdec.tools.gpu_check.kernels.matrices import FORMATS, random_matrix
+from tests.kernels import meta_layers
 from tests.support import skip_unless
 
 pytestmark = pytest.mark.slow
@@ -44,18 +47,22 @@ def chip(request):
     class Compiling(TritonKernels):
         arch = request.param
 
-        def __init__(self, dtype=torch.bfloat16, exact=True):
+        def __init__(self, dtype=torch.bfloat16, exact=True, only=None):
             super().__init__(torch.device("meta"), dtype, exact)
+            self.shared_bytes = SHARED_BYTES[self.arch]
             self._built = {}
+            self._only = only  # the kernels to compile, if not all
 
         def _launch(self, kernel, grid, *arguments, **constants):
             assert min(grid) > 0 and max(grid[1:], default=1) < 2**16
+            if self._only and kernel.__name__ not in self._only:
+                return
             bind = create_function_from_signature(kernel.signature, kernel.params, compiler)
             bound = bind(*arguments, **constants)
             if (key := (kernel.__name__, repr(bound[1:]))) not in self._built:
                 options, *source = kernel._pack_args(compiler, constants, *bound)
                 built = triton.compile(ASTSource(kernel, *source), target, vars(options))
-                assert built.metadata.shared <= SHARED_BYTES[self.arch]
+                assert built.metadata.shared <= self.shared_bytes
                 # Weights are expanded by way of subnormals.
                 if kernel.__name__ in ("_multiply", "_embed"):
                     assert ".ftz" not in built.asm["ptx"]
@@ -122,6 +129,47 @@ def test_row_parallel_products_use_one_instruction_and_order_at_any_degree(chip,
         assert set(re.findall(r"\b(\w+)\.(?:rn\.)?f32\b", asm["ptx"])) == {"add"}
 
 
+def compile_layers(kernels, int4, cases):
+    """Compile a layer of the 31B, following another, for each (index, TP degree, rows)."""
+    checkpoint = meta_layers.gemma4_31b(int4)
+    for index, tp, counts in cases:
+        shard = meta_layers.shard_of(kernels, checkpoint, tp, peer_memory=False)
+        layer = Gemma4Layer(shard, checkpoint.shape, index)
+        for rows in counts:
+            x, *context = meta_layers.layer_inputs(checkpoint.shape, index, tp, rows)
+            layer.advance(layer.advance(Residual(kernels, x), *context), *context)
+
+
+def spills(asm):
+    return re.search(r"\b(STL|LDL)\b", asm["sass"])
+
+
+@pytest.mark.parametrize("int4", [False, True], ids=["bf16", "INT4"])
+def test_a_layers_products_keep_one_order_and_on_sm_90_neither_race_nor_spill(chip, int4):
+    kernels = chip(only=["_multiply"])
+    rows = (1, 32, 64, 256, 512, 2048) if kernels.arch == 90 else (1, 2048)
+    compile_layers(kernels, int4, [(meta_layers.SLIDING_LAYER, tp, rows) for tp in (1, 8)])
+    assert_one_instruction_and_order(kernels)
+    assert kernels.arch != 90 or not any(map(spills, kernels.built("_multiply")))
+
+
+def test_no_fused_kernel_leaves_its_rounding_to_the_compiler(chip):
+    """They are compiled apart for each number of spans, and all must give the same bits."""
+    fused = "_add_and_norm", "_store_kv", "_gated"
+    kernels = chip(only=fused)
+    layers = meta_layers.SLIDING_LAYER, meta_layers.GLOBAL_LAYER
+    compile_layers(kernels, False, [(index, tp, (1, 2048)) for index in layers for tp in (1, 8)])
+    for name in fused:
+        assert len(kernels.built(name)) > 1
+        for asm in kernels.built(name):
+            # ptxas never merges operations that name their rounding.
+            assert not re.search(r"\b(fma\.rn|mad\.rn|add|sub|mul)\.f32\b", asm["ptx"])
+            summed = re.findall(r"\}\) : \(tensor<(?:\d+x)*(\d+)xf32", asm["ttgir"])
+            assert len(summed) == asm["ttgir"].count('"tt.reduce"')
+            assert set(summed) == (set() if name == "_gated" else {"2"})
+            assert not spills(asm)
+
+
 @pytest.mark.parametrize("kind", ["plain", "int4 g32", "fp8 row"])
 def test_a_tied_table_is_read_from_the_heads_memory(chip, kind):
     kernels, weight = chip(), random_matrix(kind, (VOCAB, HIDDEN), torch.bfloat16)
@@ -160,6 +208,26 @@ def test_attention_uses_tensor_cores_and_one_kernel_for_any_rows_and_degree(chip
     assert re.search(BF16_MMA, asm["ptx"]) and streams_from_memory(asm)
 
 
+def test_global_attention_loads_further_ahead_where_it_fits_with_the_same_arithmetic(chip):
+    small, large = chip(), chip()
+    small.shared_bytes, large.shared_bytes = 99 << 10, 163 << 10  # sm_86's, and sm_80's
+    shallow, deep = (run_attention(each, GLOBAL, 1, torch.bfloat16) for each in (small, large))
+
+    def buffers(asm):
+        return set(
+            re.findall(r"local_alloc : \(\) -> !ttg.memdesc<(\d+)x32x512xbf16", asm["ttgir"])
+        )
+
+    def arithmetic(asm):
+        """The tensor cores' layouts, and the operations on floats in their order."""
+        layouts = re.findall(r"nvidia_mma<.*|kWidth = \d+", asm["ttgir"])
+        steps = re.findall(r"\b(?:mma|add|sub|mul|fma|max|ex2)\.\S*f32\S*", asm["ptx"])
+        return set(layouts), steps
+
+    assert (buffers(shallow), buffers(deep)) == ({"1"}, {"2"})
+    assert arithmetic(shallow) == arithmetic(deep)
+
+
 def test_float32_is_never_rounded_for_a_tensor_core(chip):
     kernels = chip(torch.float32)
     attention = run_attention(kernels, GLOBAL, 1, torch.float32)
@@ -192,5 +260,5 @@ def test_light_kernels_compile_once_for_any_rows(chip):
         kernels.add(x, kernels.rms_norm(x, torch.empty(HIDDEN), 1e-6), 0.5)
         kernels.gated(torch.empty(rows, 43008), "gelu_tanh")
         kernels.best(kernels.soft_cap(logits, 30.0) + kernels.gumbel(range(rows), ids), ids)
-    for name in "_add", "_rms_norm", "_gated", "_soft_cap", "_best", "_gumbel":
+    for name in "_add", "_add_and_norm", "_gated", "_soft_cap", "_best", "_gumbel":
         assert len(kernels.built(name)) == 1

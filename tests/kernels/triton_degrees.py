@@ -66,7 +66,10 @@ def same_bits(layer, kv_dtype, rows, tps, **sizes):
 
 
 def any_number_of_spans_gives_the_trees_bits():
-    """Against the tree written out, over the kernel's own sums of single leaves."""
+    """Against the tree written out, over the kernel's own sums of single leaves.
+
+    A sum takes 8 registers here, so with few of them the others are parked.
+    """
     from dist_specdec.kernels.triton import matmul
 
     kernels, x = backend(), torch.randn(2, 9 * 64)
@@ -79,8 +82,8 @@ def any_number_of_spans_gives_the_trees_bits():
             for inputs, leaf in zip(x.split(64, 1), plain.split(64, 1), strict=True)
         )
         tree = (((a + b) + c) + (d + e)) + ((f + g) + (h + i))
-        for spans, registers in (1, 128), (2, 128), (1, 16), (4, 8), (9, 128):
-            limits = {"_STACK_REGISTERS_PLAIN": registers, "_STACK_REGISTERS_QUANTIZED": registers}
+        for spans, registers in (1, 128), (2, 128), (1, 16), (1, 8), (2, 8), (4, 8), (9, 128):
+            limits = {"_SLOT_REGISTERS_PLAIN": registers, "_SLOT_REGISTERS_QUANTIZED": registers}
             with patch.multiple(matmul, _MAX_WANTED_SPANS=spans, **limits):
                 found = kernels.partial_sums(x, kernels.pack(weight, False, sums))
             assert torch.equal(found, tree), (kind, spans, registers)

@@ -20,7 +20,10 @@ from dist_specdec.kernels.interface import Heads, PagedKv
 from dist_specdec.kernels.triton import float8
 from dist_specdec.kernels.triton.launching import FULL_WAVE, TYPES, Launch, blocks, power_of_two
 
-SCRATCH_BYTES = 256 << 20  # for the lanes' sums; more rows than fit are taken in turns
+# For the lanes' sums; more rows than fit are taken in turns. At TP 1, it holds 2,048 rows of
+# gemma4-31B's sliding layers and 256 of its global ones.
+SCRATCH_BYTES = 512 << 20
+_DEEP_PIPELINE_BYTES = 163 << 10  # of shared memory, for five stages of the widest heads
 _SPAN = 128  # consecutive keys that go to one lane
 _MAX_PROGRAMS = 2048  # beyond this, programs that find no work cost more than the rest gain
 _MERGED_SUMS = 8192  # sums that one program merges
@@ -38,10 +41,11 @@ class Tile(NamedTuple):
     stages: int
 
 
-def _tile(dim: int, dtype: torch.dtype) -> Tile:
+def _tile(dim: int, dtype: torch.dtype, shared_bytes: int) -> Tile:
     """The tile for a head size, which never depends on the number of rows.
 
-    Wider heads take more warps, and fewer keys or stages, to fit registers and shared memory.
+    Wider heads take more warps, and fewer keys or stages, to fit registers and shared memory. The
+    stages only load ahead, and change no bit.
     """
     if dtype == torch.float32:
         if dim <= 128:
@@ -49,7 +53,8 @@ def _tile(dim: int, dtype: torch.dtype) -> Tile:
         return Tile(queries=16, keys=16, warps=8, stages=1)
     if dim <= 256:
         return Tile(queries=32, keys=32, warps=4, stages=5)
-    return Tile(queries=32, keys=32, warps=8, stages=3)
+    stages = 5 if shared_bytes >= _DEEP_PIPELINE_BYTES else 3
+    return Tile(queries=32, keys=32, warps=8, stages=stages)
 
 
 def attend(
@@ -60,9 +65,15 @@ def attend(
     batch: Batch,
     dtype: torch.dtype,
     exact: bool,
+    shared_bytes: int,
+    rounded: bool,
 ) -> Tensor:
-    """Launch `_attend_lane` and then `_merge_lanes`, for as many rows at once as scratch holds."""
-    y = queries.new_empty(queries.shape)
+    """Launch `_attend_lane` and then `_merge_lanes`, for as many rows at once as scratch holds.
+
+    `shared_bytes` is the shared memory that a program may have. The result is in `dtype` if it is
+    to be `rounded`, and otherwise in fp32.
+    """
+    y = queries.new_empty(queries.shape, dtype=dtype if rounded else torch.float32)
     count = len(heads.queries)
     dim = heads.shape.head_dim
     if not count:
@@ -73,11 +84,13 @@ def attend(
     # of sums, so `exact` counts the whole layer's heads and not this rank's.
     kv_heads = heads.shape.kv_heads if exact else len(heads.kv)
     lanes = min(blocks(FULL_WAVE, kv_heads), blocks(window, _SPAN) + 1)
-    tile = _tile(padded, dtype)
+    tile = _tile(padded, dtype, shared_bytes)
     used = min(lanes, blocks(kv.table.shape[1] * PAGE, _SPAN))  # the others are past every key
     step = max(1, min(len(y), SCRATCH_BYTES // (4 * used * count * dim)))
-    sums = y.new_empty(step * count, used, dim)  # each lane's weighted values
-    totals = y.new_empty(step * count, used, 2)  # its greatest score, and the sum of its weights
+    sums = queries.new_empty(step * count, used, dim)  # each lane's weighted values
+    totals = queries.new_empty(
+        step * count, used, 2
+    )  # its greatest score, and the sum of its weights
     shared = {"DIM": dim, "WINDOW": window, "SPAN": _SPAN, "LANES": lanes}
     all_lanes = power_of_two(lanes)
     columns = min(padded, _MERGED_SUMS // all_lanes)

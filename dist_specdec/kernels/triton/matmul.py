@@ -1,7 +1,7 @@
 """Matrix products, split along the inputs (split-K), and embedding lookups.
 
 The weights are the tensor core's 64-row operand, so any number of rows uses the same instruction.
-One kernel sums each span of the inputs, and a second adds the spans: see `summation`.
+The kernel sums each span of the inputs, and leaves the spans to be added: see `summation`.
 """
 
 from typing import NamedTuple
@@ -15,13 +15,15 @@ from dist_specdec.kernels.triton import summation
 from dist_specdec.kernels.triton.launching import FULL_WAVE, TYPES, Launch, blocks
 from dist_specdec.kernels.triton.matrices import Matrix, read_tile
 
+_MEMORY_BOUND_ROWS = 32  # up to here, a product takes as long as reading its weights
 _WAVES_PLAIN = 3  # programs wanted for each multiprocessor
 _WAVES_QUANTIZED = 6  # more, where they also expand weights
 _MAX_WANTED_SPANS = 8  # each one's sums are written and read again
 # Of a thread's 255 registers, those for sums that wait to be added.
-_STACK_REGISTERS_PLAIN = 128
-_STACK_REGISTERS_QUANTIZED = 64  # fewer, or expanding the weights would spill
+_SLOT_REGISTERS_PLAIN = 128
+_SLOT_REGISTERS_QUANTIZED = 64  # fewer, or expanding the weights would spill
 _ROUNDED_IN_KERNEL_ROWS = 16  # with so few rows of a plain product, the kernel has time to round x
+_LEAF_FIELDS = tl.constexpr(len(summation.Leaf._fields))
 _EMBED_ROWS = 16  # tokens that one program looks up
 _EMBED_COLUMNS = 128  # of a plain table; a quantized one is read by its own blocks
 
@@ -41,7 +43,7 @@ def _tile(rows: int, matrix: Matrix, dtype: torch.dtype) -> Tile:
     if dtype == torch.float32:  # no tensor cores, so the operands must fit in registers
         inputs = matrix.block if matrix.bits else 32
         return Tile(rows=16, outputs=64, inputs=inputs, warps=4, stages=2)
-    if rows <= 32:  # bound by reading the weights, so many small programs
+    if rows <= _MEMORY_BOUND_ROWS:  # many small programs
         height = 16 if rows <= 16 else 32
         if matrix.bits:
             return Tile(rows=height, outputs=64, inputs=matrix.block, warps=4, stages=4)
@@ -51,42 +53,56 @@ def _tile(rows: int, matrix: Matrix, dtype: torch.dtype) -> Tile:
     return Tile(rows=64 if rows <= 64 else 128, outputs=128, inputs=64, warps=8, stages=3)
 
 
-def _spans(rows: int, matrix: Matrix, tile: Tile) -> summation.Spans:
-    """Enough spans to fill the GPU, and for each one's stack to fit in registers."""
+def _spans(rows: int, matrix: Matrix, tile: Tile, fused: bool) -> summation.Spans:
+    """Enough spans to fill the GPU. With many rows, that is one for each part."""
     waves = _WAVES_QUANTIZED if matrix.bits else _WAVES_PLAIN
     tiles = blocks(rows, tile.rows) * blocks(matrix.outputs, tile.outputs)
     wanted = max(1, min(FULL_WAVE * waves // tiles, _MAX_WANTED_SPANS))
-    registers = _STACK_REGISTERS_QUANTIZED if matrix.bits else _STACK_REGISTERS_PLAIN
+    if not fused and rows > _MEMORY_BOUND_ROWS and tiles >= FULL_WAVE:
+        wanted = 1  # a kernel to add the spans would cost more than evening out the waves gains
+    return summation.deal(matrix.sums, wanted, matrix.data.device)
+
+
+def _slots_in_registers(matrix: Matrix, tile: Tile) -> int:
+    """How many waiting sums a program's registers can hold."""
+    registers = _SLOT_REGISTERS_QUANTIZED if matrix.bits else _SLOT_REGISTERS_PLAIN
     registers_per_sum = tile.rows * tile.outputs // (32 * tile.warps)
-    depth = max(1, registers // registers_per_sum)
-    return summation.deal(matrix.sums, wanted, depth, matrix.data.device)
+    return max(1, registers // registers_per_sum)
 
 
-def partial_sums(launch: Launch, x: Tensor, matrix: Matrix, dtype: torch.dtype) -> Tensor:
-    """Launch `_multiply` for each span's `[rows, outputs]`, and then add the spans into parts."""
+def multiply(
+    launch: Launch, x: Tensor, matrix: Matrix, dtype: torch.dtype, fused: bool
+) -> summation.SpanSums:
+    """Each span's `[rows, outputs]`, for an `x` in fp32 or in `dtype`.
+
+    `fused` says that the kernel which reads the product will add its spans.
+    """
     rows = len(x)
     tile = _tile(rows, matrix, dtype)
-    spans = _spans(rows, matrix, tile)
+    spans = _spans(rows, matrix, tile, fused)
     count = len(spans.additions)
     if matrix.bits or rows > _ROUNDED_IN_KERNEL_ROWS:
         x = x.to(dtype)
     y = x.new_empty(count, rows, matrix.outputs, dtype=torch.float32)
+    tiles = blocks(rows, tile.rows) * blocks(matrix.outputs, tile.outputs)
+    held = min(spans.slots, _slots_in_registers(matrix, tile))
+    parked = spans.slots - held
+    scratch = y.new_empty(count, tiles, parked, tile.rows * tile.outputs) if parked else None
     launch(
         _multiply,
-        (blocks(rows, tile.rows) * blocks(matrix.outputs, tile.outputs), count),
-        *(y, x, *matrix.arguments, rows, spans.first_leaves, spans.edges, spans.leaves),
+        (tiles, count),
+        *(y, scratch, x, *matrix.arguments, rows, spans.first_leaves, spans.edges, spans.leaves),
         **matrix.constants,
         DTYPE=TYPES[dtype],
-        DEPTH=spans.depth,
+        HELD=held,
+        PARKED=parked,
         M=tile.rows,
         N=tile.outputs,
         K=min(tile.inputs, matrix.sums.grain),
         num_warps=tile.warps,
         num_stages=tile.stages,
     )
-    if not any(spans.additions):
-        return y
-    return summation.add_parts(launch, y, tuple(range(count)), spans.additions)
+    return summation.SpanSums(y, spans.additions)
 
 
 def embed(
@@ -107,9 +123,34 @@ def embed(
     return y
 
 
+@triton.jit
+def _read_leaf(leaf: tl.tensor) -> tuple[tl.tensor, ...]:
+    """The fields of a `Leaf`."""
+    return tl.load(leaf), tl.load(leaf + 1), tl.load(leaf + 2)
+
+
+@triton.jit
+def _park(place: tl.tensor, sums: tl.tensor, N: tl.constexpr, M: tl.constexpr) -> None:
+    """Store `[N, M]` sums in the order in which sm_90's threads hold them.
+
+    Of a tensor core's 16 x 8 block, a thread has two neighbours in each of two rows, 8 apart. In
+    any other order they would pass through shared memory.
+    """
+    by_thread = tl.permute(tl.reshape(sums, (N // 16, 2, 8, M // 8, 4, 2)), (3, 0, 2, 4, 1, 5))
+    tl.store(place + tl.arange(0, N * M), tl.reshape(by_thread, (N * M,)))
+
+
+@triton.jit
+def _fetch(place: tl.tensor, N: tl.constexpr, M: tl.constexpr) -> tl.tensor:
+    """Load what `_park` stored."""
+    by_thread = tl.reshape(tl.load(place + tl.arange(0, N * M)), (M // 8, N // 16, 8, 4, 2, 2))
+    return tl.reshape(tl.permute(by_thread, (1, 4, 2, 0, 3, 5)), (N, M))
+
+
 @triton.jit(do_not_specialize=["rows"])
 def _multiply(
     y: tl.tensor,
+    scratch: tl.tensor,
     x: tl.tensor,
     data: tl.tensor,
     scales: tl.tensor,
@@ -124,14 +165,16 @@ def _multiply(
     FLOATING: tl.constexpr,
     GROUP: tl.constexpr,
     DTYPE: tl.constexpr,
-    DEPTH: tl.constexpr,
+    HELD: tl.constexpr,
+    PARKED: tl.constexpr,
     M: tl.constexpr,
     N: tl.constexpr,
     K: tl.constexpr,
 ) -> None:
     """One span's sums for a tile of M rows and N outputs, taking K inputs at a time.
 
-    One loop runs through all the span's leaves, so that loads stay ahead from one to the next.
+    One loop runs through all the span's leaves, so that loads stay ahead from one to the next. Of
+    the slots for waiting sums, the first HELD are registers, and the other PARKED are in `scratch`.
     """
     # Neighbouring programs share their weights, which so come from memory once.
     row_tiles = (rows + M - 1) // M
@@ -142,9 +185,11 @@ def _multiply(
     live = m < rows
     x += m.to(tl.int64)[:, None] * inputs
     total = tl.full((N, M), 0, tl.float32)
-    stack = (total,) * DEPTH  # its top comes first
-    leaf = leaves + 2 * tl.load(first_leaves + span)
-    leaf_stop, additions = tl.load(leaf), tl.load(leaf + 1)
+    waiting = (total,) * HELD
+    if PARKED:
+        scratch += (span * tl.num_programs(0) + tl.program_id(0)).to(tl.int64) * (PARKED * N * M)
+    leaf = leaves + _LEAF_FIELDS * tl.load(first_leaves + span)
+    leaf_stop, added, slot = _read_leaf(leaf)
     for step in range(tl.load(edges + span) // K, (tl.load(edges + span + 1) + K - 1) // K):
         start = step * K
         weights = read_tile(
@@ -153,19 +198,30 @@ def _multiply(
         k = start + tl.arange(0, K)
         values = tl.load(x + k[None, :], live[:, None] & (k < inputs)[None, :], 0.0)
         total = tl.dot(weights.to(DTYPE), tl.trans(values.to(DTYPE)), total, input_precision="ieee")
-        # Using `total` in the loop also makes Triton wait for the product. Otherwise, on sm_90, the
-        # next step could expand its weights into registers that the tensor cores are still reading.
         if start + K >= leaf_stop:
-            for done in tl.static_range(DEPTH):
-                if done < additions:
-                    total = stack[0] + total
-                    stack = stack[1:] + (total,)
-            stack = (total,) + stack[: DEPTH - 1]
+            for each in tl.static_range(HELD):
+                if added & 1 << each:
+                    total = waiting[each] + total
+            if PARKED:
+                # The barriers of the steps in between order a store and its load. One written
+                # here would keep Triton from loading ahead.
+                for each in tl.static_range(PARKED):
+                    if added & 1 << HELD + each:
+                        total = _fetch(scratch + each * N * M, N, M) + total
+                if slot >= HELD:
+                    _park(scratch + (slot - HELD) * (N * M), total, N, M)
+            # Slot 0 is free after every leaf. Carrying `total` over in it, unconditionally, makes
+            # Triton wait for each step's product. Otherwise, on sm_90, the next step could expand
+            # its weights into registers that the tensor cores are still reading.
+            waiting = (total,) + waiting[1:]
+            for each in tl.static_range(1, HELD):
+                if slot == each:
+                    waiting = waiting[:each] + (total,) + waiting[each + 1 :]
             total = tl.full((N, M), 0, tl.float32)
-            leaf += 2
-            leaf_stop, additions = tl.load(leaf), tl.load(leaf + 1)
+            leaf += _LEAF_FIELDS
+            leaf_stop, added, slot = _read_leaf(leaf)
     y += (span * rows + m).to(tl.int64)[None, :] * outputs + n[:, None]
-    tl.store(y, stack[0], held[:, None] & live[None, :])
+    tl.store(y, waiting[0], held[:, None] & live[None, :])
 
 
 @triton.jit(do_not_specialize=["tokens", "rows", "first"])

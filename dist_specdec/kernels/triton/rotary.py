@@ -9,6 +9,8 @@ from dist_specdec.kernels.batch import Batch
 from dist_specdec.kernels.interface import Heads, PagedKv
 from dist_specdec.kernels.triton import float8
 from dist_specdec.kernels.triton.launching import Launch, blocks, power_of_two
+from dist_specdec.kernels.triton.norms import shrinkage
+from dist_specdec.kernels.triton.summation import SpanSums, load_sum
 
 _PAIRS_AT_ONCE = 512  # rotated by one program, which so takes several narrow heads
 
@@ -23,19 +25,21 @@ def rotation(launch: Launch, positions: Tensor, frequencies: Tensor, scale: floa
 
 
 def store_kv(
-    launch: Launch, qkv: Tensor, rotation: Tensor, heads: Heads, kv: PagedKv, batch: Batch
+    launch: Launch, qkv: SpanSums, rotation: Tensor, heads: Heads, kv: PagedKv, batch: Batch
 ) -> Tensor:
     shape = heads.shape
-    rows = len(qkv)
-    queries = qkv.new_empty(rows, len(heads.queries) * shape.head_dim)
+    spans, additions = qkv
+    _, rows, width = spans.shape
+    queries = spans.new_empty(rows, len(heads.queries) * shape.head_dim)
     half = power_of_two(shape.head_dim // 2)
     together = max(1, _PAIRS_AT_ONCE // half)
     launch(
         _store_kv,
         (blocks(rows * (len(heads.queries) + 2 * len(heads.kv)), together),),
-        *(queries, qkv, rotation, heads.q_norm, heads.k_norm, float8.as_bytes(kv.pool), kv.table),
-        *(batch.positions, batch.slots, rows, qkv.shape[1], kv.pool.stride(0), kv.table.stride(0)),
+        *(queries, spans, rotation, heads.q_norm, heads.k_norm, float8.as_bytes(kv.pool), kv.table),
+        *(batch.positions, batch.slots, rows, width, kv.pool.stride(0), kv.table.stride(0)),
         *(len(heads.queries), len(heads.kv), float(heads.eps), float(shape.scale)),
+        ADDITIONS=additions,
         DIM=shape.head_dim,
         PAGE=PAGE,
         HEAD_NORMS=shape.head_norms,
@@ -43,7 +47,7 @@ def store_kv(
         VALUES_FROM_KEYS=shape.values_from_keys,
         HEADS=together,
         HALF=half,
-        enable_fp_fusion=False,  # so that each of a thread's heads is rounded alike
+        enable_fp_fusion=False,  # so that all heads, of any number of spans, are rounded alike
     )
     return queries
 
@@ -86,6 +90,7 @@ def _store_kv(
     kv_heads: tl.tensor,
     eps: tl.tensor,
     scale: tl.tensor,
+    ADDITIONS: tl.constexpr,
     DIM: tl.constexpr,
     PAGE: tl.constexpr,
     HEAD_NORMS: tl.constexpr,
@@ -96,8 +101,7 @@ def _store_kv(
 ) -> None:
     """Norm and rotate `HEADS` of the batch's heads, and write them as queries or to the cache.
 
-    The heads run q, k, v within each row. HALF is half of DIM, padded. The rank's counts of heads
-    are no constants, so that every TP degree sums a head's norm with the same code.
+    `qkv` is a product's spans. The heads run q, k, v within each row. HALF is half of DIM, padded.
     """
     entry = (tl.program_id(0) * HEADS + tl.arange(0, HEADS))[:, None]
     row, head = (entry // (q_heads + 2 * kv_heads)).to(tl.int64), entry % (q_heads + 2 * kv_heads)
@@ -107,9 +111,11 @@ def _store_kv(
 
     as_key = tl.where(is_value, head - kv_heads, head)
     qkv += row * width + (as_key if VALUES_FROM_KEYS else head) * DIM + pair
-    low, high = tl.load(qkv, inside, 0.0), tl.load(qkv + DIM // 2, inside, 0.0)
+    stride = tl.cast(rows, tl.int64) * width
+    low = load_sum(qkv, stride, inside, ADDITIONS)
+    high = load_sum(qkv + DIM // 2, stride, inside, ADDITIONS)
     if HEAD_NORMS or VALUE_NORM:
-        shrink = tl.rsqrt(tl.sum(low * low + high * high, 1)[:, None] / DIM + eps)
+        shrink = shrinkage(low * low + high * high, DIM, eps)
         if not HEAD_NORMS:
             shrink = tl.where(is_value, shrink, 1.0)
         if not VALUE_NORM:

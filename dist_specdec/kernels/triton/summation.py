@@ -1,12 +1,16 @@
 """The order of a product's sums on a GPU: which programs take which leaves, and who adds them up.
 
-The tree of additions is fixed, but not who computes its nodes. A program takes any subtree (a span)
-that its registers can hold, and `add_parts` finishes the tree. So the number of spans may follow
+The tree of additions is fixed, but not who computes its nodes. A program takes any subtree, called
+a span, and the kernel that reads the product finishes the tree. So the number of spans may follow
 the rows and the rank's outputs, and no bit changes.
+
+Within a span, a left half's sum waits in a numbered slot until the right half is done. Sums of
+small subtrees, which come and go often, get the first slots, and those are registers. Any further
+slots are parked in a scratch that the program has to itself.
 """
 
 from functools import cache, reduce
-from itertools import accumulate
+from itertools import accumulate, chain
 from typing import NamedTuple
 
 import torch
@@ -15,7 +19,7 @@ import triton.language as tl
 from torch import Tensor
 
 from dist_specdec.config.sharding import MAX_GRAIN
-from dist_specdec.config.summation import PartialSums, Sum, stack_depth
+from dist_specdec.config.summation import PartialSums, Sum
 from dist_specdec.kernels.transfer import upload
 from dist_specdec.kernels.triton.launching import Launch, blocks
 
@@ -25,14 +29,34 @@ _MIN_LEAF = 512  # inputs
 _ADDED_AT_ONCE = 512  # values that one program of `_add_parts` takes
 
 
+class Leaf(NamedTuple):
+    """Where a leaf's inputs stop, and what a program then does with its sum."""
+
+    stop: int
+    added: int = 0  # a bit for each slot whose sum it adds, from the lowest slot up
+    slot: int = 0  # in which the result then waits; a span's whole sum is left in slot 0
+
+
 class Spans(NamedTuple):
     """A product's leaves, dealt to programs. The tables are int32, on the device."""
 
     first_leaves: Tensor  # [spans]
     edges: Tensor  # [spans + 1]: the inputs at which they start
-    leaves: Tensor  # [leaves + 1, 2]: where each stops, and the additions that follow it
-    depth: int  # the most sums that wait on a program's stack
+    leaves: Tensor  # [leaves + 1, the fields of `Leaf`]
+    slots: int  # that a program needs
     additions: tuple[int, ...]  # that follow each span, to leave the product's parts
+
+
+class SpanSums(NamedTuple):
+    """This backend's form of an `Unsummed` product."""
+
+    spans: Tensor  # fp32 [spans, rows, outputs]
+    additions: tuple[int, ...]  # as in `Spans`
+
+    @classmethod
+    def of(cls, product: "SpanSums | Tensor") -> "SpanSums":
+        """Any product in this form. An activation is a single span."""
+        return cls(product[None], (0,)) if isinstance(product, Tensor) else product
 
 
 @cache
@@ -48,24 +72,40 @@ def left_to_right(inputs: int) -> PartialSums:
 
 
 @cache  # for good, since CUDA graphs hold the tables' addresses
-def deal(sums: PartialSums, wanted: int, max_depth: int, device: torch.device) -> Spans:
+def deal(sums: PartialSums, wanted: int, device: torch.device) -> Spans:
     """Cut the sums into at least `wanted` spans, as far as there are leaves."""
     inputs = sums.subtrees[-1].inputs.stop
 
-    def suits_a_program(subtree: Sum) -> bool:
-        short = len(subtree.inputs) * wanted <= inputs
-        return short and stack_depth(subtree.terms()) <= max_depth
+    def is_short(subtree: Sum) -> bool:
+        return len(subtree.inputs) * wanted <= inputs
 
-    spans = [span for subtree in sums.subtrees for span in subtree.terms(suits_a_program)]
-    terms = [span.subtree.terms() for span in spans]
-    leaves = [(leaf.inputs.stop, additions) for span in terms for leaf, additions in span]
+    spans = [span for subtree in sums.subtrees for span in subtree.terms(is_short)]
+    leaves = [_leaves(span.subtree) for span in spans]
     return Spans(
-        first_leaves=upload([0, *accumulate(map(len, terms[:-1]))], device),
+        first_leaves=upload([0, *accumulate(map(len, leaves[:-1]))], device),
         edges=upload([0, *(span.subtree.inputs.stop for span in spans)], device),
-        leaves=upload([*leaves, (inputs, 0)], device),  # a program reads one ahead
-        depth=max(map(stack_depth, terms)),
+        leaves=upload([*chain(*leaves), Leaf(inputs)], device),  # a program reads one ahead
+        slots=1 + max(leaf.slot for leaf in chain(*leaves)),
         additions=tuple(span.additions for span in spans),
     )
+
+
+def _leaves(subtree: Sum) -> list[Leaf]:
+    """The steps that sum a subtree. Its left half waits just above the right half's slots."""
+    if subtree.halves is None:
+        return [Leaf(subtree.inputs.stop)]
+    (*left, left_end), (*right, right_end) = map(_leaves, subtree.halves)
+    slot = max((leaf.slot + 1 for leaf in right), default=0)
+    added = right_end.added | 1 << slot
+    return [*left, left_end._replace(slot=slot), *right, right_end._replace(added=added)]
+
+
+def add_spans(launch: Launch, product: SpanSums) -> Tensor:
+    """A product's parts, `[parts, rows, outputs]`. It takes no kernel if each is one span."""
+    spans, additions = product
+    if not any(additions):
+        return spans
+    return add_parts(launch, spans, tuple(range(len(spans))), additions)
 
 
 def add_parts(
@@ -82,6 +122,24 @@ def add_parts(
         _add_parts, grid, y, parts, size, PLACES=places, ADDITIONS=additions, BLOCK=_ADDED_AT_ONCE
     )
     return y
+
+
+@triton.jit
+def load_sum(
+    first: tl.tensor, stride: tl.tensor, wanted: tl.tensor, ADDITIONS: tl.constexpr
+) -> tl.tensor:
+    """Load values of a product with one part, by adding its spans, which lie `stride` apart.
+
+    `first` points into the first span. Values that are not `wanted` are zero.
+    """
+    stack = ()  # type: tuple[tl.tensor, ...]
+    for span in tl.static_range(len(ADDITIONS)):
+        total = tl.load(first + span * stride, wanted, 0.0)
+        for _ in tl.static_range(tl.constexpr(ADDITIONS[span])):
+            total = stack[0] + total
+            stack = stack[1:]
+        stack = (total,) + stack
+    return stack[0]
 
 
 @triton.jit

@@ -1,6 +1,7 @@
 """The stack that all decoder-only families share."""
 
-from typing import ClassVar, Protocol
+from abc import ABC, abstractmethod
+from typing import ClassVar
 
 from torch import Tensor
 
@@ -11,16 +12,24 @@ from dist_specdec.kernels.batch import Batch
 from dist_specdec.kernels.interface import PagedKv
 from dist_specdec.layers.attention import Rotary
 from dist_specdec.layers.norm import RmsNorm
+from dist_specdec.layers.residual import Residual
 from dist_specdec.layers.shard import Shard
 from dist_specdec.layers.vocabulary import Vocabulary
 
 
-class Layer(Protocol):
+class Layer(ABC):
     """One transformer layer: `[rows, hidden]` to the same, writing its rows' KV as it goes."""
 
-    def __init__(self, shard: Shard, shape: ModelShape, index: int) -> None: ...
+    def __init__(self, shard: Shard, shape: ModelShape, index: int) -> None:
+        self._kernels = shard.kernels
 
-    def __call__(self, x: Tensor, rotation: Tensor, kv: PagedKv, batch: Batch) -> Tensor: ...
+    @abstractmethod
+    def advance(self, x: Residual, rotation: Tensor, kv: PagedKv, batch: Batch) -> Residual:
+        """The residual stream after this layer."""
+
+    def __call__(self, x: Tensor, rotation: Tensor, kv: PagedKv, batch: Batch) -> Tensor:
+        """`advance` on plain tensors, for a layer that stands alone. It takes one more kernel."""
+        return self.advance(Residual(self._kernels, x), rotation, kv, batch).value()
 
 
 class Decoder:
@@ -47,13 +56,14 @@ class Decoder:
         Tap k is the input of layer k, and `FINAL` is the normed state.
         """
         rotations = {rope: rotary(batch) for rope, rotary in self._rotaries.items()}
-        x = self.vocabulary.embed(batch.tokens)
+        x = Residual(self.shard.kernels, self.vocabulary.embed(batch.tokens))
         tapped = {0: x} if 0 in taps else {}
         for index, layer in enumerate(self._layers):
-            x = layer(x, rotations[self._ropes[index]], cache.layers[index], batch)
+            x = layer.advance(x, rotations[self._ropes[index]], cache.layers[index], batch)
             if index + 1 in taps:
                 tapped[index + 1] = x
-        hidden = tapped[FINAL] = self._norm(x)
+        hidden = x.normed(self._norm)
         if not taps:
             return (hidden,)
-        return hidden, self.shard.kernels.concat([tapped[tap] for tap in taps])
+        states = [hidden if tap == FINAL else tapped[tap].value() for tap in taps]
+        return hidden, self.shard.kernels.concat(states)

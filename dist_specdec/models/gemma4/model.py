@@ -9,16 +9,17 @@ from dist_specdec.kernels.interface import PagedKv
 from dist_specdec.layers.attention import Attention
 from dist_specdec.layers.mlp import GatedMlp
 from dist_specdec.layers.norm import RmsNorm
+from dist_specdec.layers.residual import Residual
 from dist_specdec.layers.shard import Shard
-from dist_specdec.models.common.decoder import Decoder
+from dist_specdec.models.common.decoder import Decoder, Layer
 
 
-class Gemma4Layer:
+class Gemma4Layer(Layer):
     """Attention and an MLP, each with an RMSNorm before and after, and a factor on the result."""
 
     def __init__(self, shard: Shard, shape: ModelShape, index: int) -> None:
+        super().__init__(shard, shape, index)
         name = f"layers.{index}"
-        self._add = shard.kernels.add
         self._before_attention, self._after_attention, self._before_mlp, self._after_mlp = (
             RmsNorm(shard, f"{name}.{place}_layernorm", shape.eps)
             for place in ("input", "post_attention", "pre_feedforward", "post_feedforward")
@@ -28,10 +29,11 @@ class Gemma4Layer:
         scalar = f"{name}.layer_scalar"
         self._scalar = shard.scalar(scalar) if scalar in shard.weights else 1.0  # Gemma 3 has none
 
-    def __call__(self, x: Tensor, rotation: Tensor, kv: PagedKv, batch: Batch) -> Tensor:
-        attended = self._attention(self._before_attention(x), rotation, kv, batch)
-        x = self._add(x, self._after_attention(attended))
-        return self._add(x, self._after_mlp(self._mlp(self._before_mlp(x))), self._scalar)
+    def advance(self, x: Residual, rotation: Tensor, kv: PagedKv, batch: Batch) -> Residual:
+        attended = self._attention.unsummed(x.operand(self._before_attention), rotation, kv, batch)
+        x = x.plus(attended, self._after_attention)
+        fed_forward = self._mlp.unsummed(x.operand(self._before_mlp))
+        return x.plus(fed_forward, self._after_mlp, self._scalar)
 
 
 class Gemma4(Decoder):

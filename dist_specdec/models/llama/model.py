@@ -4,25 +4,26 @@ from torch import Tensor
 
 from dist_specdec.config.shapes import ModelShape
 from dist_specdec.kernels.batch import Batch
-from dist_specdec.kernels.interface import PagedKv
+from dist_specdec.kernels.interface import PagedKv, Unsummed
 from dist_specdec.layers.attention import Attention
 from dist_specdec.layers.experts import Experts
 from dist_specdec.layers.latent_attention import LatentAttention
 from dist_specdec.layers.mlp import GatedMlp
 from dist_specdec.layers.norm import RmsNorm
+from dist_specdec.layers.residual import Residual
 from dist_specdec.layers.shard import Shard
-from dist_specdec.models.common.decoder import Decoder
+from dist_specdec.models.common.decoder import Decoder, Layer
 
 
-class LlamaLayer:
+class LlamaLayer(Layer):
     """Attention and then an MLP, each after an RMSNorm and added to the residual.
 
     The shape says whether the attention is latent, and whether the MLP is a mixture of experts.
     """
 
     def __init__(self, shard: Shard, shape: ModelShape, index: int) -> None:
+        super().__init__(shard, shape, index)
         name = f"layers.{index}"
-        self._add = shard.kernels.add
         self.input_norm = RmsNorm(shard, f"{name}.input_layernorm", shape.eps)
         self.attention = (
             LatentAttention(shard, f"{name}.self_attn", layer)
@@ -36,13 +37,19 @@ class LlamaLayer:
             else GatedMlp(shard, f"{name}.mlp", shape.activation)
         )
 
-    def __call__(self, x: Tensor, rotation: Tensor, kv: PagedKv, batch: Batch) -> Tensor:
-        return self.finish(x, self.attention(self.input_norm(x), rotation, kv, batch))
+    def advance(self, x: Residual, rotation: Tensor, kv: PagedKv, batch: Batch) -> Residual:
+        attended = self.attention.unsummed(x.operand(self.input_norm), rotation, kv, batch)
+        return self.feed_forward(x.plus(attended))
 
-    def finish(self, residual: Tensor, attended: Tensor) -> Tensor:
+    def feed_forward(self, x: Residual) -> Residual:
         """The rest of the layer, after its attention."""
-        x = self._add(residual, attended)
-        return self._add(x, self._mlp(self._mlp_norm(x)))
+        if isinstance(self._mlp, Experts):  # whose router reads fp32
+            return x.plus(self._mlp(x.normed(self._mlp_norm)))
+        return x.plus(self._mlp.unsummed(x.operand(self._mlp_norm)))
+
+    def finish(self, residual: Tensor, attended: Unsummed) -> Tensor:
+        """`feed_forward` of the residual plus the attention's output, as a plain tensor."""
+        return self.feed_forward(Residual(self._kernels, residual).plus(attended)).value()
 
 
 class Llama(Decoder):

@@ -12,20 +12,21 @@ from dist_specdec.layers.experts import Experts
 from dist_specdec.layers.mamba import Mamba
 from dist_specdec.layers.mlp import ReluMlp
 from dist_specdec.layers.norm import RmsNorm
+from dist_specdec.layers.residual import Residual
 from dist_specdec.layers.shard import Shard
-from dist_specdec.models.common.decoder import Decoder
+from dist_specdec.models.common.decoder import Decoder, Layer
 
 
-class NemotronHLayer:
+class NemotronHLayer(Layer):
     """An RMSNorm and one mixer, added to the residual."""
 
     def __init__(self, shard: Shard, shape: ModelShape, index: int) -> None:
-        self._add = shard.kernels.add
+        super().__init__(shard, shape, index)
         self._mix = _mixer(shard, shape, index)
         self._norm = RmsNorm(shard, f"layers.{index}.norm", shape.eps)
 
-    def __call__(self, x: Tensor, rotation: Tensor, kv: PagedKv, batch: Batch) -> Tensor:
-        return self._add(x, self._mix(self._norm(x), rotation, kv, batch))
+    def advance(self, x: Residual, rotation: Tensor, kv: PagedKv, batch: Batch) -> Residual:
+        return x.plus(self._mix(x.normed(self._norm), rotation, kv, batch))
 
 
 def _mixer(

@@ -13,10 +13,12 @@ from dist_specdec.config.caches import PAGE, pages_for
 from dist_specdec.config.plan import Checkpoint
 from dist_specdec.config.sharding import head_share
 from dist_specdec.kernels.batch import Batch
-from dist_specdec.kernels.interface import Kernels, PagedKv
+from dist_specdec.kernels.interface import Kernels, PagedKv, Unsummed
 from dist_specdec.kernels.selection import choose_kernels
 from dist_specdec.layers.attention import Attention, Rotary
 from dist_specdec.layers.mlp import GatedMlp
+from dist_specdec.layers.norm import RmsNorm
+from dist_specdec.layers.residual import Residual
 from dist_specdec.layers.shard import Shard
 from dist_specdec.layers.vocabulary import Vocabulary
 from dist_specdec.parallel.group import Group
@@ -45,6 +47,24 @@ class RanksInTurn(Group):
         return torch.stack(self.sent + [x] * (self.size - len(self.sent)))
 
 
+def _between_norms(
+    shard: Shard, model: Checkpoint, block: Callable[[Tensor], Unsummed]
+) -> Callable[[Tensor], Tensor]:
+    """A block as Gemma runs it. It gives `[rows, the residual stream | the next block's input]`."""
+    before, after, following = (
+        RmsNorm(shard, f"layers.0.{place}_layernorm", model.shape.eps)
+        for place in ("input", "post_attention", "pre_feedforward")
+    )
+
+    def run(x: Tensor) -> Tensor:
+        stream = Residual(shard.kernels, x)
+        stream = stream.plus(block(stream.operand(before)), after)
+        operand = stream.operand(following)
+        return torch.cat([stream.value(), operand.float()], 1)
+
+    return run
+
+
 def _attention(
     index: int, shard: Shard, model: Checkpoint, kv_dtype: torch.dtype
 ) -> Callable[[Tensor], Tensor]:
@@ -62,15 +82,16 @@ def _attention(
     pool = torch.stack([history(head) for head in held], 1).to(kv_dtype)
     kv = PagedKv(pool, torch.arange(pages, dtype=torch.int32, device=device)[None])
 
-    def run(x: Tensor) -> Tensor:
+    def block(x: Tensor) -> Unsummed:
         batch = Batch.of_runs([(0, _CONTEXT - len(x), [0] * len(x))], device)
-        return attention(x, rotary(batch), kv, batch)
+        return attention.unsummed(x, rotary(batch), kv, batch)
 
-    return run
+    return _between_norms(shard, model, block)
 
 
 def _mlp(shard: Shard, model: Checkpoint, _: torch.dtype) -> Callable[[Tensor], Tensor]:
-    return GatedMlp(shard, "layers.0.mlp", model.shape.activation)
+    mlp = GatedMlp(shard, "layers.0.mlp", model.shape.activation)
+    return _between_norms(shard, model, mlp.unsummed)
 
 
 def _head(shard: Shard, model: Checkpoint, _: torch.dtype) -> Callable[[Tensor], Tensor]:

@@ -18,6 +18,7 @@ from dist_specdec.tools.gpu_check.kernels.comparison import (
     expect_same,
     reference,
 )
+from dist_specdec.tools.gpu_check.kernels.fused import random_product
 
 
 def _batch(runs: Sequence[tuple[int, range]]) -> Tensor:
@@ -34,16 +35,18 @@ def _poisoned(heads: Heads, dtype: torch.dtype, slots: int, length: int) -> Page
 
 
 def storing(kernels: Kernels, heads: Heads, pool: torch.dtype) -> None:
-    """Check `store_kv`: whole, row by row, with queries alone, and with K and V alone."""
+    """Check `store_kv`: whole, row by row, from spans, with queries alone, and with K, V alone."""
     shape = heads.shape
     data = _batch([(1, range(14, 19)), (0, range(31, 33))])
     if shape.head_norms:
         heads = replace(heads, q_norm=torch.rand(shape.head_dim), k_norm=torch.rand(shape.head_dim))
     rotation = reference(kernels).rotation(data[1], torch.rand(shape.head_dim // 2), 1.0)
-    q = torch.randn(7, len(heads.queries) * shape.head_dim)
     projections = 1 if shape.values_from_keys else 2
-    entries = torch.randn(7, len(heads.kv) * projections * shape.head_dim)
-    qkv = torch.cat([q, entries], 1)
+    width = (len(heads.queries) + len(heads.kv) * projections) * shape.head_dim
+    qkv, products = random_product(7, width)
+    q, entries = (
+        x.contiguous() for x in qkv.tensor_split([len(heads.queries) * shape.head_dim], 1)
+    )
     blank = _poisoned(heads, pool, 2, 40)
 
     def run(backend: Kernels, x: Tensor, share: Heads, size: int = 7) -> tuple[Tensor, Tensor]:
@@ -59,6 +62,11 @@ def storing(kernels: Kernels, heads: Heads, pool: torch.dtype) -> None:
     expect_close(stored, exact_stored, 2**-9 if pool == FP8 else 5e-6, step)
     for found, whole in zip(run(kernels, qkv, heads, 1), (queries, stored), strict=True):
         expect_same(found, whole, "in a row alone")
+    for product in products:
+        kv = replace(blank, pool=blank.pool.clone())
+        fused = kernels.sum_and_store_kv(product, rotation, heads, kv, Batch(data))
+        expect_same(fused, queries, f"from {len(product.spans)} spans")
+        expect_same(kv.pool.float().nan_to_num(999), stored, f"from {len(product.spans)} spans")
     only_queries, untouched = run(kernels, q, replace(heads, kv=range(0)))
     expect_close(only_queries, exact_queries, 5e-6)
     expect_same(untouched, torch.full_like(untouched, 999), "in a pool that is only read")
@@ -126,9 +134,12 @@ def attending(
     kv = _filled(heads, pool, runs)
     data = _batch(runs)
     queries, whole = _attend_and_compare(kernels, heads, kv, data)
+    operand = kernels.attend_and_round(queries, heads, kv, Batch(data))
+    expect_close(operand, whole, 1e-6, torch.finfo(kernels.dtype).eps)
     for start, stop in (0, 1), (3, 7), (chunk - 1, chunk + 2), (2 * chunk - 1, 2 * chunk + 1):
-        found = kernels.attend(queries[start:stop], heads, kv, Batch(data[:, start:stop]))
-        expect_same(found, whole[start:stop], f"among {stop - start} rows")
+        few = Batch(data[:, start:stop])
+        found = kernels.attend_and_round(queries[start:stop], heads, kv, few)
+        expect_same(found, operand[start:stop], f"among {stop - start} rows")
 
 
 def horizons(kernels: Kernels, heads: Heads) -> None:

@@ -6,9 +6,9 @@ from dataclasses import replace
 import torch
 
 from dist_specdec.config.shapes import AttentionShape, Rope
-from dist_specdec.config.sharding import head_share
+from dist_specdec.config.sharding import INPUTS, Split, by_feature_run, by_query_head, head_share
 from dist_specdec.kernels.interface import Heads
-from dist_specdec.tools.gpu_check.kernels import attention, matrices, rowwise
+from dist_specdec.tools.gpu_check.kernels import attention, fused, matrices, rowwise
 from dist_specdec.tools.gpu_check.kernels.comparison import BF16, FP8, FP32
 
 Case = tuple[str, Callable[[], None]]  # a name, and a function that raises if it fails
@@ -31,6 +31,11 @@ MATRICES = {
 }
 VOCAB = 262144
 HIDDEN = 5376
+FEATURES = 21504
+# Row counts that between them take every tile of the product, full and with rows to spare.
+PRODUCT_ROWS = 512, 1, 16, 17, 40, 129
+_PREFILL_ROWS = 2048  # so many that one program takes a whole tree of sums
+_REPEATS = 2000  # of each full-size product
 
 
 def cases(device: torch.device, full: bool) -> Iterator[Case]:
@@ -49,8 +54,22 @@ def cases(device: torch.device, full: bool) -> Iterator[Case]:
 
         return f"{name}, {str(dtype).removeprefix('torch.')}", run
 
-    def product(kind: str, dtype: torch.dtype, size: tuple[int, int], *rows: int) -> Case:
-        return case(f"linear {kind} {size[0]}x{size[1]}", matrices.product, dtype, kind, size, rows)
+    def product(
+        kind: str,
+        dtype: torch.dtype,
+        size: tuple[int, int],
+        *rows: int,
+        repeats: int = 0,
+        split: Split | None = None,
+    ) -> Case:
+        name = f"{'row-parallel' if split else 'linear'} {kind} {size[0]}x{size[1]}"
+        return case(name, matrices.product, dtype, kind, size, rows, repeats, split)
+
+    def fused_steps(name: str, rows: int, width: int, features: int) -> Iterator[Case]:
+        yield case(f"gate of spans{name}", fused.gating, BF16, rows, features)
+        for family, norms_output in ("Gemma", True), ("Llama", False):
+            check = fused.between_blocks
+            yield case(f"{family}'s residual{name}", check, BF16, rows, width, norms_output)
 
     for dtype in BF16, FP32:
         yield product("plain", dtype, (67, 202), 70, 1, 17, 33)
@@ -62,6 +81,9 @@ def cases(device: torch.device, full: bool) -> Iterator[Case]:
         yield product(kind, BF16, (70, 1152), 33, 2)
         yield product(kind, FP32, (10, 144), 2, 1)  # padded, with a short last group
         yield case(f"embed {kind}", matrices.embedding, BF16, kind, (70, 192))
+    for kind in "plain", "int4 g32":  # a tree so deep that the wider tile parks some sums
+        yield product(kind, BF16, (20, 72 * 32), 65, 1, split=Split(INPUTS, 72))
+    yield from fused_steps("", 3, 202, 1100)
     yield case("linear stored lossily", matrices.lossy_product, BF16, (70, 160))
     yield case("rowwise", rowwise.layer_steps, FP32, 5, 2202)
     yield case("sum over ranks", rowwise.rank_sum, FP32)
@@ -97,14 +119,20 @@ def cases(device: torch.device, full: bool) -> Iterator[Case]:
     if not full:
         return
 
-    counts = 512, 1, 4, 16, 17, 40, 100, 129
     for size in *MATRICES[1], *MATRICES[8], (VOCAB, HIDDEN):
-        yield product("plain", BF16, size, *counts)
+        yield product("plain", BF16, size, *PRODUCT_ROWS, repeats=_REPEATS)
     for kind in matrices.FORMATS:
         for size in MATRICES[1][-1], MATRICES[8][0]:
-            yield product(kind, BF16, size, *counts)
-    yield product("int8 row", BF16, (VOCAB, HIDDEN), 17, 1)
+            yield product(kind, BF16, size, *PRODUCT_ROWS, repeats=_REPEATS)
+    o_proj = MATRICES[1][2], by_query_head(SLIDING, INPUTS)
+    down_proj = MATRICES[1][-1], by_feature_run(FEATURES, SLIDING.heads, INPUTS)
+    for kind in "plain", "int4 g32":
+        for size, split in o_proj, down_proj:
+            rows = _PREFILL_ROWS, *PRODUCT_ROWS
+            yield product(kind, BF16, size, *rows, repeats=_REPEATS, split=split)
+    yield product("int8 row", BF16, (VOCAB, HIDDEN), 17, 1, repeats=_REPEATS)
     yield product("plain", FP32, MATRICES[1][2], 512, 1, 17)
+    yield from fused_steps(", 31B", 40, HIDDEN, FEATURES)
     yield case("linear without exact, 31B", matrices.inexact_product, BF16, MATRICES[1][0])
     for kind in "plain", "int4 g32":
         yield case(f"embed {kind}, 31B", matrices.embedding, BF16, kind, (VOCAB, HIDDEN))

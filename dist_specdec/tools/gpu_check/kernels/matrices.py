@@ -5,6 +5,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from dist_specdec.config.sharding import Split
+from dist_specdec.config.summation import divide_sum
 from dist_specdec.kernels.interface import Kernels
 from dist_specdec.kernels.quantized import Quantized
 from dist_specdec.tools.gpu_check.kernels.comparison import (
@@ -65,15 +67,35 @@ def _sum_error(inputs: int) -> float:
     return 1e-5 + 6e-8 * inputs
 
 
-def product(kernels: Kernels, kind: str, size: tuple[int, int], rows: Sequence[int]) -> None:
-    """Check a product at the first of `rows`, and that each other count gives the same bits."""
+def product(
+    kernels: Kernels,
+    kind: str,
+    size: tuple[int, int],
+    rows: Sequence[int],
+    repeats: int = 0,
+    split: Split | None = None,
+) -> None:
+    """Check a product at the first of `rows`, and that each other count gives the same bits.
+
+    Each count is run `repeats` more times, since a race may spoil only one run in a thousand. With
+    a `split`, the matrix is row-parallel and follows that split's tree of sums.
+    """
     weight = random_matrix(kind, size, kernels.dtype)
     x = torch.randn(rows[0], size[1])
-    packed = kernels.pack(weight)
+    divided = divide_sum(split, size[1], 0, 1) if split else None
+    packed = kernels.pack(weight, sums=divided[0] if divided else None)
     whole = kernels.linear(x, packed)
     expect_close(whole, _exact_product(x, weight, kernels.dtype), _sum_error(size[1]))
-    for count in rows[1:]:
-        expect_same(kernels.linear(x[-count:], packed), whole[-count:], f"among {count} rows")
+    for count in rows:
+        expected = whole[-count:]
+        if count < len(x):
+            expect_same(kernels.linear(x[-count:], packed), expected, f"among {count} rows")
+        operand = x[-count:].to(kernels.dtype)  # as a layer gives it
+        spoiled = torch.zeros((), dtype=torch.int64)  # on the device, so that runs follow closely
+        for _ in range(1 + repeats):
+            spoiled += (kernels.summed(kernels.unsummed_linear(operand, packed)) != expected).any()
+        if spoiled:
+            raise AssertionError(f"{int(spoiled)} of {1 + repeats} runs of {count} rows differ")
 
 
 def inexact_product(kernels: Kernels, size: tuple[int, int]) -> None:
