@@ -8,7 +8,7 @@ from torch import Tensor
 NO_PARENT = -1
 NO_MASK = -1
 
-# How to sample the token that follows a node. The kernels read these fields by their offsets.
+# How to sample the token that follows a node. native/sampling.c has the same struct.
 SETTINGS = np.dtype(
     [
         ("stream", np.uint64),  # seeds the Gumbel noise of that position

@@ -10,10 +10,10 @@ import torch
 import transformers
 from scipy.stats import chi2, chisquare, kstest
 
+from dist_specdec.cache.layout import noise_stream
 from dist_specdec.kernels.sampling import Columns
 from dist_specdec.kernels.torch_sampling import gumbel_noise
 from dist_specdec.kernels.tree import BANNED, IN_OUTPUT, IN_PROMPT, NO_MASK, NO_PARENT, SETTINGS
-from dist_specdec.layers.sampler import noise_stream
 from dist_specdec.parallel.group import Group
 from dist_specdec.tools.gpu_check.kernels import sampling as checks
 from dist_specdec.tools.gpu_check.kernels.trees import make_tree, random_round, stream_that_favours

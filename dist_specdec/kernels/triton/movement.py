@@ -19,8 +19,8 @@ def copy_rows(
     source_rows: Tensor | None,
 ) -> None:
     rows = len(source if source_rows is None else source_rows)
-    width = source[0].numel()
-    if not width:
+    width = source.shape[1] if source.ndim == 2 else 1
+    if not rows * width:
         return
     columns = 1 if source.ndim == 1 else _WORDS_AT_ONCE
     together = _WORDS_AT_ONCE // columns

@@ -185,7 +185,7 @@ def row_copies(kernels: Kernels, width: int) -> None:
         kernels.copy_rows(found[:, into], source[:, out_of], *rows)
         reference(kernels).copy_rows(exact[:, into], source[:, out_of], *rows)
         expect_same(found, exact, "from torch's")
-    for (_, out_of), taken in product(views, [None, read.abs()[1:]]):
+    for (_, out_of), taken in product(views, [None, read.abs()[1:], read[:0]]):
         words = source.view(torch.int32)[:, out_of]
         found = kernels.take_rows(words, taken)
         expect_same(found, words if taken is None else words[taken], "from indexing")
