@@ -178,7 +178,11 @@ def row_copies(kernels: Kernels, width: int) -> None:
     source = torch.randn(6, width + 7)
     written = torch.tensor([4, -1, 0, 7, 2, 5], dtype=torch.int32)
     read = torch.tensor([5, 1, -1, 1, 0, 3], dtype=torch.int32)
-    views = (slice(None), slice(None)), (slice(3, 3 + width), slice(1, 1 + width)), (2, 5)
+    views: list[tuple[slice | int, slice | int]] = [  # the columns written, and those read
+        (slice(None), slice(None)),
+        (slice(3, 3 + width), slice(1, 1 + width)),
+        (2, 5),
+    ]
     for (into, out_of), rows in product(views, product([None, written], [None, read])):
         found = torch.randn(8, width + 7)
         exact = found.clone()
