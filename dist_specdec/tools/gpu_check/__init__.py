@@ -1,5 +1,6 @@
-"""`dist-specdec gpu-check`: testing and timing the kernels and the engine on a GPU.
+"""`dist-specdec gpu-check`: testing and timing the kernels and the engine on a machine's GPUs.
 
-`run.py` runs the checks of `kernels/`, `degrees.py`, `engines.py` and `pair.py`, and then
-`timing.py`. The models have random weights, so nothing is downloaded.
+`parts.py` lists the parts, each a series of checks. `run.py` runs them one after another, each in
+processes of its own (`isolation.py`), and keeps a report (`report.py`). The models have random
+weights, so nothing is downloaded.
 """

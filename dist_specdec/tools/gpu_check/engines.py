@@ -1,86 +1,122 @@
-"""Checks of the whole engine on a device: against the reference, and against itself."""
+"""Checks of a whole engine on one device: loaded from files, and run by the real driver."""
 
 import warnings
-from collections.abc import Callable, Iterator
-from functools import cache, partial
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack
+from functools import cache, cached_property, partial
 from typing import Any
 
 import torch
 
-from dist_specdec.results import Logprob
+from dist_specdec.client.batch import as_finished
+from dist_specdec.client.starting import launch, plan_to_run
+from dist_specdec.config.options import load_options
+from dist_specdec.config.plan import Plan
+from dist_specdec.config.request import Request
+from dist_specdec.driver.interfaces import DriverApi
+from dist_specdec.errors import EngineError
+from dist_specdec.rank.loading import choose_device
+from dist_specdec.results import RankInfo, Result
+from dist_specdec.tools.gpu_check.checkpoint_files import write_checkpoints
+from dist_specdec.tools.gpu_check.checks import Check
+from dist_specdec.tools.gpu_check.exactness import OPTIONS, PROMPTS, SAMPLINGS, Baseline
 from dist_specdec.tools.gpu_check.inline_engine import InlineEngine
+from dist_specdec.tools.gpu_check.isolation import Place
 from dist_specdec.tools.gpu_check.models import Gemma
+from dist_specdec.tools.gpu_check.reference import assert_drafts_are_near, assert_logits_are_near
 
-Check = tuple[str, Callable[[], None]]  # a name, and a function that raises if it fails
-OPTIONS = {"max_batch": 4, "max_batch_tokens": 48, "max_seq_len": 512, "kv_cache_memory": "512MiB"}
-SAMPLED = {"temperature": 0.9, "top_k": 64, "top_p": 0.95, "frequency_penalty": 0.5}
-_LENGTHS = [5, 70, 31]  # of the prompts; one is longer than a prefill chunk
-_BF16_ERROR = 0.05  # of a row's spread, as a root mean square
+_CHAIN = 3
+_WAIT_WARNING = "called a synchronizing CUDA operation"  # torch's, in its sync debug mode
 
 
-def outputs(engine: InlineEngine, **params: Any) -> list[list[Logprob] | None]:
-    """The log-probabilities along a short answer to each prompt."""
-    return [r.logprobs for r in engine.decode(_LENGTHS, max_tokens=12, logprobs=8, **params)]
+class DrivenEngine:
+    """An engine of the local runtime that takes whole requests, which may hold a guess.
+
+    It starts on first use, so that a check is blamed if it cannot. Closing `stack` stops it.
+    """
+
+    def __init__(self, plan: Callable[[], Plan], stack: ExitStack) -> None:
+        self._plan = plan
+        self._stack = stack
+
+    @cached_property
+    def driver(self) -> DriverApi:
+        return launch(self._plan(), self._stack)
+
+    def __call__(self, requests: Sequence[Request]) -> list[Result]:
+        finished = as_finished(self.driver, enumerate(requests), len(requests))
+        results = sorted(finished, key=lambda result: result.index)
+        for result in results:
+            if result.error:
+                raise EngineError(result.error)
+        return results
 
 
-def first_rows(engine: InlineEngine) -> torch.Tensor:
-    """Every token's log-probability after each prompt: `[prompts, vocab]`, for a vocab to 1,024."""
-    results = engine.decode(_LENGTHS, max_tokens=1, logprobs=1024)
-    tops = [row.top for result in results for row in result.logprobs or ()]
-    return torch.tensor([[top[token] for token in sorted(top)] for top in tops])
+def assert_fast_kernels(info: RankInfo) -> None:
+    """Fail if a rank runs on the torch kernels, which would only be compared with themselves."""
+    if info.kernels == "torch":
+        raise AssertionError(f"rank {info.rank} fell back to the torch kernels")
 
 
-def assert_near(found: torch.Tensor, expected: torch.Tensor) -> None:
-    """Fail unless two results of `first_rows` differ by no more than bf16's rounding explains."""
-    error = (found - expected).square().mean().sqrt() / expected.std(-1).mean()
-    if not error < _BF16_ERROR:
-        raise AssertionError(f"logits are off by {error:.1%} of their spread")
-
-
-def assert_chains_change_nothing(engine: InlineEngine) -> None:
-    """Fail unless speculation gives plain decoding's very logits, both greedy and sampled."""
-    for params in ({}, SAMPLED):
-        plain = outputs(engine, chain=0, **params)
-        for chain in (1, 4):
-            if outputs(engine, chain=chain, **params) != plain:
-                raise AssertionError(f"chain {chain} changed the logits, with {params or 'greedy'}")
-
-
-def cases(model: Gemma, device: torch.device) -> Iterator[Check]:
-    """The named engine checks. They share one engine for each set of options."""
+def cases(
+    model: Gemma, place: Place, drafts_for_itself: bool = False, **options: Any
+) -> Iterator[Check]:
+    """The named checks of `model` with its drafter, or with a copy of itself as a draft model."""
+    device = choose_device(place.kind)
+    stack = ExitStack()
 
     @cache
-    def engine(**options: Any) -> InlineEngine:
-        return InlineEngine(model.plan(**OPTIONS, **options), device)
+    def checkpoints() -> dict[str, Any]:
+        folders = write_checkpoints(model, place.scratch, device)
+        if drafts_for_itself:
+            return folders | {"draft": folders["target"], "draft_option": {"quantize": "none"}}
+        return folders
 
-    def matches_the_reference() -> None:
-        assert_near(first_rows(engine()), first_rows(engine(kernels="torch", graphs=False)))
+    def plan(**changes: Any) -> Plan:
+        here = {"runtime": "local", "device": place.kind}
+        return plan_to_run(load_options(None, checkpoints() | OPTIONS | here | options | changes))
 
-    def graphs_change_nothing() -> None:
-        replayed, eager = (
-            runner.decode(_LENGTHS, max_tokens=12, chain=3, logprobs=8, trace=True)
-            for runner in (engine(), engine(graphs=False))
-        )
-        if [(r.logprobs, r.trace) for r in replayed] != [(r.logprobs, r.trace) for r in eager]:
-            raise AssertionError("replayed passes give other logits or drafts than eager ones")
+    engine = DrivenEngine(plan, stack)
+    eager = DrivenEngine(partial(plan, graphs=False), stack)
+    # This one makes the same weights up and opens no file, so loading is checked too.
+    slow = DrivenEngine(partial(plan, kernels="torch", graphs=False, load_format="random"), stack)
+    plain = Baseline(engine, model.vocab)
 
-    yield "engine: logits match the torch reference", matches_the_reference
-    yield "engine: graphs change no bit", graphs_change_nothing
-    yield "engine: speculation changes no bit", lambda: assert_chains_change_nothing(engine())
+    yield "loads without falling back", lambda: assert_fast_kernels(engine.driver.status().ranks[0])
+    yield "logits match the reference", partial(assert_logits_are_near, engine, slow, model.vocab)
+    yield "drafts match the reference", partial(assert_drafts_are_near, engine, slow, model.vocab)
+    yield "batching changes no bit", partial(plain.assert_batching_changes_nothing, engine)
+    yield "no accepted length changes a bit", partial(plain.assert_guesses_change_nothing, engine)
+    yield "accepted chains change no bit", partial(plain.assert_chains_change_nothing, engine)
+    yield "graphs change no bit", partial(plain.assert_graphs_change_nothing, engine, eager)
+    if drafts_for_itself:
+        yield "no draft is rejected", partial(plain.assert_greedy_drafts_are_all_accepted, engine)
     if device.type == "cuda":
-        yield "engine: one host synchronisation a round", partial(_waits_once, engine)
+        yield "the host waits once a round", lambda: assert_one_wait(InlineEngine(plan(), device))
+    yield "closes", stack.close
 
 
-def _waits_once(engine: Callable[[], InlineEngine]) -> None:
-    """Fail if the host waits for the GPU more than once a round."""
-    engine().submit(_LENGTHS, max_tokens=8, chain=3, **SAMPLED)
+def assert_one_wait(engine: InlineEngine) -> None:
+    """Fail if the host waits for the GPU more than once in a step."""
+    params = {"max_tokens": 8, "chain": _CHAIN, **SAMPLINGS["top-k, top-p and penalties"]}
+    engine.decode(PROMPTS, **params)  # recording a graph waits too
+    engine.submit(PROMPTS, **params)
+    probe = torch.zeros(1, device=engine.rank.info.device)
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
+
+        def take_waits() -> list[str]:
+            places = [f"{w.filename}:{w.lineno}" for w in caught if _WAIT_WARNING in str(w.message)]
+            caught.clear()
+            return places
+
         torch.cuda.set_sync_debug_mode("warn")
         try:
-            rounds = sum(any(w.samples for w in step.work) for step, _, _ in engine().steps())
+            probe.item()
+            if not take_waits():
+                raise AssertionError("torch does not report waits, so they cannot be counted")
+            for _ in engine.steps():
+                if len(waits := take_waits()) > 1:
+                    raise AssertionError(f"{len(waits)} waits in one step, at {waits}")
         finally:
             torch.cuda.set_sync_debug_mode("default")
-    waits = [f"{w.filename}:{w.lineno}" for w in caught if "called a synchron" in str(w.message)]
-    if not 0 < len(waits) <= rounds:  # none would mean that they went unseen
-        raise AssertionError(f"{len(waits)} waits in {rounds} rounds, at {sorted(set(waits))}")

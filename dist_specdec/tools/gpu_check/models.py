@@ -1,7 +1,8 @@
 """Configs for random weights: gemma4-31B with each of its drafters, and cut-down forms."""
 
 import json
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any, Literal
@@ -48,17 +49,31 @@ class Gemma:
     window: int = 1024
     vocab: int = 262144
     int4: bool = False
+    tied: bool = True  # the output head is the embedding
     drafter: DrafterName = "eagle3"
 
     def plan(self, **options: Any) -> Plan:
         """A plan for the pair with random bf16 weights, under these engine options."""
+        return self.plan_with_each([self.drafter], **options)
+
+    def plan_with_each(self, drafters: Sequence[DrafterName], **options: Any) -> Plan:
+        """Like `plan`, with a variant for each of these drafters. They share the target."""
+        options |= {"load_format": "random", "dtype": "bfloat16", "prefix_cache": False}
+        plans = []
         with TemporaryDirectory() as scratch:
-            for role, config in (("target", self._target()), ("draft", self._drafter())):
-                options[role] = Path(scratch, role)
-                options[role].mkdir()
-                (options[role] / "config.json").write_text(json.dumps(config))
-            options |= {"load_format": "random", "dtype": "bfloat16", "prefix_cache": False}
-            return make_plan(load_options(None, options), needs_tokenizer=False)
+            for drafter in drafters:
+                folders = replace(self, drafter=drafter).write_configs(Path(scratch))
+                checked = load_options(None, options | folders)
+                plans.append(make_plan(checked, needs_tokenizer=False))
+        return replace(plans[0], alternatives=tuple(plans[1:]))
+
+    def write_configs(self, folder: Path) -> dict[str, Path]:
+        """Write both configs in folders under this one, and return the options that name those."""
+        folders = {"target": folder / "target", "draft": folder / self.drafter}
+        for role, config in (("target", self._target()), ("draft", self._drafter())):
+            folders[role].mkdir(exist_ok=True)
+            (folders[role] / "config.json").write_text(json.dumps(config))
+        return folders
 
     def _sizes(self) -> dict[str, Any]:
         """The config keys that each drafter's config starts from."""
@@ -81,6 +96,7 @@ class Gemma:
             "sliding_window": self.window,
             "rope_parameters": {"sliding_attention": {"rope_theta": 1e4}, "full_attention": full},
             "attention_k_eq_v": True,
+            "tie_word_embeddings": self.tied,
             "global_head_dim": 2 * self.head_dim,
             "num_global_key_value_heads": self.heads // 8,
             "final_logit_softcapping": 30.0,

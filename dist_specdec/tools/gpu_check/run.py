@@ -1,68 +1,49 @@
-"""Running the checks in turn, and printing what they find."""
+"""Running the parts in turn, and printing and reporting what they find."""
 
-import time
-import traceback
-from collections.abc import Iterable
-from functools import partial
+import textwrap
+from collections import Counter
+from collections.abc import Callable, Iterable
+from contextlib import closing
+from pathlib import Path
 
-import torch
+from dist_specdec.tools.gpu_check.checks import Finding
+from dist_specdec.tools.gpu_check.isolation import Part, run_part
+from dist_specdec.tools.gpu_check.report import Report
 
-from dist_specdec.rank.loading import choose_device
-from dist_specdec.tools.bench.bandwidth import measure_ceiling
-from dist_specdec.tools.gpu_check import degrees, engines, timing
-from dist_specdec.tools.gpu_check.kernels.cases import cases
-from dist_specdec.tools.gpu_check.models import PERIOD, Gemma
-from dist_specdec.tools.gpu_check.pair import check_pair
-
-_SMALL = Gemma(layers=PERIOD, hidden=1024, heads=8, window=40, vocab=1024)  # the 31B's heads
-_PROMPT = 512  # tokens, in the timed runs
+_INDENT = " " * 8  # the width of a verdict's column
 
 
-def run_checks(checks: Iterable[engines.Check]) -> int:
-    """Run every check, print its outcome, and return the number that failed."""
-    failed = 0
-    for name, check in checks:
-        began = time.perf_counter()
-        verdict = "ok"
-        try:
-            check()
-        except Exception:
-            traceback.print_exc()
-            failed += 1
-            verdict = "FAILED"
-        print(f"{verdict:<7}{name} ({time.perf_counter() - began:.1f} s)", flush=True)
-    return failed
+def run_parts(parts: Iterable[Part], kind: str, path: Path, say: Callable[[str], None]) -> bool:
+    """Run the parts on devices of this kind, and return whether no check failed.
+
+    Findings go to stdout and to a report at `path`, and progress to `say`.
+    """
+    report = Report(path)
+    verdicts: Counter[str] = Counter()
+    gpus = Counter(gpu["name"] for gpu in report.content["gpus"])
+    versions = report.content["versions"]
+    machine = [f"{count} x {name}" for name, count in gpus.items()]
+    print(", ".join([*machine, f"torch {versions['torch']}", f"Triton {versions['triton']}"]))
+    for part in parts:
+        if not part.skipped:
+            say(f"Running {part.name}")
+        with closing(run_part(part, kind)) as findings:
+            for finding in findings:
+                report.add(part.name, finding)
+                verdicts[finding.verdict] += 1
+                print(_describe(part, finding), flush=True)
+    report.finish(passed=not verdicts["failed"])
+    print(f"\n{verdicts['ok']} passed, {verdicts['failed']} failed, {verdicts['skipped']} skipped.")
+    say(f"The report is in {path}")
+    return not verdicts["failed"]
 
 
-def check_gpus(timed: bool) -> bool:
-    """Run all checks on this machine's GPUs, and the timings if `timed`. True if all passed."""
-    device = choose_device("cuda")
-    gpus = torch.cuda.device_count()
-    print(f"{gpus} x {torch.cuda.get_device_name(device)}, torch {torch.__version__}", flush=True)
-    failed = run_checks(cases(device, full=True))
-    failed += run_checks(degrees.cases(Gemma(layers=PERIOD), device))
-    failed += run_checks(engines.cases(_SMALL, device))
-    if gpus > 1:
-        failed += run_checks([("NCCL: two ranks", partial(check_pair, _SMALL, device))])
-    else:
-        print("skipped NCCL: it needs two GPUs")
-    if timed:
-        ceiling = measure_ceiling(str(device), torch.get_num_threads())
-        print(f"\nA plain read of memory reaches {ceiling:.0f} GB/s.")
-        formats = {"bf16": Gemma(), "INT4": Gemma(int4=True)}
-        failed += run_checks(
-            (f"timing in {name}", partial(_time, name, model, device, ceiling))
-            for name, model in formats.items()
-        )
-    print(f"\n{failed} failed." if failed else "\nAll passed.")
-    return not failed
-
-
-def _time(name: str, model: Gemma, device: torch.device, ceiling: float) -> None:
-    """Print the round times of as many of the model's layers as the GPU holds."""
-    if (fitting := timing.largest_that_fits(model, device)) is None:
-        print(f"\nThis GPU cannot hold {PERIOD} layers of gemma4-31B in {name}.")
-        return
-    print(f"\ngemma4-31B in {name} with EAGLE-3, {fitting.layers} of its {model.layers} layers:")
-    for line in timing.report(fitting, device, _PROMPT, ceiling):
-        print(line, flush=True)
+def _describe(part: Part, finding: Finding) -> str:
+    """A line with the verdict, and under it the figures or the error."""
+    verdict = "FAILED" if finding.verdict == "failed" else finding.verdict
+    lines = [f"{verdict:<{len(_INDENT)}}{part.name}: {finding.name} ({finding.seconds:.1f} s)"]
+    if finding.figures:
+        lines.append(_INDENT + ", ".join(f"{k} {v:g}" for k, v in finding.figures.items()))
+    if finding.error:
+        lines.append(textwrap.indent(finding.error, _INDENT))
+    return "\n".join(lines)
