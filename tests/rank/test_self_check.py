@@ -18,6 +18,7 @@ from dist_specdec.kernels.native.sampling import NativeSampling
 from dist_specdec.kernels.quantized import Quantized
 from dist_specdec.parallel.group import Group
 from dist_specdec.planning.planner import make_plan
+from dist_specdec.rank.graphs import GraphPool
 from dist_specdec.rank.self_check import checked_options
 from tests.models import latent_models, seq2seq_models
 from tests.parallel.test_all_reduce import across_hosts
@@ -40,7 +41,7 @@ def like_a_gpu(monkeypatch):
     monkeypatch.setattr(torch, "get_num_threads", lambda: 1)
 
 
-def start(planned, capture=lambda program: program):
+def start(planned):
     """Each rank's kernels and graphs, or its ConfigError."""
     placement = planned.placement
     members = dict.fromkeys(filter(None, (placement.world, placement.target, placement.draft)))
@@ -51,7 +52,7 @@ def start(planned, capture=lambda program: program):
         this_thread.rank = rank
         groups = {ranks: made[ranks][ranks.index(rank)] for ranks in made if rank in ranks}
         try:
-            options = checked_options(planned, groups, CPU, capture)
+            options = checked_options(planned, groups, CPU)
         except ConfigError as error:
             return str(error)
         return options.kernels, options.graphs
@@ -166,7 +167,7 @@ def test_a_wrong_collective_ends_the_start_on_every_rank(name, spoil):
     assert f"{name} gave a wrong result" in error
 
 
-def stale_on_rank_1(program):
+def stale_on_rank_1(pool, program):
     """Its replays do their collectives, but keep the first one's results."""
     results = []
 
@@ -177,7 +178,7 @@ def stale_on_rank_1(program):
     return replay
 
 
-def refused_on_rank_1(program):
+def refused_on_rank_1(pool, program):
     if this_thread.rank == 1:
         raise RuntimeError("operation not permitted when stream is capturing")
     return program
@@ -186,11 +187,12 @@ def refused_on_rank_1(program):
 @pytest.mark.parametrize(
     ("capture", "cause"), [(stale_on_rank_1, "eager run"), (refused_on_rank_1, "not permitted")]
 )
-def test_one_ranks_wrong_graph_makes_all_run_eagerly(capture, cause, caplog):
-    assert start(plan(tp=2), capture) == [("auto", False)] * 2
+def test_one_ranks_wrong_graph_makes_all_run_eagerly(capture, cause, caplog, monkeypatch):
+    monkeypatch.setattr(GraphPool, "capture", capture)
+    assert start(plan(tp=2)) == [("auto", False)] * 2
     [warning] = caplog.messages
     assert "without CUDA graphs: on rank 1" in warning and cause in warning
-    assert start(plan(tp=2, graphs=False), capture) == [("auto", False)] * 2
+    assert start(plan(tp=2, graphs=False)) == [("auto", False)] * 2
     assert len(caplog.messages) == 1
 
 
@@ -200,9 +202,9 @@ def test_a_fault_that_ruins_the_device_names_the_option_that_avoids_it(remedy, m
         monkeypatch.setattr(torch.cpu, "synchronize", raising(RuntimeError("CUDA error")))
         raise RuntimeError("an illegal memory access")
 
-    if remedy == "--kernels torch":
-        monkeypatch.setattr(NativeKernels, "attend", illegal_address)
-    [error] = start(plan(), illegal_address)
+    where = (GraphPool, "capture") if remedy == "--no-graphs" else (NativeKernels, "attend")
+    monkeypatch.setattr(*where, illegal_address)
+    [error] = start(plan())
     assert "unusable (RuntimeError: an illegal memory access)" in error and error.endswith(remedy)
 
 

@@ -10,8 +10,9 @@ from dist_specdec.errors import ConfigError
 from dist_specdec.kernels.interface import Kernels
 from dist_specdec.kernels.selection import choose_kernels, preferred_backend
 from dist_specdec.parallel.group import Group
+from dist_specdec.rank.graphs import GraphPool
 from dist_specdec.rank.self_check import arithmetic, collectives
-from dist_specdec.rank.self_check.replay import Capture, ReplayCheck
+from dist_specdec.rank.self_check.replay import ReplayCheck
 from dist_specdec.rank.self_check.stand_in import StandIn, stand_ins
 from dist_specdec.rank.self_check.verdicts import Verdicts
 
@@ -23,13 +24,11 @@ _AVOID_GRAPHS = "use --no-graphs"
 _MEND_NCCL = "check the GPUs' links with nccl-tests, or try NCCL_P2P_DISABLE=1"
 
 
-def checked_options(
-    plan: Plan, groups: dict[range, Group], device: torch.device, capture: Capture
-) -> Options:
+def checked_options(plan: Plan, groups: dict[range, Group], device: torch.device) -> Options:
     """The plan's options, with `kernels` and `graphs` lowered to what works on all ranks.
 
     All ranks call this together, and get the same answer. A model's group gains `peer_memory` here,
-    if that works too. The graphs that `capture` makes are of no use afterwards.
+    if that works too.
     """
     check = _SelfCheck(plan, groups, device)
     check.require_transport()
@@ -38,7 +37,7 @@ def checked_options(
     options = plan.options
     if kernels.name == "triton":
         check.add_peer_memory(kernels)
-    if options.graphs and kernels.capturable and not check.graphs_work(kernels, capture):
+    if options.graphs and kernels.capturable and not check.graphs_work(kernels):
         options = options.model_copy(update={"graphs": False})
     for group in groups.values():
         if group.peer_memory:
@@ -128,11 +127,12 @@ class _SelfCheck:
             self._verdicts.warn("Using NCCL's slower all-reduce, not peer memory", cause)
             self._drop_peer_memory()
 
-    def graphs_work(self, kernels: Kernels, capture: Capture) -> bool:
-        check = ReplayCheck(self._stand_ins, self._groups, kernels, capture)
-        if cause := self._verdicts.failure(
-            _AVOID_GRAPHS, check.warm_up, check.capture, check.replay
-        ):
+    def graphs_work(self, kernels: Kernels) -> bool:
+        pool = GraphPool(self._device)
+        check = ReplayCheck(self._stand_ins, self._groups, kernels, pool)
+        cause = self._verdicts.failure(_AVOID_GRAPHS, check.warm_up, check.capture, check.replay)
+        pool.release()
+        if cause:
             self._verdicts.warn("Running more slowly, without CUDA graphs", cause)
             self._drop_peer_memory()  # a replay that went wrong may have left it out of step
         return cause is None

@@ -9,11 +9,11 @@ from torch import Tensor
 
 from dist_specdec.kernels.interface import Kernels, Program
 from dist_specdec.parallel.group import Group
+from dist_specdec.rank.graphs import GraphPool
 from dist_specdec.rank.self_check.arithmetic import require_alike
 from dist_specdec.rank.self_check.stand_in import LoadedStandIn, StandIn
 from dist_specdec.rank.self_check.verdicts import require_same
 
-Capture = Callable[[Program], Program]  # records a program that has run once, without running it
 _DECODING_ROWS = 4
 _REPLAYS = 3  # so that one follows another, on each of peer memory's banks
 
@@ -38,12 +38,12 @@ class ReplayCheck:
         stand_ins: Sequence[StandIn],
         groups: Sequence[Group],
         kernels: Kernels,
-        capture: Capture,
+        pool: GraphPool,
     ) -> None:
         self._stand_ins = stand_ins
         self._groups = groups
         self._kernels = kernels
-        self._capture = capture
+        self._pool = pool
         self._trials: list[_Trial] = []
         self._replays: list[Program] = []
 
@@ -57,7 +57,7 @@ class ReplayCheck:
             trial.program()
 
     def capture(self) -> None:
-        self._replays += [self._capture(trial.program) for trial in self._trials]
+        self._replays += [self._pool.capture(trial.program) for trial in self._trials]
 
     def replay(self) -> None:
         results = []
