@@ -4,6 +4,7 @@ import os
 import socket
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import partial
 
 import torch
@@ -12,12 +13,14 @@ import torch.distributed as dist
 from dist_specdec.config.plan import Plan
 from dist_specdec.errors import ConfigError
 from dist_specdec.notices import announced_if_slow
-from dist_specdec.parallel.group import form_groups
+from dist_specdec.parallel.group import Group, form_groups
 from dist_specdec.protocol import Step, StepResult
 from dist_specdec.rank.fitting import await_memory, fit
 from dist_specdec.rank.forcing import ForcingRunner
+from dist_specdec.rank.graphs import GraphPool
 from dist_specdec.rank.models import Loader, Progress, return_freed_memory
 from dist_specdec.rank.runner import Runner
+from dist_specdec.rank.self_check import checked_options
 from dist_specdec.rank.warmup import warm_up
 from dist_specdec.results import RankInfo
 
@@ -50,6 +53,15 @@ def _explaining_lack_of_memory() -> Iterator[None]:
         ) from None
 
 
+def _checked(plan: Plan, groups: dict[range, Group], device: torch.device) -> Plan:
+    """The plan, without whatever fails its check on these GPUs: kernels, graphs or peer memory."""
+    pool = GraphPool(device)
+    with announced_if_slow("Compiling and checking the GPU kernels"):
+        options = checked_options(plan, groups, device, pool.capture)
+    pool.release()
+    return replace(plan, options=options)
+
+
 class Rank:
     """One tensor-parallel worker, with its slices of the target, the drafter or both.
 
@@ -70,7 +82,10 @@ class Rank:
         placement = plan.placement
         members = [placement.world, placement.target, placement.draft]
         await_memory(plan, rank, device, partial(progress, 0.0))  # NCCL needs some too
-        groups = form_groups(store, rank, members, device, plan.options.step_timeout)
+        exact = plan.options.exact
+        groups = form_groups(store, rank, members, device, plan.options.step_timeout, exact)
+        if device.type == "cuda":
+            plan = _checked(plan, groups, device)
         plan = fit(plan, groups[placement.world], device)
         make_runner = make_runner or (ForcingRunner if plan.teacher_forcing else Runner)
         self._runners = [make_runner(variant, device) for variant in plan.variants]
