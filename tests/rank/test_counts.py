@@ -90,7 +90,8 @@ def engine_on_gpu(model, tp):
     from dist_specdec.kernels.triton.backend import TritonKernels
 
     gpu, group = Gpu(), Group(0, tp, mock.Mock())
-    group.peer_memory = PeerMemory(torch.empty(tp, dtype=torch.int64, device=META))
+    if tp > 1:
+        group.peer_memory = PeerMemory(torch.empty(tp, dtype=torch.int64, device=META))
     plan = model.plan(tp=tp, kernels="triton", max_batch=16, kv_cache_memory="12GiB")
     with (
         mock.patch.object(TritonKernels, "_launch", gpu.launch),
