@@ -17,7 +17,6 @@ from dist_specdec.parallel.group import Group, form_groups
 from dist_specdec.protocol import Step, StepResult
 from dist_specdec.rank.fitting import await_memory, fit
 from dist_specdec.rank.forcing import ForcingRunner
-from dist_specdec.rank.graphs import GraphPool
 from dist_specdec.rank.models import Loader, Progress, return_freed_memory
 from dist_specdec.rank.runner import Runner
 from dist_specdec.rank.self_check import checked_options
@@ -55,11 +54,13 @@ def _explaining_lack_of_memory() -> Iterator[None]:
 
 def _checked(plan: Plan, groups: dict[range, Group], device: torch.device) -> Plan:
     """The plan, without whatever fails its check on these GPUs: kernels, graphs or peer memory."""
-    pool = GraphPool(device)
     with announced_if_slow("Compiling and checking the GPU kernels"):
-        options = checked_options(plan, groups, device, pool.capture)
-    pool.release()
-    return replace(plan, options=options)
+        checked = checked_options(plan, groups, device)
+    working = {"kernels": checked.kernels, "graphs": checked.graphs}
+    first, *others = (
+        replace(v, options=v.options.model_copy(update=working)) for v in plan.variants
+    )
+    return replace(first, alternatives=tuple(others))
 
 
 class Rank:
