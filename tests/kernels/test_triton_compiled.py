@@ -129,6 +129,18 @@ def test_row_parallel_products_use_one_instruction_and_order_at_any_degree(chip,
         assert set(re.findall(r"\b(\w+)\.(?:rn\.)?f32\b", asm["ptx"])) == {"add"}
 
 
+@pytest.mark.parametrize("kind", FORMATS)
+def test_a_quantized_prefill_that_parks_its_sums_fits_and_does_not_race(chip, kind):
+    kernels, width = chip(), 4 * HIDDEN
+    sums, _ = divide_sum(by_feature_run(width, SLIDING.heads, INPUTS), width, 0, 1)
+    packed = kernels.pack(random_matrix(kind, (HIDDEN, width), torch.bfloat16), False, sums)
+    kernels.partial_sums(torch.empty(meta_layers.PREFILL_ROWS, width), packed)
+    assert_one_instruction_and_order(kernels)
+    (asm,) = kernels.built("_multiply")
+    assert asm["ttir"].count("tt.store") == 2  # to its scratch, and the result
+    assert kernels.arch != 90 or not spills(asm)
+
+
 def compile_layers(kernels, int4, cases):
     """Compile a layer of the 31B, following another, for each (index, TP degree, rows)."""
     checkpoint = meta_layers.gemma4_31b(int4)

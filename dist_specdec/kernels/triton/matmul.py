@@ -200,13 +200,13 @@ def _multiply(
         total = tl.dot(weights.to(DTYPE), tl.trans(values.to(DTYPE)), total, input_precision="ieee")
         if start + K >= leaf_stop:
             for each in tl.static_range(HELD):
-                if added & 1 << each:
+                if added & (1 << each):
                     total = waiting[each] + total
             if PARKED:
                 # The barriers of the steps in between order a store and its load. One written
                 # here would keep Triton from loading ahead.
                 for each in tl.static_range(PARKED):
-                    if added & 1 << HELD + each:
+                    if added & (1 << (HELD + each)):
                         total = _fetch(scratch + each * N * M, N, M) + total
                 if slot >= HELD:
                     _park(scratch + (slot - HELD) * (N * M), total, N, M)
