@@ -93,7 +93,7 @@ class NativeKernels(Kernels):
         else:
             stage, multiply = "stage", "multiply"
             size = matrix.data.nbytes
-            staged = self._empty(rows, matrix.steps + self._packer.chunk)
+            staged = self._empty(rows, (matrix.steps + self._packer.chunk) * self._packer.words)
             layout = matrix.inputs, matrix.outputs, matrix.steps, matrix.format
             arguments = y, staged, x, *matrix.tensors, rows, *layout
         work = size * (1 + rows // _ROWS_PER_READ)

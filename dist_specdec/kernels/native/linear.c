@@ -14,6 +14,25 @@
 #define LOCALITY 3
 #endif
 
+// Without an instruction that multiplies bf16 pairs, a step is two fp32 products, the odd input's
+// first. Then x is staged as those two floats, so that no tile has to take a pair apart again.
+#ifdef __AVX512BF16__
+#define WORDS_A_PAIR 1
+#else
+#define WORDS_A_PAIR 2
+#endif
+#define EXPANDED -1  // a format only here: decoded weights, with as many words a step as x
+const int64_t staged_words_a_pair = WORDS_A_PAIR;
+
+INLINE int words_a_step(int format) { return format == FLOAT32 ? 1 : WORDS_A_PAIR; }
+
+// The weights, out of a step's pairs, that meet word `word` of x's step.
+INLINE Floats operand(Floats pairs, int word) {
+  if (WORDS_A_PAIR == 1) return pairs;
+  if (word) return (Floats)((Words)pairs << 16);
+  return (Floats)((Words)pairs & 0xFFFF0000);
+}
+
 // What one leaf has of one chunk of one panel, as the loops over it see it.
 typedef struct {
   const char *weights;
@@ -65,11 +84,12 @@ typedef struct {
 } Stacking;
 
 // Adds one chunk's products to the totals of a tile of rows.
-// `x` is [rows, CHUNK] words and `totals` is [rows, PANEL]. A tile that is one of `many` has
+// `x` is [rows, CHUNK] steps and `totals` is [rows, PANEL]. A tile that is one of `many` has
 // little to prefetch, and does that at once, which leaves its loop to the arithmetic.
 INLINE void multiply_tile(const int format, const int rows, const int many, Chunk *c,
                           const float *x, float *totals, const Stacking *stacking) {
-  const int group = format >= FLOAT8 ? GROUP : 1;
+  const int group = format >= FLOAT8 ? GROUP : 1, words = words_a_step(format);
+  const int in_pairs = format != FLOAT32 && WORDS_A_PAIR == 1;
   const uint32_t *patch = c->patches;
   Floats sums[TILE_ROWS][TILE_VECTORS], w[4];
   UNROLL for (int r = 0; r < rows; r++)
@@ -80,16 +100,26 @@ INLINE void multiply_tile(const int format, const int rows, const int many, Chun
 #pragma GCC unroll 2
   for (int64_t step = 0; step < c->steps; step += group) {
     if (format >= FLOAT8) decode(format, w, c, step, &patch);
-    else UNROLL for (int v = 0; v < TILE_VECTORS; v++)
+    else if (format != EXPANDED) UNROLL for (int v = 0; v < TILE_VECTORS; v++)
       w[v] = load(c->weights + 4 * (step * PANEL + v * LANES));
     UNROLL for (int g = 0; g < group; g++) {
-      if (many) __builtin_prefetch(x + rows * CHUNK + step * rows, 0, 3);  // the next tile's
+      if (many) __builtin_prefetch(x + (rows * CHUNK + step * rows) * words, 0, 3);  // next tile's
       else prefetch_step(c, step + g);
-      UNROLL for (int r = 0; r < rows; r++) {
-        const Floats word = splat(x[r * CHUNK + step + g]), *own = w + g * TILE_VECTORS;
+      UNROLL for (int word = 0; word < words; word++) {
+        const int64_t at = (step + g) * words + word;
+        Floats own[TILE_VECTORS];
         UNROLL for (int v = 0; v < TILE_VECTORS; v++)
-          sums[r][v] = format == FLOAT32 ? fused(own[v], word, sums[r][v])
-                                         : dot_pairs(sums[r][v], own[v], word);
+          own[v] = format == EXPANDED  ? load(c->weights + 4 * (at * PANEL + v * LANES))
+                   : format == FLOAT32 ? w[v]
+                                       : operand(w[g * TILE_VECTORS + v], word);
+        UNROLL for (int r = 0; r < rows; r++) {
+          const Floats input = splat(x[r * CHUNK * words + at]);
+          UNROLL for (int v = 0; v < TILE_VECTORS; v++) {
+            sums[r][v] = in_pairs ? dot_pairs(sums[r][v], own[v], input)
+                                  : fused(own[v], input, sums[r][v]);
+            if (WORDS_A_PAIR > 1) sums[r][v] = settled(sums[r][v]);
+          }
+        }
       }
     }
   }
@@ -111,14 +141,18 @@ INLINE void expand(const int format, Chunk *c, float *to) {
     Floats w[4];
     decode(format, w, c, step, &patch);
     UNROLL for (int g = 0; g < GROUP; g++) prefetch_step(c, step + g);
-    UNROLL for (int v = 0; v < 4; v++) store(to + step * PANEL + v * LANES, w[v]);
+    UNROLL for (int v = 0; v < 4; v++)
+      UNROLL for (int word = 0; word < WORDS_A_PAIR; word++) {
+        const int64_t at = (step + v / TILE_VECTORS) * WORDS_A_PAIR + word;
+        store(to + at * PANEL + v % TILE_VECTORS * LANES, operand(w[v], word));
+      }
   }
   c->weights = (const char *)to;
   c->prefetch += c->steps * c->prefetch_stride;
 }
 
 typedef struct {
-  float *y, *staged;  // y: [parts, rows, outputs]; staged: scratch for x as [chunks, rows, CHUNK] words
+  float *y, *staged;  // y: [parts, rows, outputs]; staged: scratch for x as [chunks, rows, CHUNK] steps
   const float *x;
   const char *weights;
   const float *per_output;  // FLOAT8's scales or BFLOAT12's exponent floors
@@ -149,7 +183,7 @@ INLINE Chunk open_chunk(const int format, const Linear *a, int64_t panel, int64_
 // One panel's outputs, for `rows` rows from `first` on.
 INLINE void multiply_panel(const int format, const Linear *a, int64_t panel, int64_t first,
                            int64_t rows) {
-  _Alignas(64) float stack[a->order.depth][rows * PANEL], expanded[CHUNK * PANEL];
+  _Alignas(64) float stack[a->order.depth][rows * PANEL], expanded[CHUNK * WORDS_A_PAIR * PANEL];
   const int64_t tiles = (rows + TILE_ROWS - 1) / TILE_ROWS, column = panel * PANEL;
   // For few rows, weights are decoded straight into registers, while those suffice.
   const int expands = (format == BFLOAT12 && rows > 5) || (format == FLOAT8 && rows > 12);
@@ -165,11 +199,12 @@ INLINE void multiply_panel(const int format, const Linear *a, int64_t panel, int
     for (int64_t row = 0, count; row < rows; row += count) {
       // Tiles of one or two rows would wait on their own accumulators.
       count = rows - row == 7 || rows - row == 8 ? 4 : lesser(TILE_ROWS, rows - row);
-      const float *x = a->staged + (chunk * a->rows + first + row) * CHUNK + c.skipped;
+      const int64_t x_step = (chunk * a->rows + first + row) * CHUNK + c.skipped;
+      const float *x = a->staged + x_step * words_a_step(format);
       float *totals = stack[top] + row * PANEL;
       if (expands && count == TILE_ROWS && tiles >= MANY_TILES)
-        multiply_tile(BFLOAT16, TILE_ROWS, 1, &c, x, totals, &stacking);
-      else if (expands) WITH_ROWS(count, multiply_tile(BFLOAT16, ROWS, 0, &c, x, totals, &stacking))
+        multiply_tile(EXPANDED, TILE_ROWS, 1, &c, x, totals, &stacking);
+      else if (expands) WITH_ROWS(count, multiply_tile(EXPANDED, ROWS, 0, &c, x, totals, &stacking))
       else WITH_ROWS(count, multiply_tile(format, ROWS, 0, &c, x, totals, &stacking))
     }
     stacking.first = to == leaf_stop;
@@ -192,13 +227,19 @@ static void stage_row(const Linear *a, int64_t row) {
   for (int64_t start = 0; start < a->inputs; start += span) {
     const float *x = a->x + row * a->inputs + start;
     const int64_t count = lesser(span, a->inputs - start);
-    void *staged = a->staged + (start / span * a->rows + row) * CHUNK;
+    float *staged = a->staged + (start / span * a->rows + row) * CHUNK * words_a_step(a->format);
     if (a->format == FLOAT32) {
       memcpy(staged, x, 4 * count);
-      continue;
+    } else if (WORDS_A_PAIR == 1) {
+      for (int64_t i = 0; i < count; i++) ((Bf16 *)staged)[i] = to_bf16(x[i]);
+      if (count % 2) ((Bf16 *)staged)[count] = 0;
+    } else {
+      for (int64_t i = 0; i + 1 < count; i += 2) {
+        staged[i] = from_bf16(to_bf16(x[i + 1]));
+        staged[i + 1] = from_bf16(to_bf16(x[i]));
+      }
+      if (count % 2) staged[count - 1] = 0, staged[count] = from_bf16(to_bf16(x[count - 1]));
     }
-    for (int64_t i = 0; i < count; i++) ((Bf16 *)staged)[i] = to_bf16(x[i]);
-    if (count % 2) ((Bf16 *)staged)[count] = 0;
   }
 }
 

@@ -78,6 +78,7 @@ class Packer:
         self._call = call
         self.panel = call.constant("panel_width")  # outputs
         self.chunk = call.constant("chunk_steps")  # steps that stay in L1 together
+        self.words = call.constant("staged_words_a_pair")  # the most that a step of x takes
         self._room = torch.empty(0, dtype=torch.uint8)
 
     def plain(self, weight: Tensor) -> Packed:

@@ -43,6 +43,12 @@ INLINE Floats splat(float x) { return SIMD(set1_ps)(x); }
 INLINE Floats load(const void *p) { return *(const Floats *)p; }
 INLINE void store(void *p, Floats v) { *(Floats *)p = v; }
 INLINE Floats fused(Floats a, Floats b, Floats c) { return SIMD(fmadd_ps)(a, b, c); }
+// The value, computed here and now. GCC would put off a sum until its next use, and run out of
+// registers for the operands.
+INLINE Floats settled(Floats v) {
+  __asm__ volatile("" : "+v"(v));
+  return v;
+}
 INLINE Floats maximum(Floats a, Floats b) { return SIMD(max_ps)(a, b); }
 INLINE Floats minimum(Floats a, Floats b) { return SIMD(min_ps)(a, b); }
 INLINE Floats choose(Ints mask, Floats yes, Floats no) {
