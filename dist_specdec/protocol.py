@@ -7,7 +7,8 @@ The driver sends the same `Step` to every rank, and gets one `StepResult` back. 
    samples a token of its own after the last committed token and after each draft.
 
 The driver then accepts drafts for as long as they equal the target's own tokens, and commits them
-with the target's next token. Ranks decide nothing, and are never told what was accepted.
+with the target's next token. Ranks make the same comparison, but only to count tokens for the
+penalties: where a sequence goes on from is the driver's word.
 
 A *row* is one position's keys and values in a model's KV cache. Verifying writes a row for every
 draft, so those of rejected drafts must be trimmed. No message does that. With 10 tokens committed
@@ -60,26 +61,9 @@ class Sampling:
         return self.repetition_penalty != 1 or bool(self.presence_penalty or self.frequency_penalty)
 
     @property
-    def chance_filters(self) -> tuple[float, ...]:
-        """The settings that drop tokens by their probabilities. List a new one of those here."""
-        return self.top_p, self.min_p
-
-    @property
-    def filters_by_chance(self) -> bool:
-        return self.chance_filters != _NO_CHANCE_FILTERS
-
-    @property
     def truncates(self) -> bool:
         """Whether any tokens are dropped before one is drawn."""
-        return self.temperature > 0 and bool(self.top_k or self.filters_by_chance)
-
-    @property
-    def shaping(self) -> tuple[float, ...]:
-        """All that shapes the distribution. Rows that agree on it are sampled together."""
-        return (self.temperature, self.top_k, *self.chance_filters) if self.temperature else ()
-
-
-_NO_CHANCE_FILTERS = Sampling().chance_filters
+        return self.temperature > 0 and bool(self.top_k or self.top_p < 1 or self.min_p)
 
 
 @dataclass(slots=True)

@@ -1,8 +1,7 @@
 """Turning a request's `Params` into the `Sampling` that the ranks get.
 
 A new sampling parameter is declared in `config/request.py`, carried by `protocol.Sampling`, copied
-from one to the other here, and applied in `layers/sampler.py`. A filter like top-p is also
-listed in `Sampling.chance_filters`, and a penalty in `Sampling.penalises`, or it is skipped.
+from one to the other here, and applied by the sampling kernels: see docs/extending.md.
 """
 
 import secrets

@@ -17,7 +17,7 @@ import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple, TypeAlias, TypeVar
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 import torch
@@ -38,8 +38,6 @@ Program = Callable[[], tuple[Tensor, ...]]
 # activation, or a form of the backend's own.
 Unsummed: TypeAlias = Any
 CLOCK_PERIOD = 2**31  # microseconds, after which the readings of `read_clock` wrap around
-Keys = TypeVar("Keys", Tensor, int)
-_ID_MASK = 0xFFFFFFFF  # a key's low half, which holds the id's complement
 FLOAT8_MAX = 448  # the greatest float8_e4m3fn, at which a float8 KV pool saturates
 
 
@@ -88,26 +86,6 @@ class Update(NamedTuple):
     output: Unsummed
     norm: Norm | None
     scale: float
-
-
-def sort_keys(scores: Tensor, ids: Tensor) -> Tensor:
-    """Pack fp32 scores and their ids into int64 keys that order by score, then by lowest id.
-
-    An argmax or top-k of keys has no ties, so it is the same however the vocabulary is sharded.
-    """
-    bits = (scores + 0.0).view(torch.int32)  # the sum turns -0 into +0
-    return ((bits ^ ((bits >> 31) & 0x7FFFFFFF)).long() << 32) | (_ID_MASK - ids)
-
-
-def key_ids(keys: Keys) -> Keys:
-    """The ids that `sort_keys` packed."""
-    return _ID_MASK - (keys & _ID_MASK)
-
-
-def key_scores(keys: Tensor) -> Tensor:
-    """The scores that `sort_keys` packed."""
-    bits = (keys >> 32).int()
-    return (bits ^ ((bits >> 31) & 0x7FFFFFFF)).view(torch.float32)
 
 
 class Kernels(ABC):
@@ -240,6 +218,8 @@ class Kernels(ABC):
             x = self.add_update(x, update)
         return x, self.rms_norm(x, *norm)
 
+    # What a round needs besides the layers.
+
     def all_gather(self, x: Tensor, group: Group) -> Tensor:
         """Stack every rank's contiguous `x` in rank order: `[...]` to `[size, ...]`."""
         return group.all_gather(x)
@@ -280,20 +260,6 @@ class Kernels(ABC):
             torch.cuda.synchronize(self.device)
         readings = [int(1e6 * seconds) % CLOCK_PERIOD for seconds in (time.monotonic(), waited[0])]
         return torch.tensor(readings, dtype=torch.int32, device=self.device)
-
-    @abstractmethod
-    def best(self, scores: Tensor, ids: Tensor) -> Tensor:
-        """The argmax of each row of `[rows, n]` scores, as its `sort_keys` value: int64 `[rows]`.
-
-        `ids` is int64 `[n]`, and ascends.
-        """
-
-    @abstractmethod
-    def gumbel(self, streams: Sequence[int], ids: Tensor) -> Tensor:
-        """Gumbel noise for sampling, `[streams, n]`, for int64 `ids` of `[n]` or `[streams, n]`.
-
-        It comes from output `id + 1` of SplitMix64 seeded with the row's stream.
-        """
 
     def recorder(self, group: Group) -> Callable[[Program], Program] | None:
         """What records a program, without running it, if the backend can with this group's ranks.

@@ -11,7 +11,8 @@ from torch import Tensor
 
 from dist_specdec.config.caches import PAGE
 from dist_specdec.kernels.batch import Batch
-from dist_specdec.kernels.interface import FLOAT8_MAX, PagedKv, key_ids, sort_keys
+from dist_specdec.kernels.interface import FLOAT8_MAX, PagedKv
+from dist_specdec.kernels.keys import key_ids, sort_keys
 
 _KEYS_AT_ONCE = 2048  # in one step of the online softmax
 _VALUES_AT_ONCE = 1 << 23  # in any one temporary

@@ -10,7 +10,6 @@ The order within a matmul is torch's own, so this backend's rounding depends on 
 from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -19,10 +18,9 @@ from dist_specdec.config.caches import PAGE
 from dist_specdec.config.shapes import Activation
 from dist_specdec.config.summation import PartialSums, Reduction
 from dist_specdec.kernels.batch import Batch
-from dist_specdec.kernels.interface import FLOAT8_MAX, Heads, Kernels, PagedKv, sort_keys
+from dist_specdec.kernels.interface import FLOAT8_MAX, Heads, Kernels, PagedKv
 from dist_specdec.kernels.quantized import Quantized
 from dist_specdec.kernels.torch_sampling import TorchSampling
-from dist_specdec.kernels.transfer import upload
 from dist_specdec.parallel.group import Group
 
 _MAX_SCORES = 1 << 25  # attention scores held at once
@@ -30,11 +28,6 @@ _MAX_EXPANDED = 1 << 22  # quantized weights expanded at once
 # The rows of every matmul. Fewer are padded, which costs a GPU little.
 _GPU_TILE_ROWS = 64
 _CPU_TILE_ROWS = 8
-
-
-def _signed(value: int) -> int:
-    """A uint64's bits as an int64, for torch's arithmetic."""
-    return (value + 2**63) % 2**64 - 2**63
 
 
 class TorchKernels(Kernels):
@@ -203,18 +196,3 @@ class TorchKernels(Kernels):
         )
         wanted = (read >= 0) & (written >= 0)
         target[written[wanted]] = source[read[wanted]]
-
-    def best(self, scores: Tensor, ids: Tensor) -> Tensor:
-        values, columns = scores.max(-1)  # the first of equal maxima
-        return sort_keys(values, ids[columns])
-
-    def gumbel(self, streams: Sequence[int], ids: Tensor) -> Tensor:
-        def shifted(z: Tensor, bits: int) -> Tensor:  # without the sign's extension
-            return (z >> bits) & ((1 << 64 - bits) - 1)
-
-        seeds = upload([_signed(stream) for stream in streams], self.device, np.int64)
-        z = (ids + 1) * _signed(0x9E3779B97F4A7C15) + seeds[:, None]
-        z = (z ^ shifted(z, 30)) * _signed(0xBF58476D1CE4E5B9)
-        z = (z ^ shifted(z, 27)) * _signed(0x94D049BB133111EB)
-        uniform = (shifted(z ^ shifted(z, 31), 12).double() + 0.5) * 2.0**-52
-        return (-(-uniform.log()).log()).float()

@@ -7,7 +7,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from dist_specdec.kernels.interface import Kernels, key_ids, sort_keys
+from dist_specdec.kernels.interface import Kernels
+from dist_specdec.kernels.keys import key_ids, sort_keys
 from dist_specdec.kernels.sampling import Columns, SamplingKernels, gather_logits
 from dist_specdec.kernels.tree import BANNED, IN_OUTPUT, NO_MASK, NO_PARENT, SETTINGS, DraftTree
 

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from dist_specdec.cache.layout import Level
 from dist_specdec.cache.slots import SlotState
-from dist_specdec.kernels.interface import key_ids, key_scores, sort_keys
+from dist_specdec.kernels.keys import key_ids, key_scores, sort_keys
 from dist_specdec.kernels.sampling import Columns
 from dist_specdec.kernels.tree import DraftTree
 from dist_specdec.layers.shard import Shard

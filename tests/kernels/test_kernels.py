@@ -5,12 +5,11 @@ from dataclasses import replace
 import pytest
 import torch
 import torch.nn.functional as F
-from scipy import stats
 
 from dist_specdec.config.caches import PAGE
 from dist_specdec.config.shapes import AttentionShape, Rope
 from dist_specdec.kernels.batch import Batch
-from dist_specdec.kernels.interface import Heads, PagedKv, key_ids
+from dist_specdec.kernels.interface import Heads, PagedKv
 from dist_specdec.kernels.native.backend import NativeKernels
 from dist_specdec.kernels.native.packing import Format
 from dist_specdec.kernels.torch_backend import TorchKernels
@@ -179,28 +178,6 @@ def test_queries_alone_attend_up_to_their_horizons(backend, window, horizons):
     )
     found = kernels.attend(queries, heads, kv, last)
     torch.testing.assert_close(found, exact.transpose(0, 1).flatten(1), atol=2e-5, rtol=0)
-
-
-@pytest.mark.parametrize("backend", BACKENDS[:3])
-def test_the_best_token_is_the_lowest_of_equals(backend):
-    scores = torch.full((4, 101), -2.0)
-    scores[0, [70, 21, 37]] = -1
-    scores[1, [100, 99]] = 3
-    scores[2, [5, 6]] = torch.tensor([-0.0, 0.0])
-    scores[3] = -torch.inf
-    keys = make(backend).best(scores, torch.arange(1000, 1101))
-    assert key_ids(keys).tolist() == [1021, 1099, 1005, 1000]
-    assert keys.argsort().tolist() == [3, 0, 2, 1]
-
-
-@pytest.mark.parametrize("backend", NATIVE)
-def test_noise_is_gumbel_and_the_same_on_every_backend(backend):
-    ids, streams = torch.arange(200_000), [2**64 - 12345, 7]
-    noise = make(backend).gumbel(streams, ids)
-    torch.testing.assert_close(noise, make("torch").gumbel(streams, ids), atol=1e-9, rtol=2e-7)
-    chosen = torch.tensor([[777, 5, 90], [3, 2, 1]])
-    assert torch.equal(make(backend).gumbel(streams, chosen), noise.gather(1, chosen))
-    assert stats.kstest(noise[0], "gumbel_r").pvalue > 0.01
 
 
 def test_a_replayed_pass_equals_the_eager_one_and_keeps_earlier_results():

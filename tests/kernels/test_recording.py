@@ -10,7 +10,6 @@ import pytest
 import torch
 from torch.utils._python_dispatch import is_in_torch_dispatch_mode
 
-from dist_specdec.kernels.interface import key_ids
 from dist_specdec.kernels.native.guard import NotReplayableError
 from dist_specdec.parallel.group import Group
 from tests.kernels.test_kernels import make
@@ -85,19 +84,24 @@ def test_views_are_replayed_with_fresh_values():
 
 @torch.inference_mode()
 def test_a_buffer_that_torch_allocated_lives_as_long_as_the_recording():
-    """`best` allocates with torch. Were its output freed, a replay would overwrite a stranger."""
-    kernels, ids, addresses = make("native"), torch.arange(WIDTH), []
+    """The sampler allocates so. Were such a buffer freed, a replay would overwrite a stranger."""
+    kernels, addresses = make("native"), []
+
+    def copied(x):
+        y = torch.empty(ROWS, WIDTH)
+        kernels.copy_rows(y, x)
+        return y
 
     def run(x, data):
-        addresses.extend(kernels.best(x, ids).data_ptr() for _ in range(50))
-        return (kernels.best(x, ids),)
+        addresses.extend(copied(x).data_ptr() for _ in range(50))
+        return (copied(x),)
 
     replay = kernels.replayable(run, Group())
     replay(torch.randn(ROWS, WIDTH), DATA)
-    strangers = [torch.zeros(ROWS, dtype=torch.int64) for _ in range(200)]
+    strangers = [torch.zeros(ROWS, WIDTH) for _ in range(200)]
     assert len({*addresses, *(tensor.data_ptr() for tensor in strangers)}) == 250
     x = torch.randn(ROWS, WIDTH)
-    assert torch.equal(key_ids(replay(x, DATA)[0]), x.argmax(1))
+    assert torch.equal(replay(x, DATA)[0], x)
 
 
 def test_recordings_that_overlap_on_two_threads_bind_only_their_own():

@@ -266,11 +266,11 @@ def test_without_exact_attention_takes_its_lanes_from_the_ranks_heads(chip):
 
 
 def test_light_kernels_compile_once_for_any_rows(chip):
-    kernels, ids = chip(), torch.arange(VOCAB)
+    kernels = chip()
     for rows in 1, 16, 512:
         x, logits = torch.empty(rows, HIDDEN), torch.empty(rows, VOCAB)
         kernels.add(x, kernels.rms_norm(x, torch.empty(HIDDEN), 1e-6), 0.5)
         kernels.gated(torch.empty(rows, 43008), "gelu_tanh")
-        kernels.best(kernels.soft_cap(logits, 30.0) + kernels.gumbel(range(rows), ids), ids)
-    for name in "_add", "_add_and_norm", "_gated", "_soft_cap", "_best", "_gumbel":
+        kernels.soft_cap(logits, 30.0)
+    for name in "_add", "_add_and_norm", "_gated", "_soft_cap":
         assert len(kernels.built(name)) == 1

@@ -17,6 +17,7 @@ from unittest.mock import patch
 import pytest
 import torch
 
+from dist_specdec.rank.graphs import GraphPool
 from dist_specdec.tools.gpu_check.kernels.cases import cases
 from tests.builders import local, random_ids, random_llama
 from tests.checkpoint import gptq_awq_files
@@ -61,6 +62,33 @@ def engine_reproduces_tokens_and_proposals():
     assert result.trace[:2] == case["rounds"][:2]
 
 
+def recorded_rounds_give_the_eager_tokens_and_proposals():
+    """Unlike requests, so that rows are padded; hot, so that a random head is accepted at times."""
+    requests = [
+        {"prompt": random_ids(3, 0), "chain": 2, "top_k": 200, "top_p": 0.95},
+        {"prompt": random_ids(2, 1), "chain": 1, "frequency_penalty": 2},
+    ]
+    params = {"temperature": 8, "seed": 3, "max_tokens": 10, "trace": True}
+    with TemporaryDirectory() as name:
+        target = random_llama(Path(name) / "target", num_hidden_layers=1)
+        draft = random_llama(Path(name) / "draft", seed=1, num_hidden_layers=1)
+        replays = []
+
+        def capture(pool, program):
+            return lambda: replays.append(program) or program()
+
+        def outputs(**options):
+            with interpreted_engine(target, draft=draft, **options) as engine:
+                results = engine.generate_many(requests, **params)
+            return [(result.token_ids, result.trace) for result in results]
+
+        with patch.object(GraphPool, "capture", capture):
+            recorded = outputs()
+        assert recorded == outputs(graphs=False)
+    assert sum("RecordedRounds" in program.__qualname__ for program in replays) >= 2
+    assert len({each["accepted"] for _, trace in recorded for each in trace}) > 1
+
+
 def quantized_engine_reproduces_tokens_and_logprobs():
     folder = CHECKPOINTS / "gemma4-tiny-int4"
     case = expected_cases(folder)[0]
@@ -91,6 +119,7 @@ CHECKS = CASES | {
     for check in (
         crowded_attention,
         engine_reproduces_tokens_and_proposals,
+        recorded_rounds_give_the_eager_tokens_and_proposals,
         quantized_engine_reproduces_tokens_and_logprobs,
         awq_and_gptq_engines_match_transformers,
     )

@@ -16,6 +16,7 @@ from dist_specdec.kernels.tree import DraftTree
 from dist_specdec.layers.attention import Rotary
 from dist_specdec.layers.linear import Linear
 from dist_specdec.layers.norm import RmsNorm
+from dist_specdec.layers.residual import Residual
 from dist_specdec.layers.vocabulary import Vocabulary
 from dist_specdec.models.gemma4.model import Gemma4Layer, embedding_scale
 
@@ -76,8 +77,9 @@ class Assistant:
     def _forward(self, batch: Batch, states: Tensor) -> tuple[Tensor, Tensor]:
         """The output head's input, and what stands in for the target's state in the next pass."""
         rotations = {rope: rotary(batch) for rope, rotary in self._rotaries.items()}
-        x = self._pre(self._kernels.concat([self._vocabulary.embed(batch.tokens), states]))
+        inputs = self._kernels.concat([self._vocabulary.embed(batch.tokens), states])
+        x = Residual(self._kernels, self._pre(inputs))
         for layer, rope, kv in self._layers:
-            x = layer(x, rotations[rope], kv, batch)
-        hidden = self._norm(x)
+            x = layer.advance(x, rotations[rope], kv, batch)
+        hidden = x.normed(self._norm)
         return hidden, self._post(hidden)

@@ -99,6 +99,6 @@ class Eagle3(ChainDrafter):
             if keys_only and layer is self._layers[-1]:
                 layer.attention.store(inputs, rotation, kv, batch)
                 return ()
-            state = layer.finish(residual, layer.attention(inputs, rotation, kv, batch))
+            state = layer.finish(residual, layer.attention.unsummed(inputs, rotation, kv, batch))
         normed = self._norm(state)
         return normed, normed if self._norm_output else state

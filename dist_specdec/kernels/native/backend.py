@@ -207,17 +207,6 @@ class NativeKernels(Kernels):
         self._call("read_clock", microseconds, waited, parts=1)
         return microseconds
 
-    def best(self, scores: Tensor, ids: Tensor) -> Tensor:
-        keys = torch.empty(scores.shape[0], dtype=torch.int64)
-        self._call("best", keys, scores, ids, *scores.shape, parts=self._light_parts(scores))
-        return keys
-
-    def gumbel(self, streams: Sequence[int], ids: Tensor) -> Tensor:
-        noise = self._empty(len(streams), ids.shape[-1])
-        for row, row_ids, stream in zip(noise, ids.expand_as(noise), streams, strict=True):
-            self._call("gumbel", row, row_ids, len(row_ids), stream)
-        return noise
-
     def recorder(self, group: Group) -> Callable[[Program], Program] | None:
         across_hosts = group.size > 1 and group.shared is None  # such collectives go through Python
         return None if across_hosts else self._call.record

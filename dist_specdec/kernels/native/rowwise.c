@@ -1,4 +1,4 @@
-// Kernels that treat each row on its own: norms, sums, activations, and the sampler's.
+// Kernels that treat each row on its own: norms, sums and activations.
 #include <math.h>
 
 #include "team.h"
@@ -71,70 +71,6 @@ typedef struct {
 void place(const Place *a, Part *part) {
   FOR_MY_SHARE(row, a->rows, part)
     memcpy(a->y + row * a->y_stride + a->column, a->x + row * a->width, 4 * a->width);
-}
-
-typedef struct {
-  int64_t *keys;
-  const float *scores;
-  const int64_t *ids;
-  int64_t rows, width;
-} Best;
-
-// Each row's argmax, as an int64 key of its score and id. Ties go to the lowest id.
-void best(const Best *a, Part *part) {
-  FOR_MY_SHARE(row, a->rows, part) {
-    const float *scores = a->scores + row * a->width;
-    Floats peaks = splat(-INFINITY);
-    Ints columns = {0};
-    int64_t i = 0, column = 0;
-    for (; i + LANES <= a->width; i += LANES) {
-      Ints better = load(scores + i) > peaks;
-      columns = (better & (lane_numbers() + (int32_t)i)) | (~better & columns);
-      peaks = maximum(load(scores + i), peaks);
-    }
-    float peak = -INFINITY;
-    for (int lane = 0; lane < LANES; lane++)
-      if (peaks[lane] > peak || (peaks[lane] == peak && columns[lane] < column))
-        peak = peaks[lane], column = columns[lane];
-    for (; i < a->width; i++)
-      if (scores[i] > peak) peak = scores[i], column = i;
-    int32_t bits;  // as `sort_keys` in interface.py
-    peak += 0.0f;
-    memcpy(&bits, &peak, 4);
-    bits ^= (bits >> 31) & 0x7FFFFFFF;
-    a->keys[row] = (uint64_t)bits << 32 | (0xFFFFFFFF - a->ids[column]);
-  }
-}
-
-typedef struct {
-  float *noise;
-  const int64_t *ids;
-  int64_t count;
-  uint64_t stream;
-} Gumbel;
-
-// log(x) = n log(2) + 2 atanh((m - 1) / (m + 1)), where x = 2^n m and m is near 1. Unlike libm's,
-// this vectorises. It is good to 1e-13.
-INLINE double logarithm(double x) {
-  int64_t bits;
-  memcpy(&bits, &x, 8);
-  const int64_t n = (bits - 0x3FE6A09E667F3BCD) >> 52;
-  bits -= (uint64_t)n << 52;
-  memcpy(&x, &bits, 8);
-  const double s = (x - 1) / (x + 1);
-  double series = 0;
-  UNROLL for (int k = 15; k > 0; k -= 2) series = fma(series, s * s, 2.0 / k);
-  return fma(n, M_LN2, s * series);
-}
-
-// Gumbel noise for each id, from output id + 1 of SplitMix64 seeded with `stream`.
-void gumbel(const Gumbel *a, Part *part) {
-  FOR_MY_SHARE(i, a->count, part) {
-    uint64_t z = a->stream + (a->ids[i] + 1) * 0x9E3779B97F4A7C15;
-    z = (z ^ z >> 30) * 0xBF58476D1CE4E5B9;
-    z = (z ^ z >> 27) * 0x94D049BB133111EB;
-    a->noise[i] = -logarithm(-logarithm(((int64_t)((z ^ z >> 31) >> 12) + 0.5) * 0x1p-52));
-  }
 }
 
 typedef struct {

@@ -22,11 +22,10 @@ from dist_specdec.kernels.triton import (
     peer_reduce,
     rotary,
     rowwise,
-    sampling,
     summation,
 )
 from dist_specdec.kernels.triton.matrices import Matrix, lay_out, to_int8
-from dist_specdec.kernels.triton.sampler import TritonSampling
+from dist_specdec.kernels.triton.sampling import TritonSampling
 from dist_specdec.kernels.triton.summation import SpanSums
 from dist_specdec.parallel.group import Group
 
@@ -185,9 +184,3 @@ class TritonKernels(Kernels):
         if INTERPRETED:
             return super().read_clock(waited)
         return movement.read_clock(self._launch, self.device)
-
-    def best(self, scores: Tensor, ids: Tensor) -> Tensor:
-        return sampling.best(self._launch, scores, ids)
-
-    def gumbel(self, streams: Sequence[int], ids: Tensor) -> Tensor:
-        return sampling.gumbel(self._launch, streams, ids)

@@ -1,68 +1,110 @@
-"""The sampler's kernels: each row's argmax, and Gumbel noise."""
+"""`SamplingKernels` over the Triton kernels. truncation.py says how tokens are dropped."""
 
-from collections.abc import Sequence
+from typing import Any
 
-import numpy as np
 import torch
-import triton
-import triton.language as tl
 from torch import Tensor
 
-from dist_specdec.kernels.transfer import upload
-from dist_specdec.kernels.triton.launching import Launch, blocks
+from dist_specdec.kernels.interface import Kernels
+from dist_specdec.kernels.sampling import Columns, SamplingKernels, gather_logits
+from dist_specdec.kernels.tree import DraftTree
+from dist_specdec.kernels.triton import scoring, truncation
+from dist_specdec.kernels.triton.histograms import HISTOGRAM_WORDS, fill_histograms
+from dist_specdec.kernels.triton.launching import Launch, blocks, power_of_two
+from dist_specdec.kernels.triton.nodes import tally_accepted
 
-_BEST_BLOCK = 2048  # scores that one program reduces
-_NOISE_BLOCK = 512  # fewer, since each takes two logarithms in fp64
-
-
-def best(launch: Launch, scores: Tensor, ids: Tensor) -> Tensor:
-    rows, width = scores.shape
-    keys = scores.new_empty(rows, blocks(width, _BEST_BLOCK), dtype=torch.int64)
-    launch(_best, keys.shape, keys, scores.contiguous(), ids.contiguous(), width, BLOCK=_BEST_BLOCK)
-    return keys.amax(1)
-
-
-def gumbel(launch: Launch, streams: Sequence[int], ids: Tensor) -> Tensor:
-    width = ids.shape[-1]
-    noise = ids.new_empty(len(streams), width, dtype=torch.float32)
-    seeds = upload(np.array(streams, np.uint64).view(np.int64), ids.device, np.int64)
-    grid = len(streams), blocks(width, _NOISE_BLOCK)
-    stride = width if ids.dim() == 2 else 0  # between rows of `ids`
-    launch(_gumbel, grid, noise, seeds, ids.contiguous(), width, stride, BLOCK=_NOISE_BLOCK)
-    return noise
+_BLOCK = 2048  # columns a program, so that one row of 262,144 is a full wave
+# A fused multiply-add would round the penalties otherwise than the other backends do.
+_OPTIONS: dict[str, Any] = {"BLOCK": _BLOCK, "num_warps": 8, "enable_fp_fusion": False}
 
 
-@triton.jit(do_not_specialize=["ids"])
-def _best(
-    keys: tl.tensor, scores: tl.tensor, ids: tl.tensor, width: tl.tensor, BLOCK: tl.constexpr
-) -> None:
-    """The greatest `sort_keys` value in one block of a row."""
-    row = tl.program_id(0).to(tl.int64)
-    column = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
-    values = tl.load(scores + row * width + column, column < width)
-    bits = tl.where(values == 0, 0, values.to(tl.int32, bitcast=True))  # -0 ties with +0
-    order = tl.where(column < width, bits ^ ((bits >> 31) & 0x7FFFFFFF), -(2**31))
-    top = tl.max(order, 0)
-    token = tl.load(ids + tl.min(tl.where(order == top, column, width), 0))
-    key = ((top.to(tl.int64) + 1) << 32) - 1 - token
-    tl.store(keys + row * tl.num_programs(1) + tl.program_id(1), key)
+class TritonSampling(SamplingKernels):
+    """The sampler in Triton: two launches, three among several ranks, and four to truncate."""
+
+    def __init__(self, kernels: Kernels, launch: Launch) -> None:
+        self._kernels = kernels
+        self._launch = launch
+
+    def sample(
+        self,
+        logits: Tensor,
+        columns: Columns,
+        tree: DraftTree,
+        nodes: Tensor | None,
+        tallies: Tensor,
+    ) -> Tensor:
+        if tree.truncates:
+            return self._sample_whole_rows(logits, columns, tree, nodes, tallies)
+        group, ids = columns.group, columns.local_ids
+        keys = self._score(logits[None], (len(ids),), ids, tree, nodes, tallies)
+        rows, count = keys.shape
+        chosen = keys.new_empty(rows, dtype=torch.int32)
+        best = keys.new_empty(rows)
+        room = power_of_two(count)
+        self._launch(scoring.best_of_blocks, (rows,), chosen, best, keys, ids, count, ROOM=room)
+        if group.size > 1:
+            gathered = self._kernels.all_gather(best, group)
+            room = power_of_two(group.size)
+            self._launch(scoring.best_of_ranks, (rows,), chosen, gathered, group.size, ROOM=room)
+        return chosen
+
+    def accept(self, tree: DraftTree, chosen: Tensor, tallies: Tensor) -> None:
+        self._launch(tally_accepted, (len(chosen),), *_tree(tree, tallies), chosen, num_warps=1)
+
+    def _sample_whole_rows(
+        self,
+        logits: Tensor,
+        columns: Columns,
+        tree: DraftTree,
+        nodes: Tensor | None,
+        tallies: Tensor,
+    ) -> Tensor:
+        """`sample` with truncation, for which every rank works on all the columns."""
+        ids, rows = columns.ids, len(logits)
+        count = blocks(len(ids), _BLOCK)
+        scores = logits.new_empty(rows, count * _BLOCK)
+        histograms = logits.new_empty(rows, HISTOGRAM_WORDS.value, dtype=torch.int64)
+        parts = gather_logits(self._kernels, logits, columns)
+        keys = self._score(parts, columns.widths, ids, tree, nodes, tallies, scores, histograms)
+
+        options = _OPTIONS | {"ROOM": power_of_two(count)}
+        scored = histograms, scores, keys
+        settings = nodes, tree.settings
+        self._launch(fill_histograms, keys.shape, *scored, len(ids), *settings, **options)
+        noisy_keys = torch.empty_like(keys)
+        lists = torch.empty_like(scores, dtype=torch.int32)
+        sifted = noisy_keys, lists, *scored, ids, *settings
+        self._launch(truncation.sift_blocks, keys.shape, *sifted, **options)
+        chosen = logits.new_empty(rows, dtype=torch.int32)
+        self._launch(truncation.settle_row, (rows,), chosen, *sifted, count, **options)
+        return chosen
+
+    def _score(
+        self,
+        parts: Tensor,
+        widths: tuple[int, ...],
+        ids: Tensor,
+        tree: DraftTree,
+        nodes: Tensor | None,
+        tallies: Tensor,
+        scores: Tensor | None = None,
+        histograms: Tensor | None = None,
+    ) -> Tensor:
+        """Each block's best key, `[rows, blocks]`, from logits as `[ranks, rows, widths[0]]`."""
+        keys = parts.new_empty(parts.shape[1], blocks(len(ids), _BLOCK), dtype=torch.int64)
+        self._launch(
+            scoring.score_blocks,
+            keys.shape,
+            *(keys, scores, histograms, parts, ids, len(ids), nodes),
+            *_tree(tree, tallies),
+            *(tree.masks, 0 if tree.masks is None else tree.masks.shape[1]),
+            WIDTHS=tuple(widths),
+            HISTOGRAM_WORDS=HISTOGRAM_WORDS.value,
+            **_OPTIONS,
+        )
+        return keys
 
 
-@triton.jit(do_not_specialize=["ids", "width", "stride"])
-def _gumbel(
-    noise: tl.tensor,
-    seeds: tl.tensor,
-    ids: tl.tensor,
-    width: tl.tensor,
-    stride: tl.tensor,
-    BLOCK: tl.constexpr,
-) -> None:
-    """One block of a row's noise: SplitMix64, to a uniform value, to -log(-log(u))."""
-    row = tl.program_id(0).to(tl.int64)
-    column = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
-    z = (tl.load(ids + row * stride + column, column < width, 0) + 1).to(tl.uint64)
-    z = z * 0x9E3779B97F4A7C15 + tl.load(seeds + row).to(tl.uint64)
-    z = (z ^ (z >> 30)) * 0xBF58476D1CE4E5B9
-    z = (z ^ (z >> 27)) * 0x94D049BB133111EB
-    uniform = (((z ^ (z >> 31)) >> 12).to(tl.float64) + 0.5) * 2.0**-52
-    tl.store(noise + row * width + column, -tl.log(-tl.log(uniform)).to(tl.float32), column < width)
+def _tree(tree: DraftTree, tallies: Tensor) -> tuple[Tensor | int, ...]:
+    """The tallies and the tree, as the kernels' arguments."""
+    return tallies, tallies.shape[1], tree.tokens, tree.parents, tree.settings

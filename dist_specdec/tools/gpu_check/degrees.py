@@ -22,7 +22,7 @@ from dist_specdec.layers.residual import Residual
 from dist_specdec.layers.shard import Shard
 from dist_specdec.layers.vocabulary import Vocabulary
 from dist_specdec.parallel.group import Group
-from dist_specdec.tools.gpu_check.engines import Check
+from dist_specdec.tools.gpu_check.checks import Check
 from dist_specdec.tools.gpu_check.models import PERIOD, Gemma
 
 DEGREES = (2, 3, 4, 8)  # each is compared with TP 1

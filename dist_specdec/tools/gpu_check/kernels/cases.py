@@ -89,8 +89,6 @@ def cases(device: torch.device, full: bool) -> Iterator[Case]:
     yield case("sum over ranks", rowwise.rank_sum, FP32)
     yield case("rotation", rowwise.angles, FP32, 40)
     yield case("float8 rounding", attention.float8_rounding, BF16)
-    yield case("best", rowwise.best, FP32, 5001)
-    yield case("gumbel", rowwise.gumbel, FP32, 3001)
 
     cut = AttentionShape(heads=9, kv_heads=3, head_dim=80, rope=Rope(()), scale=0.11, window=7)
     small = [
@@ -137,8 +135,6 @@ def cases(device: torch.device, full: bool) -> Iterator[Case]:
     for kind in "plain", "int4 g32":
         yield case(f"embed {kind}, 31B", matrices.embedding, BF16, kind, (VOCAB, HIDDEN))
     yield case("rowwise, 31B", rowwise.layer_steps, FP32, 40, HIDDEN)
-    yield case("best, 31B", rowwise.best, FP32, VOCAB)
-    yield case("gumbel, 31B", rowwise.gumbel, FP32, VOCAB)
     for tp, dtype, pool in (1, BF16, BF16), (8, BF16, BF16), (1, BF16, FP8), (8, FP32, FP32):
         for shape in SLIDING, GLOBAL:
             name = f"{shape.head_dim} wide, TP {tp}" + (" float8" if pool == FP8 else "")

@@ -1,17 +1,14 @@
-"""Checks of the kernels that work row by row: norms, gates, sums, RoPE's angles and sampling."""
+"""Checks of the kernels that work row by row: norms, gates, sums and RoPE's angles."""
 
 from collections.abc import Callable
-from functools import partial
 
 import torch
 from torch import Tensor
 
 from dist_specdec.config.summation import in_rank_order
 from dist_specdec.kernels.interface import Kernels
-from dist_specdec.kernels.torch_backend import TorchKernels
 from dist_specdec.parallel.group import Group
 from dist_specdec.tools.gpu_check.kernels.comparison import (
-    FP32,
     expect_close,
     expect_same,
     reference,
@@ -56,25 +53,3 @@ def angles(kernels: Kernels, pairs: int) -> None:
     positions = torch.tensor([0, 1, 1023, 77777, 262143]).int()
     arguments = positions, 1e4 ** -(torch.arange(pairs) / pairs), 1.2
     expect_close(kernels.rotation(*arguments), reference(kernels).rotation(*arguments), 3e-7)
-
-
-def best(kernels: Kernels, width: int) -> None:
-    """Check the argmax on ties, signed zeros and a row that is all -inf."""
-    scores = -1 - torch.rand(6, width)
-    ids = torch.arange(width) * 2 + 1000
-    scores[0, [width - 1, 21, width // 2]] = -0.5
-    scores[1, -2:] = 3
-    scores[2, 5:7] = torch.tensor([-0.0, 0.0])
-    scores[3] = -torch.inf
-    scores[4] = torch.randn(width)
-    expect_same(kernels.best(scores, ids), reference(kernels).best(scores, ids), "from torch's")
-
-
-def gumbel(kernels: Kernels, width: int) -> None:
-    noise = partial(kernels.gumbel, [2**64 - 12345, 7])
-    on_cpu = TorchKernels(torch.device("cpu"), FP32)
-    exact = on_cpu.gumbel([2**64 - 12345, 7], torch.arange(width, device="cpu"))
-    whole = noise(torch.arange(width))
-    chosen = torch.randint(width, (2, 64))
-    expect_close(whole, exact.to(kernels.device), 1e-9, 2e-7)
-    expect_same(noise(chosen), whole.gather(1, chosen), "among other ids")
