@@ -2,10 +2,13 @@
 # Generate on a Ray cluster that spans the job's nodes and ends with it. Failed ranks are replaced.
 #
 # Usage: sbatch [--nodes N] [--gpus-per-node N] slurm/ray-cluster.sbatch [serve] CONFIG [ARGUMENT...]
+#
+# The CPUs and memory below are for up to 8 GPUs a node: 1 CPU and 4 GB each, plus 2 and 8 GB.
 #SBATCH --job-name=dist-specdec
 #SBATCH --nodes=2
 #SBATCH --ntasks-per-node=1
-#SBATCH --cpus-per-task=4
+#SBATCH --cpus-per-task=10
+#SBATCH --mem=40G
 #SBATCH --requeue
 #SBATCH --open-mode=append
 set -euo pipefail
@@ -21,6 +24,8 @@ export RAY_AUTH_MODE=token RAY_AUTH_TOKEN RAY_USAGE_STATS_ENABLED=0
 # Runs one Ray node until SIGTERM, on free ports and with only what Slurm gave the job here.
 # Prints the cluster's address once the node is up.
 ray_node() {
+  TRITON_CACHE_DIR=$(python -m dist_specdec.runtime.slurm_node) || exit
+  export TRITON_CACHE_DIR
   scratch=$(mktemp -d "${RAY_TMPDIR:-/tmp}/job.XXXXXX") || exit
   # Ray has nothing to save, and its own shutdown can outlast the time that Slurm allows.
   trap 'trap "" TERM; kill -KILL -- -$! 2>/dev/null || true; wait 2>/dev/null; rm -rf "$scratch"' EXIT

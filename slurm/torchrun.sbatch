@@ -3,10 +3,13 @@
 # without GPUs. RANKS_PER_NODE overrides that. A failed rank ends the job.
 #
 # Usage: sbatch [--nodes N] [--gpus-per-node N] slurm/torchrun.sbatch [serve] CONFIG [ARGUMENT...]
+#
+# The CPUs and memory below are for up to 8 GPUs a node: 1 CPU and 4 GB each, plus 2 and 8 GB.
 #SBATCH --job-name=dist-specdec
 #SBATCH --nodes=2
 #SBATCH --ntasks-per-node=1
-#SBATCH --cpus-per-task=4
+#SBATCH --cpus-per-task=10
+#SBATCH --mem=40G
 #SBATCH --requeue
 #SBATCH --open-mode=append
 set -euo pipefail
@@ -15,13 +18,30 @@ command=generate
 (($#)) || { echo "error: give a config file, then $command's arguments" >&2; exit 2; }
 [[ ! -x .venv/bin/python ]] || PATH=$PWD/.venv/bin:$PATH
 
-# The nodes meet at a store that holds a free port from its choice until this script ends.
-coproc store { exec python -m dist_specdec.parallel.rendezvous; }
-read -r port <&"${store[0]}"
+# Runs torchrun on one node. Its arguments are the nodes in order, a line each, and then torchrun's.
+torchrun_node() {
+  TRITON_CACHE_DIR=$(python -m dist_specdec.runtime.slurm_node) || exit
+  export TRITON_CACHE_DIR
+  line=$(grep --line-number --line-regexp --fixed-strings "$SLURMD_NODENAME" <<<"$1") || exit
+  exec python -m dist_specdec.runtime.torchrun_launcher --node-rank $((${line%%:*} - 1)) \
+    --nproc-per-node "${RANKS_PER_NODE:-${SLURM_GPUS_ON_NODE:-1}}" "${@:2}"
+}
+
+# Rank 0, with the driver and any server, is on this node. torchrun would order them by name.
+nodes=$({ echo "$SLURMD_NODENAME"; scontrol show hostnames; } | awk '!seen[$0]++')
+
+# The nodes meet here, at a free port. Binding it without listening keeps it for torchrun alone.
+coproc holder { exec python -c '
+import socket, sys
+held = socket.socket()
+held.bind(("", 0))
+held.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+print(held.getsockname()[1], flush=True)
+sys.stdin.read()'; }
+read -r port <&"${holder[0]}"
 
 # One task a node sees all of the job's GPUs there, and local rank i takes the i-th.
 srun --kill-on-bad-exit --cpus-per-task "$SLURM_CPUS_PER_TASK" \
-  python -m dist_specdec.runtime.torchrun_launcher \
-  --nnodes "$SLURM_JOB_NUM_NODES" --nproc-per-node "${RANKS_PER_NODE:-${SLURM_GPUS_ON_NODE:-1}}" \
-  --rdzv-backend c10d --rdzv-endpoint "$HOSTNAME:$port" --rdzv-conf is_host=0 \
+  bash -c "$(declare -f torchrun_node); torchrun_node \"\$@\"" bash "$nodes" \
+  --nnodes "$SLURM_JOB_NUM_NODES" --master-addr "$HOSTNAME" --master-port "$port" \
   -m -- dist_specdec "$command" --config "$@"

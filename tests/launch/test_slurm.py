@@ -30,7 +30,8 @@ SelectType=select/cons_tres
 SelectTypeParameters=CR_CPU
 SchedulerParameters=batch_sched_delay=0,sched_interval=1,sched_min_interval=0
 SlurmdParameters=config_overrides
-NodeName=n[1-2] CPUs=8
+NodeName=n1 CPUs=10 RealMemory=65536 Features=early
+NodeName=n2 CPUs=10 RealMemory=65536 Features=late
 PartitionName=all Nodes=ALL Default=YES
 """
 
@@ -47,6 +48,7 @@ def slurm(lab):
     key.write_bytes(os.urandom(128))
     with pytest.MonkeyPatch.context() as patch, lab.tidied():
         patch.setitem(lab.env, "SLURM_CONF", str(config))
+        patch.setitem(lab.env, "TMPDIR", "/run/tmp")
         files = ["--key-file", key, "--pid-file", "/run/munge.pid", "--seed-file", "/run/seed"]
         lab.n1.start("munged", "-F", "-f", "--socket", socket, *files).until(socket.exists)
         controller = lab.n1.start("slurmctld", "-D", "-c")
@@ -58,10 +60,10 @@ def slurm(lab):
 
 
 class Job:
-    def __init__(self, lab, script, *arguments):
+    def __init__(self, lab, script, *arguments, options=("--cpus-per-task=1",)):
         self._host, self._log = lab.n1, lab.new_log()
         self.id = lab.n1.run(
-            *["sbatch", "--parsable", "--cpus-per-task=1", "--output", self._log],
+            *["sbatch", "--parsable", *options, "--output", self._log],
             *["--nodelist=n1"] * (script == "one-node"),
             *[ROOT / "slurm" / f"{script}.sbatch", *arguments],
         ).out.strip()
@@ -119,6 +121,10 @@ def test_two_jobs_share_their_nodes_and_one_that_is_cut_short_leaves_nothing(
     ranks = "ray::RankActor| -u -m dist_specdec"
     hosts = [h.name for h in lab.hosts for it in h.processes().values() if re.search(ranks, it)]
     assert hosts == (["n1"] if script == "one-node" else ["n1", "n2"])
+    for host in lab.hosts:
+        for rank in (each for each, line in host.processes().items() if re.search(ranks, line)):
+            cache = f"/run/tmp/dist-specdec-triton-0-{host.name}"
+            assert rank.environ()["TRITON_CACHE_DIR"] == cache
     # This is the process of Ray's that reports usage and asks cloud metadata hosts.
     assert not any("dashboard/dashboard.py" in line for line in lab.processes().values())
     for host in lab.hosts:
@@ -135,6 +141,32 @@ def test_two_jobs_share_their_nodes_and_one_that_is_cut_short_leaves_nothing(
     lasting.ends(ending)
     nothing_is_left()
     assert scratch_folders(lab) == []
+
+
+def test_torchruns_rank_0_is_where_the_script_runs_though_another_name_sorts_first(lab, work):
+    options = "--cpus-per-task=1", "--constraint=early|late", "--batch=late"
+    job = Job(lab, "torchrun", work.config, "--prompts", work.endless, options=options)
+
+    def ranks():
+        found = ((h.name, *process) for h in lab.hosts for process in h.processes().items())
+        return {host: p.environ()["RANK"] for host, p, line in found if " -u -m dist_" in line}
+
+    job.until(lambda: len(ranks()) == 2)
+    assert (job.field("BatchHost"), ranks()) == ("n2", {"n2": "0", "n1": "1"})
+    lab.n1.run("scancel", job.id)
+    job.ends("CANCELLED")
+
+
+@pytest.mark.parametrize("script", SCRIPTS)
+def test_a_job_asks_for_the_cpus_and_memory_of_eight_gpus_unless_told_otherwise(lab, script):
+    def request(*options):
+        job = Job(lab, script, options=["--hold", *options])
+        found = job.field("MinCPUsNode"), job.field("MinMemoryNode")
+        lab.n1.run("scancel", job.id)
+        return found
+
+    assert request() == ("10", "40G")
+    assert request("--cpus-per-task=3", "--mem=5G") == ("3", "5G")
 
 
 def test_the_exit_code_is_that_of_generate(lab, sbatch, nothing_is_left):

@@ -15,6 +15,23 @@ from dist_specdec.runtime.ray.private import die_with_parent
 if TYPE_CHECKING:
     from dist_specdec.parallel.rendezvous import StoreAddress
 
+# Keeps Ray from hiding the node's other GPUs from a rank, which maps their memory to sum over it.
+SHOW_ALL_GPUS = {"RAY_EXPERIMENTAL_NOSET_CUDA_VISIBLE_DEVICES": "1"}
+
+
+def _own_gpu() -> int:
+    """The index, among the GPUs that this actor sees, of the one that Ray gave it; 0 if none.
+
+    Ray's id is an entry of the node's `CUDA_VISIBLE_DEVICES` if that is set, and else an index.
+    """
+    if not (ids := ray.get_gpu_ids()):
+        return 0
+    own = str(ids[0])
+    if own.startswith("MIG-"):  # CUDA would show only the first of several such instances
+        os.environ["CUDA_VISIBLE_DEVICES"] = own
+    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+    return int(own) if visible is None else visible.split(",").index(own)
+
 
 def listening_address(embedded: bool) -> str:
     """The address on which an actor's links listen: loopback, or else its node's."""
@@ -58,5 +75,4 @@ class RankActor:
 
         link = accept_driver(self._listener)
         with forward_warnings(link.send):
-            # Ray shows an actor only its own GPU, so that is always the first.
-            serve_rank(link, plan, rank, 0, threads, lambda: open_store(store))
+            serve_rank(link, plan, rank, _own_gpu(), threads, lambda: open_store(store))

@@ -19,7 +19,7 @@ from dist_specdec.results import RankInfo
 from dist_specdec.runtime.host import default_threads
 from dist_specdec.runtime.link import Endpoint
 from dist_specdec.runtime.linked_ranks import POLL_S, LinkedRanks
-from dist_specdec.runtime.ray.rank_actor import Listening, RankActor
+from dist_specdec.runtime.ray.rank_actor import SHOW_ALL_GPUS, Listening, RankActor
 
 _PLACEMENT_S = 15  # Ray itself would wait for ever for resources that the cluster lacks
 _TOKEN_CPU = 0.001  # an embedded rank's reservation: next to nothing, but a bundle cannot be empty
@@ -63,6 +63,7 @@ class RayRanks(LinkedRanks):
             .options(
                 num_cpus=self._bundle["CPU"],
                 num_gpus=self._bundle.get("GPU", 0),
+                runtime_env={"env_vars": SHOW_ALL_GPUS} if "GPU" in self._bundle else None,
                 scheduling_strategy=PlacementGroupSchedulingStrategy(group, rank),
             )
             .remote()
