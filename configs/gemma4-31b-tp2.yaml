@@ -5,3 +5,4 @@ draft: RedHatAI/gemma-4-31B-it-speculator.eagle3
 tp: 2
 device: cuda
 dtype: bfloat16
+max_batch_tokens: 2048

@@ -4,8 +4,8 @@ from collections.abc import Sequence
 
 import torch
 
-from dist_specdec.cache.pool import SPARE_SLOTS, RankPool
-from dist_specdec.config.caches import BUCKETS, page_shape, pages_for, state_words
+from dist_specdec.cache.pool import RankPool
+from dist_specdec.config.caches import BUCKETS, SPARE_SLOTS, page_shape, pages_for, state_words
 from dist_specdec.config.plan import Plan
 from dist_specdec.kernels.interface import Kernels, PagedKv
 from dist_specdec.parallel.group import Group

@@ -9,12 +9,12 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from dist_specdec.config.caches import SPARE_SLOTS
 from dist_specdec.config.plan import Plan
 from dist_specdec.kernels.interface import Kernels, PagedKv
 from dist_specdec.kernels.transfer import upload
 from dist_specdec.protocol import NewPages
 
-SPARE_SLOTS = 2  # past the driver's: one for warming up, one for padding
 # Without it, Linux refuses a mapping that is larger than its memory, however little is written.
 _MAP_NORESERVE = getattr(mmap, "MAP_NORESERVE", 0x4000 if sys.platform == "linux" else 0)
 

@@ -15,7 +15,7 @@ from dist_specdec.config.options import Options, load_options
 from dist_specdec.config.plan import Plan
 from dist_specdec.errors import ConfigError
 from dist_specdec.planning.estimate import Estimate, estimate
-from dist_specdec.planning.memory import gib
+from dist_specdec.planning.memory import gib, shared_embedding_bytes
 
 _BATCH_ADVICE = "That limit is max_batch, not memory: raise --max-batch to run more."
 
@@ -42,7 +42,8 @@ def plan(
         options = options.model_copy(update={"load_format": "random"})
     engine_plan = plan_for(options, needs_tokenizer=False)
     found = estimate(engine_plan, size, bandwidth * 1e9, context)
-    caveat = " ".join(filter(None, [_caveat(engine_plan), _adapter_caveat(options)])) or None
+    caveats = _caveat(engine_plan), _embedding_caveat(engine_plan), _adapter_caveat(options)
+    caveat = " ".join(filter(None, caveats)) or None
     if as_json:
         print(json.dumps(asdict(found) | {"caveat": caveat}))
     else:
@@ -72,6 +73,18 @@ def _caveat(engine_plan: Plan) -> str | None:
     return (
         f"The target is counted in {engine_plan.dtype}, since a config does not show ExecuTorch's "
         "quantization. To count that, give the target and the draft as local folders."
+    )
+
+
+def _embedding_caveat(engine_plan: Plan) -> str | None:
+    """A warning that a draft head may be larger than counted, if its files were not read."""
+    draft, size = engine_plan.draft, shared_embedding_bytes(engine_plan, 0)
+    is_head = draft and engine_plan.options.draft and "embedding" in draft.wiring
+    if not (size and is_head and engine_plan.options.load_format == "random"):
+        return None
+    return (
+        "The drafter is taken to borrow the target's embedding. If it stores one, take "
+        f"{gib(size)} off --memory."
     )
 
 

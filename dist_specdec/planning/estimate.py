@@ -15,8 +15,8 @@ from dist_specdec.planning.memory import (
     shard_bytes,
     weight_bytes,
     with_kv_memory,
-    working_bytes,
 )
+from dist_specdec.planning.working_memory import working_bytes
 
 
 @dataclass(frozen=True)

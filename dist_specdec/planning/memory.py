@@ -5,13 +5,13 @@ from dataclasses import replace
 
 from pydantic import ByteSize
 
-from dist_specdec.config.options import MAX_CHAIN
 from dist_specdec.config.plan import Checkpoint, Plan
 from dist_specdec.config.pools import size_pools
 from dist_specdec.config.tensors import EMBEDDING
+from dist_specdec.planning.working_memory import working_bytes
 
-_LIBRARIES = 2 << 30  # NCCL's buffers, graphs and the kernels' scratch
-_KV_SHARE = 0.95  # of what is left; the rest is for fragmentation
+# Of the weights and the working memory, the share that torch's allocator loses between tensors.
+_FRAGMENTATION = 0.01
 
 
 def shard_bytes(checkpoint: Checkpoint, dtype: str, rank: int, size: int, rows: int = 0) -> int:
@@ -43,13 +43,19 @@ def weight_bytes(plan: Plan, rank: int, draft: bool) -> int:
     if rank not in ranks:
         return 0
     checkpoint = plan.draft.checkpoint if draft and plan.draft else plan.target
-    place = ranks.index(rank), len(ranks)
-    total = shard_bytes(checkpoint, plan.dtype, *place)
-    borrows = draft and checkpoint.tensors.get(EMBEDDING) == plan.target.tensors[EMBEDDING]
-    if borrows and ranks == plan.placement.target and not checkpoint.shape.tied_head:
-        # A borrowed embedding that is sliced like the target's is held once.
-        total -= round(_slice_bytes(checkpoint, EMBEDDING, plan.dtype, *place))
-    return total
+    total = shard_bytes(checkpoint, plan.dtype, ranks.index(rank), len(ranks))
+    return total - shared_embedding_bytes(plan, rank) if draft else total
+
+
+def shared_embedding_bytes(plan: Plan, rank: int) -> int:
+    """The size on a rank of an embedding that the drafter borrows, sliced like the target's."""
+    if plan.draft is None or plan.placement.draft != plan.placement.target:
+        return 0
+    checkpoint = plan.draft.checkpoint
+    borrows = checkpoint.tensors.get(EMBEDDING) == plan.target.tensors[EMBEDDING]
+    if not borrows or checkpoint.shape.tied_head:
+        return 0
+    return round(_slice_bytes(checkpoint, EMBEDDING, plan.dtype, rank, plan.options.tp))
 
 
 def kv_bytes(plan: Plan, rank: int) -> int:
@@ -57,18 +63,9 @@ def kv_bytes(plan: Plan, rank: int) -> int:
     return sum(pool.bytes_on(rank) for pool in plan.kv_pools)
 
 
-def working_bytes(plan: Plan) -> int:
-    """A generous bound on the largest pass's activations and logits."""
-    options, shape = plan.options, plan.target.shape
-    sampled = options.max_batch * (1 + MAX_CHAIN if plan.speculates else 1)
-    rows = max(options.max_batch_tokens, plan.max_seq_len if shape.encoder else 0)  # a whole source
-    width = (3 * shape.intermediate + 16 * shape.hidden) * (rows + sampled)
-    return _LIBRARIES + 4 * (width + 3 * sampled * shape.vocab // options.tp)
-
-
 def room_for_kv(plan: Plan, free: int, weights: int) -> int:
     """The bytes left for KV on a device with `free` bytes, beside `weights`."""
-    return max(0, int(_KV_SHARE * (free - weights - working_bytes(plan))))
+    return max(0, free - round((1 + _FRAGMENTATION) * (weights + working_bytes(plan))))
 
 
 def with_kv_memory(plan: Plan, memory: int) -> Plan:

@@ -21,8 +21,8 @@ from dist_specdec.planning.memory import (
     room_for_kv,
     shard_bytes,
     weight_bytes,
-    working_bytes,
 )
+from dist_specdec.planning.working_memory import working_bytes
 
 log = logging.getLogger(__name__)
 

@@ -5,8 +5,11 @@ import shutil
 
 import pytest
 
+from dist_specdec.protocol import Outcome, StepResult
+from dist_specdec.rank.fitting import fit_gpus
 from dist_specdec.tools.gpu_check.models import Gemma
-from tests.support import CHECKPOINTS, GEMMA
+from tests.driver.simulation import Simulation
+from tests.support import CHECKPOINTS, GEMMA, ROOT
 
 
 @pytest.fixture
@@ -24,6 +27,62 @@ def test_one_h100_holds_the_31b_and_is_bound_near_49_tokens_a_second(planning):
     assert found["ranks"][0]["target_bytes"] == pytest.approx(61.4e9, rel=0.002)
     assert found["plain_tokens_per_s"] == pytest.approx(48.8, abs=0.1)
     assert sum(value for key, value in found["ranks"][0].items() if "bytes" in key) < 78 * 2**30
+
+
+def test_one_h100_holds_14_sequences_of_1024_tokens_with_the_head(planning, tmp_path):
+    flags = "--draft", tmp_path / "draft", "--context", 1024, "--json"
+    found = json.loads(planning(*flags).out)
+    assert found["batch"] >= 14 and found["batch_limit"] == "memory"
+    assert "If it stores one, take 2.6 GiB off --memory" in found["caveat"]
+    # The published head does store an embedding, which the config for one GPU allows for.
+    config = "--config", ROOT / "configs" / "gemma4-31b-tp1.yaml"
+    left = 78 * 2**30 - 262144 * 5376 * 2
+    assert json.loads(planning(*flags, *config, "--memory", left).out)["batch"] >= 14
+
+
+def test_it_says_when_max_batch_and_not_memory_is_the_limit(planning):
+    flags = "--context", 1024, "--kv-cache-memory", "8GiB"  # nine sequences of 880 MiB, and a bit
+    for max_batch, batch, limit in [(8, 8, "max_batch"), (9, 9, "memory"), (10, 9, "memory")]:
+        found = json.loads(planning(*flags, "--max-batch", max_batch, "--json").out)
+        assert (found["batch"], found["batch_limit"]) == (batch, limit)
+        out = planning(*flags, "--max-batch", max_batch).out
+        assert ("limit is max_batch, not memory" in out) == (limit == "max_batch")
+
+
+def run_together(plan, sequences, prompt, room):
+    """The most sequences that decode in one step, and the preemptions. No draft is accepted."""
+    simulation = Simulation(plan)
+    scheduler = simulation.scheduler
+    prompts = [[n] * prompt for n in range(sequences)]
+    jobs = [simulation.submit(prompt, max_tokens=room, ignore_eos=True) for prompt in prompts]
+    most = 0
+    while scheduler.busy:
+        step = scheduler.schedule()
+        most = max(most, sum(work.samples for work in step.work))
+        outcomes = [Outcome([1] * w.chain, [2] * w.samples * (1 + w.chain)) for w in step.work]
+        scheduler.complete(step, StepResult(outcomes), 1.0)
+    return most, sum(job.result.stats.preemptions for job in jobs)
+
+
+@pytest.mark.parametrize(
+    ("context", "options"),
+    [
+        (1024, {}),
+        (8192, {"max_batch_tokens": 2048}),
+        (4096, {"max_batch_tokens": 2048, "tp": 2, "max_batch": 64, "draft_tp": 1}),
+    ],
+)
+def test_the_scheduler_runs_the_batch_that_it_prints(context, options, planning, tmp_path):
+    flags = [f"--{name.replace('_', '-')}={value}" for name, value in options.items()]
+    out = planning("--draft", tmp_path / "draft", "--context", context, "--json", *flags).out
+    batch = json.loads(out)["batch"]
+    plan = Gemma().plan(chain=3, **options)
+    plan = fit_gpus(plan, [78 * 2**30] * plan.options.tp)
+    room = 6 * batch  # tokens to go, so that the first still runs when the last has been prefilled
+    assert run_together(plan, batch, context - room, room) == (batch, 0)
+    # The count allows for windows at their worst alignment, so a large one may be a little low.
+    more = batch + 1 + batch // 50
+    assert run_together(plan, more, context, room) != (more, 0)
 
 
 def test_batch_and_speed_follow_the_kv_of_a_sequence(planning):

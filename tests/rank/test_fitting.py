@@ -7,7 +7,8 @@ from dist_specdec import ConfigError
 from dist_specdec.checkpoint.weights import Weights
 from dist_specdec.config import pools
 from dist_specdec.parallel.group import Group
-from dist_specdec.planning.memory import kv_bytes, weight_bytes, working_bytes
+from dist_specdec.planning.memory import kv_bytes, weight_bytes
+from dist_specdec.planning.working_memory import working_bytes
 from dist_specdec.rank import fitting, loading
 from dist_specdec.tools.gpu_check.models import Gemma
 from tests.builders import local, plan, random_ids, random_llama
@@ -50,8 +51,9 @@ def test_gpu_pools_fill_what_the_fullest_rank_has_left(monkeypatch):
     monkeypatch.setattr(pools, "_DEFAULT_MEMORY", MIB)
     laid = plan(GEMMA, draft=GEMMA_HEAD, tp=2)
     fixed = working_bytes(laid) + weight_bytes(laid, 1, False) + weight_bytes(laid, 1, True)
+    fixed = round(1.01 * fixed)  # for fragmentation
     grown = fitting.fit_gpus(laid, [fixed + 90 * MIB, fixed + 40 * MIB])
-    assert 36 * MIB < kv_bytes(grown, 1) <= 40 * MIB
+    assert 39 * MIB < kv_bytes(grown, 1) <= 40 * MIB
     assert grown.max_seq_len > laid.max_seq_len
     given = plan(GEMMA, tp=2, kv_cache_memory="3MiB")
     assert fitting.fit_gpus(given, [fixed, fixed]) == given

@@ -1,0 +1,82 @@
+"""What a rank on a GPU needs beside its weights and KV, so that no step runs out of memory.
+
+Any request may ask for the longest chain, top-p and log-probabilities. So this is for a full batch
+of those, beside a whole chunk of prefill. tests/rank/test_working_memory.py holds it against a
+trace of every tensor.
+"""
+
+from dist_specdec.config.caches import SPARE_SLOTS, pages_for
+from dist_specdec.config.options import MAX_CHAIN
+from dist_specdec.config.plan import TAP_ROWS, Plan
+
+_WORD = 4  # bytes of an activation, a logit, a tally or a table's entry
+_ATTENTION_SCRATCH = 512 << 20  # the most that the attention kernel takes
+_SAMPLER_ROW_BYTES = 64 << 10  # a row's histograms and keys
+_MOST_CAPTURED_NODES = 512  # the sampled rows of the largest round that is a graph
+_STATES_IN_A_LAYER = 6  # the residual, its norm and its update, and an all-reduce's buffers
+# These two are outside torch's tensors, so they are reasoned and not traced.
+_CUDA_BYTES = 256 << 20  # kernels' code, graphs' nodes and cuBLAS's workspace
+_NCCL_BYTES = 512 << 20  # the buffers that it opens at a collective's first use
+
+
+def working_bytes(plan: Plan) -> int:
+    """The bytes to leave free on each GPU."""
+    return tensor_bytes(plan) + _CUDA_BYTES + _NCCL_BYTES * (len(plan.placement.world) > 1)
+
+
+def tensor_bytes(plan: Plan) -> int:
+    """The most that a rank's other tensors take. Variants keep their own, and run in turn."""
+    variants = plan.variants
+    nodes = max(map(_sampled_rows, variants))
+    largest_pass = max(map(_pass, variants))
+    total = sum(map(_kept, variants)) + max(largest_pass, *(_sampling(v, nodes) for v in variants))
+    if plan.options.graphs:  # they have a pool of their own, which other steps cannot use
+        captured = min(nodes, _MOST_CAPTURED_NODES)
+        total += max(largest_pass, *(_sampling(v, captured) for v in variants))
+    # Logits that are kept for log-probabilities, in a buffer for each power of two of rows.
+    kept_rows = 2 * (1 << (nodes - 1).bit_length())
+    return total + _WORD * kept_rows * plan.target.shape.vocab // plan.options.tp
+
+
+def _kept(plan: Plan) -> int:
+    """The bytes of what outlasts a pass."""
+    slots, shape = plan.options.max_batch + SPARE_SLOTS, plan.target.shape
+    tallies = slots * shape.vocab
+    tables = slots * len(plan.cache_groups) * pages_for(plan.max_seq_len)
+    # A graph's outputs and their copy. A drafter's taps also wait in a ring, or spill from it.
+    outputs = 2 * _rows(plan) * (shape.hidden + _tap_width(plan))
+    taps = (slots * TAP_ROWS + plan.options.max_batch_tokens) * _tap_width(plan)
+    return _WORD * (tallies + tables + outputs + taps)
+
+
+def _pass(plan: Plan) -> int:
+    """The bytes of the largest pass's temporaries: attention's or the MLP's, and the states."""
+    shape, rows, tp = plan.target.shape, _rows(plan), plan.options.tp
+    qkv = max((layer.heads + 2 * layer.kv_heads) * layer.head_dim for layer in shape.layers)
+    attention = _ATTENTION_SCRATCH + _WORD * rows * qkv // tp
+    mlp = _WORD * rows * 3 * shape.intermediate // tp  # the gate, the up projection, their product
+    states = _WORD * rows * (_STATES_IN_A_LAYER * shape.hidden + 2 * _tap_width(plan))
+    return max(attention, mlp) + states
+
+
+def _sampling(plan: Plan, rows: int) -> int:
+    """The bytes that top-k or top-p take: logits, scores and lists, of the whole vocabulary."""
+    logits, tp = _WORD * rows * plan.target.shape.vocab, plan.options.tp
+    local_copies = 2 * logits // tp if tp > 1 else 0  # before they are gathered
+    states = _WORD * rows * (plan.target.shape.hidden + _tap_width(plan))  # the pass's outputs
+    return 3 * logits + local_copies + states + _SAMPLER_ROW_BYTES * rows
+
+
+def _sampled_rows(plan: Plan) -> int:
+    return plan.options.max_batch * (1 + MAX_CHAIN * plan.speculates)
+
+
+def _rows(plan: Plan) -> int:
+    """The most rows in a pass. An encoder reads a whole source in one."""
+    source = plan.max_seq_len if plan.target.shape.encoder else 0
+    drafts = _sampled_rows(plan) - plan.options.max_batch
+    return max(plan.options.max_batch_tokens, source) + drafts
+
+
+def _tap_width(plan: Plan) -> int:
+    return len(plan.draft.taps) * plan.target.shape.hidden if plan.draft else 0
