@@ -55,9 +55,9 @@ class KvCache:
         own: dict[int, PagedKv] = {}  # by layer
         self.source: list[PagedKv] = []  # for cross-attention, by layer
         for index, cache_group in enumerate(plan.cache_groups):
-            for place, number in enumerate(
-                cache_group.layers if cache_group.draft == draft else ()
-            ):
+            if cache_group.draft != draft:
+                continue
+            for place, number in enumerate(cache_group.layers):
                 if mamba := shape.mamba_at(number):
                     words = state_words(mamba, group.rank, group.size)
                     own[number] = self.pool.layer(index, place, (words,), torch.float32)
@@ -72,10 +72,10 @@ class KvCache:
         nothing = PagedKv(torch.empty(0), torch.empty(0))  # what an MLP keeps
         self.layers: list[PagedKv] = _Layers(self.pool)
         for number, layer in enumerate(shape.layers):
-            borrows = layer.borrows
-            self.layers.append(
-                own.get(number, nothing) if borrows is None else target_layers[borrows]
-            )
+            if layer.borrows is None:
+                self.layers.append(own.get(number, nothing))
+            else:
+                self.layers.append(target_layers[layer.borrows])
         # Each slot's last row in `source`.
         slots = plan.options.max_batch + SPARE_SLOTS
         self.source_ends = torch.zeros(slots, dtype=torch.int32, device=kernels.device)
