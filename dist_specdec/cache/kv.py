@@ -5,27 +5,18 @@ from collections.abc import Sequence
 import torch
 
 from dist_specdec.cache.pool import RankPool
-from dist_specdec.config.caches import BUCKETS, SPARE_SLOTS, page_shape, pages_for, state_words
+from dist_specdec.config.caches import SPARE_SLOTS, page_shape, state_words
 from dist_specdec.config.plan import Plan
 from dist_specdec.kernels.interface import Kernels, PagedKv
 from dist_specdec.parallel.group import Group
-from dist_specdec.protocol import NewPages
-
-
-class _Layers(list[PagedKv]):
-    """A model's layers, with the pool that they lie in."""
-
-    def __init__(self, pool: RankPool) -> None:
-        super().__init__()
-        self.pool = pool
 
 
 class KvCache:
     """One model's paged KV cache on one rank: each layer's view of the rank's pool.
 
-    It has no lengths and no trim. The driver says which pages a slot has (`assign`), and a pass
-    writes each row at its position and attends no further. So the rows of rejected drafts are never
-    read again, and the next pass overwrites them.
+    It has no lengths and no trim. The driver says which pages a slot has (`RankPool.assign`), and
+    a pass writes each row at its position and attends no further. So the rows of rejected drafts
+    are never read again, and the next pass overwrites them.
 
     Past the driver's slots lie two spares, for warming up and for padding. All of a layer's entries
     for them name one page, past the driver's pages.
@@ -34,23 +25,15 @@ class KvCache:
     def __init__(
         self,
         plan: Plan,
+        pool: RankPool,
         draft: bool,
         kernels: Kernels,
         group: Group,
         target_layers: Sequence[PagedKv] = (),
     ) -> None:
-        """A drafter gets the `layers` of the target's cache on this rank, if it has one.
-
-        It then lies in the same pool, and may attend to those layers.
-        """
+        """`target_layers` are for a drafter that attends to the target's cache on this rank."""
         shape = (plan.draft.checkpoint if draft and plan.draft else plan.target).shape
-        if isinstance(target_layers, _Layers):
-            self.pool = target_layers.pool
-        else:
-            rank = (plan.placement.draft if draft else plan.placement.target)[group.rank]
-            self.pool = RankPool(plan, rank, kernels, pages_for(max(plan.max_seq_len, BUCKETS[-1])))
-        self._owns_pool = not isinstance(target_layers, _Layers)
-
+        self.pool = pool
         dtype = torch.float8_e4m3fn if plan.options.kv_cache_dtype == "float8" else kernels.dtype
         own: dict[int, PagedKv] = {}  # by layer
         self.source: list[PagedKv] = []  # for cross-attention, by layer
@@ -70,7 +53,7 @@ class KvCache:
                     own[number] = paged
 
         nothing = PagedKv(torch.empty(0), torch.empty(0))  # what an MLP keeps
-        self.layers: list[PagedKv] = _Layers(self.pool)
+        self.layers: list[PagedKv] = []
         for number, layer in enumerate(shape.layers):
             if layer.borrows is None:
                 self.layers.append(own.get(number, nothing))
@@ -79,11 +62,3 @@ class KvCache:
         # Each slot's last row in `source`.
         slots = plan.options.max_batch + SPARE_SLOTS
         self.source_ends = torch.zeros(slots, dtype=torch.int32, device=kernels.device)
-
-    def assign(self, updates: Sequence[NewPages]) -> None:
-        """Enter a step's pages in the block tables. Call it on each of a rank's caches.
-
-        The target's does it for a drafter beside it too, so a step takes two device operations.
-        """
-        if self._owns_pool:
-            self.pool.assign(updates)

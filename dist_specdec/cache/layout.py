@@ -52,14 +52,13 @@ def noise_stream(seed: int, position: int) -> int:
     return int.from_bytes(hashlib.blake2b(message, digest_size=8).digest(), "little")
 
 
-def locate_nodes(tree: DraftTree, nodes: Tensor | None) -> list[tuple[int, int]]:
-    """The slot and the depth of each of `nodes`, or of all, read back from the device."""
+def locate_nodes(tree: DraftTree, nodes: Tensor) -> list[tuple[int, int]]:
+    """The slot and the depth of each of `nodes`, read back from the device."""
     slots = tree.settings.cpu().numpy().view(SETTINGS)["slot"].ravel().tolist()
     depths: list[int] = []
     for parent in tree.parents.tolist():
         depths.append(0 if parent == NO_PARENT else depths[parent] + 1)
-    wanted = range(len(slots)) if nodes is None else nodes.tolist()
-    return [(slots[node], depths[node]) for node in wanted]
+    return [(slots[node], depths[node]) for node in nodes.tolist()]
 
 
 class Layout:
@@ -102,6 +101,11 @@ class Layout:
             filler = BatchRow(0, 0, self.padding.slot, horizon=0, anchor=0)
             rows = rows + [filler] * self._spare(len(rows), each)
         return Batch.of_rows(rows, _HOST)
+
+    def every_node(self) -> Tensor:
+        """The numbers of all the tree's nodes, with those that pad it."""
+        count = sum(map(len, self.nodes.values()))
+        return upload(range(count + self._spare(count, self.nodes_each)), _HOST)
 
     def drafting_at(self, depth: int) -> list[Work]:
         """The sequences whose chain goes on after so many drafts."""

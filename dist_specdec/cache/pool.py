@@ -9,7 +9,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from dist_specdec.config.caches import SPARE_SLOTS
+from dist_specdec.config.caches import SPARE_SLOTS, pages_for
 from dist_specdec.config.plan import Plan
 from dist_specdec.kernels.interface import Kernels, PagedKv
 from dist_specdec.kernels.transfer import upload
@@ -45,13 +45,14 @@ class RankPool:
     Each group has spare pages of its own, which start as zeros.
     """
 
-    def __init__(self, plan: Plan, rank: int, kernels: Kernels, table_width: int) -> None:
+    def __init__(self, plan: Plan, rank: int, kernels: Kernels) -> None:
         self._kernels = kernels
         self._groups = {i: g for i, g in enumerate(plan.cache_groups) if rank in g.page_bytes}
         pool = next((pool for pool in plan.kv_pools if rank in pool.block_bytes), None)
         self.memory = _zeros(pool.bytes_on(rank) if pool else 0, kernels.device)
         slots = plan.options.max_batch + SPARE_SLOTS
-        self._width = max([table_width, *(group.covering(1) for group in self._groups.values())])
+        entries = pages_for(plan.max_seq_len)
+        self._width = max([entries, *(group.covering(1) for group in self._groups.values())])
         size = len(self._groups), slots, self._width
         tables = torch.zeros(size, dtype=torch.int32, device=kernels.device)
         self._entries = tables.view(-1)

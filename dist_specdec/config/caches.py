@@ -15,8 +15,6 @@ from dist_specdec.config.shapes import AttentionShape, MambaShape, ModelShape
 from dist_specdec.config.sharding import by_kv_head, share
 
 PAGE = 16  # rows in a page
-# The rows that a pass is padded to, for a CUDA graph. A larger pass hides its launches by itself.
-BUCKETS = (1, 2, 4, 8, *range(16, 257, 16))
 SPARE_SLOTS = 2  # on a rank, past the driver's: one for warming up, one for padding
 _WORD = 4  # bytes in each value of a Mamba state
 

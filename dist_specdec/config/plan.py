@@ -23,6 +23,7 @@ FINAL = -1  # the tap for the target's last state, after its final norm
 # ranks, so at this lag the drafter reads them without proposing.
 MAX_LAG = 64
 TAP_ROWS = MAX_LAG + 1 + MAX_CHAIN  # that a rank keeps for each slot: those, and one more round's
+SAMPLED_AT_ONCE = 128  # rows; more take turns, since a row of logits may be a megabyte
 
 
 class AlikeTensors(NamedTuple):

@@ -10,6 +10,8 @@ from torch import Tensor
 def upload(values: Any, device: torch.device, dtype: type[np.generic] = np.int32) -> Tensor:
     """Copy host values to the device, without blocking on the GPU's queued work."""
     host = torch.from_numpy(np.array(values, dtype))
+    if device.type == "cpu":
+        return host
     if device.type == "cuda":
         host = host.pin_memory()
     return host.to(device, non_blocking=True)

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from dist_specdec.cache.layout import Level
 from dist_specdec.cache.slots import SlotState
+from dist_specdec.config.plan import SAMPLED_AT_ONCE
 from dist_specdec.kernels.keys import key_ids, key_scores, sort_keys
 from dist_specdec.kernels.sampling import Columns
 from dist_specdec.kernels.tree import DraftTree
@@ -20,26 +21,39 @@ from dist_specdec.layers.vocabulary import Vocabulary
 from dist_specdec.results import Logprob
 
 
+def turns(rows: int) -> list[slice]:
+    """The parts in which so many rows' logits are computed."""
+    return [slice(first, first + SAMPLED_AT_ONCE) for first in range(0, rows, SAMPLED_AT_ONCE)]
+
+
 class Sampler:
-    """Chooses tokens from one model's logits. Targets and drafters both have one.
+    """Chooses tokens from one model's final states. Targets and drafters both have one.
 
     The arithmetic is the backend's: see `kernels/sampling.py`.
     """
 
     def __init__(self, shard: Shard, vocabulary: Vocabulary, state: SlotState) -> None:
         self._kernels = shard.kernels
+        self._vocabulary = vocabulary
         self._state = state
         self._columns = Columns(vocabulary.ids, tuple(vocabulary.widths), shard.group)
 
-    def sample(self, logits: Tensor, tree: DraftTree, nodes: Tensor | None = None) -> Tensor:
-        """The token after each of `nodes`, or after all, from `[nodes, this rank's tokens]`."""
+    def sample(self, logits: Tensor, tree: DraftTree, nodes: Tensor) -> Tensor:
+        """The token after each of `nodes`, from `[nodes, this rank's tokens]`."""
         tallies = self._state.tallies
         return self._kernels.sampling.sample(logits, self._columns, tree, nodes, tallies)
 
-    def grow(self, tree: DraftTree, level: Level, logits: Tensor) -> None:
-        """Fill in a level's drafts, from a drafter's logits."""
-        drafts = self.sample(logits, tree, level.nodes)
-        self._kernels.copy_rows(tree.tokens, drafts, target_rows=level.children)
+    def choose(
+        self, hidden: Tensor, tree: DraftTree, nodes: Tensor, target: Tensor, places: Tensor
+    ) -> None:
+        """`sample` from the output head's input, and write the tokens to `target[places]`."""
+        for turn in turns(len(hidden)):
+            tokens = self.sample(self._vocabulary.logits(hidden[turn]), tree, nodes[turn])
+            self._kernels.copy_rows(target, tokens, target_rows=places[turn])
+
+    def grow(self, tree: DraftTree, level: Level, hidden: Tensor) -> None:
+        """Fill in a level's drafts, from the input of a drafter's output head."""
+        self.choose(hidden, tree, level.nodes, tree.tokens, level.children)
 
     def logprobs(self, logits: Tensor, token: int, count: int) -> Logprob:
         """The log-probabilities of `token` and of the `count` likeliest, from one row of logits."""

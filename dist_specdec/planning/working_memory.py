@@ -7,13 +7,13 @@ trace of every tensor.
 
 from dist_specdec.config.caches import SPARE_SLOTS, pages_for
 from dist_specdec.config.options import MAX_CHAIN
-from dist_specdec.config.plan import TAP_ROWS, Plan
+from dist_specdec.config.plan import SAMPLED_AT_ONCE, TAP_ROWS, Plan
 
 _WORD = 4  # bytes of an activation, a logit, a tally or a table's entry
 _ATTENTION_SCRATCH = 512 << 20  # the most that the attention kernel takes
 _SAMPLER_ROW_BYTES = 64 << 10  # a row's histograms and keys
-_MOST_CAPTURED_NODES = 512  # the sampled rows of the largest round that is a graph
 _STATES_IN_A_LAYER = 6  # the residual, its norm and its update, and an all-reduce's buffers
+_STATES_FOR_MORE_PARTS = 4  # at a degree that is no power of two, a rank sends several parts
 # These two are outside torch's tensors, so they are reasoned and not traced.
 _CUDA_BYTES = 256 << 20  # kernels' code, graphs' nodes and cuBLAS's workspace
 _NCCL_BYTES = 512 << 20  # the buffers that it opens at a collective's first use
@@ -27,15 +27,9 @@ def working_bytes(plan: Plan) -> int:
 def tensor_bytes(plan: Plan) -> int:
     """The most that a rank's other tensors take. Variants keep their own, and run in turn."""
     variants = plan.variants
-    nodes = max(map(_sampled_rows, variants))
-    largest_pass = max(map(_pass, variants))
-    total = sum(map(_kept, variants)) + max(largest_pass, *(_sampling(v, nodes) for v in variants))
-    if plan.options.graphs:  # they have a pool of their own, which other steps cannot use
-        captured = min(nodes, _MOST_CAPTURED_NODES)
-        total += max(largest_pass, *(_sampling(v, captured) for v in variants))
-    # Logits that are kept for log-probabilities, in a buffer for each power of two of rows.
-    kept_rows = 2 * (1 << (nodes - 1).bit_length())
-    return total + _WORD * kept_rows * plan.target.shape.vocab // plan.options.tp
+    largest = max(*map(_pass, variants), *map(_sampling, variants))
+    # Graphs have a pool of their own, which other steps cannot use.
+    return sum(map(_kept, variants)) + largest * (2 if plan.options.graphs else 1)
 
 
 def _kept(plan: Plan) -> int:
@@ -43,10 +37,12 @@ def _kept(plan: Plan) -> int:
     slots, shape = plan.options.max_batch + SPARE_SLOTS, plan.target.shape
     tallies = slots * shape.vocab
     tables = slots * len(plan.cache_groups) * pages_for(plan.max_seq_len)
-    # A graph's outputs and their copy. A drafter's taps also wait in a ring, or spill from it.
-    outputs = 2 * _rows(plan) * (shape.hidden + _tap_width(plan))
+    # The graphs' outputs. A drafter's taps also wait in a ring, or spill from it.
+    outputs = _rows(plan) * (shape.hidden + _tap_width(plan)) if plan.options.graphs else 0
     taps = (slots * TAP_ROWS + plan.options.max_batch_tokens) * _tap_width(plan)
-    return _WORD * (tallies + tables + outputs + taps)
+    for_logprobs = SAMPLED_AT_ONCE * shape.vocab // plan.options.tp
+    for_logprobs += plan.options.max_batch * (1 + MAX_CHAIN) * shape.hidden
+    return _WORD * (tallies + tables + outputs + taps + for_logprobs)
 
 
 def _pass(plan: Plan) -> int:
@@ -55,15 +51,17 @@ def _pass(plan: Plan) -> int:
     qkv = max((layer.heads + 2 * layer.kv_heads) * layer.head_dim for layer in shape.layers)
     attention = _ATTENTION_SCRATCH + _WORD * rows * qkv // tp
     mlp = _WORD * rows * 3 * shape.intermediate // tp  # the gate, the up projection, their product
-    states = _WORD * rows * (_STATES_IN_A_LAYER * shape.hidden + 2 * _tap_width(plan))
-    return max(attention, mlp) + states
+    states = _STATES_IN_A_LAYER + (0 if tp.bit_count() == 1 else _STATES_FOR_MORE_PARTS)
+    taps = _WORD * rows * _tap_width(plan)  # twice at the end, when they are joined
+    return max(attention, mlp, taps) + taps + _WORD * rows * states * shape.hidden
 
 
-def _sampling(plan: Plan, rows: int) -> int:
+def _sampling(plan: Plan) -> int:
     """The bytes that top-k or top-p take: logits, scores and lists, of the whole vocabulary."""
+    rows = min(_sampled_rows(plan), SAMPLED_AT_ONCE)
     logits, tp = _WORD * rows * plan.target.shape.vocab, plan.options.tp
     local_copies = 2 * logits // tp if tp > 1 else 0  # before they are gathered
-    states = _WORD * rows * (plan.target.shape.hidden + _tap_width(plan))  # the pass's outputs
+    states = _WORD * _rows(plan) * (plan.target.shape.hidden + _tap_width(plan))  # from the pass
     return 3 * logits + local_copies + states + _SAMPLER_ROW_BYTES * rows
 
 

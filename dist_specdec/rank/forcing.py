@@ -34,7 +34,7 @@ class ForcingSampler(Sampler):
         shard.forbid_replay_of_rounds()
         self._scores = scores
 
-    def sample(self, logits: Tensor, tree: DraftTree, nodes: Tensor | None = None) -> Tensor:
+    def sample(self, logits: Tensor, tree: DraftTree, nodes: Tensor) -> Tensor:
         tokens = super().sample(logits, tree, nodes)
         sequences = self._state.sequences
         forced = {

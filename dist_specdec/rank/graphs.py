@@ -97,7 +97,7 @@ class PassGraphs:
         self._spare_slot = spare_slot
         self._most_rows = most_rows
         self._buckets: dict[int, _Bucket] = {}
-        self._outputs: list[Tensor] = []  # of the largest size so far, which smaller ones share
+        self._outputs: list[Tensor] = []  # for the largest size; all sizes write into them
 
     def __call__(self, *inputs: Tensor) -> tuple[Tensor, ...]:
         *carried, data = inputs
@@ -118,8 +118,9 @@ class PassGraphs:
         Batch(padding).slots.fill_(self._spare_slot)
         statics = [*(state.new_zeros(size, state.shape[1]) for state in carried), padding.clone()]
         first = self._run(*statics)
-        if not self._outputs or len(self._outputs[0]) < size:
-            self._outputs = [torch.empty_like(output) for output in first]
+        if not self._outputs:
+            largest = padded_rows(self._most_rows)
+            self._outputs = [output.new_empty(largest, output.shape[1]) for output in first]
         outputs = [output[:size] for output in self._outputs]
 
         def program() -> tuple[Tensor, ...]:

@@ -10,9 +10,11 @@ import numpy as np
 import torch
 
 from dist_specdec.cache.kv import KvCache
+from dist_specdec.cache.pool import RankPool
 from dist_specdec.cache.slots import SlotState
 from dist_specdec.cache.taps import TapBuffer
 from dist_specdec.checkpoint.weights import Weights
+from dist_specdec.config.caches import SPARE_SLOTS
 from dist_specdec.config.plan import Checkpoint, Draft, Plan
 from dist_specdec.config.tensors import StoredTensor
 from dist_specdec.drafters.interface import Drafter, DrafterSetup
@@ -34,7 +36,6 @@ from dist_specdec.rank.warmup import most_rows
 Progress = Callable[[float], None]
 # How often freed memory is returned during a load: enough to precede each of the largest tensors.
 _TRIMS = 32
-_SPARE_SLOTS = 2  # for warming up and for padding, as in `KvCache`
 # The largest pass of a drafter that is captured. A larger one hides its few launches by itself.
 _MOST_DRAFT_ROWS = 256
 
@@ -69,22 +70,25 @@ class Loader:
     def equip(self, runner: Runner) -> None:
         """Load what this rank holds of the runner's plan. All ranks call this alike."""
         plan, placement = runner.plan, runner.plan.placement
-        slots = plan.options.max_batch + _SPARE_SLOTS
+        slots = plan.options.max_batch + SPARE_SLOTS
+        # The target is read first, so that the pool does not stand in the way of its temporaries.
+        shards = [self._target.shard] if self._rank in placement.target else []
+        draft = plan.draft if self._rank in placement.draft else None
+        if draft:
+            group = self._groups[placement.draft]
+            shards.append(self._shard(draft.checkpoint, group, draft.quantize, _MOST_DRAFT_ROWS))
+        kernels = shards[0].kernels if shards else self._kernels_for(plan.target)
         runner.state = SlotState(slots, plan.target.shape.vocab, self._device)
-        shards = []
+        runner.pool = RankPool(plan, self._rank, kernels)
+
         verifier = drafter = taps = None
         if self._rank in placement.target:
             verifier = self._verifier(runner)
-            shards.append(self._target.shard)
-        if plan.draft and self._rank in placement.draft:
-            group = self._groups[placement.draft]
-            shard = self._shard(plan.draft.checkpoint, group, plan.draft.quantize, _MOST_DRAFT_ROWS)
-            taps = TapBuffer(shard.kernels, slots, len(plan.draft.taps) * plan.target.shape.hidden)
-            drafter = self._drafter(runner, plan.draft, shard, taps)
-            shards.append(shard)
+        if draft:
+            taps = TapBuffer(shards[-1].kernels, slots, len(draft.taps) * plan.target.shape.hidden)
+            drafter = self._drafter(runner, draft, shards[-1], taps)
 
         world = self._groups[placement.world]
-        kernels = shards[0].kernels if shards else self._kernels_for(plan.target)
         relay = Relay(plan, kernels, world)
         tallies = runner.state.tallies
         runner.round = Round(kernels, drafter, verifier, relay, taps, tallies, self._waited)
@@ -103,7 +107,7 @@ class Loader:
 
     def _verifier(self, runner: Runner) -> Verifier:
         model, shape = self._target, self._plan.target.shape
-        cache = KvCache(runner.plan, False, model.shard.kernels, model.shard.group)
+        cache = KvCache(runner.plan, runner.pool, False, model.shard.kernels, model.shard.group)
         runner.caches.append(cache)
         if shape.encoder:
             runner.encodings.append(Encoding(runner.plan, model.shard, shape, cache, draft=False))
@@ -112,7 +116,7 @@ class Loader:
 
     def _drafter(self, runner: Runner, draft: Draft, shard: Shard, taps: TapBuffer) -> Drafter:
         target_layers = runner.caches[0].layers if runner.caches else []
-        cache = KvCache(runner.plan, True, shard.kernels, shard.group, target_layers)
+        cache = KvCache(runner.plan, runner.pool, True, shard.kernels, shard.group, target_layers)
         runner.caches.append(cache)
         vocab = self._plan.target.shape.vocab
         setup = DrafterSetup(shard, draft, cache, taps, runner.state, vocab, runner.draft_sampler)

@@ -7,12 +7,13 @@ import torch
 
 from dist_specdec.cache.kv import KvCache
 from dist_specdec.cache.layout import Layout
+from dist_specdec.cache.pool import RankPool
 from dist_specdec.cache.slots import SlotState
 from dist_specdec.config.plan import Plan
 from dist_specdec.kernels.interface import CLOCK_PERIOD
 from dist_specdec.kernels.transfer import download
 from dist_specdec.layers.sampler import Sampler, SamplerFactory
-from dist_specdec.protocol import NO_DRAFT, Outcome, Step, StepResult, Work
+from dist_specdec.protocol import NO_DRAFT, Outcome, Step, StepResult
 from dist_specdec.rank.encoding import Encoding
 from dist_specdec.rank.recording import RecordedRounds
 from dist_specdec.rank.round import Report, Round, RoundTables, read_report
@@ -33,6 +34,7 @@ class Runner:
     target_sampler: SamplerFactory = Sampler
     draft_sampler: SamplerFactory = Sampler
     state: SlotState = field(init=False)
+    pool: RankPool = field(init=False)
     round: Round = field(init=False)
     recorded: RecordedRounds | None = None  # None if no round can be recorded whole
     encodings: list[Encoding] = field(default_factory=list)  # for encoder-decoder models
@@ -44,8 +46,7 @@ class Runner:
         `pad_to` lets a warm-up record the round for more sequences than it has.
         """
         self.state.update(step)
-        for cache in self.caches:
-            cache.assign(step.pages)
+        self.pool.assign(step.pages)
         result = StepResult([], encode_s=self._encode(step))
         if not step.work:
             return result
@@ -65,7 +66,7 @@ class Runner:
             words = self.round(uploaded(tables, self.device))
         report = read_report(download(words), len(tables.tree.tokens))
 
-        result.outcomes = [self._outcome(work, layout, report) for work in step.work]
+        result.outcomes = self._outcomes(layout, report)
         self._divide_time(result, report, time.perf_counter() - began)
         return result
 
@@ -91,17 +92,21 @@ class Runner:
             has_taps=has_taps,
         )
 
-    def _outcome(self, work: Work, layout: Layout, report: Report) -> Outcome:
-        nodes = layout.nodes[work.slot]
-        drafts = report.tokens[nodes.start + 1 : nodes.stop]
-        outcome = Outcome(
-            drafts=[token for token in drafts if token != NO_DRAFT],
-            tokens=report.chosen[nodes.start : nodes.stop],
-        )
-        count = layout.sequences[work.slot].sampling.logprobs
-        if count is not None and outcome.tokens and self.round.verifier:
-            outcome.logprobs = self.round.verifier.logprobs(report.chosen, nodes, count)
-        return outcome
+    def _outcomes(self, layout: Layout, report: Report) -> list[Outcome]:
+        """Deal out the report by sequence, with log-probabilities for those that want them."""
+        outcomes = []
+        counts: dict[int, int] = {}  # of top tokens, by node
+        for slot, nodes in layout.nodes.items():
+            drafts = report.tokens[nodes.start + 1 : nodes.stop]
+            tokens = report.chosen[nodes.start : nodes.stop]
+            outcomes.append(Outcome([draft for draft in drafts if draft != NO_DRAFT], tokens))
+            if tokens and (count := layout.sequences[slot].sampling.logprobs) is not None:
+                counts |= dict.fromkeys(nodes, count)
+        if counts and self.round.verifier:
+            logprobs = self.round.verifier.logprobs(report.chosen, counts)
+            for outcome, nodes in zip(outcomes, layout.nodes.values(), strict=True):
+                outcome.logprobs = [logprobs[node] for node in nodes if node in counts] or None
+        return outcomes
 
     def _divide_time(self, result: StepResult, report: Report, seconds: float) -> None:
         """Add the device's drafting to the host's. The rest of the step counts as verifying."""

@@ -1,6 +1,6 @@
 """The target's half of a round: one pass over new tokens and drafts, and its own token for each."""
 
-from functools import partial
+from functools import cached_property, partial
 from typing import NamedTuple
 
 import torch
@@ -8,10 +8,11 @@ from torch import Tensor
 
 from dist_specdec.cache.kv import KvCache
 from dist_specdec.cache.layout import Layout
-from dist_specdec.config.plan import Plan
+from dist_specdec.config.options import MAX_CHAIN
+from dist_specdec.config.plan import SAMPLED_AT_ONCE, Plan
 from dist_specdec.kernels.batch import Batch
 from dist_specdec.kernels.tree import DraftTree
-from dist_specdec.layers.sampler import Sampler
+from dist_specdec.layers.sampler import Sampler, turns
 from dist_specdec.models.common.decoder import Decoder
 from dist_specdec.results import Logprob
 
@@ -20,8 +21,9 @@ class TargetTables(NamedTuple):
     """The target's tables for one round."""
 
     batch: Batch  # its nodes' tokens are yet to come from the tree
+    nodes: Tensor  # [nodes]: 0, 1, and so on
     node_rows: Tensor | None  # [nodes]: their rows in the batch; None if every row is a node
-    keeps_logits: bool  # for `Verifier.logprobs`
+    wants_logprobs: bool
 
 
 def target_tables(layout: Layout) -> TargetTables:
@@ -33,18 +35,19 @@ def target_tables(layout: Layout) -> TargetTables:
     runs = []
     node_rows: list[int] = []
     end = 0  # of the batch so far
-    keeps_logits = False
+    wants_logprobs = False
     for work in layout.work:
         sequence = layout.sequences[work.slot]
         tokens = sequence.tokens[work.start : work.end] + [0] * work.drafts
         runs.append((work.slot, work.start, tokens))
         end += len(tokens)
         node_rows += range(end - len(layout.nodes[work.slot]), end)
-        keeps_logits |= work.samples and sequence.sampling.logprobs is not None
+        wants_logprobs |= work.samples and sequence.sampling.logprobs is not None
     return TargetTables(
         batch=layout.batch_of_runs(runs, layout.nodes_each),
+        nodes=layout.every_node(),
         node_rows=layout.table(node_rows, layout.nodes_each) if len(node_rows) < end else None,
-        keeps_logits=keeps_logits,
+        wants_logprobs=wants_logprobs,
     )
 
 
@@ -57,33 +60,54 @@ class Verifier:
         self._sampler = sampler
         taps = plan.draft.taps if plan.draft else ()
         self._forward = model.shard.replayable(partial(model.forward, cache, taps))
-        self._kept_logits: dict[int, Tensor] = {}  # by their rows, a power of two
+        self._most_nodes = plan.options.max_batch * (1 + MAX_CHAIN)
+        self._width = plan.target.shape.hidden
 
     def verify(self, tables: TargetTables, tree: DraftTree) -> tuple[Tensor | None, Tensor | None]:
         """The target's token after each node, if there are any, and every row's taps, if any."""
-        batch, node_rows, keeps_logits = tables
-        has_nodes = len(tree.tokens) > 0
+        has_nodes = len(tables.nodes) > 0
         if has_nodes:
-            self._kernels.copy_rows(batch.tokens, tree.tokens, target_rows=node_rows)
-        hidden, *taps = self._forward(batch)
-        chosen = None
-        if has_nodes:
-            logits = self._vocabulary.logits(self._kernels.take_rows(hidden, node_rows))
-            chosen = self._sampler.sample(logits, tree)
-            if keeps_logits:
-                self._kernels.copy_rows(self._room_for_logits(len(logits)), logits)
+            self._kernels.copy_rows(tables.batch.tokens, tree.tokens, target_rows=tables.node_rows)
+        hidden, *taps = self._forward(tables.batch)
+        chosen = self._choose(hidden, tables, tree) if has_nodes else None
         return chosen, taps[0] if taps else None
 
-    def logprobs(self, chosen: list[int], nodes: range, count: int) -> list[Logprob]:
-        """The log-probabilities after these nodes of the last round, which kept its logits."""
-        logits = self._room_for_logits(len(chosen))
-        return [self._sampler.logprobs(logits[node], chosen[node], count) for node in nodes]
+    def logprobs(self, chosen: list[int], counts: dict[int, int]) -> dict[int, Logprob]:
+        """By node, the last round's log-probabilities, with each node's count of top tokens."""
+        found = {}
+        for turn in turns(len(chosen)):
+            if wanted := [node for node in range(len(chosen))[turn] if node in counts]:
+                logits = self._kept_logits
+                if len(chosen) > SAMPLED_AT_ONCE:
+                    logits = self._vocabulary.logits(self._kept_states[: len(chosen)][turn])
+                for node in wanted:
+                    row = logits[node - turn.start]
+                    found[node] = self._sampler.logprobs(row, chosen[node], counts[node])
+        return found
 
-    def _room_for_logits(self, nodes: int) -> Tensor:
-        """A buffer that rounds of a similar size share, so that no recording holds its own."""
-        rows = 1 << (nodes - 1).bit_length()
-        if rows not in self._kept_logits:
-            size = rows, len(self._vocabulary.local_ids)
-            device = self._kernels.device
-            self._kept_logits[rows] = torch.empty(size, dtype=torch.float32, device=device)
-        return self._kept_logits[rows]
+    def _choose(self, hidden: Tensor, tables: TargetTables, tree: DraftTree) -> Tensor:
+        """Sample after every node. `logprobs` gets the logits if few, and else what gives them."""
+        states = self._kernels.take_rows(hidden, tables.node_rows)
+        if len(states) <= SAMPLED_AT_ONCE:
+            logits = self._vocabulary.logits(states)
+            if tables.wants_logprobs:
+                self._kernels.copy_rows(self._kept_logits, logits)
+            return self._sampler.sample(logits, tree, tables.nodes)
+        if tables.wants_logprobs:
+            self._kernels.copy_rows(self._kept_states, states)
+        chosen = self._kernels.empty_like(tree.tokens, len(states))
+        self._sampler.choose(states, tree, tables.nodes, chosen, tables.nodes)
+        return chosen
+
+    # These two are made at their first use, and all recordings share them.
+
+    @cached_property
+    def _kept_logits(self) -> Tensor:
+        return self._buffer(SAMPLED_AT_ONCE, len(self._vocabulary.local_ids))
+
+    @cached_property
+    def _kept_states(self) -> Tensor:
+        return self._buffer(self._most_nodes, self._width)
+
+    def _buffer(self, rows: int, width: int) -> Tensor:
+        return torch.empty(rows, width, dtype=torch.float32, device=self._kernels.device)

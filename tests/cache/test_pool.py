@@ -69,8 +69,7 @@ def test_no_two_pages_share_a_byte_however_the_blocks_are_dealt(name, options, m
             pages = [block * len(places) + place for block in blocks for place in places]
             step = group.covering(1)
             for start in range(0, len(pages) - step + 1, step):
-                for each in caches:
-                    each.assign([NewPages(index, 1, 0, pages[start : start + step])])
+                cache.pool.assign([NewPages(index, 1, 0, pages[start : start + step])])
                 spans += [span(kv, slot=1) for kv in layers]
         spans.sort()
         assert all(start + size <= after for (start, size), (after, _) in pairwise(spans))
@@ -121,8 +120,7 @@ def test_a_steps_pages_take_one_upload_and_one_kernel_for_both_models(monkeypatc
     monkeypatch.setattr(pooling, "upload", upload := mock.Mock(wraps=pooling.upload))
     everywhere = [NewPages(group, slot, 2, [1, 2]) for group in range(3) for slot in range(16)]
     for updates, count in (([], 0), (everywhere, 1)):
-        for cache in caches:
-            cache.assign(updates)
+        caches[0].pool.assign(updates)
         assert upload.call_count == len(kernels.method_calls) == count
     for kv in (kv for cache in caches for kv in cache.layers):
         assert (kv.table[:-2] != 0).nonzero().tolist() == [

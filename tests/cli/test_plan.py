@@ -34,10 +34,11 @@ def test_one_h100_holds_14_sequences_of_1024_tokens_with_the_head(planning, tmp_
     found = json.loads(planning(*flags).out)
     assert found["batch"] >= 14 and found["batch_limit"] == "memory"
     assert "If it stores one, take 2.6 GiB off --memory" in found["caveat"]
-    # The published head does store an embedding, which the config for one GPU allows for.
+    # The published head does store an embedding.
     config = "--config", ROOT / "configs" / "gemma4-31b-tp1.yaml"
     left = 78 * 2**30 - 262144 * 5376 * 2
-    assert json.loads(planning(*flags, *config, "--memory", left).out)["batch"] >= 14
+    for options in (), config:
+        assert json.loads(planning(*flags, *options, "--memory", left).out)["batch"] >= 14
 
 
 def test_it_says_when_max_batch_and_not_memory_is_the_limit(planning):

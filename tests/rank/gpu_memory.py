@@ -72,12 +72,13 @@ def traced_gpu(tp):
         """In place of a mock, which would keep its arguments alive."""
 
     heaps, group = Heaps(), Group(0, tp, mock.Mock())
-    group.peer_memory = PeerMemory(torch.empty(tp, dtype=torch.int64, device=META))
+    if tp > 1:
+        group.peer_memory = PeerMemory(torch.empty(tp, dtype=torch.int64, device=META))
     with (
         mock.patch.object(TritonKernels, "_launch", nothing),
         mock.patch.object(GraphPool, "capture", heaps.capture),
         mock.patch("dist_specdec.rank.runner.download", lambda words: [0] * len(words)),
-        mock.patch("dist_specdec.rank.verifier.Verifier.logprobs", nothing),
+        mock.patch("dist_specdec.layers.sampler.Sampler.logprobs", nothing),
         mock.patch("dist_specdec.rank.loading.form_groups", return_value={range(tp): group}),
         mock.patch("dist_specdec.parallel.group._all_gather", nothing),
         mock.patch("torch.distributed.all_to_all_single", nothing),

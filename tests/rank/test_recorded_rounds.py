@@ -3,10 +3,10 @@
 import pytest
 
 import dist_specdec
-from dist_specdec.config.plan import TAP_ROWS
+from dist_specdec.config.plan import SAMPLED_AT_ONCE, TAP_ROWS
 from dist_specdec.kernels.native.calls import Caller
 from dist_specdec.rank.loading import Rank
-from tests.builders import local, random_ids
+from tests.builders import local, random_ids, threaded
 from tests.rank.requests import DRAFTS, REQUESTS
 from tests.support import GEMMA, GEMMA_HEAD
 
@@ -55,6 +55,19 @@ def test_a_prompts_taps_reach_the_drafter_in_chunks_of_any_size(name, chunk):
             return [result.trace for result in engine.generate_many(prompts, **PARAMS)]
 
     assert proposals(max_batch_tokens=chunk, max_batch=2) == proposals(max_batch_tokens=24)
+
+
+@pytest.mark.parametrize("name", ["eagle3", "dflash"])
+def test_more_rows_than_are_sampled_at_once_give_each_requests_own_result(name):
+    requests = [{"prompt": random_ids(4 + n % 5, n), "logprobs": n % 3 or None} for n in range(45)]
+    params = PARAMS | {"max_tokens": 9, "temperature": 1.5, "top_k": 40, "presence_penalty": 1}
+    with threaded(GEMMA, draft=DRAFTS[name], chain=3, max_batch=45) as (engine, ranks):
+        together = engine.generate_many(requests, **params)
+        alone = [engine.generate(**request, **params) for request in requests]
+    assert max(sum(work.chain for work in step.work) for step in ranks.steps) > SAMPLED_AT_ONCE
+    for found, expected in zip(together, alone, strict=True):
+        assert (found.token_ids, found.trace) == (expected.token_ids, expected.trace)
+        assert found.logprobs == expected.logprobs
 
 
 @pytest.mark.cluster

@@ -72,7 +72,7 @@ class Assistant:
         for level, batch in zip(tables.levels, tables.batches, strict=True):
             self._kernels.copy_rows(batch.tokens, tree.tokens, source_rows=level.nodes)
             hidden, states = self._run(batch, states[: len(batch)])
-            self._sampler.grow(tree, level, self._vocabulary.logits(hidden))
+            self._sampler.grow(tree, level, hidden)
 
     def _forward(self, batch: Batch, states: Tensor) -> tuple[Tensor, Tensor]:
         """The output head's input, and what stands in for the target's state in the next pass."""

@@ -72,11 +72,11 @@ class ChainDrafter:
             carried = [self.state_from(kernels.take_rows(self._taps.ring, tables.taps))]
         caught_up = self._run(tables.committed, *carried)
         hidden, *carried = (kernels.take_rows(state, tables.newest) for state in caught_up)
-        self._sampler.grow(tree, tables.levels[0], self._vocabulary.logits(hidden))
+        self._sampler.grow(tree, tables.levels[0], hidden)
         for level, batch in zip(tables.levels[1:], tables.fed_back, strict=True):
             kernels.copy_rows(batch.tokens, tree.tokens, source_rows=level.nodes)
             hidden, *carried = self._run(batch, *(state[: len(batch)] for state in carried))
-            self._sampler.grow(tree, level, self._vocabulary.logits(hidden))
+            self._sampler.grow(tree, level, hidden)
 
 
 def _fed_back(layout: Layout, depth: int) -> Batch:

@@ -127,8 +127,7 @@ class DFlash:
         taps = take_rows(self._taps.ring[:, self._fc.inputs], tables.taps)
         self._run_context(tables.context, taps)
         (hidden,) = self._run_blocks(tables.blocks)
-        logits = self._vocabulary.logits(take_rows(hidden, tables.predicting))
-        self._sampler.grow(tree, tables.chains, logits)
+        self._sampler.grow(tree, tables.chains, take_rows(hidden, tables.predicting))
 
     def _block(self, work: Work, newest_token: int) -> list[BatchRow]:
         """One sequence's block. Rows see those after them, so a shorter one would draft worse."""

@@ -163,7 +163,7 @@ class PerDepth:
             state = run(batch, state)[0]
             if depth < len(levels):
                 hidden = state[last_rows[: len(levels[depth].nodes)]]
-                self._sampler.grow(tree, levels[depth], self._vocabulary.logits(hidden))
+                self._sampler.grow(tree, levels[depth], hidden)
 
     def _rows_to_run(self, work: Sequence[Work], sequences: Sequences) -> Runs:
         """Each sequence's rows to rewrite and then its new ones: their batch fields, and taps.

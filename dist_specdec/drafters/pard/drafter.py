@@ -32,7 +32,6 @@ class Pard:
         model = load_model(setup)
         self._kernels = setup.shard.kernels
         self._draft = setup.draft
-        self._vocabulary = model.vocabulary
         self._sampler = setup.sampler(model.vocabulary)
         self._run = setup.shard.replayable(partial(model.forward, setup.cache, ()))
 
@@ -58,4 +57,4 @@ class Pard:
     def propose(self, tables: PardTables, tree: DraftTree) -> None:
         (hidden,) = self._run(tables.batch)
         hidden = self._kernels.take_rows(hidden, tables.predicting)
-        self._sampler.grow(tree, tables.chains, self._vocabulary.logits(hidden))
+        self._sampler.grow(tree, tables.chains, hidden)
