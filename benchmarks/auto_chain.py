@@ -4,7 +4,8 @@
 
 A shared machine's speed drifts by more than these differ, even from one prompt to the next. So each
 chain gets a scheduler, a drafter and KV of its own over one copy of the target, and whichever has
-emitted the fewest tokens steps next. Times include prefill and the scheduler.
+emitted the fewest tokens steps next. Times include the scheduler. "Overall" and the figures by set of
+prompts include prefill too. "Decoding" leaves out the steps in which the target reads a prompt.
 """
 
 import argparse
@@ -34,6 +35,7 @@ class Arm:
         self._index = index
         self.generations: list[Generation] = []
         self.seconds: list[float] = []  # for each set of prompts
+        self.decoding: list[float] = []  # of those, in steps without a prefill
 
     def begin(self, entries: list[Entry]) -> None:
         tokenizer = self._encoder.tokenizer
@@ -49,6 +51,7 @@ class Arm:
         ]
         self.scheduler.waiting.extend(self.generations)
         self.seconds.append(0.0)
+        self.decoding.append(0.0)
 
     def step(self, rank: Rank) -> None:
         rank.use_variant(self._index)
@@ -56,7 +59,10 @@ class Arm:
         step = self.scheduler.schedule()
         result = rank.step(step)
         self.scheduler.complete(step, result, time.perf_counter() - began)
-        self.seconds[-1] += time.perf_counter() - began
+        seconds = time.perf_counter() - began
+        self.seconds[-1] += seconds
+        if all(work.end - work.start == 1 for work in step.work):
+            self.decoding[-1] += seconds
 
     def progress(self) -> int:
         return sum(len(each.tokens) for each in self.generations)
@@ -91,13 +97,14 @@ def main() -> None:
         outputs = [[each.tokens for each in arm.generations] for arm in arms]
         assert all(output == outputs[0] for output in outputs), "the outputs differ"
 
-    print("   chain  seconds  speed: overall  median  least   most")
+    print("   chain  seconds  speed: decoding overall  median  least   most")
     first = arms[0].seconds[1:]
     for chain, arm in zip(chains, arms, strict=True):
         own = arm.seconds[1:]
         ratios = [theirs / ours for theirs, ours in zip(first, own, strict=True)]
-        figures = sum(first) / sum(own), median(ratios), min(ratios), max(ratios)
-        print(f"{chain:>8}  {sum(own):7.1f}" + " " * 8 + "".join(f"{x:8.3f}" for x in figures))
+        decoding = sum(arms[0].decoding[1:]) / sum(arm.decoding[1:])
+        figures = decoding, sum(first) / sum(own), median(ratios), min(ratios), max(ratios)
+        print(f"{chain:>8}  {sum(own):7.1f}" + " " * 9 + "".join(f"{x:8.3f}" for x in figures))
 
 
 if __name__ == "__main__":

@@ -8,6 +8,7 @@
 #include "team.h"
 
 #define PAGE 16
+#define PAGE_VECTORS (PAGE / LANES)
 #define SPAN 256
 #define MAX_DIM 512
 #define MASKED -1e30f
@@ -96,31 +97,59 @@ INLINE Floats load_entries(const int bytes, const char *p) {
   return bytes == 4 ? load(p) : load_bf16(p);
 }
 
-// Scores for the keys [from, to) of one span, `from` a multiple of LANES.
-INLINE void score(const int bytes, const int rows, Tile *t, int64_t from, int64_t to, int64_t end) {
+// A score is the sum of TILE_VECTORS chains, each of which takes every so-manyth dimension. This
+// adds `chains` of them, from chain `first` on, to the scores of the page that starts at `key`.
+INLINE void add_chains(const int bytes, const int rows, const int first, const int chains, Tile *t,
+                       int64_t key, const char *page, const char *next) {
   const int64_t dim = t->cache->dim, half = PAGE * dim * bytes;
-  for (int64_t key = from; key < to; key += LANES) {
+  Floats sums[TILE_ROWS][TILE_VECTORS][PAGE_VECTORS] = {0}, keys[PAGE_VECTORS];
+  int64_t d = 0;
+  do {
+    if (first == 0) UNROLL for (int line = 0; line < TILE_VECTORS * PAGE * bytes; line += 64) {
+      __builtin_prefetch(page + half + d * PAGE * bytes + line, 0, 3);
+      __builtin_prefetch(next + d * PAGE * bytes + line, 0, 3);
+    }
+    UNROLL for (int i = 0; i < chains; i++) {
+      UNROLL for (int v = 0; v < PAGE_VECTORS; v++)
+        keys[v] = load_entries(bytes, page + ((d + first + i) * PAGE + v * LANES) * bytes);
+      UNROLL for (int r = 0; r < rows; r++) {
+        const Floats query = splat(t->queries[r][d + first + i]);
+        UNROLL for (int v = 0; v < PAGE_VECTORS; v++)
+          sums[r][i][v] = settled(fused(keys[v], query, sums[r][i][v]));
+      }
+    }
+  } while ((d += TILE_VECTORS) < dim);
+  UNROLL for (int r = 0; r < rows; r++)
+    UNROLL for (int v = 0; v < PAGE_VECTORS; v++) {
+      float *scores = &t->weights[r][key % SPAN + v * LANES];
+      Floats sum = sums[r][0][v];
+      if (first) sum += load(scores);
+      UNROLL for (int i = 1; i < chains; i++) sum += sums[r][i][v];
+      const Ints at = (int32_t)key + v * LANES + lane_numbers();
+      const Ints visible = (at <= t->horizons[r]) & (t->positions[r] - at < (int32_t)t->window);
+      if (first + chains == TILE_VECTORS) sum = choose(visible, sum, splat(MASKED));
+      store(scores, sum);
+    }
+}
+
+// Scores for the pages that hold the keys [from, to) of one span.
+INLINE void score(const int bytes, const int rows, Tile *t, int64_t from, int64_t to, int64_t end) {
+  // As many chains at once as there are registers for, or every add would await the last.
+  const int chains = rows * PAGE_VECTORS <= TILE_ROWS ? TILE_VECTORS : TILE_VECTORS / PAGE_VECTORS;
+  for (int64_t key = from / PAGE * PAGE; key < to; key += PAGE) {
     const char *page = keys_at(t->cache, t->slot, key, t->head);
     const char *next = keys_at(t->cache, t->slot, lesser(key + PAGE, end - 1), t->head);
-    Floats sums[TILE_ROWS][TILE_VECTORS] = {0};  // several each, or every add would await the last
-    for (int64_t d = 0; d < dim; d += TILE_VECTORS) {
-      UNROLL for (int line = 0; line < TILE_VECTORS * PAGE * bytes; line += 64) {
-        __builtin_prefetch(page + half + d * PAGE * bytes + line, 0, 3);
-        __builtin_prefetch(next + d * PAGE * bytes + line, 0, 3);
-      }
-      UNROLL for (int i = 0; i < TILE_VECTORS; i++) {
-        Floats k = load_entries(bytes, page + ((d + i) * PAGE + key % PAGE) * bytes);
-        UNROLL for (int r = 0; r < rows; r++)
-          sums[r][i] = fused(k, splat(t->queries[r][d + i]), sums[r][i]);
-      }
-    }
-    UNROLL for (int r = 0; r < rows; r++) {
-      UNROLL for (int i = 1; i < TILE_VECTORS; i++) sums[r][0] += sums[r][i];
-      Ints keys = (int32_t)key + lane_numbers();
-      Ints visible = (keys <= t->horizons[r]) & (t->positions[r] - keys < (int32_t)t->window);
-      store(&t->weights[r][key % SPAN], choose(visible, sums[r][0], splat(MASKED)));
-    }
+    UNROLL for (int first = 0; first < TILE_VECTORS; first += chains)
+      add_chains(bytes, rows, first, chains, t, key, page, next);
   }
+}
+
+// A function of its own: inlined beside the rest of a tile, its sums are spilled from registers.
+static __attribute__((noinline)) void score_tile(int rows, Tile *t, int64_t from, int64_t to,
+                                                 int64_t end) {
+  if (t->cache->item_bytes == 4) WITH_ROWS(rows, score(4, ROWS, t, from, to, end))
+  else if (t->cache->item_bytes == 2) WITH_ROWS(rows, score(2, ROWS, t, from, to, end))
+  else WITH_ROWS(rows, score(1, ROWS, t, from, to, end))
 }
 
 // Turns one query's scores into weights; returns the factor that its earlier sums shrink by.
@@ -173,8 +202,8 @@ INLINE void attend_tile(const int bytes, const int rows, Tile *t) {
   for (int r = 0; r < rows; r++) peaks[r] = MASKED, memset(t->outputs[r], 0, 4 * dim);
   for (int64_t from = first, to; from < end; from = to) {
     to = lesser(end, from / SPAN * SPAN + SPAN);
+    score_tile(rows, t, from, to, end);
     const int64_t aligned = from / LANES * LANES;
-    score(bytes, rows, t, aligned, to, end);
     for (int r = 0; r < rows; r++)
       shrink[r] = weigh(&t->weights[r][aligned % SPAN], to - aligned, &peaks[r], &totals[r]);
     int64_t d = 0;
@@ -189,13 +218,16 @@ INLINE void attend_tile(const int bytes, const int rows, Tile *t) {
   }
 }
 
-static void attend_rows(const Attend *a, int64_t kv_head, int64_t row, int64_t rows) {
+// Attends for this part's tiles of some rows of one sequence. `tiles` counts those of all parts.
+static void attend_rows(const Attend *a, Part *part, int64_t *tiles, int64_t kv_head, int64_t row,
+                        int64_t rows) {
   const Cache *c = &a->cache;
   const int64_t first = greater(0, kv_head * a->group - a->absent);
   const int64_t heads = lesser(c->heads, (kv_head + 1) * a->group - a->absent) - first;
   Tile t;
   t.cache = c, t.slot = c->slots[row], t.head = kv_head, t.window = a->window;
   for (int64_t done = 0; done < rows * heads; done += TILE_ROWS) {
+    if ((*tiles)++ % part->count != part->index) continue;
     const int64_t count = lesser(TILE_ROWS, rows * heads - done);
     for (int64_t i = 0; i < count; i++) {
       const int64_t own_row = row + (done + i) / heads;
@@ -209,16 +241,14 @@ static void attend_rows(const Attend *a, int64_t kv_head, int64_t row, int64_t r
   }
 }
 
-// Attention over the cache. A task is a few rows of one sequence with one KV head, and tasks are
-// dealt to the parts in turn.
+// Attention over the cache. Its tiles are dealt to the parts in turn.
 void attend(const Attend *a, Part *part) {
   const Cache *c = &a->cache;
-  int64_t task = 0;
+  int64_t tiles = 0;
   for (int64_t head = 0; head < c->kv_heads; head++)
     for (int64_t row = 0, rows; row < c->rows; row += rows) {
-      const int64_t most = lesser(4 * TILE_ROWS, c->rows - row);
-      for (rows = 1; rows < most && c->slots[row + rows] == c->slots[row];) rows++;
-      if (task++ % part->count == part->index) attend_rows(a, head, row, rows);
+      for (rows = 1; row + rows < c->rows && c->slots[row + rows] == c->slots[row];) rows++;
+      attend_rows(a, part, &tiles, head, row, rows);
     }
 }
 

@@ -114,11 +114,9 @@ INLINE void multiply_tile(const int format, const int rows, const int many, Chun
                                        : operand(w[g * TILE_VECTORS + v], word);
         UNROLL for (int r = 0; r < rows; r++) {
           const Floats input = splat(x[r * CHUNK * words + at]);
-          UNROLL for (int v = 0; v < TILE_VECTORS; v++) {
+          UNROLL for (int v = 0; v < TILE_VECTORS; v++)
             sums[r][v] = in_pairs ? dot_pairs(sums[r][v], own[v], input)
-                                  : fused(own[v], input, sums[r][v]);
-            if (WORDS_A_PAIR > 1) sums[r][v] = settled(sums[r][v]);
-          }
+                                  : settled(fused(own[v], input, sums[r][v]));
         }
       }
     }

@@ -44,9 +44,11 @@ INLINE Floats load(const void *p) { return *(const Floats *)p; }
 INLINE void store(void *p, Floats v) { *(Floats *)p = v; }
 INLINE Floats fused(Floats a, Floats b, Floats c) { return SIMD(fmadd_ps)(a, b, c); }
 // The value, computed here and now. GCC would put off a sum until its next use, and run out of
-// registers for the operands.
+// AVX2's 16 registers for the operands.
 INLINE Floats settled(Floats v) {
-  __asm__ volatile("" : "+v"(v));
+#ifndef __AVX512F__
+  __asm__ volatile("" : "+x"(v));
+#endif
   return v;
 }
 INLINE Floats maximum(Floats a, Floats b) { return SIMD(max_ps)(a, b); }
