@@ -5,6 +5,7 @@ the same program from Python, and replays only the models' passes within it.
 """
 
 import time
+from collections import Counter
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
 
@@ -26,6 +27,10 @@ _MOST_CAPTURED_NODES = 512
 # A round whose chains are very unequal is not padded to over so many times its rows,
 _MOST_PADDING = 2
 _FREE_ROWS = 64  # unless it stays within these, which a GPU multiplies as fast as one
+# Unpadded, a batch's rounds come in many sizes, and a recording costs what dozens of replays save.
+# So a size must first recur this often, for each sequence after the first.
+RECURRENCES = 8
+_MOST_COUNTED_SIZES = 4096
 
 
 class Recorder:
@@ -66,7 +71,7 @@ def padded_sequences(count: int, most: int) -> int:
 
 
 class RecordedRounds:
-    """A `Round`, recorded the first time that it meets tables of each size."""
+    """A `Round`, recorded once for each size of its tables."""
 
     def __init__(self, round_: Round, recorder: Recorder, world: Group, max_batch: int) -> None:
         self._round = round_
@@ -75,6 +80,7 @@ class RecordedRounds:
         self.pads = round_.kernels.capturable
         self._record_natively = round_.kernels.recorder(world)
         self._recordings: dict[Hashable, tuple[DeviceTables[RoundTables], Program]] = {}
+        self._seen: Counter[Hashable] = Counter()  # sizes that are not yet recorded
 
     def suits(self, step: Step) -> bool:
         """Whether a step is a whole round of decoding, of a size worth recording."""
@@ -100,15 +106,24 @@ class RecordedRounds:
             return None
         return Padding(padded_sequences(sequences, self._max_batch), self._recorder.spare_slot)
 
-    def __call__(self, tables: RoundTables) -> tuple[Tensor, float]:
+    def __call__(self, tables: RoundTables, sequences: int) -> tuple[Tensor, float]:
         """Run a round. Returns its result, and any seconds that recording it took."""
         size, tensors = flatten(tables)
+        if size not in self._recordings and not (self.pads or self._has_recurred(size, sequences)):
+            return self._round(tables), 0.0
         with self._recorder.in_round():
-            if size in self._recordings:
-                room, replay = self._recordings[size]
-                room.fill(tensors)
-                return replay()[0], 0.0
-            return self._record(size, tables, tensors)
+            if size not in self._recordings:
+                return self._record(size, tables, tensors)
+            room, replay = self._recordings[size]
+            room.fill(tensors)
+            return replay()[0], 0.0
+
+    def _has_recurred(self, size: Hashable, sequences: int) -> bool:
+        """Count one more round of this size, and say whether it is now worth recording."""
+        if len(self._seen) == _MOST_COUNTED_SIZES:
+            self._seen.clear()
+        self._seen[size] += 1
+        return self._seen[size] > RECURRENCES * (sequences - 1)
 
     def _record(
         self, size: Hashable, tables: RoundTables, tensors: Sequence[Tensor]

@@ -61,7 +61,7 @@ class Runner:
         tables = self._tables(layout, drafter_tables)
 
         if recorded and not (tables.taps and tables.taps.overflowing):
-            words, result.recording_s = recorded(tables)
+            words, result.recording_s = recorded(tables, len(step.work))
         else:
             words = self.round(uploaded(tables, self.device))
         report = read_report(download(words), len(tables.tree.tokens))

@@ -5,6 +5,7 @@ import pytest
 import dist_specdec
 from dist_specdec.config.plan import SAMPLED_AT_ONCE, TAP_ROWS
 from dist_specdec.kernels.native.calls import Caller
+from dist_specdec.rank import recording
 from dist_specdec.rank.loading import Rank
 from tests.builders import local, random_ids, threaded
 from tests.rank.requests import DRAFTS, REQUESTS
@@ -19,7 +20,8 @@ def outputs(engine, **params):
 
 
 @pytest.mark.parametrize("draft", DRAFTS.values(), ids=DRAFTS)
-def test_recorded_rounds_give_the_eager_tokens_proposals_and_logprobs(draft):
+def test_recorded_rounds_give_the_eager_tokens_proposals_and_logprobs(draft, monkeypatch):
+    monkeypatch.setattr(recording, "RECURRENCES", 0)
     options = {"draft": draft, "dtype": "bfloat16", "max_batch_tokens": 40}
     with local(GEMMA, **options) as recorded, local(GEMMA, graphs=False, **options) as eager:
         for params in {}, {"logprobs": 3}:
@@ -43,6 +45,14 @@ def test_a_round_is_one_call_into_c(draft, monkeypatch):
         sampled = {"temperature": 1, "top_p": 0.9, "frequency_penalty": 1, "max_tokens": 60}
         engine.generate(random_ids(8), **PARAMS | sampled)
     assert len(rounds) > 5 and set(rounds[:-1]) == {1}  # in the last, the drafter only catches up
+
+
+def test_a_batchs_round_is_recorded_once_its_size_has_recurred():
+    with threaded(GEMMA) as (engine, ranks):
+        engine.generate_many([random_ids(5, n) for n in range(3)], **PARAMS | {"max_tokens": 40})
+    pairs = zip(ranks.steps, ranks.answers, strict=True)
+    rounds = [answers[0] for step, answers in pairs if [w.rows for w in step.work] == [1] * 3]
+    assert [n for n, each in enumerate(rounds) if each.recording_s] == [2 * recording.RECURRENCES]
 
 
 @pytest.mark.parametrize("chunk", [7, TAP_ROWS - 1, TAP_ROWS + 1, 512])
@@ -75,6 +85,7 @@ def test_more_rows_than_are_sampled_at_once_give_each_requests_own_result(name):
 def test_recorded_collectives_give_one_ranks_tokens(placement):
     options = {"draft": GEMMA_HEAD, "dtype": "float32", "device": "cpu", "prefix_cache": False}
     with local(GEMMA, graphs=False, **options) as eager:
-        expected = outputs(eager)
+        expected = [ids for ids, _, _ in outputs(eager)]
     with dist_specdec.start(GEMMA, tp=2, **options, **placement) as engine:
-        assert [ids for ids, _, _ in outputs(engine)] == [ids for ids, _, _ in expected]
+        # One at a time, so that each size is recorded at once.
+        assert [engine.generate(**request, **PARAMS).token_ids for request in REQUESTS] == expected
