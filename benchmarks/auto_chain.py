@@ -4,8 +4,8 @@
 
 A shared machine's speed drifts by more than these differ, even from one prompt to the next. So each
 chain gets a scheduler, a drafter and KV of its own over one copy of the target, and whichever has
-emitted the fewest tokens steps next. Times include the scheduler. "Overall" and the figures by set of
-prompts include prefill too. "Decoding" leaves out the steps in which the target reads a prompt.
+emitted the fewest tokens steps next. Times include the scheduler and prefill, except for those of
+"decoding", which leave out the steps in which the target reads a prompt.
 """
 
 import argparse
