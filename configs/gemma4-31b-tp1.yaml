@@ -5,6 +5,5 @@ draft: RedHatAI/gemma-4-31B-it-speculator.eagle3
 tp: 1
 device: cuda
 dtype: bfloat16
-# More of either would take working memory from KV, which one 80 GB GPU is short of.
-max_batch: 16
+# Larger chunks would take working memory from KV, which one 80 GB GPU is short of.
 max_batch_tokens: 1024

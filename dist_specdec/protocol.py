@@ -127,6 +127,7 @@ class Work:
 class Step:
     """What every rank is to do next, for the whole batch. Its lists apply in this order."""
 
+    retired: list[int] = field(default_factory=list)  # slots that were given up since the last
     admissions: list[Admission] = field(default_factory=list)
     pages: list[NewPages] = field(default_factory=list)
     work: list[Work] = field(default_factory=list)

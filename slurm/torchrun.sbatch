@@ -4,12 +4,11 @@
 #
 # Usage: sbatch [--nodes N] [--gpus-per-node N] slurm/torchrun.sbatch [serve] CONFIG [ARGUMENT...]
 #
-# The CPUs and memory below are for up to 8 GPUs a node: 1 CPU and 4 GB each, plus 2 and 8 GB.
+# With N GPUs a node, add --cpus-per-task of N + 2 and --mem of 4 x N + 8 GB. A job with less warns.
 #SBATCH --job-name=dist-specdec
 #SBATCH --nodes=2
 #SBATCH --ntasks-per-node=1
-#SBATCH --cpus-per-task=10
-#SBATCH --mem=40G
+#SBATCH --cpus-per-task=4
 #SBATCH --requeue
 #SBATCH --open-mode=append
 set -euo pipefail

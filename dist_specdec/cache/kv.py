@@ -35,7 +35,7 @@ class KvCache:
         shape = (plan.draft.checkpoint if draft and plan.draft else plan.target).shape
         self.pool = pool
         dtype = torch.float8_e4m3fn if plan.options.kv_cache_dtype == "float8" else kernels.dtype
-        own: dict[int, PagedKv] = {}  # by layer
+        by_layer: dict[int, PagedKv] = {}
         self.source: list[PagedKv] = []  # for cross-attention, by layer
         for index, cache_group in enumerate(plan.cache_groups):
             if cache_group.draft != draft:
@@ -43,20 +43,20 @@ class KvCache:
             for place, number in enumerate(cache_group.layers):
                 if mamba := shape.mamba_at(number):
                     words = state_words(mamba, group.rank, group.size)
-                    own[number] = self.pool.layer(index, place, (words,), torch.float32)
+                    by_layer[number] = self.pool.layer(index, place, (words,), torch.float32)
                     continue
                 page = page_shape(shape.layers[number], group.rank, group.size)
                 paged = self.pool.layer(index, place, page, dtype)
                 if cache_group.source:
                     self.source.append(paged)
                 else:
-                    own[number] = paged
+                    by_layer[number] = paged
 
         nothing = PagedKv(torch.empty(0), torch.empty(0))  # what an MLP keeps
         self.layers: list[PagedKv] = []
         for number, layer in enumerate(shape.layers):
             if layer.borrows is None:
-                self.layers.append(own.get(number, nothing))
+                self.layers.append(by_layer.get(number, nothing))
             else:
                 self.layers.append(target_layers[layer.borrows])
         # Each slot's last row in `source`.

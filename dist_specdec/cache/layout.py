@@ -84,22 +84,22 @@ class Layout:
             self.nodes[work.slot] = range(end, end + count)
             end += count
 
-    def table(self, values: list[int], each: int, filler: int = 0) -> Tensor:
-        """A table of `values`, of which a sequence has at most `each`."""
-        return upload(values + [filler] * self._spare(len(values), each), _HOST)
+    def table(self, values: list[int], most: int, filler: int = 0) -> Tensor:
+        """A table of `values`, of which a sequence has up to `most`."""
+        return upload(values + [filler] * self._spare(len(values), most), _HOST)
 
-    def batch_of_runs(self, runs: Sequence[tuple[int, int, list[int]]], each: int) -> Batch:
-        """As `Batch.of_runs`, where a sequence has at most `each` rows."""
+    def batch_of_runs(self, runs: Sequence[tuple[int, int, list[int]]], most: int) -> Batch:
+        """As `Batch.of_runs`, where a sequence has up to `most` rows."""
         if self.padding:
-            spare = self._spare(sum(len(tokens) for _, _, tokens in runs), each)
+            spare = self._spare(sum(len(tokens) for _, _, tokens in runs), most)
             runs = [*runs, *[(self.padding.slot, 0, [0])] * spare]
         return Batch.of_runs(runs, _HOST)
 
-    def batch_of_rows(self, rows: list[BatchRow], each: int) -> Batch:
-        """As `Batch.of_rows`, where a sequence has at most `each` rows."""
+    def batch_of_rows(self, rows: list[BatchRow], most: int) -> Batch:
+        """As `Batch.of_rows`, where a sequence has up to `most` rows."""
         if self.padding:
             filler = BatchRow(0, 0, self.padding.slot, horizon=0, anchor=0)
-            rows = rows + [filler] * self._spare(len(rows), each)
+            rows = rows + [filler] * self._spare(len(rows), most)
         return Batch.of_rows(rows, _HOST)
 
     def every_node(self) -> Tensor:
@@ -172,11 +172,11 @@ class Layout:
         size = 4 * -(-self._vocab // 32)
         return upload([np.frombuffer(m[:size].ljust(size, b"\0"), np.int32) for m in masks], _HOST)
 
-    def _level(self, nodes: Iterable[int], each: int) -> Level:
+    def _level(self, nodes: Iterable[int], most: int) -> Level:
         parents = list(nodes)
         children = [node + 1 for node in parents]
-        return Level(self.table(parents, each), self.table(children, each, SKIP))
+        return Level(self.table(parents, most), self.table(children, most, SKIP))
 
-    def _spare(self, count: int, each: int) -> int:
+    def _spare(self, count: int, most: int) -> int:
         """The padding that a table of `count` entries needs."""
-        return self.padding.sequences * each - count if self.padding else 0
+        return self.padding.sequences * most - count if self.padding else 0

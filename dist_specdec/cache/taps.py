@@ -27,6 +27,11 @@ class _Spill(NamedTuple):
     taps: Tensor
 
 
+def overflows_ring(work: Work) -> bool:
+    """Whether more taps than a ring holds will wait for the drafter after this work."""
+    return work.drafting and work.start + work.rows - work.draft_end > TAP_ROWS
+
+
 class TapBuffer:
     """Each sequence's taps, from the first row that the drafter has not read.
 
@@ -70,7 +75,7 @@ class TapBuffer:
             kept = positions[-TAP_ROWS:] if work.drafting else positions[:0]
             if work.slot in self._spills and not self._awaits_spill(work):
                 del self._spills[work.slot]
-            if work.drafting and positions.stop - work.draft_end > TAP_ROWS:
+            if overflows_ring(work):
                 overflowing.append((work, len(rows)))
             rows += [SKIP] * (len(positions) - len(kept)) + self.rows([Span(work.slot, kept)])
         return TapWrites(layout.table(rows, layout.nodes_each, SKIP), overflowing)
@@ -83,6 +88,11 @@ class TapBuffer:
             fresh = taps[first_row:][: work.end - work.start]
             self._spills[work.slot] = _Spill(positions, torch.cat([earlier, fresh]))
         self._kernels.copy_rows(self.ring, taps, target_rows=writes.rows)
+
+    def forget(self, slots: Sequence[int]) -> None:
+        """Free the spills of sequences that have ended."""
+        for slot in slots:
+            self._spills.pop(slot, None)
 
     def _awaits_spill(self, work: Work) -> bool:
         """Whether the drafter has yet to read the slot's spill. A new sequence has no lag."""

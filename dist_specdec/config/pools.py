@@ -63,16 +63,25 @@ def size_pools(groups: Sequence[CacheGroup], options: Options, model_limit: int)
             for pool, sizes in enumerate(block_bytes)
         )
 
+    def in_pages(length: int) -> int:
+        """As `needed`, if pages and a spare one for each group could be packed without blocks."""
+        return max(
+            sum((group.held(length) + 1) * group.page_bytes.get(rank, 0) for group in groups)
+            for sizes in block_bytes
+            for rank in sizes
+        )
+
     shortest = options.max_seq_len or 2
     memory: int | None = options.kv_cache_memory
     if memory is None:
         memory = max(needed(shortest), _DEFAULT_MEMORY)
-    if needed(shortest) > memory:
+    if in_pages(shortest) > memory:
         remedy = "raise it or lower max_seq_len" if options.max_seq_len else "raise it"
         raise ConfigError(
-            f"a sequence of {shortest} tokens needs {needed(shortest):,} bytes of KV per rank, but "
-            f"kv_cache_memory is {memory:,}; {remedy}"
+            f"a sequence of {shortest} tokens needs {in_pages(shortest):,} bytes of KV per rank, "
+            f"but kv_cache_memory is {memory:,}; {remedy}"
         )
+    memory = max(memory, needed(shortest))  # what holds its pages is rounded up to its blocks
     pools = []
     for pool, sizes in enumerate(block_bytes):
         fitting = memory // max(sizes.values()) - spares(pool)

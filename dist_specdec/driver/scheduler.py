@@ -29,6 +29,7 @@ class Scheduler:
         self.waiting: deque[Generation] = deque()
         self.running: list[RunningSequence] = []  # oldest first
         self._free_slots = list(reversed(range(plan.options.max_batch)))
+        self._retired: list[int] = []  # slots that were freed since the last step
         # Pages ran short. Looking a prompt up costs its length, so admission waits for a change.
         self._short_of_pages = False
 
@@ -58,6 +59,8 @@ class Scheduler:
             step.work.append(work)
             budget -= sequence.budget_used(work)
             draft_budget -= work.draft_end - work.draft_start
+        step.retired = self._retired
+        self._retired = []
         return step
 
     def complete(self, step: Step, result: StepResult, wall: float) -> None:
@@ -167,3 +170,4 @@ class Scheduler:
         self.running.remove(sequence)
         sequence.release()
         self._free_slots.append(sequence.slot)
+        self._retired.append(sequence.slot)

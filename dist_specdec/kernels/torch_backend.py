@@ -23,7 +23,8 @@ from dist_specdec.kernels.quantized import Quantized
 from dist_specdec.kernels.torch_sampling import TorchSampling
 from dist_specdec.parallel.group import Group
 
-_MAX_SCORES = 1 << 25  # attention scores held at once
+_MAX_SCORES = 1 << 24  # attention scores held at once
+_MAX_ENTRIES = 1 << 23  # of the keys or the values, widened at once
 _MAX_EXPANDED = 1 << 22  # quantized weights expanded at once
 # The rows of every matmul. Fewer are padded, which costs a GPU little.
 _GPU_TILE_ROWS = 64
@@ -164,10 +165,13 @@ class TorchKernels(Kernels):
         window = heads.shape.window or positions.stop
         first = max(0, positions.start - window + 1)
         seen = torch.arange(first, int(horizons[-1]) + 1, device=q.device)
-        entries = kv.pool.unflatten(-1, (PAGE, dim))[
-            kv.table[slot, seen // PAGE], :, :, seen % PAGE
-        ]
-        k, v = entries.to(self._wide).permute(2, 1, 0, 3)  # each [kv heads, keys, dim]
+        blocks = seen.split(max(1, _MAX_ENTRIES // (len(heads.kv) * dim)))
+
+        def read(keys: Tensor, plane: int) -> Tensor:
+            """The K (0) or the V (1) at these positions: `[keys, kv heads, dim]`."""
+            rows = kv.pool.unflatten(-1, (PAGE, dim))[:, :, plane]
+            return rows[kv.table[slot, keys // PAGE], :, keys % PAGE].to(self._wide)
+
         # Pad the query heads to whole groups, so that each KV head is read once.
         before = heads.queries.start - heads.kv.start * heads.group
         after = heads.kv.stop * heads.group - heads.queries.stop
@@ -175,10 +179,14 @@ class TorchKernels(Kernels):
         q = q.view(len(positions), len(heads.kv), heads.group, dim)
         age = torch.arange(positions.start, positions.stop, device=q.device)[:, None, None] - seen
         hidden = (seen > horizons[:, None, None]) | (age >= window)
-        scores = torch.einsum("rhgd,hkd->hrgk", q, k)
+        scores = torch.cat(
+            [torch.einsum("rhgd,khd->hrgk", q, read(keys, 0)) for keys in blocks], -1
+        )
         weights = scores.masked_fill(hidden, -torch.inf).softmax(-1)
-        mixed = torch.einsum("hrgk,hkd->rhgd", weights, v).flatten(1, 2)
-        return mixed[:, before : before + len(heads.queries)].flatten(1).float()
+        mixed = torch.zeros_like(q)
+        for keys, part in zip(blocks, weights.split(len(blocks[0]), -1), strict=True):
+            mixed += torch.einsum("hrgk,khd->rhgd", part, read(keys, 1))
+        return mixed.flatten(1, 2)[:, before : before + len(heads.queries)].flatten(1).float()
 
     def all_reduce(self, parts: Tensor, group: Group, reduction: Reduction) -> Tensor:
         return group.all_reduce(parts, reduction, self._exact)

@@ -15,7 +15,7 @@ _SAMPLER_ROW_BYTES = 64 << 10  # a row's histograms and keys
 _STATES_IN_A_LAYER = 6  # the residual, its norm and its update, and an all-reduce's buffers
 _STATES_FOR_MORE_PARTS = 4  # at a degree that is no power of two, a rank sends several parts
 # These two are outside torch's tensors, so they are reasoned and not traced.
-_CUDA_BYTES = 256 << 20  # kernels' code, graphs' nodes and cuBLAS's workspace
+_CUDA_BYTES = 384 << 20  # kernels' code, graphs' nodes and cuBLAS's workspace
 _NCCL_BYTES = 512 << 20  # the buffers that it opens at a collective's first use
 
 

@@ -63,11 +63,15 @@ def await_memory(plan: Plan, rank: int, device: torch.device, waiting: Callable[
             return
 
 
-def fit(plan: Plan, world: Group, device: torch.device) -> Plan:
-    """The plan, sized for the ranks' free memory. All ranks call this, and get the same answer."""
+def fit(plan: Plan, world: Group, device: torch.device, loaded: int = 0) -> Plan:
+    """The plan, sized for the ranks' free memory. All ranks call this, and get the same answer.
+
+    `loaded` is the bytes of the plan's weights that this rank holds already.
+    """
     if device.type == "meta":
         return plan
-    local = torch.tensor([free_memory(device), zlib.crc32(socket.gethostname().encode())])
+    host = zlib.crc32(socket.gethostname().encode())
+    local = torch.tensor([free_memory(device) + loaded, host])
     free, hosts = world.all_gather(local.to(device)).T.tolist()
     if device.type == "cuda":
         return fit_gpus(plan, free)

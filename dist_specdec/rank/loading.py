@@ -14,6 +14,7 @@ from dist_specdec.config.plan import Plan
 from dist_specdec.errors import ConfigError
 from dist_specdec.notices import announced_if_slow
 from dist_specdec.parallel.group import Group, form_groups
+from dist_specdec.planning.memory import weight_bytes
 from dist_specdec.protocol import Step, StepResult
 from dist_specdec.rank.fitting import await_memory, fit
 from dist_specdec.rank.forcing import ForcingRunner
@@ -87,12 +88,18 @@ class Rank:
         groups = form_groups(store, rank, members, device, plan.options.step_timeout, exact)
         if device.type == "cuda":
             plan = _checked(plan, groups, device)
-        plan = fit(plan, groups[placement.world], device)
+        fitted = fit(plan, groups[placement.world], device)
+        loader = Loader(fitted, rank, groups, device, progress)
+        loader.load_target()
+        if device.type == "cuda" and plan.options.kv_cache_memory is None:
+            # The allocator rounds small tensors up, which costs a model with experts gigabytes.
+            loaded = weight_bytes(plan, rank, draft=False)
+            fitted = fit(plan, groups[placement.world], device, loaded)
+        plan = fitted
+
         make_runner = make_runner or (ForcingRunner if plan.teacher_forcing else Runner)
         self._runners = [make_runner(variant, device) for variant in plan.variants]
         self._runner = self._runners[0]
-
-        loader = Loader(plan, rank, groups, device, progress)
         for runner in self._runners:
             loader.equip(runner)
         return_freed_memory()

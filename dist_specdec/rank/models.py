@@ -3,7 +3,6 @@
 import ctypes
 import math
 from collections.abc import Callable, Hashable
-from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -26,18 +25,19 @@ from dist_specdec.models.common.decoder import Decoder
 from dist_specdec.models.registry import FAMILIES
 from dist_specdec.parallel.group import Group
 from dist_specdec.rank.encoding import Encoding
-from dist_specdec.rank.recording import RecordedRounds, Recorder
+from dist_specdec.rank.recording import CapturedRounds, NativeRounds, RecordedRounds, Recorder
 from dist_specdec.rank.relay import Relay
 from dist_specdec.rank.round import Round
 from dist_specdec.rank.runner import Runner
 from dist_specdec.rank.verifier import Verifier
-from dist_specdec.rank.warmup import most_rows
+from dist_specdec.rank.warmup import warmed_rows
 
 Progress = Callable[[float], None]
 # How often freed memory is returned during a load: enough to precede each of the largest tensors.
 _TRIMS = 32
-# The largest pass of a drafter that is captured. A larger one hides its few launches by itself.
-_MOST_DRAFT_ROWS = 256
+# Passes of up to so many rows may be captured at their first use. Larger ones take much memory, so
+# only the target's are, and only at the sizes that the warm-up reaches.
+_SMALL_PASS_ROWS = 256
 
 
 class Loader:
@@ -58,6 +58,7 @@ class Loader:
         self._packed: dict[Hashable, Any] = {}
         self._kernels: dict[str, Kernels] = {}  # by name; a recording is of one backend's calls
         self._recorder = Recorder(plan.options, device)
+        self._target: Decoder | None = None
         self._waited = np.zeros(1)
         for group in groups.values():  # a round reads one figure for all of its collectives
             group.seconds = self._waited
@@ -67,23 +68,30 @@ class Loader:
             checkpoints += [variant.draft.checkpoint for variant in plan.variants if variant.draft]
         self._on_read = _counter(checkpoints, progress)
 
+    def load_target(self) -> None:
+        """Read this rank's shard of the target, if it has one. That copy serves all runners."""
+        plan, shape = self._plan, self._plan.target.shape
+        if self._rank in plan.placement.target:
+            rows = max(_SMALL_PASS_ROWS, *map(warmed_rows, plan.variants))
+            shard = self._shard(plan.target, self._groups[plan.placement.target], False, rows)
+            self._target = FAMILIES[shape.architecture].model_class()(shard, shape)
+
     def equip(self, runner: Runner) -> None:
-        """Load what this rank holds of the runner's plan. All ranks call this alike."""
+        """Add the runner's drafter and caches, and make its round. All ranks call this alike."""
         plan, placement = runner.plan, runner.plan.placement
         slots = plan.options.max_batch + SPARE_SLOTS
-        # The target is read first, so that the pool does not stand in the way of its temporaries.
-        shards = [self._target.shard] if self._rank in placement.target else []
+        shards = [self._target.shard] if self._target else []
         draft = plan.draft if self._rank in placement.draft else None
         if draft:
             group = self._groups[placement.draft]
-            shards.append(self._shard(draft.checkpoint, group, draft.quantize, _MOST_DRAFT_ROWS))
+            shards.append(self._shard(draft.checkpoint, group, draft.quantize, _SMALL_PASS_ROWS))
         kernels = shards[0].kernels if shards else self._kernels_for(plan.target)
         runner.state = SlotState(slots, plan.target.shape.vocab, self._device)
         runner.pool = RankPool(plan, self._rank, kernels)
 
         verifier = drafter = taps = None
-        if self._rank in placement.target:
-            verifier = self._verifier(runner)
+        if self._target:
+            verifier = self._verifier(runner, self._target)
         if draft:
             taps = TapBuffer(shards[-1].kernels, slots, len(draft.taps) * plan.target.shape.hidden)
             drafter = self._drafter(runner, draft, shards[-1], taps)
@@ -92,21 +100,10 @@ class Loader:
         relay = Relay(plan, kernels, world)
         tallies = runner.state.tallies
         runner.round = Round(kernels, drafter, verifier, relay, taps, tallies, self._waited)
-        if self._records_rounds(kernels, shards, world):
-            runner.recorded = RecordedRounds(
-                runner.round, self._recorder, world, plan.options.max_batch
-            )
+        runner.recorded = self._recorded(runner.round, shards, world)
 
-    @cached_property
-    def _target(self) -> Decoder:
-        """One copy of the target serves all runners."""
-        plan = self._plan
-        rows = max(map(most_rows, plan.variants))
-        shard = self._shard(plan.target, self._groups[plan.placement.target], False, rows)
-        return FAMILIES[plan.target.shape.architecture].model_class()(shard, plan.target.shape)
-
-    def _verifier(self, runner: Runner) -> Verifier:
-        model, shape = self._target, self._plan.target.shape
+    def _verifier(self, runner: Runner, model: Decoder) -> Verifier:
+        shape = self._plan.target.shape
         cache = KvCache(runner.plan, runner.pool, False, model.shard.kernels, model.shard.group)
         runner.caches.append(cache)
         if shape.encoder:
@@ -140,16 +137,20 @@ class Loader:
         kernels = choose_kernels(self._plan.options, checkpoint.shape, self._device, dtype)
         return self._kernels.setdefault(kernels.name, kernels)
 
-    def _records_rounds(self, kernels: Kernels, shards: list[Shard], world: Group) -> bool:
-        """Whether a round of these shards can be recorded whole."""
-        able = self._plan.options.graphs and all(
+    def _recorded(self, round_: Round, shards: list[Shard], world: Group) -> RecordedRounds | None:
+        """What records the round of these shards whole, if anything can."""
+        kernels, options = round_.kernels, self._plan.options
+        able = options.graphs and all(
             shard.kernels is kernels and shard.recorder and shard.allows_recorded_rounds
             for shard in shards
         )
-        if self._device.type == "cpu":
-            return able and bool(kernels.capturable or kernels.recorder(world))
-        # Graphs are padded, and the ranks' collectives must agree in size.
-        return world.all_agree(able and kernels.capturable, self._device)
+        captures = able and kernels.capturable
+        if self._device.type != "cpu":  # graphs are padded, and collectives must agree in size
+            captures = world.all_agree(captures, self._device)
+        if captures:
+            return CapturedRounds(round_, self._recorder, options.max_batch)
+        record = kernels.recorder(world) if able else None
+        return NativeRounds(round_, self._recorder, record) if record else None
 
 
 def return_freed_memory() -> None:

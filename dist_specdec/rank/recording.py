@@ -5,9 +5,11 @@ the same program from Python, and replays only the models' passes within it.
 """
 
 import time
+from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
+from typing import ClassVar
 
 import torch
 from torch import Tensor
@@ -17,13 +19,13 @@ from dist_specdec.config.options import Options
 from dist_specdec.kernels.interface import Kernels, Pass, Program
 from dist_specdec.kernels.native.calls import MAX_REPLAYED_ROWS
 from dist_specdec.parallel.group import Group
-from dist_specdec.protocol import Step
+from dist_specdec.protocol import Work
 from dist_specdec.rank.graphs import GraphPool, PassGraphs
 from dist_specdec.rank.round import Round, RoundTables
-from dist_specdec.rank.tables import DeviceTables, flatten
+from dist_specdec.rank.tables import DeviceTables, flatten, uploaded
 
-# Beyond this, a graph's logits take much memory, and a round is long enough to hide its launches.
-_MOST_CAPTURED_NODES = 512
+# Beyond this, a round is long enough to hide its launches.
+MOST_CAPTURED_NODES = 512
 # A round whose chains are very unequal is not padded to over so many times its rows,
 _MOST_PADDING = 2
 _FREE_ROWS = 64  # unless it stays within these, which a GPU multiplies as fast as one
@@ -70,81 +72,101 @@ def padded_sequences(count: int, most: int) -> int:
     return min(-(-count // step) * step, most)
 
 
-class RecordedRounds:
-    """A `Round`, recorded once for each size of its tables."""
+class RecordedRounds(ABC):
+    """A `Round`, recorded once for each size of its tables. A subclass says when, and how."""
 
-    def __init__(self, round_: Round, recorder: Recorder, world: Group, max_batch: int) -> None:
+    most_recordings: ClassVar[int]  # further sizes run unrecorded
+
+    def __init__(self, round_: Round, recorder: Recorder) -> None:
         self._round = round_
         self._recorder = recorder
-        self._max_batch = max_batch
-        self.pads = round_.kernels.capturable
-        self._record_natively = round_.kernels.recorder(world)
         self._recordings: dict[Hashable, tuple[DeviceTables[RoundTables], Program]] = {}
-        self._seen: Counter[Hashable] = Counter()  # sizes that are not yet recorded
 
-    def suits(self, step: Step) -> bool:
-        """Whether a step is a whole round of decoding, of a size worth recording."""
-        if not step.verifies:
-            return False
-        if any(w.end - w.start > 1 or not w.samples or w.masks for w in step.work):
-            return False
-        rows = sum(work.rows for work in step.work)
-        if not self.pads:
-            return rows <= MAX_REPLAYED_ROWS
-        sequences = padded_sequences(len(step.work), self._max_batch)
-        drafts = max(work.drafts for work in step.work)
-        is_wasteful = sequences * (1 + drafts) > max(_FREE_ROWS, _MOST_PADDING * rows)
-        return self.holds(sequences, drafts) and not is_wasteful
-
-    def holds(self, sequences: int, drafts: int) -> bool:
-        """Whether a graph may have so many sequences, with so many drafts each."""
-        return sequences * (1 + drafts) <= _MOST_CAPTURED_NODES
+    @abstractmethod
+    def suits(self, work: Sequence[Work]) -> bool:
+        """Whether a round of decoding is of a size that may be recorded."""
 
     def padding(self, sequences: int) -> Padding | None:
-        """How to pad a round of so many sequences. A CPU pays for every row, so it pads nothing."""
-        if not self.pads:
-            return None
-        return Padding(padded_sequences(sequences, self._max_batch), self._recorder.spare_slot)
+        """How to pad a round of so many sequences, if at all."""
+        return None
 
     def __call__(self, tables: RoundTables, sequences: int) -> tuple[Tensor, float]:
         """Run a round. Returns its result, and any seconds that recording it took."""
+        device = self._round.kernels.device
         size, tensors = flatten(tables)
-        if size not in self._recordings and not (self.pads or self._has_recurred(size, sequences)):
-            return self._round(tables), 0.0
-        with self._recorder.in_round():
-            if size not in self._recordings:
-                return self._record(size, tables, tensors)
+        if size in self._recordings:
             room, replay = self._recordings[size]
             room.fill(tensors)
-            return replay()[0], 0.0
+            with self._recorder.in_round():  # for what stands in for a graph off a GPU
+                return replay()[0], 0.0
+        if len(self._recordings) >= self.most_recordings or not self._is_due(size, sequences):
+            return self._round(uploaded(tables, device)), 0.0
+        room = DeviceTables(tables, device)
+        room.fill(tensors)
+        with self._recorder.in_round():
+            report, replay, seconds = self._run_and_record(lambda: (self._round(room.tables),))
+        self._recordings[size] = room, replay
+        return report, seconds
 
-    def _has_recurred(self, size: Hashable, sequences: int) -> bool:
-        """Count one more round of this size, and say whether it is now worth recording."""
+    def _is_due(self, size: Hashable, sequences: int) -> bool:
+        """Whether to record a size that has just come up."""
+        return True
+
+    @abstractmethod
+    def _run_and_record(self, program: Program) -> tuple[Tensor, Program, float]:
+        """Its result, its replay and the recording's seconds. It tallies, so it runs only once."""
+
+
+class CapturedRounds(RecordedRounds):
+    """Rounds as CUDA graphs, padded to a few sizes.
+
+    NCCL needs all ranks to capture and replay together. They do, because the size of a rank's
+    padded tables follows from, and includes, figures that all of them have.
+    """
+
+    most_recordings = 128  # each takes some of the GPU's memory
+
+    def __init__(self, round_: Round, recorder: Recorder, max_batch: int) -> None:
+        super().__init__(round_, recorder)
+        self._max_batch = max_batch
+
+    def suits(self, work: Sequence[Work]) -> bool:
+        rows = [item.rows for item in work]
+        padded = padded_sequences(len(rows), self._max_batch) * max(rows)
+        return padded <= min(MOST_CAPTURED_NODES, max(_FREE_ROWS, _MOST_PADDING * sum(rows)))
+
+    def padding(self, sequences: int) -> Padding:
+        return Padding(padded_sequences(sequences, self._max_batch), self._recorder.spare_slot)
+
+    def _run_and_record(self, program: Program) -> tuple[Tensor, Program, float]:
+        (report,) = program()
+        began = time.perf_counter()
+        return report, self._recorder.pool.capture(program), time.perf_counter() - began
+
+
+class NativeRounds(RecordedRounds):
+    """Rounds as lists of calls into C. A CPU pays for every row, so they are not padded."""
+
+    most_recordings = 512
+
+    def __init__(
+        self, round_: Round, recorder: Recorder, record: Callable[[Program], Program]
+    ) -> None:
+        super().__init__(round_, recorder)
+        self._record = record
+        self._seen: Counter[Hashable] = Counter()  # sizes that are not yet recorded
+
+    def suits(self, work: Sequence[Work]) -> bool:
+        return sum(item.rows for item in work) <= MAX_REPLAYED_ROWS
+
+    def _is_due(self, size: Hashable, sequences: int) -> bool:
         if len(self._seen) == _MOST_COUNTED_SIZES:
             self._seen.clear()
         self._seen[size] += 1
         return self._seen[size] > RECURRENCES * (sequences - 1)
 
-    def _record(
-        self, size: Hashable, tables: RoundTables, tensors: Sequence[Tensor]
-    ) -> tuple[Tensor, float]:
-        """Record a round, and run it exactly once, since it adds to the tallies."""
-        room = DeviceTables(tables, self._round.kernels.device)
-        room.fill(tensors)
-
-        def program() -> tuple[Tensor, ...]:
-            return (self._round(room.tables),)
-
-        if self._record_natively and not self.pads:
-            replay, seconds = _timed(self._record_natively, program)
-            (report,) = replay()
-        else:
-            (report,) = program()
-            replay, seconds = _timed(self._recorder.pool.capture, program)
-        self._recordings[size] = room, replay
-        return report, seconds
-
-
-def _timed(record: Callable[[Program], Program], program: Program) -> tuple[Program, float]:
-    began = time.perf_counter()
-    return record(program), time.perf_counter() - began
+    def _run_and_record(self, program: Program) -> tuple[Tensor, Program, float]:
+        began = time.perf_counter()
+        replay = self._record(program)
+        seconds = time.perf_counter() - began
+        return replay()[0], replay, seconds

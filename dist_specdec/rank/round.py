@@ -26,7 +26,9 @@ class RoundTables(NamedTuple):
     drafter: Any  # from `Drafter.prepare`; None if this rank has nothing to propose
     target: TargetTables | None  # None in the first half of a round, which only proposes
     taps: TapWrites | None  # None if this rank is to keep none
-    has_chains: bool  # these two hold for the whole engine, and not only for this rank
+    # The rest is the same on every rank.
+    chain: int  # the longest that the drafter proposes
+    nodes_each: int  # the most that a sequence has
     has_taps: bool
 
 
@@ -50,7 +52,7 @@ class Round:
         # Draft. The drafter catches up on the last round's tokens, and fills in the tree.
         if self.drafter and tables.drafter is not None:
             self.drafter.propose(tables.drafter, tree)
-        if tables.has_chains:
+        if tables.chain:
             self.relay.share_drafts(tree)
         drafted = self.kernels.read_clock(self.waited)
         if tables.target is None:

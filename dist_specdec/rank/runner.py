@@ -9,6 +9,7 @@ from dist_specdec.cache.kv import KvCache
 from dist_specdec.cache.layout import Layout
 from dist_specdec.cache.pool import RankPool
 from dist_specdec.cache.slots import SlotState
+from dist_specdec.cache.taps import overflows_ring
 from dist_specdec.config.plan import Plan
 from dist_specdec.kernels.interface import CLOCK_PERIOD
 from dist_specdec.kernels.transfer import download
@@ -47,20 +48,22 @@ class Runner:
         """
         self.state.update(step)
         self.pool.assign(step.pages)
+        if self.round.taps:
+            self.round.taps.forget(step.retired)
         result = StepResult([], encode_s=self._encode(step))
         if not step.work:
             return result
         began = time.perf_counter()
         self.round.waited[0] = 0
 
-        recorded = self.recorded if self.recorded and self.recorded.suits(step) else None
+        recorded = self.recorded if self._may_replay(step) else None
         padding = recorded.padding(pad_to or len(step.work)) if recorded else None
         layout = Layout(step, self.state, padding)
         drafter_tables = self.round.drafter.prepare(layout) if self.round.drafter else None
         result.draft_s = time.perf_counter() - began
-        tables = self._tables(layout, drafter_tables)
+        tables = self._tables(layout, drafter_tables)  # which lets go of the taps just read
 
-        if recorded and not (tables.taps and tables.taps.overflowing):
+        if recorded:
             words, result.recording_s = recorded(tables, len(step.work))
         else:
             words = self.round(uploaded(tables, self.device))
@@ -69,6 +72,16 @@ class Runner:
         result.outcomes = self._outcomes(layout, report)
         self._divide_time(result, report, time.perf_counter() - began)
         return result
+
+    def _may_replay(self, step: Step) -> bool:
+        """Whether a step is a round of decoding that can be recorded whole. All ranks agree."""
+        if not (self.recorded and step.verifies):
+            return False
+        if any(w.end - w.start > 1 or not w.samples or w.masks for w in step.work):
+            return False
+        if self.plan.draft and self.plan.draft.taps and any(map(overflows_ring, step.work)):
+            return False
+        return self.recorded.suits(step.work)
 
     def _encode(self, step: Step) -> float:
         """Run the encoders on new sources, and return the seconds that it took."""
@@ -88,7 +101,8 @@ class Runner:
             drafter=drafter_tables,
             target=target_tables(layout) if layout.verifies else None,
             taps=taps.prepare(layout) if taps and has_taps else None,
-            has_chains=layout.chain > 0,
+            chain=layout.chain,
+            nodes_each=layout.nodes_each,
             has_taps=has_taps,
         )
 

@@ -1,6 +1,7 @@
 """Bringing a round's tables from the host to the device, all in one copy.
 
-Tables are int32 tensors and `Batch`es, nested in tuples. Flags and None may stand among them.
+Tables are int32 tensors and `Batch`es, nested in tuples. Numbers, flags and None may stand among
+them. Anything else is left on the host as it is, and a recorded round must not depend on it.
 """
 
 from collections.abc import Callable, Hashable, Sequence
@@ -18,7 +19,7 @@ _ALIGNMENT = 4  # words: 16 bytes, which Triton compiles for
 
 
 def flatten(tables: Any) -> tuple[Hashable, list[Tensor]]:
-    """The size of some tables, which is all about them but their values, and their tensors."""
+    """The size of some tables, which is the key of their recording, and their tensors."""
     size: list[Hashable] = []
     tensors: list[Tensor] = []
 
@@ -30,7 +31,7 @@ def flatten(tables: Any) -> tuple[Hashable, list[Tensor]]:
         elif isinstance(part, Tensor | Batch):
             tensors.append(part.data if isinstance(part, Batch) else part)
             size.append(tensors[-1].shape)
-        elif part is None or isinstance(part, bool):
+        elif part is None or isinstance(part, int):
             size.append(part)
 
     visit(tables)

@@ -7,16 +7,18 @@ from dist_specdec.config.options import MAX_CHAIN
 from dist_specdec.config.plan import Plan
 from dist_specdec.protocol import Admission, Sampling, Step, Work
 from dist_specdec.rank.graphs import padded_rows
-from dist_specdec.rank.recording import padded_sequences
+from dist_specdec.rank.recording import MOST_CAPTURED_NODES, padded_sequences
 from dist_specdec.rank.runner import Runner
 
 _SAMPLINGS = Sampling(), Sampling(temperature=1, top_p=0.5)  # a round has a graph for each kind
 
 
-def most_rows(plan: Plan) -> int:
-    """The most rows that a pass of the target can have."""
-    options = plan.options
-    return options.max_batch_tokens + (options.max_batch * MAX_CHAIN if plan.speculates else 0)
+def warmed_rows(plan: Plan) -> int:
+    """The longest prefill of the warm-up: the most rows of a pass, if one sequence has room."""
+    options, chain = plan.options, _usual_chain(plan)
+    most = options.max_batch_tokens + (options.max_batch * MAX_CHAIN if plan.speculates else 0)
+    scratch = plan.draft.scratch(chain) if plan.draft else 0
+    return min(most, plan.max_seq_len - (2 + chain) - scratch)  # its token and the round's follow
 
 
 def warm_up(runner: Runner) -> None:
@@ -26,11 +28,8 @@ def warm_up(runner: Runner) -> None:
     """
     plan = runner.plan
     chain = _usual_chain(plan)
-    scratch = plan.draft.scratch(chain) if plan.draft else 0
-    room = plan.max_seq_len - (2 + chain) - scratch  # the prefill's token, and the round's
-    if room < 1:
+    if (longest := warmed_rows(plan)) < 1:
         return
-    longest = min(plan.options.max_batch_tokens + plan.options.max_batch * chain, room)
     for rows in sorted({min(padded_rows(n + 1), longest) for n in range(longest)}, reverse=True):
         runner.step(_prefill(plan, rows, _SAMPLINGS[0]))
         runner.step(_round(plan, rows, chain))  # where the drafter catches up on it
@@ -39,7 +38,7 @@ def warm_up(runner: Runner) -> None:
     for sequences in sorted({padded_sequences(n + 1, most) for n in range(most)}, reverse=True):
         for sampling in _SAMPLINGS:
             for drafts in sorted({0, chain}, reverse=True):
-                if runner.recorded is None or runner.recorded.holds(sequences, drafts):
+                if sequences * (1 + drafts) <= MOST_CAPTURED_NODES:
                     runner.step(_prefill(plan, 1, sampling))
                     runner.step(_round(plan, 1, drafts), pad_to=sequences)
 

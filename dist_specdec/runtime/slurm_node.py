@@ -1,6 +1,7 @@
 """What the scripts in slurm/ run on each node of a job, before they start anything there.
 
-It warns if the job has too few CPUs for its GPUs, and prints a folder for `TRITON_CACHE_DIR`.
+It warns if the job has too few CPUs or too little memory for its GPUs, and prints a folder for
+`TRITON_CACHE_DIR`.
 """
 
 import contextlib
@@ -12,6 +13,8 @@ import tempfile
 from pathlib import Path
 
 _OTHER_CPUS = 2  # for the driver, and for the client and Ray or torchrun
+_GB_A_RANK = 4  # of the host's memory: torch, CUDA, and the tensor that is being read
+_OTHER_GB = 8
 
 
 def cpu_warning() -> str | None:
@@ -23,6 +26,27 @@ def cpu_warning() -> str | None:
     return (
         f"the job has {gpus} GPUs but only {cpus} CPUs on {socket.gethostname()}, so its ranks "
         f"will wait for each other; submit with --cpus-per-task {gpus + _OTHER_CPUS} or more"
+    )
+
+
+def memory_warning() -> str | None:
+    """A warning if the job's limit on the host's memory is likely to kill a GPU's rank."""
+
+    def number(name: str) -> int:
+        return int(os.environ.get(f"SLURM_{name}") or 0)
+
+    gpus = number("GPUS_ON_NODE")
+    megabytes = (
+        number("MEM_PER_NODE")
+        or number("MEM_PER_CPU") * number("CPUS_ON_NODE")
+        or number("MEM_PER_GPU") * gpus
+    )  # 0 if there is no limit
+    wanted = _GB_A_RANK * gpus + _OTHER_GB
+    if not (gpus and 0 < megabytes < wanted * 1024):
+        return None
+    return (
+        f"the job has {gpus} GPUs but only {megabytes / 1024:.1f} GB of memory on "
+        f"{socket.gethostname()}, so a rank may be killed; submit with --mem {wanted}G or more"
     )
 
 
@@ -47,6 +71,6 @@ def triton_cache() -> Path:
 
 
 if __name__ == "__main__":
-    if warning := cpu_warning():
+    for warning in filter(None, [cpu_warning(), memory_warning()]):
         print(f"warning: {warning}", file=sys.stderr)
     print(triton_cache())

@@ -2,6 +2,7 @@
 
 import pytest
 
+from dist_specdec import ConfigError
 from dist_specdec.config.caches import PAGE, CacheGroup
 from dist_specdec.planning.memory import kv_bytes
 from dist_specdec.planning.planner import lay_out
@@ -58,3 +59,13 @@ def test_the_pool_fills_the_budget_without_passing_it(memory, mapping):
         assert list(sizes.values()) == [kv_bytes(laid, rank)]
         used += sizes.values()
     assert 0.8 * memory < max(used) <= memory
+
+
+def test_memory_that_holds_a_sequences_pages_is_rounded_up_to_their_blocks():
+    model, length = Gemma(drafter="dflash"), 4096
+    groups = model.plan(max_seq_len=length).cache_groups
+    pages = sum((group.held(length) + 1) * group.page_bytes[0] for group in groups)
+    laid = model.plan(max_seq_len=length, kv_cache_memory=pages)
+    assert laid.max_seq_len == length and pages < kv_bytes(laid, 0) < 1.1 * pages
+    with pytest.raises(ConfigError, match=f"needs {pages:,} bytes"):
+        model.plan(max_seq_len=length, kv_cache_memory=pages - 1)

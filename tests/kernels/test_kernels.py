@@ -159,7 +159,8 @@ def test_attention_is_right_and_the_same_however_rows_are_split(backend, dtype, 
 @pytest.mark.parametrize("backend", BACKENDS[:3])
 @pytest.mark.parametrize("window", [None, 20])
 @pytest.mark.parametrize("horizons", [[259] * 10, range(249, 259)], ids=["block", "behind"])
-def test_queries_alone_attend_up_to_their_horizons(backend, window, horizons):
+def test_queries_alone_attend_up_to_their_horizons(backend, window, horizons, monkeypatch):
+    monkeypatch.setattr("dist_specdec.kernels.torch_backend._MAX_ENTRIES", 7 * 64)  # seven keys
     kernels, dim = make(backend, torch.float32), 32
     shape = AttentionShape(4, 2, dim, Rope(()), dim**-0.5, window)
     heads = Heads(shape, range(4), range(2), None, None, 1e-6)

@@ -158,15 +158,16 @@ def test_torchruns_rank_0_is_where_the_script_runs_though_another_name_sorts_fir
 
 
 @pytest.mark.parametrize("script", SCRIPTS)
-def test_a_job_asks_for_the_cpus_and_memory_of_eight_gpus_unless_told_otherwise(lab, script):
-    def request(*options):
+def test_a_job_takes_its_cpus_and_memory_from_any_of_sbatchs_options(lab, script):
+    def request(field, *options):
         job = Job(lab, script, options=["--hold", *options])
-        found = job.field("MinCPUsNode"), job.field("MinMemoryNode")
+        found = job.field(field)
         lab.n1.run("scancel", job.id)
         return found
 
-    assert request() == ("10", "40G")
-    assert request("--cpus-per-task=3", "--mem=5G") == ("3", "5G")
+    assert request("MinCPUsNode") == "4"
+    assert request("MinCPUsNode", "--cpus-per-task=10") == "10"
+    assert request("MinMemoryCPU", "--mem-per-cpu=1G") == "1G"  # `--mem` would forbid it
 
 
 def test_the_exit_code_is_that_of_generate(lab, sbatch, nothing_is_left):

@@ -1,4 +1,4 @@
-"""What the sbatch scripts prepare on each node: a warning about CPUs, and Triton's cache."""
+"""What the sbatch scripts prepare on each node: warnings about resources, and Triton's cache."""
 
 import os
 import subprocess
@@ -7,7 +7,7 @@ import tempfile
 
 import pytest
 
-from dist_specdec.runtime.slurm_node import cpu_warning, triton_cache
+from dist_specdec.runtime.slurm_node import cpu_warning, memory_warning, triton_cache
 
 
 @pytest.fixture(autouse=True)
@@ -25,6 +25,26 @@ def test_a_job_needs_two_more_cpus_than_gpus(gpus, cpus, remedy, monkeypatch):
     monkeypatch.setenv("SLURM_CPUS_ON_NODE", str(cpus))
     warning = cpu_warning()
     assert f"--cpus-per-task {remedy} " in warning if remedy else warning is None
+
+
+@pytest.mark.parametrize(
+    ("job", "warns"),
+    [
+        ({}, False),
+        ({"MEM_PER_NODE": 24576}, False),
+        ({"MEM_PER_NODE": 24000}, True),
+        ({"MEM_PER_CPU": 4096}, False),
+        ({"MEM_PER_CPU": 2048}, True),
+        ({"MEM_PER_GPU": 4096}, True),
+        ({"MEM_PER_NODE": 1024, "GPUS_ON_NODE": ""}, False),
+    ],
+)
+def test_a_job_with_gpus_and_little_memory_is_warned(job, warns, monkeypatch):
+    limits = dict.fromkeys(["MEM_PER_NODE", "MEM_PER_CPU", "MEM_PER_GPU"], "")
+    for name, value in (limits | {"GPUS_ON_NODE": 4, "CPUS_ON_NODE": 6} | job).items():
+        monkeypatch.setenv(f"SLURM_{name}", str(value))
+    warning = memory_warning()
+    assert "--mem 24G " in warning if warns else warning is None
 
 
 def test_the_warning_stays_out_of_the_folders_name(tmp_path):

@@ -44,7 +44,7 @@ class Heaps(TorchDispatchMode):
 
     def __torch_dispatch__(self, function, types, args=(), kwargs=None):
         result = function(*args, **(kwargs or {}))
-        for tensor in () if function.is_view else tree_leaves(result):
+        for tensor in tree_leaves(result):
             if torch.is_tensor(tensor) and tensor.is_meta:
                 self._count(tensor.untyped_storage())
         return result

@@ -38,6 +38,13 @@ SAMPLINGS = {
 ALLOCATIONS = {"empty", "empty_like", "empty_strided", "new_empty", "new_empty_strided"}
 
 
+def is_true_view(function, args, result):
+    """torch also calls `to`, `reshape` and `contiguous` views, which copy where they must."""
+    if not function.is_view:
+        return False
+    return all(x.untyped_storage() is args[0].untyped_storage() for x in tree_leaves(result))
+
+
 class Gpu(TorchDispatchMode):
     """Counts what reaches the device. A replay counts as one launch, and its graph apart."""
 
@@ -51,7 +58,7 @@ class Gpu(TorchDispatchMode):
     def __torch_dispatch__(self, function, types, args=(), kwargs=None):
         result = function(*args, **(kwargs or {}))
         on_device = [x.is_meta for x in tree_leaves((args, kwargs, result)) if torch.is_tensor(x)]
-        if any(on_device) and not function.is_view:
+        if any(on_device) and not is_true_view(function, args, result):
             self.counts["kernels"] += function.overloadpacket.__name__ not in ALLOCATIONS
             assert all(on_device) or not self._capturing, f"a graph would freeze {function}'s input"
         return result

@@ -16,6 +16,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from dist_specdec import ConfigError
 from dist_specdec.parallel.group import form_groups
+from dist_specdec.planning.memory import weight_bytes
 from dist_specdec.rank import fitting, loading
 from dist_specdec.rank.graphs import GraphPool
 from dist_specdec.tools.gpu_check.models import Gemma
@@ -149,3 +150,26 @@ def test_ranks_that_share_a_gpu_are_all_refused_before_nccl_starts(uuids, monkey
     for rank in ranks:
         with pytest.raises(InterruptedError) if uuids == "abc" else refusal:
             rank.result()
+
+
+def test_the_pool_is_sized_for_what_is_free_once_the_target_has_loaded(monkeypatch):
+    plan, lost = Gemma().plan(), 3 * GIB  # to the allocator's rounding
+    free = [78 * GIB]
+
+    def load_target(loader):
+        free[0] -= weight_bytes(plan, 0, draft=False) + lost
+
+    def equip(loader, runner):
+        raise InterruptedError(runner.plan)
+
+    world = SimpleNamespace(all_gather=lambda x: x[None])
+    monkeypatch.setattr(loading, "form_groups", lambda *_: {range(1): world})
+    monkeypatch.setattr(loading, "checked_options", lambda plan, *_: plan.options)
+    monkeypatch.setattr(fitting, "free_memory", lambda _: free[0])
+    monkeypatch.setattr(torch.Tensor, "to", lambda x, device: x)
+    monkeypatch.setattr(torch.cuda, "graph_pool_handle", mock.Mock())
+    monkeypatch.setattr(loading.Loader, "load_target", load_target)
+    monkeypatch.setattr(loading.Loader, "equip", equip)
+    with pytest.raises(InterruptedError) as stopped:
+        loading.Rank(plan, 0, GPU, None, lambda _: None)
+    assert stopped.value.args[0].kv_pools == fitting.fit_gpus(plan, [78 * GIB - lost]).kv_pools

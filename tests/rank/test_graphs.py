@@ -1,12 +1,14 @@
 """The padded rounds and passes that CUDA graphs replay, run here without the capture."""
 
+from itertools import cycle
+
 import pytest
 import torch
 
 from dist_specdec.kernels.interface import Kernels
 from dist_specdec.rank.graphs import GraphPool, PassGraphs, padded_rows
 from dist_specdec.rank.loading import Rank
-from dist_specdec.rank.recording import padded_sequences
+from dist_specdec.rank.recording import CapturedRounds, padded_sequences
 from tests.builders import local, threaded
 from tests.models.oracles import assert_reproduces
 from tests.rank.requests import DRAFTS, REQUESTS
@@ -74,6 +76,40 @@ def test_after_warming_up_no_round_of_the_engines_chain_is_captured(draft, captu
     pairs = zip(ranks.steps, ranks.answers, strict=True)
     usual = [answers[0] for step, answers in pairs if all(w.chain == 3 for w in step.work)]
     assert len(usual) > 3 and not any(answer.recording_s for answer in usual)
+
+
+class Fickle:
+    """A drafter of a user's own, which proposes in every other round."""
+
+    def __init__(self, device):
+        self._counts = cycle([3, 0])
+
+    def propose(self, requests):
+        return [[7] * next(self._counts) for _ in requests]
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"method": f"{__name__}:Fickle", "tp": 2, "chain": 3},
+        {"draft": GEMMA_HEAD, "draft_placement": "dedicated", "boost": True, "chain": 2},
+        {"draft": GEMMA_HEAD, "tp": 2, "draft_tp": 1, "boost": True, "chain": "auto"},
+    ],
+    ids=["external", "dedicated", "one-rank"],
+)
+def test_ranks_with_and_without_the_drafter_capture_in_the_same_steps(options, captured):
+    requests = [{"prompt": c["prompt_ids"], "max_tokens": 20 + 9 * n} for n, c in enumerate(CASES)]
+    with threaded(GEMMA, **options) as (engine, ranks):
+        engine.generate_many(requests[:4], ignore_eos=True)
+    captures = {tuple(bool(each.recording_s) for each in answers) for answers in ranks.answers}
+    assert captures == {(False, False), (True, True)}
+
+
+def test_sizes_beyond_the_most_graphs_run_uncaptured(captured, monkeypatch):
+    monkeypatch.setattr(CapturedRounds, "most_recordings", 1)
+    with threaded(GEMMA, draft=GEMMA_HEAD, chain=3) as (engine, ranks):
+        assert_reproduces(engine, CASES[:6])
+    assert sum(bool(answers[0].recording_s) for answers in ranks.answers) == 1
 
 
 def test_a_pass_always_sees_the_same_buffers():

@@ -3,6 +3,7 @@
 import pytest
 
 import dist_specdec
+from dist_specdec.cache.taps import overflows_ring
 from dist_specdec.config.plan import SAMPLED_AT_ONCE, TAP_ROWS
 from dist_specdec.kernels.native.calls import Caller
 from dist_specdec.rank import recording
@@ -65,6 +66,15 @@ def test_a_prompts_taps_reach_the_drafter_in_chunks_of_any_size(name, chunk):
             return [result.trace for result in engine.generate_many(prompts, **PARAMS)]
 
     assert proposals(max_batch_tokens=chunk, max_batch=2) == proposals(max_batch_tokens=24)
+
+
+def test_a_prompts_taps_are_freed_if_it_ends_before_the_drafter_reads_them():
+    prompts = [random_ids(2 * TAP_ROWS, n) for n in range(3)]
+    with threaded(GEMMA, draft=GEMMA_HEAD, chain=3) as (engine, ranks):
+        engine.generate_many(prompts, stop_token_ids=list(range(1024)))
+        engine.generate(random_ids(3), max_tokens=1)
+    assert any(map(overflows_ring, ranks.steps[0].work))
+    assert not ranks.runners[0].round.taps._spills
 
 
 @pytest.mark.parametrize("name", ["eagle3", "dflash"])

@@ -16,25 +16,25 @@ class Lag(NamedTuple):
 
     backlog: list[Span]  # of a prompt, or from a rest. A pass of their own reads them first
     recent: list[Span]  # one for each of `Layout.drafting`, from whose last row its chain starts
-    each: int  # the most rows that one of `recent` may have
+    most: int  # the most rows that one of `recent` may have
 
 
 def divide_lag(layout: Layout, draft: Draft) -> Lag:
     """The round takes what one round may have committed. Of more, it takes only the last row."""
-    each = 1 + MAX_CHAIN
+    most = 1 + MAX_CHAIN
     if layout.padding:
-        each = _ROWS_IF_DRAFTS_ARE_KEPT if draft.keeps_drafts else layout.nodes_each
+        most = _ROWS_IF_DRAFTS_ARE_KEPT if draft.keeps_drafts else layout.nodes_each
     backlog = []
     recent = {}
     for work in layout.work:
         rows = range(work.draft_start, work.draft_end)
         if work.chain:
-            first = 0 if len(rows) <= each else len(rows) - 1
+            first = 0 if len(rows) <= most else len(rows) - 1
             recent[work.slot] = Span(work.slot, rows[first:])
             rows = rows[:first]
         if rows:
             backlog.append(Span(work.slot, rows))
-    return Lag(backlog, [recent[work.slot] for work in layout.drafting], each)
+    return Lag(backlog, [recent[work.slot] for work in layout.drafting], most)
 
 
 def runs_of(

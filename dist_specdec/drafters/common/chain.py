@@ -49,7 +49,7 @@ class ChainDrafter:
 
     def prepare(self, layout: Layout) -> ChainTables | None:
         draft = self._draft
-        backlog, recent, each = divide_lag(layout, draft)
+        backlog, recent, most = divide_lag(layout, draft)
         if backlog:
             batch = Batch.of_runs(runs_of(backlog, layout, draft.lookahead), self._kernels.device)
             carried = [self.state_from(self._taps.take(backlog))] if draft.taps else []
@@ -58,8 +58,8 @@ class ChainDrafter:
             return None
         ends = accumulate(len(span.positions) for span in recent)
         return ChainTables(
-            committed=layout.batch_of_runs(runs_of(recent, layout, draft.lookahead), each),
-            taps=layout.table(self._taps.rows(recent), each) if draft.taps else None,
+            committed=layout.batch_of_runs(runs_of(recent, layout, draft.lookahead), most),
+            taps=layout.table(self._taps.rows(recent), most) if draft.taps else None,
             newest=layout.table([end - 1 for end in ends], 1),
             levels=tuple(layout.level(depth) for depth in range(layout.chain)),
             fed_back=tuple(_fed_back(layout, depth) for depth in range(1, layout.chain)),

@@ -22,6 +22,7 @@ from dist_specdec.layers.attention import Attention, QkvProjection, Rotary
 from dist_specdec.layers.linear import RowParallelLinear
 from dist_specdec.layers.mlp import GatedMlp
 from dist_specdec.layers.norm import RmsNorm
+from dist_specdec.layers.residual import Residual
 from dist_specdec.layers.shard import Shard
 from dist_specdec.layers.vocabulary import Vocabulary
 from dist_specdec.protocol import Work
@@ -46,7 +47,6 @@ class _Layer:
 
     def __init__(self, shard: Shard, shape: ModelShape, index: int, kv: PagedKv) -> None:
         name = f"layers.{index}"
-        self._add = shard.kernels.add
         self._kv = kv
         attention = shard, f"{name}.self_attn", shape.layers[index], shape.eps
         self._keys = QkvProjection(*attention, queries=False)
@@ -59,12 +59,12 @@ class _Layer:
         """Write the keys and values of `x`."""
         self._keys(x, rotation, self._kv, batch)
 
-    def __call__(self, x: Tensor, rotation: Tensor, batch: Batch, reach: Batch) -> Tensor:
+    def __call__(self, x: Residual, rotation: Tensor, batch: Batch, reach: Batch) -> Residual:
         """Run blocks. Keys are written where `batch` says, and read as far as `reach` does."""
-        normed = self._input_norm(x)
+        normed = x.operand(self._input_norm)
         self.store(normed, rotation, batch)
-        x = self._add(x, self._attention(normed, rotation, self._kv, reach))
-        return self._add(x, self._mlp(self._mlp_norm(x)))
+        x = x.plus(self._attention.unsummed(normed, rotation, self._kv, reach))
+        return x.plus(self._mlp.unsummed(x.operand(self._mlp_norm)))
 
 
 class DFlashTables(NamedTuple):
@@ -102,7 +102,7 @@ class DFlash:
         self._run_blocks = shard.replayable(self._blocks)
 
     def prepare(self, layout: Layout) -> DFlashTables | None:
-        backlog, recent, each = divide_lag(layout, self._draft)
+        backlog, recent, most = divide_lag(layout, self._draft)
         if backlog:
             batch = Batch.of_runs(runs_of(backlog, layout, 0), self._kernels.device)
             self._run_context(batch, self._taps.take(backlog)[:, self._fc.inputs].contiguous())
@@ -115,8 +115,8 @@ class DFlash:
             predicting += range(first, first + work.chain)
             blocks += self._block(work, layout.sequences[work.slot].tokens[work.draft_end])
         return DFlashTables(
-            context=layout.batch_of_runs(runs_of(recent, layout, 0), each),
-            taps=layout.table(self._taps.rows(recent), each),
+            context=layout.batch_of_runs(runs_of(recent, layout, 0), most),
+            taps=layout.table(self._taps.rows(recent), most),
             blocks=layout.batch_of_rows(blocks, self._draft.block),
             predicting=layout.table(predicting, layout.chain),
             chains=layout.whole_chains(),
@@ -149,11 +149,11 @@ class DFlash:
 
     def _blocks(self, batch: Batch) -> tuple[Tensor]:
         """The output head's input for every row of the blocks."""
-        x = self._vocabulary.embed(batch.tokens)
+        x = Residual(self._kernels, self._vocabulary.embed(batch.tokens))
         rotation = self._rotary(batch)
         for index, layer in enumerate(self._layers):
             reach = batch.causal() if self._settings.causal[index] else batch
             if self._anchored[index]:
                 reach = _Anchored(reach, batch.anchors)
             x = layer(x, rotation, batch, reach)
-        return (self._kernels.rms_norm(x, self._norm_weight, self._eps),)
+        return (self._kernels.rms_norm(x.value(), self._norm_weight, self._eps),)

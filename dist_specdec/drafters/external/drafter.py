@@ -67,8 +67,9 @@ class External:
             if not self._warned:
                 log.warning("The drafter %s failed; such rounds go plain: %r", self._name, error)
             self._warned = True
-            return None
-        if not drafts:
+            drafts = []
+            nodes = []
+        if not (drafts or (layout.padding and layout.chain)):  # padded rounds are all of one form
             return None
         return Proposed(layout.table(drafts, layout.chain), layout.table(nodes, layout.chain, SKIP))
 

@@ -96,7 +96,7 @@ class _Prepared(NamedTuple):
     """What `PerDepth.propose` needs. Its rows depend on the host, so no round is recorded whole."""
 
     runs: Runs
-    known: Tensor  # [sequences x depths]: the token that each last row reads, if it is committed
+    known: Tensor  # [sequences x depths]: the committed token that each last row reads, or 0
     levels: tuple[Level, ...]
 
 
@@ -148,15 +148,14 @@ class PerDepth:
         return prepared
 
     def propose(self, tables: _Prepared, tree: DraftTree) -> None:
-        runs, known, levels = tables
+        runs, levels = tables.runs, tables.levels
+        known = tables.known.view(-1, len(self._passes))
         row_fields, state = runs.fields
         batch = Batch(row_fields.T.contiguous())
         last_rows = upload(runs.sizes.cumsum() - 1, self._device)
         for depth, run in enumerate(self._passes):
             batch.tokens.copy_(batch.tokens.roll(-1))
-            batch.tokens[last_rows] = known[
-                depth :: len(self._passes)
-            ]  # or the filler, unless there is a draft
+            batch.tokens[last_rows] = known[:, depth]
             if 0 < depth <= len(levels):
                 drafted = levels[depth - 1].children
                 batch.tokens[last_rows[: len(drafted)]] = tree.tokens[drafted]

@@ -36,7 +36,7 @@ class Pard:
         self._run = setup.shard.replayable(partial(model.forward, setup.cache, ()))
 
     def prepare(self, layout: Layout) -> PardTables | None:
-        backlog, recent, each = divide_lag(layout, self._draft)
+        backlog, recent, most = divide_lag(layout, self._draft)
         if backlog:
             self._run(Batch.of_runs(runs_of(backlog, layout, 0), self._kernels.device))
         if not recent:
@@ -49,7 +49,7 @@ class Pard:
             end += len(tokens)
             predicting += range(end - work.chain, end)
         return PardTables(
-            batch=layout.batch_of_runs(runs, each + layout.chain - 1),
+            batch=layout.batch_of_runs(runs, most + layout.chain - 1),
             predicting=layout.table(predicting, layout.chain),
             chains=layout.whole_chains(),
         )
