@@ -48,13 +48,14 @@ def test_compare_reports_the_first_difference_and_its_logit_gap(cli, monkeypatch
         return scores
 
     monkeypatch.setattr(Vocabulary, "logits", drifting)
-    run = cli("generate", *FIRST, "--chain", 3, "--compare", "--json", "--no-exact")
+    flags = *FIRST, "--chain", 3, "--compare", "--no-graphs"  # `drifting` cannot be recorded
+    run = cli("generate", *flags, "--json", "--no-exact")
     report = json.loads(run.out)["compare"]
     first, second = CASES[0]["token_ids"][:2]
     row = gemma_oracle(input_ids=torch.tensor([[*CASES[0]["prompt_ids"], first]])).logits[0, -1]
     assert (run.code, report["lossless"], report["first_difference"]) == (0, False, 1)
     assert report["logit_gap"] == pytest.approx((row[second] - row[600]).item(), abs=1e-3)
-    assert cli("generate", *FIRST, "--chain", 3, "--compare").code == 1
+    assert cli("generate", *flags).code == 1
 
 
 def test_a_prompts_file_gives_a_json_line_each(cli, prompts):
