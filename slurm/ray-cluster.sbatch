@@ -27,8 +27,15 @@ ray_node() {
   export TRITON_CACHE_DIR
   scratch=$(mktemp -d "${RAY_TMPDIR:-/tmp}/job.XXXXXX") || exit
   # Ray has nothing to save, and its own shutdown can outlast the time that Slurm allows.
-  trap 'trap "" TERM; kill -KILL -- -$! 2>/dev/null || true; wait 2>/dev/null; rm -rf "$scratch"' EXIT
-  trap 'exit 0' TERM
+  stop() {
+    trap '' TERM
+    kill -KILL -- -$! 2>/dev/null || true
+    wait 2>/dev/null
+    rm -rf "$scratch"
+  }
+  # Slurm and `finish` both send SIGTERM. The second may cut the first's trap short, so each cleans up.
+  trap 'stop; exit 0' TERM
+  trap stop EXIT
   setsid python -m dist_specdec.runtime.ray.node --block --temp-dir "$scratch" "$@" \
     --num-cpus "$SLURM_CPUS_ON_NODE" --num-gpus "${SLURM_GPUS_ON_NODE:-0}" \
     --object-store-memory $((80 << 20)) --min-worker-port 0 --max-worker-port 0 \
