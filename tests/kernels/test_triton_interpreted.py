@@ -127,17 +127,22 @@ CHECKS = CASES | {
 CHECKS |= {f"at every degree: {name}": check for name, check in triton_degrees.CHECKS.items()}
 
 
-@pytest.fixture(scope="module")
-def failures():
+def run_interpreted(module):
+    """What a test module prints as JSON, when it is run under the interpreter."""
     skip_unless(find_spec("triton"), "Triton is not installed")
     finished = subprocess.run(
-        [sys.executable, "-m", "tests.kernels.test_triton_interpreted"],
+        [sys.executable, "-m", module],
         cwd=ROOT,
         env=os.environ | {"TRITON_INTERPRET": "1"},
         stdout=subprocess.PIPE,
         check=True,
     )
     return json.loads(finished.stdout)
+
+
+@pytest.fixture(scope="module")
+def failures():
+    return run_interpreted("tests.kernels.test_triton_interpreted")
 
 
 @pytest.mark.slow

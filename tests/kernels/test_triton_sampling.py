@@ -4,11 +4,7 @@ TRITON_INTERPRET is read when a kernel is decorated, so this file runs itself in
 """
 
 import json
-import os
 import re
-import subprocess
-import sys
-from importlib.util import find_spec
 
 import numpy as np
 import pytest
@@ -20,8 +16,7 @@ from dist_specdec.tools.gpu_check.kernels.cases import HIDDEN, VOCAB
 from dist_specdec.tools.gpu_check.kernels.sampling import cases
 from dist_specdec.tools.gpu_check.kernels.trees import make_tree
 from tests.kernels.test_triton_compiled import chip  # noqa: F401
-from tests.kernels.test_triton_interpreted import failure
-from tests.support import ROOT, skip_unless
+from tests.kernels.test_triton_interpreted import failure, run_interpreted
 
 pytestmark = pytest.mark.slow
 
@@ -30,15 +25,7 @@ CASES = dict(cases(torch.device("cpu"), full=False))
 
 @pytest.fixture(scope="module")
 def failures():
-    skip_unless(find_spec("triton"), "Triton is not installed")
-    finished = subprocess.run(
-        [sys.executable, "-m", "tests.kernels.test_triton_sampling"],
-        cwd=ROOT,
-        env=os.environ | {"TRITON_INTERPRET": "1"},
-        stdout=subprocess.PIPE,
-        check=True,
-    )
-    return json.loads(finished.stdout)
+    return run_interpreted("tests.kernels.test_triton_sampling")
 
 
 @pytest.mark.parametrize("name", CASES)
