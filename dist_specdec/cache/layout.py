@@ -139,7 +139,8 @@ class Layout:
             masks += work.masks
             truncates |= sequence.sampling.truncates
         if spare := self._spare(len(tokens), self.nodes_each):
-            settings += [self._settings(Sampling(), slot=0, position=0, mask=NO_MASK)] * spare
+            slot = self.padding.slot if self.padding else 0
+            settings += [self._settings(Sampling(), slot, position=1, mask=NO_MASK)] * spare
         words = np.array(settings, SETTINGS).view(np.int32).reshape(-1, SETTINGS_WORDS)
         return DraftTree(
             tokens=self.table(tokens, self.nodes_each),
@@ -165,6 +166,7 @@ class Layout:
             slot,
             position < sampling.banned_until,
             mask,
+            position - 1,
         )
 
     def _masks(self, masks: list[bytes]) -> Tensor:

@@ -14,7 +14,8 @@ from dist_specdec.config.textfile import read_text
 from dist_specdec.config.validation import Settings, validate
 from dist_specdec.errors import ConfigError
 
-MAX_CHAIN = 16  # the most drafts that one sequence may have in a round
+MAX_CHAIN = 16  # the most drafts that one sequence may have in a row, each after the last
+MAX_TREE = 63  # the most drafts that one sequence may have in a round, as a tree
 _SHORT_TYPES = {"bf16": "bfloat16", "fp32": "float32", "fp8": "float8", "fp8_e4m3": "float8"}
 
 

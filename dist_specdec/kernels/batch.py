@@ -8,6 +8,7 @@ from typing import NamedTuple, Self
 import torch
 from torch import Tensor
 
+from dist_specdec.config.options import MAX_CHAIN
 from dist_specdec.kernels.transfer import upload
 
 
@@ -22,6 +23,16 @@ class BatchRow(NamedTuple):
 
 
 _TOKENS, _POSITIONS, _SLOTS, _HORIZONS, _ANCHORS = range(len(BatchRow._fields))
+_PLACES = _ANCHORS + 1  # a branching batch has this field too, and then `MAX_CHAIN` for its paths
+_PATHS = _PLACES + 1
+BRANCHING_FIELDS = _PATHS + MAX_CHAIN
+
+
+def branching_row(token: int, slot: int, anchor: int, path: Sequence[int]) -> list[int]:
+    """The fields of one row of a branching `Batch`. With no `path`, it is an ordinary row."""
+    position = anchor + len(path)
+    place = path[-1] if path else anchor
+    return [token, position, slot, position, anchor, place, *path, *[0] * (MAX_CHAIN - len(path))]
 
 
 class Batch:
@@ -29,6 +40,20 @@ class Batch:
 
     A sequence's rows are adjacent and in order. Each field is int32 `[rows]`. They lie in one
     tensor, `data`, so that a batch is uploaded, or handed to a recorded pass, in one copy.
+
+    In a *branching* batch a sequence's rows may form a tree. Siblings then share a position, so
+    each is stored at a place of its own, and finds the keys of its ancestors through its path:
+
+        a root at position 9, with children a and b, and c under b
+
+        row      position   place   anchor   path
+        root         9         9       9
+        a           10        10       9     10
+        b           10        11       9     11
+        c           11        12       9     11, 12
+
+    Attention sums a key where its position puts it, wherever it is stored. So a row has the very
+    bits that it would have at the end of a chain of its ancestors.
     """
 
     def __init__(self, data: Tensor) -> None:
@@ -62,7 +87,7 @@ class Batch:
 
     @cached_property
     def positions(self) -> Tensor:
-        """Each row's place in its sequence: its RoPE angle, and where its KV is written."""
+        """Each row's position in its sequence: its RoPE angle, and where its window ends."""
         return self.data[_POSITIONS]
 
     @cached_property
@@ -74,14 +99,34 @@ class Batch:
     def horizons(self) -> Tensor:
         """The last position that each row attends to: its own, unless the batch says otherwise.
 
-        Horizons never fall within a sequence. A sliding window counts back from the position.
+        Horizons fall within a sequence only if the batch branches, where they are the positions. A
+        sliding window counts back from the position.
         """
         return self.data[_HORIZONS if len(self.data) > _HORIZONS else _POSITIONS]
 
     @cached_property
     def anchors(self) -> Tensor:
-        """The first position of each row's block, for a drafter that drafts in blocks."""
+        """The first position of each row's block or tree. Only such batches have this field."""
         return self.data[_ANCHORS]
+
+    @property
+    def branches(self) -> bool:
+        """Whether rows may form trees. Only then does the batch have `paths`."""
+        return len(self.data) == BRANCHING_FIELDS
+
+    @cached_property
+    def places(self) -> Tensor:
+        """Where in its sequence's cache each row's KV is written: by default, at its position."""
+        return self.data[_PLACES if self.branches else _POSITIONS]
+
+    @cached_property
+    def paths(self) -> Tensor:
+        """`[MAX_CHAIN, rows]`: entry j is the place of the row's key at position anchor + 1 + j.
+
+        Keys up to the anchor are stored at their positions. Places ascend along a path, and lie
+        within `MAX_CHAIN` x `CHOICES` of the anchor.
+        """
+        return self.data[_PATHS:]
 
     @cached_property
     def runs(self) -> list[tuple[int, range]]:

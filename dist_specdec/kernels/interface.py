@@ -28,6 +28,7 @@ from dist_specdec.config.summation import PartialSums, Reduction
 from dist_specdec.kernels.batch import Batch
 from dist_specdec.kernels.quantized import Quantized
 from dist_specdec.kernels.sampling import SamplingKernels
+from dist_specdec.kernels.search import SearchKernels
 from dist_specdec.parallel.group import Group
 
 # A forward pass, as a function of tensors. Its last argument is a `Batch`'s data.
@@ -98,6 +99,7 @@ class Kernels(ABC):
 
     name: str
     sampling: SamplingKernels
+    search: SearchKernels
     capturable = False  # no kernel reads a value on the host, so a CUDA graph can hold a pass
 
     def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
@@ -169,6 +171,16 @@ class Kernels(ABC):
     @abstractmethod
     def attend(self, queries: Tensor, heads: Heads, kv: PagedKv, batch: Batch) -> Tensor:
         """Attention over the stored rows: `[rows, heads x head_dim]` in and out."""
+
+    def keep_paths(self, kv: PagedKv, layers: int, batch: Batch, paths: Tensor) -> None:
+        """Compact a branching batch's KV: move the rows in `paths` from places to positions.
+
+        `paths` is from `SearchKernels.accepted_paths`. `kv` is the first of a cache group's
+        `layers`, of which layer n has its page at the table's entry plus n. Keys were rotated at
+        their positions, so this only copies bytes. Within a path, one row's position may be an
+        earlier row's place.
+        """
+        raise NotImplementedError
 
     @abstractmethod
     def all_reduce(self, parts: Tensor, group: Group, reduction: Reduction) -> Tensor:

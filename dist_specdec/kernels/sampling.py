@@ -50,7 +50,7 @@ class SamplingKernels(ABC):
     every ordering, ties go to the lowest id.
 
     Ranks exchange one all-gather: of `gather_logits` if the tree truncates, and otherwise of each
-    row's best `sort_keys` value, int64 `[rows]`.
+    row's best `sort_keys` values, int64 `[rows]` or `[rows, CHOICES]`.
     """
 
     @abstractmethod
@@ -67,6 +67,23 @@ class SamplingKernels(ABC):
         `logits` is contiguous `[rows, this rank's columns]`, and is left as it is. `nodes` is
         int32 `[rows]`, or None for all of the tree's. Penalties count the tallies, and as output
         also the drafts from the node up to its root.
+        """
+
+    @abstractmethod
+    def best(
+        self,
+        logits: Tensor,
+        columns: Columns,
+        tree: DraftTree,
+        nodes: Tensor | None,
+        tallies: Tensor,
+    ) -> Tensor:
+        """As `sample`, but with the runners-up: int32 `[rows, 2 x CHOICES]`.
+
+        A row has the ids of the `CHOICES` best tokens after noise, the first being `sample`'s,
+        and then their scores' fp32 bits. A score includes the noise and is multiplied by the
+        temperature, if any, so that it counts in logits. Dropped tokens score -inf, and a choice
+        with that score has the id `NO_DRAFT`.
         """
 
     @abstractmethod

@@ -21,6 +21,7 @@ from dist_specdec.kernels.batch import Batch
 from dist_specdec.kernels.interface import FLOAT8_MAX, Heads, Kernels, PagedKv
 from dist_specdec.kernels.quantized import Quantized
 from dist_specdec.kernels.torch_sampling import TorchSampling
+from dist_specdec.kernels.torch_search import TorchSearch
 from dist_specdec.parallel.group import Group
 
 _MAX_SCORES = 1 << 24  # attention scores held at once
@@ -44,6 +45,7 @@ class TorchKernels(Kernels):
         super().__init__(device, dtype)
         self._exact = exact
         self.sampling = TorchSampling(self)
+        self.search = TorchSearch()
         self._wide = torch.float64 if exact else torch.float32
         self._tile = _GPU_TILE_ROWS if device.type == "cuda" else _CPU_TILE_ROWS
         self._onednn = (

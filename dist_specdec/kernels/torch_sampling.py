@@ -7,10 +7,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from dist_specdec.confidence import CHOICES
 from dist_specdec.kernels.interface import Kernels
-from dist_specdec.kernels.keys import key_ids, sort_keys
+from dist_specdec.kernels.keys import key_ids, key_scores, sort_keys
 from dist_specdec.kernels.sampling import Columns, SamplingKernels, gather_logits
 from dist_specdec.kernels.tree import BANNED, IN_OUTPUT, NO_MASK, NO_PARENT, SETTINGS, DraftTree
+from dist_specdec.protocol import NO_DRAFT
+
+_NO_ID = 2**31 - 1  # of the keys that fill a row with too few tokens; it loses every tie
 
 
 def gumbel_noise(stream: int, ids: Tensor) -> Tensor:
@@ -46,20 +50,48 @@ class TorchSampling(SamplingKernels):
         nodes: Tensor | None,
         tallies: Tensor,
     ) -> Tensor:
+        return key_ids(self._keys(logits, columns, tree, nodes, tallies, 1)[:, 0]).int()
+
+    def best(
+        self,
+        logits: Tensor,
+        columns: Columns,
+        tree: DraftTree,
+        nodes: Tensor | None,
+        tallies: Tensor,
+    ) -> Tensor:
+        keys = self._keys(logits, columns, tree, nodes, tallies, CHOICES)
+        settings = _on_host(tree)[2][slice(len(logits)) if nodes is None else nodes.tolist()]
+        temperatures = logits.new_tensor([each or 1 for each in settings["temperature"]])
+        scores = key_scores(keys) * temperatures[:, None]
+        ids = key_ids(keys).int().masked_fill(scores == -torch.inf, NO_DRAFT)
+        return torch.cat([ids, scores.view(torch.int32)], 1)
+
+    def _keys(
+        self,
+        logits: Tensor,
+        columns: Columns,
+        tree: DraftTree,
+        nodes: Tensor | None,
+        tallies: Tensor,
+        count: int,
+    ) -> Tensor:
+        """The `sort_keys` values of each row's best tokens on all ranks: `[rows, count]`."""
         ids = columns.local_ids
         if tree.truncates:
             parts = zip(gather_logits(self._kernels, logits, columns), columns.widths, strict=True)
             logits = torch.cat([part[:, :width] for part, width in parts], 1)
             ids = columns.ids
         tokens, parents, settings = _on_host(tree)
-        keys = ids.new_empty(len(logits))
+        keys = sort_keys(logits.new_full([len(logits), count], -torch.inf), ids.new_tensor(_NO_ID))
         for row, node in enumerate(range(len(logits)) if nodes is None else nodes.tolist()):
             drafts = [tokens[draft] for draft in _drafts_up_to(node, parents)]
             scores = _adjust(logits[row], ids, settings[node], drafts, tree.masks, tallies)
-            keys[row] = _pick(scores, ids, settings[node])
+            kept = _noisy_keys(scores, ids, settings[node])
+            keys[row, : len(kept)] = kept.topk(min(count, len(kept))).values
         if not tree.truncates and columns.group.size > 1:
-            keys = self._kernels.all_gather(keys, columns.group).amax(0)
-        return key_ids(keys).int()
+            keys = torch.cat(self._kernels.all_gather(keys, columns.group).unbind(), 1)
+        return keys.topk(count).values
 
     def accept(self, tree: DraftTree, chosen: Tensor, tallies: Tensor) -> None:
         tokens, parents, settings = _on_host(tree)
@@ -118,8 +150,8 @@ def _adjust(
     return scores.masked_fill(scores.isnan(), -torch.inf)
 
 
-def _pick(scores: Tensor, ids: Tensor, settings: np.void) -> Tensor:
-    """The `sort_keys` value of one row's winner, after temperature, truncation and noise."""
+def _noisy_keys(scores: Tensor, ids: Tensor, settings: np.void) -> Tensor:
+    """The `sort_keys` values of one row's tokens, after temperature, truncation and noise."""
     if settings["temperature"]:
         # By a tensor, since a GPU would multiply by a number's reciprocal.
         scores = scores / scores.new_tensor(settings["temperature"])
@@ -127,7 +159,7 @@ def _pick(scores: Tensor, ids: Tensor, settings: np.void) -> Tensor:
             kept = _truncate(scores, ids, settings)
             scores, ids = scores[kept], ids[kept]
         scores = scores + gumbel_noise(int(settings["stream"]), ids)
-    return sort_keys(scores, ids).max()
+    return sort_keys(scores, ids)
 
 
 def _truncate(scores: Tensor, ids: Tensor, settings: np.void) -> Tensor:

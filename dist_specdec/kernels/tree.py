@@ -22,6 +22,7 @@ SETTINGS = np.dtype(
         ("slot", np.int32),  # the sequence's row of the tallies
         ("bans", np.int32),  # 1 if the tokens tallied as `BANNED` may not be sampled here
         ("mask", np.int32),  # a row of `DraftTree.masks`, or `NO_MASK`
+        ("position", np.int64),  # the node's own, in its sequence
     ]
 )
 SETTINGS_WORDS = SETTINGS.itemsize // 4

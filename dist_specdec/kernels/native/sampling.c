@@ -11,6 +11,7 @@ typedef struct {
   double top_p, min_p;
   float temperature, repetition_penalty, presence_penalty, frequency_penalty;
   int32_t top_k, slot, bans, mask;
+  int64_t position;
 } Settings;
 
 typedef struct {

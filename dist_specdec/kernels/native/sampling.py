@@ -45,6 +45,16 @@ class NativeSampling(SamplingKernels):
             self._call("best_of_ranks", tokens, gathered, group.size, rows, parts=1)
         return tokens
 
+    def best(
+        self,
+        logits: Tensor,
+        columns: Columns,
+        tree: DraftTree,
+        nodes: Tensor | None,
+        tallies: Tensor,
+    ) -> Tensor:
+        raise NotImplementedError
+
     def accept(self, tree: DraftTree, chosen: Tensor, tallies: Tensor) -> None:
         self._call("tally_accepted", *_tree(tree, tallies), chosen, chosen.shape[0], parts=1)
 

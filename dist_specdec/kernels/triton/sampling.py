@@ -48,6 +48,16 @@ class TritonSampling(SamplingKernels):
             self._launch(scoring.best_of_ranks, (rows,), chosen, gathered, group.size, ROOM=room)
         return chosen
 
+    def best(
+        self,
+        logits: Tensor,
+        columns: Columns,
+        tree: DraftTree,
+        nodes: Tensor | None,
+        tallies: Tensor,
+    ) -> Tensor:
+        raise NotImplementedError
+
     def accept(self, tree: DraftTree, chosen: Tensor, tallies: Tensor) -> None:
         self._launch(tally_accepted, (len(chosen),), *_tree(tree, tallies), chosen, num_warps=1)
 

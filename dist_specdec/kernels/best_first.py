@@ -1,0 +1,55 @@
+"""Choosing the likeliest candidates of a tree search, on the host.
+
+This defines what `SearchKernels.select` does. A round that stops between drafting and verifying
+uses it in that kernel's place.
+"""
+
+from collections.abc import Sequence
+
+from dist_specdec.kernels.search import Quota
+from dist_specdec.protocol import NO_DRAFT
+
+
+def graft(tokens: list[int], parents: list[int], chances: list[float], quota: Quota) -> None:
+    """Hang a sequence's given chain on its grown tree, so that no two siblings are equal.
+
+    Where the tree has a given draft already, that node takes the better of the two chances, and
+    the given one becomes a `NO_DRAFT`.
+    """
+    first_given = quota.root + 1 + quota.grown
+    grown = {(parents[node], tokens[node]): node for node in range(quota.root + 1, first_given)}
+    parent = quota.root
+    for node in range(first_given, first_given + quota.given):
+        parents[node] = parent
+        parent = grown.get((parent, tokens[node]), node)
+        if parent != node:
+            chances[parent] = max(chances[parent], chances[node])
+            chances[node] = 0.0
+            tokens[node] = NO_DRAFT
+
+
+def ranked(chances: Sequence[float], quota: Quota) -> list[int]:
+    """A sequence's `quota.most` likeliest drafts, best first. Ties go to the earlier node."""
+    drafts = range(quota.root + 1, quota.root + 1 + quota.grown + quota.given)
+    return sorted(drafts, key=lambda node: -chances[node])[: quota.most]
+
+
+def contenders(chances: Sequence[float], quotas: Sequence[Quota]) -> list[tuple[float, int]]:
+    """The chance and the sequence of every draft beyond its sequence's least, best first.
+
+    Ties go to the earlier sequence.
+    """
+    entries = [
+        (chances[node], sequence)
+        for sequence, quota in enumerate(quotas)
+        for node in ranked(chances, quota)[quota.least :]
+    ]
+    return sorted(entries, key=lambda entry: -entry[0])
+
+
+def share(chances: Sequence[float], quotas: Sequence[Quota], budget: int) -> list[list[int]]:
+    """Each sequence's drafts, `budget` in all: its least, and then the batch's best of the rest."""
+    counts = [quota.least for quota in quotas]
+    for _, sequence in contenders(chances, quotas)[: budget - sum(counts)]:
+        counts[sequence] += 1
+    return [ranked(chances, quota)[:count] for quota, count in zip(quotas, counts, strict=True)]

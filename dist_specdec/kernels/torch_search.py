@@ -1,0 +1,102 @@
+"""The tree search on the host: the reference for the other two backends, written to be read."""
+
+import torch
+from torch import Tensor
+
+from dist_specdec.confidence import CHOICES, Calibration
+from dist_specdec.config.options import MAX_CHAIN
+from dist_specdec.kernels.batch import Batch, branching_row
+from dist_specdec.kernels.best_first import graft, share
+from dist_specdec.kernels.search import FORK, Candidates, Quota, SearchKernels
+from dist_specdec.kernels.transfer import upload
+from dist_specdec.kernels.tree import NO_PARENT, SETTINGS, DraftTree
+from dist_specdec.protocol import NO_DRAFT
+
+
+class TorchSearch(SearchKernels):
+    """`SearchKernels` in plain Python, which reads its tensors back from the device."""
+
+    def extend(self, tree: DraftTree, candidates: Candidates, forks: Tensor) -> None:
+        chances = candidates.chances.view(torch.float32)
+        for fork in forks.cpu().numpy().view(FORK)[:, 0].tolist():
+            first_parent, parents, first_child, children, *weights = fork
+            offers = []
+            for parent in range(first_parent, first_parent + parents):
+                ids, scores = candidates.choices[parent].split(CHOICES)
+                own = Calibration(*weights).chances(scores.view(torch.float32).tolist())
+                for token, chance in zip(ids.tolist(), own, strict=True):
+                    offers.append((chances[parent].item() * chance, token, parent))
+            offers.sort(key=lambda offer: -offer[0])
+            for child, (chance, token, parent) in enumerate(offers[:children], first_child):
+                chances[child] = chance
+                tree.tokens[child] = token if chances[child] else NO_DRAFT
+                tree.parents[child] = parent if chances[child] else first_parent
+
+    def select(
+        self, tree: DraftTree, candidates: Candidates, quotas: Tensor, budget: Tensor, nodes: int
+    ) -> tuple[Tensor, Tensor]:
+        tensors = tree.tokens, tree.parents, candidates.chances.view(torch.float32)
+        tokens, parents, chances = (tensor.tolist() for tensor in tensors)
+        sequences = [Quota(*row) for row in quotas.tolist()]
+        for quota in sequences:
+            graft(tokens, parents, chances, quota)
+        for tensor, values in zip(tensors, (tokens, parents, chances), strict=True):
+            tensor.copy_(tensor.new_tensor(values))
+
+        origins: list[int] = []
+        new_parents: list[int] = []
+        for quota, drafts in zip(sequences, share(chances, sequences, int(budget)), strict=True):
+            numbers = {node: new for new, node in enumerate([quota.root, *drafts], len(origins))}
+            origins += numbers
+            new_parents += [NO_PARENT, *(numbers[parents[draft]] for draft in drafts)]
+        left_over = nodes - len(origins)
+        origins += [len(tokens) - 1] * left_over
+        new_parents += [NO_PARENT] * left_over
+        return upload(origins, budget.device), upload(new_parents, budget.device)
+
+    def place_nodes(
+        self,
+        batch: Batch,
+        tree: DraftTree,
+        nodes: Tensor | None,
+        rows: Tensor | None,
+        lookahead: int,
+    ) -> None:
+        tokens, parents = tree.tokens.tolist(), tree.parents.tolist()
+        settings = tree.settings.cpu().numpy().view(SETTINGS)[:, 0]
+        read = range(len(tokens)) if nodes is None else nodes.tolist()
+        for node, row in zip(
+            read, range(len(read)) if rows is None else rows.tolist(), strict=True
+        ):
+            if row < 0:
+                continue
+            root, *drafts = _from_root(node, parents)
+            anchor = max(0, int(settings[root]["position"]) - lookahead)
+            path = [anchor + draft - root for draft in drafts]
+            fields = branching_row(tokens[node], int(settings[root]["slot"]), anchor, path)
+            batch.data[:, row] = upload(fields, batch.data.device)
+
+    def accepted_paths(
+        self, tree: DraftTree, chosen: Tensor, rows: Tensor | None, sequences: int
+    ) -> Tensor:
+        tokens, after = tree.tokens.tolist(), chosen.tolist()
+        paths: list[list[int]] = []
+        for node, parent in enumerate(tree.parents.tolist()):
+            if parent == NO_PARENT:
+                paths.append([node])
+            elif parent == paths[-1][-1] and tokens[node] == after[parent]:
+                paths[-1].append(node)
+        names = range(len(tokens)) if rows is None else rows.tolist()
+        padded = [
+            [names[node] for node in path] + [-1] * (1 + MAX_CHAIN - len(path))
+            for path in paths[:sequences]
+        ]
+        return upload(padded, chosen.device)
+
+
+def _from_root(node: int, parents: list[int]) -> list[int]:
+    """The node's ancestors, root first, and then the node."""
+    path = [node]
+    while parents[path[0]] != NO_PARENT:
+        path.insert(0, parents[path[0]])
+    return path
