@@ -3,6 +3,7 @@
 import os
 import socket
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -11,6 +12,7 @@ from torch import Tensor
 from dist_specdec.checkpoint import random_values
 from dist_specdec.checkpoint.merging import merged
 from dist_specdec.checkpoint.quantization.repacking import read_parts
+from dist_specdec.checkpoint.quantization.rounding import rounded_parts
 from dist_specdec.checkpoint.quantization.slicing import covering, group_within
 from dist_specdec.checkpoint.tensor_file import TensorFile
 from dist_specdec.checkpoint.weight_files import fetch_planned
@@ -56,13 +58,7 @@ class Weights:
         if stored.quantization:
             raise ConfigError(f"{stored.source}: a quantized {name} is not implemented")
         self._on_read(stored)
-        if self._invents(stored):
-            part = random_values.plain(stored, dtype, self._device, *_complete(stored, spans))
-        elif stored.update:
-            rows, columns = _complete(stored, spans)
-            part = merged(stored, self._slice, rows, columns, dtype, self._device)
-        else:
-            part = self._place(self._slice(stored, *spans), dtype)
+        part = self._plain(stored, dtype, *spans)
         order = self.manifest[name].row_order
         return part[_ordered(order, len(part))] if order else part
 
@@ -88,10 +84,23 @@ class Weights:
         order = self.manifest[name].row_order
         return matrix[_ordered(order, len(rows))] if order else matrix
 
+    def _plain(self, stored: StoredTensor, dtype: torch.dtype, *spans: range) -> Tensor:
+        """A part of an unquantized tensor, with any adapter merged into it."""
+        if self._invents(stored):
+            return random_values.plain(stored, dtype, self._device, *_complete(stored, spans))
+        if stored.update:
+            rows, columns = _complete(stored, spans)
+            return merged(stored, self._slice, rows, columns, dtype, self._device)
+        return self._place(self._slice(stored, *spans), dtype)
+
     def _parts(
         self, stored: StoredTensor, rows: range, inputs: range, groups: range
     ) -> tuple[Tensor, Tensor, Tensor | None]:
         """Codes, scales and zeros, arranged as `Quantized` has them."""
+        assert stored.quantization
+        if original := stored.quantization.original:
+            read = partial(self._plain, original, torch.float32)
+            return *rounded_parts(stored, read, rows, inputs, groups, self._device), None
         codes, scales, zeros = read_parts(stored, self._slice, rows, inputs, groups)
         zeros = None if zeros is None else self._place(zeros, scales.dtype)
         return self._place(codes, codes.dtype), self._place(scales, scales.dtype), zeros

@@ -34,6 +34,8 @@ def fingerprints(plan: Plan, requests: Iterable[Request]) -> list[str]:
     model = hashlib.sha256(plan.dtype.encode())
     if plan.options.kv_cache_dtype != "auto":
         model.update(plan.options.kv_cache_dtype.encode())
+    if plan.options.quantize != "none":
+        model.update(plan.options.quantize.encode())
     tensors = [*plan.target.tensors.values(), *filter(None, [plan.target.tied_copy])]
     if plan.options.load_format == "random":
         model.update(repr([plan.target.shape, [(t.dtype, t.nbytes) for t in tensors]]).encode())

@@ -77,6 +77,9 @@ class Options(Settings):
     dtype: Literal["auto", "bfloat16", "float32"] = Field(
         "auto", description="auto, bfloat16 (bf16) or float32 (fp32)."
     )
+    quantize: Literal["none", "int8", "int4"] = Field(
+        "none", description="none, or int8 or int4 to round the target's matrices as they load."
+    )
     threads: int | None = Field(None, ge=1, description="CPU threads per rank.")
     kernels: Literal["auto", "native", "triton", "torch"] = Field(
         "auto", description="auto, native (C, for x86-64), triton (for GPUs) or torch."

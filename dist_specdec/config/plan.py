@@ -45,7 +45,7 @@ class Checkpoint:
     chat_template: str | None = None  # for when the tokenizer's folder has none
     has_drafter: bool = False  # its files also hold modules for multi-token prediction
     tied_copy: StoredTensor | None = None  # a stored head that equals the embedding; never loaded
-    base_dtype: str | None = None  # of its embedding before an adapter, which may replace that
+    base_dtype: str | None = None  # of its embedding before an adapter or `quantize` changes that
 
     @cached_property
     def alike_tensors(self) -> list[AlikeTensors]:

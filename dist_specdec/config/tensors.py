@@ -23,7 +23,10 @@ BITS = {
     "I64": 64,
 }
 # A quantizer's way of storing a matrix. "gptqmodel" is the format "gptq" as that tool writes it.
-Dialect = Literal["executorch", "compressed-tensors", "awq", "gptq", "gptq_v2", "gptqmodel"]
+# "rounded" is a matrix that is plain in its file, and is quantized as it loads.
+Dialect = Literal[
+    "executorch", "compressed-tensors", "awq", "gptq", "gptq_v2", "gptqmodel", "rounded"
+]
 GPTQ_AND_AWQ = ("awq", "gptq", "gptq_v2", "gptqmodel")
 
 
@@ -109,6 +112,7 @@ class Quantization:
     zeros: "StoredTensor | None"
     # Parts whose values the settings imply, such as a g_idx in order. They are checked, not held.
     implied: tuple["StoredTensor", ...] = ()
+    original: "StoredTensor | None" = None  # the plain matrix that a "rounded" one is made from
 
 
 @dataclass(frozen=True)

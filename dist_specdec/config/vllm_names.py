@@ -29,7 +29,10 @@ _OPTIONS = {
     "distributed_executor_backend": "use {runtime}",
     "pipeline_parallel_size": "only tensor parallelism is implemented: use {tp}",
     "enable_chunked_prefill": "leave it out: prefill is always in chunks of {max_batch_tokens}",
-    "quantization": "leave it out: a quantized checkpoint is recognised from its files",
+    "quantization": (
+        "leave it out: a quantized checkpoint is recognised from its files. "
+        "To quantize a plain one as it loads, use {quantize}"
+    ),
     "trust_remote_code": "leave it out: a checkpoint's own code is never run",
     "enable_auto_tool_choice": "leave it out: the server always reads tool calls",
     "tool_call_parser": "leave it out: the server chooses the parser for the model",

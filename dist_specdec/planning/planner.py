@@ -22,6 +22,7 @@ from dist_specdec.errors import ConfigError
 from dist_specdec.models.adapting import with_adapter
 from dist_specdec.models.reading import read_decoder, read_shape
 from dist_specdec.notices import unlogged
+from dist_specdec.planning.quantizing import quantized
 from dist_specdec.planning.sources import Sources
 from dist_specdec.text.tokenizer import check_same_tokens, has_tokenizer, load_tokenizer
 
@@ -49,7 +50,7 @@ def make_plan(
         sources.open_draft(options.draft)
 
     def read_and_lay_out() -> Plan:
-        target = read_decoder(sources.target, sources.adapter)
+        target = quantized(read_decoder(sources.target, sources.adapter), options.quantize)
         if loaded:  # a fine-tune may name its end of turn nowhere else
             target = replace(target, stop_ids=target.stop_ids | loaded.eos_ids(target.shape.vocab))
         matching = suffix.read(options, beside_drafter=has_drafter)

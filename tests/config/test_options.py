@@ -64,7 +64,7 @@ def test_each_shipped_config_makes_a_plan(path):
 
 OPTIONS = """
     target revision adapter draft draft_revision method boost draft_option chain tp draft_tp
-    draft_placement runtime address device dtype threads kernels graphs load_format exact
+    draft_placement runtime address device dtype quantize threads kernels graphs load_format exact
     max_seq_len kv_cache_memory kv_cache_dtype prefix_cache max_batch max_batch_tokens max_queue
     step_timeout max_restarts tokenizer_path
 """
