@@ -124,7 +124,8 @@ class Batch:
         """`[MAX_CHAIN, rows]`: entry j is the place of the row's key at position anchor + 1 + j.
 
         Keys up to the anchor are stored at their positions. Places ascend along a path, and lie
-        within `MAX_CHAIN` x `CHOICES` of the anchor.
+        within `MAX_CHAIN` x `CHOICES` of the anchor. A sequence's rows that have paths share one
+        anchor.
         """
         return self.data[_PATHS:]
 

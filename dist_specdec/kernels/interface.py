@@ -165,12 +165,16 @@ class Kernels(ABC):
     ) -> Tensor:
         """Norm and rotate `[rows, q | k | v]`, write K and V, and return the scaled queries.
 
-        `heads.kv` may be empty, for a layer that reads another's cache, and so may `heads.queries`.
+        K and V go to `batch.places`. `heads.kv` may be empty, for a layer that reads another's
+        cache, and so may `heads.queries`.
         """
 
     @abstractmethod
     def attend(self, queries: Tensor, heads: Heads, kv: PagedKv, batch: Batch) -> Tensor:
-        """Attention over the stored rows: `[rows, heads x head_dim]` in and out."""
+        """Attention over the stored rows: `[rows, heads x head_dim]` in and out.
+
+        A row of a branching batch reads nothing past its anchor but the places on its path.
+        """
 
     def keep_paths(self, kv: PagedKv, layers: int, batch: Batch, paths: Tensor) -> None:
         """Compact a branching batch's KV: move the rows in `paths` from places to positions.

@@ -15,6 +15,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from dist_specdec.config.caches import PAGE
+from dist_specdec.config.options import MAX_CHAIN
 from dist_specdec.config.shapes import Activation
 from dist_specdec.config.summation import PartialSums, Reduction
 from dist_specdec.kernels.batch import Batch
@@ -27,6 +28,7 @@ from dist_specdec.parallel.group import Group
 _MAX_SCORES = 1 << 24  # attention scores held at once
 _MAX_ENTRIES = 1 << 23  # of the keys or the values, widened at once
 _MAX_EXPANDED = 1 << 22  # quantized weights expanded at once
+_NO_WINDOW = 1 << 30
 # The rows of every matmul. Fewer are padded, which costs a GPU little.
 _GPU_TILE_ROWS = 64
 _CPU_TILE_ROWS = 8
@@ -137,12 +139,12 @@ class TorchKernels(Kernels):
             low, high = x.chunk(2, -1)
             return torch.cat([low * cos - high * sin, high * cos + low * sin], -1)
 
-        pages = kv.table[batch.slots, batch.positions // PAGE]
+        pages = kv.table[batch.slots, batch.places // PAGE]
         entries = torch.stack([rotate(k), v], 2)
         if kv.pool.dtype == torch.float8_e4m3fn:
             entries = entries.clamp(-FLOAT8_MAX, FLOAT8_MAX)
         rows = kv.pool.unflatten(-1, (PAGE, dim))
-        rows[pages, :kv_heads, :, batch.positions % PAGE] = entries.to(rows.dtype)
+        rows[pages, :kv_heads, :, batch.places % PAGE] = entries.to(rows.dtype)
         return (rotate(q) * heads.shape.scale).flatten(1)
 
     def attend(self, queries: Tensor, heads: Heads, kv: PagedKv, batch: Batch) -> Tensor:
@@ -151,44 +153,67 @@ class TorchKernels(Kernels):
         for slot, positions in batch.runs:
             keys = min(positions.stop, (heads.shape.window or positions.stop) + len(positions))
             step = max(1, _MAX_SCORES // (len(heads.queries) * keys))
+            if batch.branches:  # each row gathers keys of its own
+                path_entries = MAX_CHAIN * len(heads.kv) * heads.shape.head_dim
+                step = max(1, min(step, _MAX_ENTRIES // path_entries))
             for start in range(0, len(positions), step):
-                part = positions[start : start + step]
-                rows = slice(row, row + len(part))
-                horizons = batch.horizons[rows]
-                outputs.append(self._attend(queries[rows], heads, kv, slot, part, horizons))
-                row += len(part)
+                rows = slice(row, row + len(positions[start : start + step]))
+                part = Batch(batch.data[:, rows])
+                outputs.append(self._attend(queries[rows], heads, kv, slot, part))
+                row = rows.stop
         return torch.cat(outputs)
 
-    def _attend(
-        self, q: Tensor, heads: Heads, kv: PagedKv, slot: int, positions: range, horizons: Tensor
-    ) -> Tensor:
-        """Attention for consecutive rows of one sequence: `[rows, heads x head_dim]` in and out."""
+    def _attend(self, q: Tensor, heads: Heads, kv: PagedKv, slot: int, rows: Batch) -> Tensor:
+        """Attention for some rows of one sequence: `[rows, heads x head_dim]` in and out."""
         dim = heads.shape.head_dim
-        window = heads.shape.window or positions.stop
-        first = max(0, positions.start - window + 1)
-        seen = torch.arange(first, int(horizons[-1]) + 1, device=q.device)
+        window = heads.shape.window or _NO_WINDOW
+        # The rows share the keys up to their horizons, or to their anchors if they have paths.
+        oldest = (rows.positions - window + 1).clamp(min=0)[:, None]
+        newest = (rows.anchors if rows.branches else rows.horizons)[:, None]
+        end = int(newest.max()) + 1
+        seen = torch.arange(min(int(oldest.min()), end), end, device=q.device)
         blocks = seen.split(max(1, _MAX_ENTRIES // (len(heads.kv) * dim)))
 
-        def read(keys: Tensor, plane: int) -> Tensor:
-            """The K (0) or the V (1) at these positions: `[keys, kv heads, dim]`."""
-            rows = kv.pool.unflatten(-1, (PAGE, dim))[:, :, plane]
-            return rows[kv.table[slot, keys // PAGE], :, keys % PAGE].to(self._wide)
+        def read(places: Tensor, plane: int) -> Tensor:
+            """The K (0) or the V (1) at these places: `[..., kv heads, dim]`."""
+            entries = kv.pool.unflatten(-1, (PAGE, dim))[:, :, plane]
+            return entries[kv.table[slot, places // PAGE], :, places % PAGE].to(self._wide)
 
         # Pad the query heads to whole groups, so that each KV head is read once.
         before = heads.queries.start - heads.kv.start * heads.group
         after = heads.kv.stop * heads.group - heads.queries.stop
         q = F.pad(q.to(self._wide), (before * dim, after * dim))
-        q = q.view(len(positions), len(heads.kv), heads.group, dim)
-        age = torch.arange(positions.start, positions.stop, device=q.device)[:, None, None] - seen
-        hidden = (seen > horizons[:, None, None]) | (age >= window)
-        scores = torch.cat(
-            [torch.einsum("rhgd,khd->hrgk", q, read(keys, 0)) for keys in blocks], -1
-        )
-        weights = scores.masked_fill(hidden, -torch.inf).softmax(-1)
+        q = q.view(len(rows), len(heads.kv), heads.group, dim)
+        scores = [torch.einsum("rhgd,khd->hrgk", q, read(keys, 0)) for keys in blocks]
+        hidden = (seen < oldest) | (seen > newest)
+        depth = int((rows.positions - rows.anchors).max()) if rows.branches else 0
+        if depth:
+            paths = rows.paths[:depth].T
+            on_path = newest + 1 + torch.arange(depth, device=q.device)  # those keys' positions
+            off_path = (on_path < oldest) | (on_path > rows.positions[:, None])
+            scores.append(torch.einsum("rhgd,rkhd->hrgk", q, read(paths, 0)))
+            hidden = torch.cat([hidden, off_path], 1)
+        weights = torch.cat(scores, -1).masked_fill(hidden[:, None], -torch.inf).softmax(-1)
+        parts = weights.split([part.shape[-1] for part in scores], -1)
         mixed = torch.zeros_like(q)
-        for keys, part in zip(blocks, weights.split(len(blocks[0]), -1), strict=True):
+        for keys, part in zip(blocks, parts, strict=False):
             mixed += torch.einsum("hrgk,khd->rhgd", part, read(keys, 1))
+        if depth:
+            values = read(paths, 1).masked_fill(off_path[:, :, None, None], 0)  # those may be NaN
+            mixed += torch.einsum("hrgk,rkhd->rhgd", parts[-1], values)
         return mixed.flatten(1, 2)[:, before : before + len(heads.queries)].flatten(1).float()
+
+    def keep_paths(self, kv: PagedKv, layers: int, batch: Batch, paths: Tensor) -> None:
+        rows = paths[paths >= 0]
+        rows = rows[batch.places[rows] != batch.positions[rows], None]
+        layer = torch.arange(layers, device=self.device)
+
+        def index(places: Tensor) -> tuple[Tensor | slice, ...]:
+            pages = kv.table[batch.slots[rows], places // PAGE] + layer
+            return pages, slice(None), slice(None), places % PAGE
+
+        entries = kv.pool.view(torch.uint8).unflatten(-1, (PAGE, -1))
+        entries[index(batch.positions[rows])] = entries[index(batch.places[rows])]
 
     def all_reduce(self, parts: Tensor, group: Group, reduction: Reduction) -> Tensor:
         return group.all_reduce(parts, reduction, self._exact)

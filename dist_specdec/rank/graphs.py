@@ -77,7 +77,7 @@ def padded_rows(rows: int) -> int:
 
 @dataclass(frozen=True)
 class _Bucket:
-    """The graph for one size, with the buffers that it reads."""
+    """The graph for one shape of batch, with the buffers that it reads."""
 
     inputs: list[Tensor]
     padding: Tensor
@@ -96,18 +96,18 @@ class PassGraphs:
         self._pool = pool
         self._spare_slot = spare_slot
         self._most_rows = most_rows
-        self._buckets: dict[int, _Bucket] = {}
+        self._buckets: dict[tuple[int, int], _Bucket] = {}  # by a batch's fields and padded rows
         self._outputs: list[Tensor] = []  # for the largest size; all sizes write into them
 
     def __call__(self, *inputs: Tensor) -> tuple[Tensor, ...]:
         *carried, data = inputs
-        rows = data.shape[1]
+        fields, rows = data.shape
         if rows > self._most_rows:
             return self._run(*inputs)
         size = padded_rows(rows)
-        if size not in self._buckets:
-            self._buckets[size] = self._prepare(size, carried, data)
-        bucket = self._buckets[size]
+        if (fields, size) not in self._buckets:
+            self._buckets[fields, size] = self._prepare(size, carried, data)
+        bucket = self._buckets[fields, size]
         for static, fresh in zip(bucket.inputs, carried, strict=False):
             static[:rows] = fresh
         torch.cat([data, bucket.padding[:, : size - rows]], 1, out=bucket.inputs[-1])

@@ -1,28 +1,20 @@
 // Paged attention, with the kernels that feed it: RoPE, and writing K and V.
 //
-// For each KV head a page holds keys [dim, PAGE], then values [PAGE, dim].
 // Keys are taken in spans that start at fixed positions, a key's lane is its position modulo LANES,
 // and a masked key adds exactly zero. So a query's sums do not depend on the queries in its tile.
+//
+// In a branching batch a tile shares the keys up to its queries' anchors. A query's other keys are
+// on its path. They are read from their places, and enter the same sums at their positions.
 #include <math.h>
 
+#include "pages.h"
 #include "team.h"
 
-#define PAGE 16
+#define MAX_PATH 16  // `MAX_CHAIN` in config/options.py
 #define PAGE_VECTORS (PAGE / LANES)
 #define SPAN 256
 #define MAX_DIM 512
 #define MASKED -1e30f
-
-typedef struct {
-  char *pool;
-  const int32_t *table, *positions, *slots;
-  int64_t table_stride, rows, heads, kv_heads, dim, item_bytes;
-} Cache;
-
-INLINE char *keys_at(const Cache *c, int64_t slot, int64_t position, int64_t head) {
-  int64_t page = c->table[slot * c->table_stride + position / PAGE];
-  return c->pool + (page * c->kv_heads + head) * 2 * PAGE * c->dim * c->item_bytes;
-}
 
 typedef struct {
   Cache cache;
@@ -63,8 +55,8 @@ void store_kv(const Store *a, Part *part) {
     }
     FOR_MY_SHARE(head, c->kv_heads, part) {
       const float *k = qkv + (c->heads + head) * dim, *v = k + to_values;
-      char *keys = keys_at(c, c->slots[row], c->positions[row], head);
-      const int64_t offset = c->positions[row] % PAGE;
+      char *keys = keys_at(c, c->slots[row], c->places[row], head);
+      const int64_t offset = c->places[row] % PAGE;
       if (a->k_norm) normalise(normed, k, a->k_norm, dim, a->eps), k = normed;
       rotate(turned, k, rotation, dim, 1);
       write_entries(keys + offset * bytes, PAGE, turned, dim, bytes);
@@ -78,15 +70,27 @@ typedef struct {
   Cache cache;
   float *y;
   const float *queries;
-  const int32_t *horizons;
+  const int32_t *horizons;        // in a branching batch, the anchors
   int64_t window, group, absent;  // absent: queries of the first KV head that other ranks hold
+  const int32_t *paths;           // NULL unless the batch branches
+  int64_t path_stride;
 } Attend;
+
+// The keys that a query sees past its anchor: `count` of them, from position `first` on.
+typedef struct {
+  int32_t first, count, places[MAX_PATH];
+  float weights[MAX_PATH];  // scores, until their span has been weighed
+} Path;
 
 // Up to TILE_ROWS queries of one sequence that read one KV head.
 typedef struct {
   const Cache *cache;
   int64_t slot, head, window;
-  int32_t positions[TILE_ROWS], horizons[TILE_ROWS];  // ascending
+  int64_t first, end;  // the positions of the keys that any query sees
+  int64_t shared_end;  // past every horizon; only paths go on from here to `end`
+  int32_t positions[TILE_ROWS], horizons[TILE_ROWS];
+  int has_paths;
+  Path paths[TILE_ROWS];
   const float *queries[TILE_ROWS];
   float *outputs[TILE_ROWS];
   _Alignas(64) float weights[TILE_ROWS][SPAN];
@@ -192,30 +196,111 @@ INLINE void mix(const int bytes, const int rows, const int vectors, Tile *t, con
     UNROLL for (int v = 0; v < vectors; v++) store(t->outputs[r] + d + v * LANES, sums[r][v]);
 }
 
+// Scores the keys on the tile's paths. A score is the same in any lane, so the pages that hold them
+// are scored whole, for all queries at once, and each query picks out its own.
+static void score_paths(int rows, Tile *t) {
+  int32_t horizons[TILE_ROWS], picked[TILE_ROWS] = {0};
+  for (int r = 0; r < rows; r++) horizons[r] = t->horizons[r], t->horizons[r] = INT32_MAX;
+  for (;;) {
+    int64_t place = INT32_MAX;  // the first that is still to be picked
+    for (int r = 0; r < rows; r++)
+      if (picked[r] < t->paths[r].count) place = lesser(place, t->paths[r].places[picked[r]]);
+    if (place == INT32_MAX) break;
+    score_tile(rows, t, place, place + 1, place + 1);
+    for (int r = 0; r < rows; r++) {
+      Path *path = &t->paths[r];
+      for (; picked[r] < path->count && path->places[picked[r]] / PAGE == place / PAGE; picked[r]++)
+        path->weights[picked[r]] = t->weights[r][path->places[picked[r]] % SPAN];
+    }
+  }
+  memcpy(t->horizons, horizons, rows * sizeof *horizons);
+}
+
+// Loops `i` over the keys of a path whose positions are in [from, to).
+#define FOR_PATH_KEYS(i, path, from, to)              \
+  for (int64_t i = greater(0, (from) - (path)->first); \
+       i < lesser((path)->count, (to) - (path)->first); i++)
+
+// Puts the paths' scores among those of a span, at their positions.
+static void insert_path_scores(int rows, Tile *t, int64_t from, int64_t to) {
+  for (int r = 0; r < rows; r++) {
+    const Path *path = &t->paths[r];
+    FOR_PATH_KEYS(i, path, from, to) t->weights[r][(path->first + i) % SPAN] = path->weights[i];
+  }
+}
+
+// Takes the paths' weights back out of a span: the values stored at those positions are others'.
+static void remove_path_weights(int rows, Tile *t, int64_t from, int64_t to) {
+  for (int r = 0; r < rows; r++) {
+    Path *path = &t->paths[r];
+    FOR_PATH_KEYS(i, path, from, to) {
+      float *weight = &t->weights[r][(path->first + i) % SPAN];
+      path->weights[i] = *weight;
+      *weight = 0;
+    }
+  }
+}
+
+// Continues the sums of `mix` along each query's path, within one span.
+static void mix_paths(int rows, Tile *t, int64_t from, int64_t to) {
+  const int64_t dim = t->cache->dim, bytes = t->cache->item_bytes;
+  for (int r = 0; r < rows; r++) {
+    const Path *path = &t->paths[r];
+    float *output = t->outputs[r];
+    FOR_PATH_KEYS(i, path, from, to) {
+      const char *page = keys_at(t->cache, t->slot, path->places[i], t->head);
+      const char *value = page + (PAGE + path->places[i] % PAGE) * dim * bytes;
+      const Floats weight = splat(path->weights[i]);
+      for (int64_t d = 0; d < dim; d += LANES)
+        store(output + d, fused(weight, load_entries(bytes, value + d * bytes), load(output + d)));
+    }
+  }
+}
+
 // One tile's attention: an online softmax over its keys, a span at a time.
 INLINE void attend_tile(const int bytes, const int rows, Tile *t) {
-  const int64_t dim = t->cache->dim;
-  const int64_t first = greater(0, t->positions[0] - t->window + 1);
-  const int64_t end = t->horizons[rows - 1] + 1;
+  const int64_t dim = t->cache->dim, end = t->end;
   float peaks[TILE_ROWS], shrink[TILE_ROWS];
   Floats totals[TILE_ROWS] = {0};
   for (int r = 0; r < rows; r++) peaks[r] = MASKED, memset(t->outputs[r], 0, 4 * dim);
-  for (int64_t from = first, to; from < end; from = to) {
+  if (t->has_paths) score_paths(rows, t);
+  for (int64_t from = t->first, to; from < end; from = to) {
     to = lesser(end, from / SPAN * SPAN + SPAN);
     score_tile(rows, t, from, to, end);
+    if (t->has_paths) insert_path_scores(rows, t, from, to);
     const int64_t aligned = from / LANES * LANES;
     for (int r = 0; r < rows; r++)
       shrink[r] = weigh(&t->weights[r][aligned % SPAN], to - aligned, &peaks[r], &totals[r]);
+    if (t->has_paths) remove_path_weights(rows, t, from, to);
+    const int64_t shared_to = lesser(to, t->shared_end);
     int64_t d = 0;
     for (; d + TILE_VECTORS * LANES <= dim; d += TILE_VECTORS * LANES)
-      mix(bytes, rows, TILE_VECTORS, t, shrink, from, to, d);
-    for (; d < dim; d += LANES) mix(bytes, rows, 1, t, shrink, from, to, d);
+      mix(bytes, rows, TILE_VECTORS, t, shrink, from, shared_to, d);
+    for (; d < dim; d += LANES) mix(bytes, rows, 1, t, shrink, from, shared_to, d);
+    if (t->has_paths) mix_paths(rows, t, from, to);
   }
   for (int r = 0; r < rows; r++) {
     const float scale = 1 / lane_sum(totals[r]);
     for (int64_t d = 0; d < dim; d += LANES)
       store(t->outputs[r] + d, load(t->outputs[r] + d) * scale);
   }
+}
+
+// Makes the keys that the batch's `row` sees those of a tile's query `i`.
+static void add_keys(Tile *t, int64_t i, const Attend *a, int64_t row) {
+  const int64_t position = a->cache.positions[row], horizon = a->horizons[row];
+  const int64_t oldest = greater(0, position - a->window + 1);
+  t->positions[i] = position, t->horizons[i] = horizon;
+  t->first = lesser(t->first, oldest);
+  t->shared_end = greater(t->shared_end, horizon + 1);
+  t->end = greater(t->end, (a->paths ? position : horizon) + 1);
+
+  Path *path = &t->paths[i];
+  path->first = greater(oldest, horizon + 1);
+  path->count = a->paths ? position + 1 - path->first : 0;
+  for (int64_t key = 0; key < path->count; key++)
+    path->places[key] = a->paths[(path->first + key - horizon - 1) * a->path_stride + row];
+  t->has_paths |= path->count > 0;
 }
 
 // Attends for this part's tiles of some rows of one sequence. `tiles` counts those of all parts.
@@ -229,10 +314,11 @@ static void attend_rows(const Attend *a, Part *part, int64_t *tiles, int64_t kv_
   for (int64_t done = 0; done < rows * heads; done += TILE_ROWS) {
     if ((*tiles)++ % part->count != part->index) continue;
     const int64_t count = lesser(TILE_ROWS, rows * heads - done);
+    t.first = INT32_MAX, t.end = t.shared_end = t.has_paths = 0;
     for (int64_t i = 0; i < count; i++) {
       const int64_t own_row = row + (done + i) / heads;
       const int64_t offset = (own_row * c->heads + first + (done + i) % heads) * c->dim;
-      t.positions[i] = c->positions[own_row], t.horizons[i] = a->horizons[own_row];
+      add_keys(&t, i, a, own_row);
       t.queries[i] = a->queries + offset, t.outputs[i] = a->y + offset;
     }
     if (c->item_bytes == 4) WITH_ROWS(count, attend_tile(4, ROWS, &t))

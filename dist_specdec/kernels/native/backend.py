@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from dist_specdec.config.caches import PAGE
 from dist_specdec.config.shapes import Activation
 from dist_specdec.config.sharding import MAX_GRAIN
 from dist_specdec.config.summation import PartialSums, Reduction
@@ -42,6 +43,16 @@ def _segment(group: Group, shared: SharedMemory) -> tuple[np.ndarray | float, ..
     """The fields of collective.c's `Segment`."""
     layout = group.rank, group.size, SLOT_FLOATS, LINE_WORDS
     return shared.banks, shared.counters, group.seconds, *layout, float(shared.timeout)
+
+
+def _cache(kv: PagedKv, batch: Batch, heads: Heads | None = None) -> tuple[Tensor | int, ...]:
+    """The fields of pages.h's `Cache`. Without `heads`: no queries, and all the pool's KV heads."""
+    if heads:
+        sizes = len(heads.queries), len(heads.kv), heads.shape.head_dim
+    else:
+        sizes = 0, kv.pool.shape[1], kv.pool.shape[3] // PAGE
+    tensors = kv.pool, kv.table, batch.positions, batch.places, batch.slots
+    return *tensors, kv.table.shape[1], len(batch), *sizes, kv.pool.element_size()
 
 
 class NativeKernels(Kernels):
@@ -147,22 +158,27 @@ class NativeKernels(Kernels):
         q = self._empty(len(qkv), len(heads.queries) * shape.head_dim)
         tensors = q, qkv, rotation, heads.q_norm, heads.k_norm
         constants = shape.values_from_keys, shape.value_norm, float(heads.eps), float(shape.scale)
-        self._call("store_kv", *self._cache(heads, kv, batch), *tensors, *constants)
+        self._call("store_kv", *_cache(kv, batch, heads), *tensors, *constants)
         return q
 
     def attend(self, queries: Tensor, heads: Heads, kv: PagedKv, batch: Batch) -> Tensor:
         y = self._empty(*queries.shape)
         reach = heads.shape.window or _NO_WINDOW, heads.group, heads.queries.start % heads.group
+        paths = (batch.paths.data_ptr(), batch.paths.stride(0)) if batch.branches else (None, 0)
         self._call(
             "attend",
-            *self._cache(heads, kv, batch),
+            *_cache(kv, batch, heads),
             y,
             queries,
-            batch.horizons,
+            batch.anchors if batch.branches else batch.horizons,
             *reach,
+            *paths,
             parts=self._heavy_parts(len(y) * len(heads.kv)),
         )
         return y
+
+    def keep_paths(self, kv: PagedKv, layers: int, batch: Batch, paths: Tensor) -> None:
+        self._call("keep_paths", *_cache(kv, batch), paths, *paths.shape, layers)
 
     def all_reduce(self, parts: Tensor, group: Group, reduction: Reduction) -> Tensor:
         if (shared := group.shared) is None:
@@ -236,12 +252,6 @@ class NativeKernels(Kernels):
         if threads == 1:
             return 1
         return threads * min(max(1, pieces // threads), _MAX_PARTS_PER_THREAD)
-
-    def _cache(self, heads: Heads, kv: PagedKv, batch: Batch) -> tuple[Tensor | int, ...]:
-        """The fields of attention.c's `Cache`."""
-        tensors = kv.pool, kv.table, batch.positions, batch.slots
-        sizes = len(batch.slots), len(heads.queries), len(heads.kv), heads.shape.head_dim
-        return *tensors, kv.table.shape[1], *sizes, kv.pool.element_size()
 
     def _rowwise(
         self, kernel: str, x: Tensor, other: Tensor | None, width: int, constant: float

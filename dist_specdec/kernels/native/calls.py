@@ -90,21 +90,21 @@ class Caller:
         return torch.from_numpy(view)
 
     def replayable(self, run: Pass) -> Pass:
-        """Wrap `run`, to record it on first use at each row count and replay it from then on.
+        """Wrap `run`, to record it on first use at each shape of batch, and replay it after that.
 
         A replay is one call into C. Recording raises `NotReplayableError` if `run` computes with
         torch, or reads a value on the host.
         """
-        recordings: dict[int, tuple[list[Tensor], Program]] = {}
+        recordings: dict[torch.Size, tuple[list[Tensor], Program]] = {}
 
         def replay(*inputs: Tensor) -> tuple[Tensor, ...]:
-            rows = inputs[-1].shape[1]
-            if rows > MAX_REPLAYED_ROWS:
+            shape = inputs[-1].shape  # the batch's fields and rows
+            if shape[1] > MAX_REPLAYED_ROWS:
                 return run(*inputs)
-            if rows not in recordings:
+            if shape not in recordings:
                 statics = [tensor.clone() for tensor in inputs]
-                recordings[rows] = statics, self.record(partial(run, *statics))
-            statics, program = recordings[rows]
+                recordings[shape] = statics, self.record(partial(run, *statics))
+            statics, program = recordings[shape]
             for static, fresh in zip(statics, inputs, strict=True):
                 static.copy_(fresh)
             # Recordings share blocks, so the next one to run may overwrite these.
