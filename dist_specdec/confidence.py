@@ -25,7 +25,10 @@ class Calibration(NamedTuple):
         best = scores[0]
         if not math.isfinite(best):
             return [0.0] * len(scores)
-        weights = [math.exp(self.sharpness * (score - best)) for score in scores]
+        weights = [
+            math.exp(self.sharpness * (score - best)) if score > -math.inf else 0.0
+            for score in scores
+        ]
         none = math.exp(self.miss - self.crowding * min(best - scores[-1], LARGEST_GAP))
         total = sum(weights) + none
         return [weight / total for weight in weights]

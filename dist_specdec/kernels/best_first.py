@@ -6,7 +6,7 @@ uses it in that kernel's place.
 
 from collections.abc import Sequence
 
-from dist_specdec.kernels.search import Quota
+from dist_specdec.kernels.search import LEAST_CHANCE, Quota
 from dist_specdec.protocol import NO_DRAFT
 
 
@@ -14,16 +14,20 @@ def graft(tokens: list[int], parents: list[int], chances: list[float], quota: Qu
     """Hang a sequence's given chain on its grown tree, so that no two siblings are equal.
 
     Where the tree has a given draft already, that node takes the better of the two chances, and
-    the given one becomes a `NO_DRAFT`.
+    the given one becomes a `NO_DRAFT`. No given draft keeps a better chance than the one before it.
     """
     first_given = quota.root + 1 + quota.grown
     grown = {(parents[node], tokens[node]): node for node in range(quota.root + 1, first_given)}
     parent = quota.root
+    chance = chances[parent]
     for node in range(first_given, first_given + quota.given):
+        drafted = tokens[node] != NO_DRAFT
+        chance = min(chance, chances[node]) if drafted and chances[node] >= LEAST_CHANCE else 0.0
+        chances[node] = chance
         parents[node] = parent
-        parent = grown.get((parent, tokens[node]), node)
+        parent = grown.get((parent, tokens[node]), node) if drafted else node
         if parent != node:
-            chances[parent] = max(chances[parent], chances[node])
+            chances[parent] = max(chances[parent], chance)
             chances[node] = 0.0
             tokens[node] = NO_DRAFT
 

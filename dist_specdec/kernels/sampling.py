@@ -50,7 +50,7 @@ class SamplingKernels(ABC):
     every ordering, ties go to the lowest id.
 
     Ranks exchange one all-gather: of `gather_logits` if the tree truncates, and otherwise of each
-    row's best `sort_keys` values, int64 `[rows]` or `[rows, CHOICES]`.
+    row's best `sort_keys` values, int64 `[rows, 1]` or `[rows, CHOICES]`.
     """
 
     @abstractmethod

@@ -18,6 +18,9 @@ from torch import Tensor
 from dist_specdec.kernels.batch import Batch
 from dist_specdec.kernels.tree import DraftTree
 
+# A smaller chance counts as 0. So none is subnormal, which some machines would flush and some not.
+LEAST_CHANCE = 1e-30
+
 # One sequence's step from one depth to the next. Parents and children each number up to `CHOICES`.
 FORK = np.dtype(
     [
@@ -62,8 +65,9 @@ class SearchKernels(ABC):
 
         `forks` is `[sequences, FORK_WORDS]`. Each choice of each parent has that parent's chance
         times its own `Calibration.chances`. The best of those become the children, best first, and
-        ties go to the earlier parent and then the earlier choice. A child whose chance is 0 has the
-        token `NO_DRAFT`, and the first parent.
+        ties go to the earlier parent and then the earlier choice. A chance below `LEAST_CHANCE` is
+        0, and such a child has the token `NO_DRAFT` and the first parent. A parent whose chance is
+        0 may have anything for its choices, and a NaN among the scores counts as -inf.
         """
 
     @abstractmethod
@@ -77,7 +81,8 @@ class SearchKernels(ABC):
         `quotas`' least, and at most the sum of their most.
 
         Sequences come in the order of `quotas`, each as its root and then its drafts, likeliest
-        first. Any nodes left over are roots, whose candidate is the last one.
+        first. Any nodes left over are roots, whose candidate is the last one. The quotas that pad
+        a table are such roots too, with no drafts, and need not fit in `nodes`.
         """
 
     @abstractmethod
@@ -91,9 +96,10 @@ class SearchKernels(ABC):
     ) -> None:
         """Write every field of those `rows` of a branching `batch` that read these `nodes`.
 
-        None stands for 0, 1, and so on, and a negative row is skipped. A row's position is its
-        node's, less `lookahead` but at least 0. It is stored as far past its root's position as
-        its node is past that root in the tree. Path entries past the node's depth are 0.
+        None stands for 0, 1, and so on, and a negative row is skipped. A row's anchor is its
+        root's position, less `lookahead` but at least 0. Its position is past the anchor by its
+        node's depth, and its place by as far as that node is past the root in the tree. Path
+        entries past the node's depth are 0.
         """
 
     @abstractmethod

@@ -1,5 +1,7 @@
 """The tree search on the host: the reference for the other two backends, written to be read."""
 
+from typing import NamedTuple
+
 import torch
 from torch import Tensor
 
@@ -7,10 +9,18 @@ from dist_specdec.confidence import CHOICES, Calibration
 from dist_specdec.config.options import MAX_CHAIN
 from dist_specdec.kernels.batch import Batch, branching_row
 from dist_specdec.kernels.best_first import graft, share
-from dist_specdec.kernels.search import FORK, Candidates, Quota, SearchKernels
+from dist_specdec.kernels.search import FORK, LEAST_CHANCE, Candidates, Quota, SearchKernels
 from dist_specdec.kernels.transfer import upload
 from dist_specdec.kernels.tree import NO_PARENT, SETTINGS, DraftTree
 from dist_specdec.protocol import NO_DRAFT
+
+
+class _Offer(NamedTuple):
+    """A parent's choice, which may become a child."""
+
+    chance: float
+    token: int
+    parent: int
 
 
 class TorchSearch(SearchKernels):
@@ -20,17 +30,15 @@ class TorchSearch(SearchKernels):
         chances = candidates.chances.view(torch.float32)
         for fork in forks.cpu().numpy().view(FORK)[:, 0].tolist():
             first_parent, parents, first_child, children, *weights = fork
-            offers = []
-            for parent in range(first_parent, first_parent + parents):
-                ids, scores = candidates.choices[parent].split(CHOICES)
-                own = Calibration(*weights).chances(scores.view(torch.float32).tolist())
-                for token, chance in zip(ids.tolist(), own, strict=True):
-                    offers.append((chances[parent].item() * chance, token, parent))
-            offers.sort(key=lambda offer: -offer[0])
-            for child, (chance, token, parent) in enumerate(offers[:children], first_child):
-                chances[child] = chance
-                tree.tokens[child] = token if chances[child] else NO_DRAFT
-                tree.parents[child] = parent if chances[child] else first_parent
+            offers = [
+                offer
+                for parent in range(first_parent, first_parent + parents)
+                for offer in _offers(candidates, parent, Calibration(*weights))
+            ]
+            offers.sort(key=lambda offer: -offer.chance)
+            offers += [_Offer(0.0, NO_DRAFT, first_parent)] * children
+            for child, offer in enumerate(offers[:children], first_child):
+                chances[child], tree.tokens[child], tree.parents[child] = offer
 
     def select(
         self, tree: DraftTree, candidates: Candidates, quotas: Tensor, budget: Tensor, nodes: int
@@ -52,7 +60,7 @@ class TorchSearch(SearchKernels):
         left_over = nodes - len(origins)
         origins += [len(tokens) - 1] * left_over
         new_parents += [NO_PARENT] * left_over
-        return upload(origins, budget.device), upload(new_parents, budget.device)
+        return upload(origins[:nodes], budget.device), upload(new_parents[:nodes], budget.device)
 
     def place_nodes(
         self,
@@ -87,11 +95,28 @@ class TorchSearch(SearchKernels):
             elif parent == paths[-1][-1] and tokens[node] == after[parent]:
                 paths[-1].append(node)
         names = range(len(tokens)) if rows is None else rows.tolist()
+        paths += [[]] * (sequences - len(paths))
         padded = [
             [names[node] for node in path] + [-1] * (1 + MAX_CHAIN - len(path))
             for path in paths[:sequences]
         ]
         return upload(padded, chosen.device)
+
+
+def _offers(candidates: Candidates, parent: int, calibration: Calibration) -> list[_Offer]:
+    """Those of a parent's choices that have a chance."""
+    inherited = candidates.chances.view(torch.float32)[parent].item()
+    if not inherited:
+        return []
+    ids, bits = candidates.choices[parent].split(CHOICES)
+    scores = bits.view(torch.float32)
+    scores = scores.masked_fill(scores.isnan(), -torch.inf).minimum(scores[0])
+    own = calibration.chances(scores.tolist())
+    return [
+        _Offer(inherited * chance, token, parent)
+        for token, chance in zip(ids.tolist(), own, strict=True)
+        if inherited * chance >= LEAST_CHANCE
+    ]
 
 
 def _from_root(node: int, parents: list[int]) -> list[int]:

@@ -11,10 +11,12 @@ import transformers
 from scipy.stats import chi2, chisquare, kstest
 
 from dist_specdec.cache.layout import noise_stream
+from dist_specdec.confidence import CHOICES
 from dist_specdec.kernels.sampling import Columns
 from dist_specdec.kernels.torch_sampling import gumbel_noise
 from dist_specdec.kernels.tree import BANNED, IN_OUTPUT, IN_PROMPT, NO_MASK, NO_PARENT, SETTINGS
 from dist_specdec.parallel.group import Group
+from dist_specdec.protocol import NO_DRAFT
 from dist_specdec.tools.gpu_check.kernels import sampling as checks
 from dist_specdec.tools.gpu_check.kernels.trees import make_tree, random_round, stream_that_favours
 from tests.kernels.test_kernels import NATIVE, make
@@ -95,11 +97,15 @@ def noise(stream, token):
     return -math.log(-math.log((((z ^ z >> 31) >> 12) + 0.5) / 2**52))
 
 
-def expected_token(logits, tree, node, tallies):
+def noisy_scores(logits, tree, node, tallies):
     scores, settings = processed(logits, tree, node, tallies), settings_of(tree, node)
     if settings["temperature"]:
         scores += torch.tensor([noise(settings["stream"], id_) for id_ in range(len(scores))])
-    return int(scores.argmax())
+    return scores
+
+
+def expected_token(logits, tree, node, tallies):
+    return int(noisy_scores(logits, tree, node, tallies).argmax())
 
 
 def chi_square(counts, chances):
@@ -133,6 +139,38 @@ def test_the_token_is_the_argmax_of_transformers_scores_plus_noise(drafter, trun
 
     for backends in *([backend] for backend in BACKENDS), NATIVE, BACKENDS, [*BACKENDS, "torch"]:
         assert on_ranks(backends, logits[:, ids], ids, call) == expected
+
+
+@pytest.mark.parametrize("truncates", [False, True], ids=["whole", "truncated"])
+@pytest.mark.parametrize("vocab", [CHOICES - 2, 83])
+def test_the_choices_are_the_best_of_transformers_scores_plus_noise(vocab, truncates):
+    torch.manual_seed(0)
+    tree, tallies = random_round(random.Random(0), 12, vocab, [1, 4], truncates)
+    nodes, logits = torch.randperm(60)[:50].int(), 2 * torch.randn(50, vocab)
+    scores = torch.full((50, vocab + CHOICES), -torch.inf)
+    for row, node in enumerate(nodes.tolist()):
+        temperature = settings_of(tree, node)["temperature"] or 1
+        scores[row, :vocab] = noisy_scores(logits[row], tree, node, tallies) * temperature
+    scores, ids = scores.topk(CHOICES)
+    ids[scores == -torch.inf] = NO_DRAFT
+
+    def call(kernels, own, columns):
+        return kernels.sampling.best(own, columns, tree, nodes, tallies).tolist()
+
+    answers = [
+        on_ranks(backends, logits, torch.arange(vocab), call)
+        for backends in (*([backend] for backend in BACKENDS), NATIVE, BACKENDS)
+    ]
+    assert answers == answers[:1] * len(answers)
+    found_ids, bits = torch.tensor(answers[0], dtype=torch.int32).split(CHOICES, 1)
+    assert found_ids.tolist() == ids.tolist()
+    torch.testing.assert_close(bits.view(torch.float32), scores)
+
+
+@pytest.mark.parametrize("temperature", [1, 0.1])
+@pytest.mark.parametrize("backend", NATIVE)
+def test_native_choices_are_torchs_where_few_tokens_are_likely(backend, temperature):
+    checks.distant_runners_up(make(backend), 49153, temperature)
 
 
 @pytest.mark.parametrize("backend", BACKENDS)

@@ -19,6 +19,7 @@ from dist_specdec.kernels.native.calls import Caller
 from dist_specdec.kernels.native.packing import Format, Packed, Packer
 from dist_specdec.kernels.native.quantized import PackedCodes, pack_codes
 from dist_specdec.kernels.native.sampling import NativeSampling
+from dist_specdec.kernels.native.search import NativeSearch
 from dist_specdec.kernels.native.summation import Order, product_order, reduction_terms
 from dist_specdec.kernels.quantized import Quantized
 from dist_specdec.parallel.group import Group
@@ -70,6 +71,7 @@ class NativeKernels(Kernels):
         self._empty = self._call.empty
         self._packer = Packer(self._call)
         self.sampling = NativeSampling(self, self._call)
+        self.search = NativeSearch(self._call)
 
     def pack(
         self, weight: Tensor | Quantized, quantize: bool = False, sums: PartialSums | None = None

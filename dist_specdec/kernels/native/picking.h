@@ -1,11 +1,14 @@
-// From one row of scores to its winner: the argmax, with or without noise and truncation.
+// From one row of scores to its winner and any runners-up, with or without noise and truncation.
 //
 // Nothing is sorted. Top-k, top-p and min-p each keep the tokens from some key up, so the noisy
-// argmax above a trial key is the answer if top-p keeps it, and otherwise gives a higher trial key.
-// That takes 1 + ln(1 / top_p) trials on average.
+// leaders above a trial key are the answer if top-p keeps them all, and otherwise give a higher
+// trial key. For one winner, that takes 1 + ln(1 / top_p) trials on average.
 #pragma once
+#include "keys.h"
 #include "noise.h"
+#include "tree.h"
 
+#define VACANT sort_key(-INFINITY, 0)  // holds a leader's place until a column beats -inf
 #define TILE 64  // columns that are passed over together if none of them can matter
 #define TOP_K_SLACK 256  // keys that top-k collects, beyond twice its count, before it selects
 #define ROUGHNESS 1.08  // the most by which two sums of `rough_exponential` can be out of proportion
@@ -15,23 +18,6 @@ typedef struct {
   const int64_t *ids;
   int64_t width;
 } Row;
-
-// As `sort_keys` in interface.py: keys order by score, and then by lowest index.
-INLINE int64_t sort_key(float score, int64_t index) {
-  int32_t bits;
-  score += 0.0f;  // -0 ties with +0
-  memcpy(&bits, &score, 4);
-  return (uint64_t)(bits ^ (bits >> 31 & INT32_MAX)) << 32 | (UINT32_MAX - index);
-}
-INLINE int64_t key_index(int64_t key) { return UINT32_MAX - (uint32_t)key; }
-INLINE float key_score(int64_t key) {
-  const int32_t bits = key >> 32 ^ (key >> 63 & INT32_MAX);
-  float score;
-  memcpy(&score, &bits, 4);
-  return score;
-}
-// A key below that of any column with this score.
-INLINE int64_t least_key(float score) { return sort_key(score, UINT32_MAX); }
 
 // The scores from column `i` on, with -inf past the row's end.
 INLINE Floats scores_at(Row row, int64_t i) {
@@ -53,60 +39,43 @@ INLINE Floats tile_peaks(Row row, int64_t first) {
   return peaks;
 }
 
-// The key of the greatest score.
-static int64_t argmax(Row row) {
-  float peak = -INFINITY;
-  int64_t column = 0;
+// Finds the keys of the greatest scores.
+static void find_leaders(Leaders leaders, Row row) {
+  start_leaders(leaders, VACANT);
+  float to_beat = -INFINITY;
   for (int64_t first = 0; first < row.width; first += TILE) {
-    const Floats peaks = tile_peaks(row, first);
-    if (any_lane(peaks > peak)) peak = lane_max(peaks), column = first;
+    if (!any_lane(tile_peaks(row, first) > to_beat)) continue;
+    for (int64_t i = first; i < lesser(first + TILE, row.width); i++) {
+      if (!(row.scores[i] > to_beat)) continue;
+      offer(leaders, sort_key(row.scores[i], i));
+      to_beat = score_to_beat(leaders);
+    }
   }
-  while (peak > -INFINITY && row.scores[column] != peak) column++;
-  return sort_key(peak, column);
 }
 
-// The key of the greatest score plus noise, among the columns whose own keys are `least` or more.
-static int64_t noisy_argmax(Row row, uint64_t stream, int64_t least) {
+// Finds the keys of the greatest scores plus noise, among the columns whose own keys are `least` or
+// more.
+static void find_noisy_leaders(Leaders leaders, Row row, uint64_t stream, int64_t least) {
+  start_leaders(leaders, VACANT);
   const float lowest = key_score(least);
-  float best = -INFINITY;
-  int64_t winner = 0;
+  float to_beat = -INFINITY;
   for (int64_t first = 0; first < row.width; first += TILE) {
     const Floats peaks = tile_peaks(row, first);
-    if (!any_lane((peaks >= lowest) & (peaks + MAX_NOISE > best))) continue;
+    if (!any_lane((peaks >= lowest) & (peaks + MAX_NOISE > to_beat))) continue;
     const int count = lesser(TILE, row.width - first);
     const float *scores = row.scores + first;
     const int64_t *ids = row.ids + first;
     int32_t hopeful[TILE], any = 0;
     for (int i = 0; i < count; i++) {
-      hopeful[i] = (scores[i] >= lowest) & (scores[i] + noise_ceiling(stream, ids[i]) > best);
+      hopeful[i] = (scores[i] >= lowest) & (scores[i] + noise_ceiling(stream, ids[i]) > to_beat);
       any |= hopeful[i];
     }
     for (int i = 0; any && i < count; i++) {
       if (!hopeful[i] || sort_key(scores[i], first + i) < least) continue;
-      const float noisy = scores[i] + gumbel_noise(stream, ids[i]);
-      if (noisy > best) best = noisy, winner = first + i;
+      offer(leaders, sort_key(scores[i] + gumbel_noise(stream, ids[i]), first + i));
+      to_beat = score_to_beat(leaders);
     }
   }
-  return sort_key(best, winner);
-}
-
-// Quickselect: moves the `k` greatest of distinct keys to the front, and returns the least of them.
-static int64_t keep_greatest(int64_t *keys, int64_t count, int64_t k) {
-  for (int64_t low = 0, high = count - 1; low < high;) {
-    const int64_t pivot = keys[(low + high) / 2];
-    int64_t i = low, j = high;
-    while (i <= j) {
-      while (keys[i] > pivot) i++;
-      while (keys[j] < pivot) j--;
-      if (i > j) break;
-      const int64_t moved = keys[i];
-      keys[i++] = keys[j];
-      keys[j--] = moved;
-    }
-    if (j < k - 1) low = i;
-    if (i > k - 1) high = j;
-  }
-  return keys[k - 1];
 }
 
 // The row's `k`-th greatest key, for k below its width. `keys` has room for the whole row's.
@@ -187,19 +156,45 @@ static float min_p_score(float peak, double min_p) {
   return (float)bound < bound ? nextafterf(bound, INFINITY) : bound;
 }
 
-// As `noisy_argmax`, among the columns that top-k, top-p and min-p keep.
-static int64_t truncated_argmax(Row row, uint64_t stream, int64_t top_k, double top_p, double min_p,
-                                int64_t *scratch) {
-  const int64_t top = argmax(row);
+// Writes the keys, without noise, of those `noisy` leaders whose keys are below `limit`, greatest
+// first. Returns their number.
+static int64_t own_keys_below(int64_t *keys, Leaders noisy, Row row, int64_t limit) {
+  const Leaders own = {keys, noisy.count};
+  start_leaders(own, INT64_MIN);
+  int64_t count = 0;
+  for (int64_t place = 0; place < noisy.count && noisy.keys[place] != VACANT; place++) {
+    const int64_t column = key_index(noisy.keys[place]), key = sort_key(row.scores[column], column);
+    if (key < limit) offer(own, key), count++;
+  }
+  return count;
+}
+
+// As `find_noisy_leaders`, among the columns that the node's top-k, top-p and min-p keep.
+static void find_truncated_leaders(Leaders leaders, Row row, const Settings *s, int64_t *scratch) {
+  int64_t top;
+  find_leaders((Leaders){&top, 1}, row);
   const float peak = key_score(top);
-  if (isinf(peak)) return top;
+  if (isinf(peak)) {
+    start_leaders(leaders, VACANT);
+    offer(leaders, top);
+    return;
+  }
   int64_t in_top_k = least_key(-INFINITY);
-  if (0 < top_k && top_k < row.width) in_top_k = kth_key(row, top_k, scratch);
-  int64_t least = greater(in_top_k, least_key(min_p_score(peak, min_p)));
+  if (0 < s->top_k && s->top_k < row.width) in_top_k = kth_key(row, s->top_k, scratch);
+  int64_t least = greater(in_top_k, least_key(min_p_score(peak, s->min_p)));
+  int64_t surely_kept = top;  // top-p keeps the keys from this one up
   for (;;) {
-    const int64_t winner = noisy_argmax(row, stream, least), column = key_index(winner);
-    if (top_p >= 1 || column == key_index(top)) return winner;
-    least = sort_key(row.scores[column], column) + 1;
-    if (within_top_p(row, least, in_top_k, peak, top_p)) return winner;
+    find_noisy_leaders(leaders, row, s->stream, least);
+    if (s->top_p >= 1) return;
+    int64_t doubtful[CHOICES], kept = 0;
+    const int64_t count = own_keys_below(doubtful, leaders, row, surely_kept);
+    for (int64_t most = count; kept < most;) {  // bisects for how many of those it keeps
+      const int64_t middle = (kept + most) / 2;
+      if (within_top_p(row, doubtful[middle] + 1, in_top_k, peak, s->top_p)) kept = middle + 1;
+      else most = middle;
+    }
+    if (kept == count) return;
+    if (kept > 0) surely_kept = doubtful[kept - 1];
+    least = doubtful[kept] + 1;
   }
 }

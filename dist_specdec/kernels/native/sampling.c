@@ -1,18 +1,7 @@
 // The sampler: from rows of logits to tokens, and from tokens to tallies. See kernels/sampling.py.
 #include "picking.h"
 #include "team.h"
-
-// These two, and `Settings`, are kernels/tree.py's.
-enum { NO_PARENT = -1, NO_MASK = -1 };
-enum { BANNED = 2, IN_OUTPUT = 4 };
-
-typedef struct {
-  uint64_t stream;
-  double top_p, min_p;
-  float temperature, repetition_penalty, presence_penalty, frequency_penalty;
-  int32_t top_k, slot, bans, mask;
-  int64_t position;
-} Settings;
+#include "tree.h"
 
 typedef struct {
   const int32_t *tokens, *parents;
@@ -21,16 +10,22 @@ typedef struct {
   int64_t vocab;
 } Tree;
 
+// What `SamplingKernels.sample` or `best` returns, and for which nodes.
+typedef struct {
+  void *values;  // for each row, an int32 token if `count` is 1, and otherwise its `Choices`
+  const int32_t *nodes;  // NULL stands for 0, 1, ...
+  int64_t rows, count;
+} Picks;
+
 typedef struct {
   Tree tree;
-  int32_t *tokens;
-  int64_t *keys;  // of each row's winner and its id, for other ranks; may be NULL
+  Picks picks;
+  int64_t *keys;  // [rows, count], holding ids, for other ranks; may be NULL
   int64_t *scratch;  // [parts, 2 x width]
   const float *logits;
   const int64_t *ids;
-  const int32_t *nodes;  // NULL stands for 0, 1, ...
   const uint32_t *masks;
-  int64_t mask_words, rows, width;
+  int64_t mask_words, width;
 } Sample;
 
 INLINE int penalises(const Settings *s) {
@@ -101,37 +96,62 @@ static Row adjusted(float *scores, Row row, const Sample *a, int32_t node) {
   return row;
 }
 
-// Each row's token among these columns, which must be all of them if a node truncates.
+INLINE int32_t node_of(const Picks *picks, int64_t row) {
+  return picks->nodes ? picks->nodes[row] : row;
+}
+
+// Writes one row of the result, from its leaders' keys, which hold ids.
+static void write_picks(const Picks *picks, int64_t row, const int64_t *keys, const Tree *tree) {
+  if (picks->count == 1) {
+    ((int32_t *)picks->values)[row] = key_index(keys[0]);
+    return;
+  }
+  const float temperature = tree->settings[node_of(picks, row)].temperature;
+  Choices *choices = (Choices *)picks->values + row;
+  for (int place = 0; place < CHOICES; place++) {
+    const float score = key_score(keys[place]) * (temperature != 0 ? temperature : 1);
+    choices->scores[place] = score;
+    choices->ids[place] = score == -INFINITY ? NO_DRAFT : key_index(keys[place]);
+  }
+}
+
+// Each row's picks among these columns, which must be all of them if a node truncates.
 void sample(const Sample *a, Part *part) {
-  int64_t *scratch = a->scratch + part->index * 2 * a->width;
-  FOR_MY_SHARE(r, a->rows, part) {
-    const int32_t node = a->nodes ? a->nodes[r] : r;
+  int64_t *scratch = a->scratch + part->index * 2 * a->width, keys[CHOICES];
+  const Leaders leaders = {keys, a->picks.count};
+  FOR_MY_SHARE(r, a->picks.rows, part) {
+    const int32_t node = node_of(&a->picks, r);
     const Settings *s = a->tree.settings + node;
     const Row logits = {a->logits + r * a->width, a->ids, a->width};
     const Row row = adjusted((float *)(scratch + a->width), logits, a, node);
-    int64_t key;
-    if (s->temperature == 0) key = argmax(row);
+    if (s->temperature == 0) find_leaders(leaders, row);
     else if (s->top_k || s->top_p < 1 || s->min_p > 0)
-      key = truncated_argmax(row, s->stream, s->top_k, s->top_p, s->min_p, scratch);
-    else key = noisy_argmax(row, s->stream, least_key(-INFINITY));
-    a->tokens[r] = a->ids[key_index(key)];
-    if (a->keys) a->keys[r] = sort_key(key_score(key), a->tokens[r]);
+      find_truncated_leaders(leaders, row, s, scratch);
+    else find_noisy_leaders(leaders, row, s->stream, least_key(-INFINITY));
+    for (int64_t place = 0; place < leaders.count; place++)
+      keys[place] = sort_key(key_score(keys[place]), a->ids[key_index(keys[place])]);
+    write_picks(&a->picks, r, keys, &a->tree);
+    if (a->keys) memcpy(a->keys + r * leaders.count, keys, 8 * leaders.count);
   }
 }
 
 typedef struct {
-  int32_t *tokens;
-  const int64_t *keys;  // [ranks, rows]
-  int64_t ranks, rows;
+  Tree tree;
+  Picks picks;
+  const int64_t *keys;  // [ranks, rows, count]
+  int64_t ranks;
 } BestOfRanks;
 
-// Each row's token, from every rank's winner.
+// Each row's picks, from every rank's leaders.
 void best_of_ranks(const BestOfRanks *a, Part *part) {
-  FOR_MY_SHARE(row, a->rows, part) {
-    int64_t best = INT64_MIN;
+  int64_t keys[CHOICES];
+  const Leaders leaders = {keys, a->picks.count};
+  FOR_MY_SHARE(row, a->picks.rows, part) {
+    start_leaders(leaders, INT64_MIN);
     for (int64_t rank = 0; rank < a->ranks; rank++)
-      best = greater(best, a->keys[rank * a->rows + row]);
-    a->tokens[row] = key_index(best);
+      for (int64_t place = 0; place < leaders.count; place++)
+        offer(leaders, a->keys[(rank * a->picks.rows + row) * leaders.count + place]);
+    write_picks(&a->picks, row, keys, &a->tree);
   }
 }
 

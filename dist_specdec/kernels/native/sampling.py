@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from dist_specdec.confidence import CHOICES
 from dist_specdec.kernels.interface import Kernels
 from dist_specdec.kernels.native.calls import Caller
 from dist_specdec.kernels.sampling import Columns, SamplingKernels, gather_logits
@@ -26,23 +27,8 @@ class NativeSampling(SamplingKernels):
         nodes: Tensor | None,
         tallies: Tensor,
     ) -> Tensor:
-        group, ids, rows = columns.group, columns.ids, logits.shape[0]
-        keys = None
-        if group.size > 1 and tree.truncates:
-            logits = self._whole_rows(logits, columns)
-        elif group.size > 1:
-            ids = columns.local_ids
-            keys = torch.empty(rows, dtype=torch.int64)
-        width = logits.shape[1]
-        parts = min(rows, self._call.threads)
-        tokens = torch.empty(rows, dtype=torch.int32)
-        scratch = self._call.empty(parts, _SCRATCH_FLOATS * width)
-        masks = tree.masks, 0 if tree.masks is None else tree.masks.shape[1]
-        arguments = tokens, keys, scratch, logits, ids, nodes, *masks, rows, width
-        self._call("sample", *_tree(tree, tallies), *arguments, parts=parts)
-        if keys is not None:
-            gathered = self._kernels.all_gather(keys, group)
-            self._call("best_of_ranks", tokens, gathered, group.size, rows, parts=1)
+        tokens = torch.empty(len(logits), dtype=torch.int32)
+        self._pick(tokens, 1, logits, columns, tree, nodes, tallies)
         return tokens
 
     def best(
@@ -53,10 +39,40 @@ class NativeSampling(SamplingKernels):
         nodes: Tensor | None,
         tallies: Tensor,
     ) -> Tensor:
-        raise NotImplementedError
+        choices = torch.empty(len(logits), 2 * CHOICES, dtype=torch.int32)
+        self._pick(choices, CHOICES, logits, columns, tree, nodes, tallies)
+        return choices
 
     def accept(self, tree: DraftTree, chosen: Tensor, tallies: Tensor) -> None:
         self._call("tally_accepted", *_tree(tree, tallies), chosen, chosen.shape[0], parts=1)
+
+    def _pick(
+        self,
+        result: Tensor,
+        count: int,
+        logits: Tensor,
+        columns: Columns,
+        tree: DraftTree,
+        nodes: Tensor | None,
+        tallies: Tensor,
+    ) -> None:
+        """Fill in `sample`'s result if `count` is 1, and `best`'s if it is `CHOICES`."""
+        group, ids, rows = columns.group, columns.ids, len(logits)
+        keys = None
+        if group.size > 1 and tree.truncates:
+            logits = self._whole_rows(logits, columns)
+        elif group.size > 1:
+            ids = columns.local_ids
+            keys = torch.empty(rows, count, dtype=torch.int64)
+        width = logits.shape[1]
+        parts = min(rows, self._call.threads)
+        scratch = self._call.empty(parts, _SCRATCH_FLOATS * width)
+        masks = tree.masks, 0 if tree.masks is None else tree.masks.shape[1]
+        picks = *_tree(tree, tallies), result, nodes, rows, count
+        self._call("sample", *picks, keys, scratch, logits, ids, *masks, width, parts=parts)
+        if keys is not None:
+            gathered = self._kernels.all_gather(keys, group)
+            self._call("best_of_ranks", *picks, gathered, group.size, parts=1)
 
     def _whole_rows(self, logits: Tensor, columns: Columns) -> Tensor:
         """All ranks' logits side by side: `[rows, all columns]`."""

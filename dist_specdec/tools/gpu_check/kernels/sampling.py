@@ -7,13 +7,19 @@ from itertools import product
 import torch
 from torch import Tensor
 
+from dist_specdec.confidence import CHOICES
 from dist_specdec.config.sharding import share
 from dist_specdec.kernels.interface import Kernels
 from dist_specdec.kernels.sampling import Columns
 from dist_specdec.kernels.tree import DraftTree
 from dist_specdec.parallel.group import Group
 from dist_specdec.tools.gpu_check.kernels.cases import HIDDEN, VOCAB, Case
-from dist_specdec.tools.gpu_check.kernels.comparison import FP32, expect_same, reference
+from dist_specdec.tools.gpu_check.kernels.comparison import (
+    FP32,
+    expect_close,
+    expect_same,
+    reference,
+)
 from dist_specdec.tools.gpu_check.kernels.trees import (
     Node,
     make_tree,
@@ -78,15 +84,17 @@ def _sample(
     nodes: Tensor | None = None,
     tallies: Tensor | None = None,
     ranks: int = 1,
+    runners_up: bool = False,
 ) -> Tensor:
-    """`sample` of whole rows of logits, as the last of `ranks` gets it."""
+    """`sample`, or `best`, of whole rows of logits, as the last of `ranks` gets it."""
+    pick = kernels.sampling.best if runners_up else kernels.sampling.sample
     ids = torch.arange(logits.shape[1]) if ids is None else ids
     tallies = torch.zeros(1, 1, dtype=torch.int32) if tallies is None else tallies
     widths = tuple(len(share(len(ids), rank, ranks)) for rank in range(ranks))
     sent: list[Tensor] = []
     for rank, own in enumerate(logits.split(list(widths), 1)):
         columns = Columns(ids, widths, _RankInTurn(rank, ranks, sent))
-        chosen = kernels.sampling.sample(own.contiguous(), columns, tree, nodes, tallies)
+        chosen = pick(own.contiguous(), columns, tree, nodes, tallies)
     return chosen
 
 
@@ -106,6 +114,40 @@ def random_settings(
     arguments = logits, tree, ids, nodes, tallies
     exact = _sample(reference(kernels), *arguments)
     expect_same(_sample(kernels, *arguments, ranks), exact, "from torch's")
+    _expect_choices(
+        _sample(kernels, *arguments, ranks, runners_up=True),
+        _sample(reference(kernels), *arguments, runners_up=True),
+    )
+
+
+def _expect_choices(found: Tensor, exact: Tensor) -> None:
+    """Compare two results of `best`. The noise may round otherwise, with another logarithm."""
+    expect_same(found[:, :CHOICES], exact[:, :CHOICES], "among the choices' ids")
+    scores, exact_scores = (x[:, CHOICES:].view(torch.float32).nan_to_num() for x in (found, exact))
+    expect_close(scores, exact_scores, 1e-5, 1e-6)
+
+
+def distant_runners_up(kernels: Kernels, vocab: int, temperature: float) -> None:
+    """Check `best` where a few tokens have nearly all the mass, and where a rule leaves few.
+
+    At a low temperature the runners-up trail by more than noise can make up, but still count.
+    """
+    logits = torch.randn(vocab)
+    logits[[1, vocab // 2, vocab - 1]] = torch.tensor([14, 12.5, 13.99])
+    rules: list[Node] = [
+        {"top_k": 5},
+        {"top_k": CHOICES + 1},
+        {"top_k": vocab},
+        {"top_p": 0.97},
+        {"top_p": 0.999, "top_k": 40},
+        {"min_p": 1e-60},
+    ]
+    tree = make_tree([rule | {"temperature": temperature} for rule in rules])
+    rows = logits.expand(len(rules), -1)
+    _expect_choices(
+        _sample(kernels, rows, tree, runners_up=True),
+        _sample(reference(kernels), rows, tree, runners_up=True),
+    )
 
 
 SPREADS: dict[str, Callable[[Tensor], Tensor]] = {  # from normal values to logits
@@ -161,6 +203,12 @@ def odd_logits(kernels: Kernels, vocab: int) -> None:
     for node in loose:
         found = _sample(kernels, logits[1:], make_tree([node] * len(logits[1:])))
         expect_same(found, expected[1:], f"with {node}")
+    tree = make_tree([node for node in ({}, *loose) for _ in logits])
+    rows = logits.repeat(1 + len(loose), 1)
+    _expect_choices(
+        _sample(kernels, rows, tree, runners_up=True),
+        _sample(reference(kernels), rows, tree, runners_up=True),
+    )
 
 
 def acceptance(kernels: Kernels, sequences: int) -> None:
