@@ -26,6 +26,7 @@ from torch import Tensor
 from dist_specdec.config.shapes import Activation, AttentionShape
 from dist_specdec.config.summation import PartialSums, Reduction
 from dist_specdec.kernels.batch import Batch
+from dist_specdec.kernels.blocks import BlockKernels
 from dist_specdec.kernels.quantized import Quantized
 from dist_specdec.kernels.sampling import SamplingKernels
 from dist_specdec.kernels.search import SearchKernels
@@ -98,6 +99,7 @@ class Kernels(ABC):
     """
 
     name: str
+    blocks: BlockKernels
     sampling: SamplingKernels
     search: SearchKernels
     capturable = False  # no kernel reads a value on the host, so a CUDA graph can hold a pass

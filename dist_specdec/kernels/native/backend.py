@@ -15,6 +15,7 @@ from dist_specdec.config.sharding import MAX_GRAIN
 from dist_specdec.config.summation import PartialSums, Reduction
 from dist_specdec.kernels.batch import Batch
 from dist_specdec.kernels.interface import Heads, Kernels, PagedKv, Pass, Program
+from dist_specdec.kernels.native.blocks import NativeBlocks
 from dist_specdec.kernels.native.calls import Caller
 from dist_specdec.kernels.native.packing import Format, Packed, Packer
 from dist_specdec.kernels.native.quantized import PackedCodes, pack_codes
@@ -70,6 +71,7 @@ class NativeKernels(Kernels):
         self._call = Caller(library)
         self._empty = self._call.empty
         self._packer = Packer(self._call)
+        self.blocks = NativeBlocks(self._call)
         self.sampling = NativeSampling(self, self._call)
         self.search = NativeSearch(self._call)
 

@@ -24,6 +24,7 @@ from dist_specdec.kernels.triton import (
     rowwise,
     summation,
 )
+from dist_specdec.kernels.triton.blocks import TritonBlocks
 from dist_specdec.kernels.triton.matrices import Matrix, lay_out, to_int8
 from dist_specdec.kernels.triton.sampling import TritonSampling
 from dist_specdec.kernels.triton.summation import SpanSums
@@ -47,6 +48,7 @@ class TritonKernels(Kernels):
     def __init__(self, device: torch.device, dtype: torch.dtype, exact: bool = True) -> None:
         super().__init__(device, dtype)
         self._exact = exact
+        self.blocks = TritonBlocks(self._launch)
         self.sampling = TritonSampling(self, self._launch)
         if INTERPRETED:
             from dist_specdec.kernels.triton.interpreter import mend

@@ -8,7 +8,7 @@ import torch
 from dist_specdec.config.shapes import AttentionShape, Rope
 from dist_specdec.config.sharding import INPUTS, Split, by_feature_run, by_query_head, head_share
 from dist_specdec.kernels.interface import Heads
-from dist_specdec.tools.gpu_check.kernels import attention, fused, matrices, rowwise
+from dist_specdec.tools.gpu_check.kernels import attention, blocks, fused, matrices, rowwise
 from dist_specdec.tools.gpu_check.kernels.comparison import BF16, FP8, FP32
 
 Case = tuple[str, Callable[[], None]]  # a name, and a function that raises if it fails
@@ -87,6 +87,10 @@ def cases(device: torch.device, full: bool) -> Iterator[Case]:
     yield case("linear stored lossily", matrices.lossy_product, BF16, (70, 160))
     yield case("rowwise", rowwise.layer_steps, FP32, 5, 2202)
     yield case("sum over ranks", rowwise.rank_sum, FP32)
+    yield case("convolution in blocks", blocks.convolution, FP32, 1040, 3, 8)
+    yield case("blend", blocks.blending, FP32, 70)
+    for dtype in BF16, FP32:
+        yield case("candidates", blocks.candidates, dtype, 2100, 5, 24)
     yield case("rotation", rowwise.angles, FP32, 40)
     yield case("float8 rounding", attention.float8_rounding, BF16)
 
@@ -134,6 +138,8 @@ def cases(device: torch.device, full: bool) -> Iterator[Case]:
     yield case("linear without exact, 31B", matrices.inexact_product, BF16, MATRICES[1][0])
     for kind in "plain", "int4 g32":
         yield case(f"embed {kind}, 31B", matrices.embedding, BF16, kind, (VOCAB, HIDDEN))
+    yield case("convolution in blocks, 31B", blocks.convolution, FP32, HIDDEN, 2, 16)
+    yield case("candidates, 31B", blocks.candidates, BF16, VOCAB, 16, 256)
     yield case("rowwise, 31B", rowwise.layer_steps, FP32, 40, HIDDEN)
     for tp, dtype, pool in (1, BF16, BF16), (8, BF16, BF16), (1, BF16, FP8), (8, FP32, FP32):
         for shape in SLIDING, GLOBAL:
