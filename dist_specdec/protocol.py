@@ -2,7 +2,7 @@
 
 The driver sends the same `Step` to every rank, and gets one `StepResult` back. In a step,
 
-1. the drafter catches up on committed tokens, and proposes a chain of drafts for each sequence;
+1. the drafter catches up on committed tokens, and proposes drafts for each sequence;
 2. the target reads the committed tokens that it has not yet seen, and the drafts, in one pass. It
    samples a token of its own after the last committed token and after each draft.
 
@@ -24,6 +24,9 @@ row past its own, so it too is overwritten before anything reads it. Every rank 
 of the same rows and gets the same `start`, so all of them trim alike. `draft_start` does the same
 for the drafter's cache. The driver works both out in `RunningSequence.commit`.
 
+A tree's drafts also take the rows from `end` on, in some order. Before they answer, the ranks move
+the accepted path's rows to the front, and report that path first. So a tree is trimmed as a chain.
+
 Three things on a rank are not rows to overwrite, and follow the same two numbers in their own way:
 Mamba's state (`layers/mamba.py`), the target's states that wait for a drafter
 (`cache/taps.py`), and the rows that per-depth MTP writes again (`drafters/mtp/shift.py`).
@@ -31,10 +34,13 @@ Mamba's state (`layers/mamba.py`), the target's states that wait for a drafter
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
+from dist_specdec.confidence import Calibration, Prices
 from dist_specdec.results import Logprob
 
 NO_DRAFT = -1  # fills the end of a chain that a drafter cut short
+ROOT = -1  # among the parents of drafts, the newest committed token
 
 
 @dataclass(frozen=True, slots=True)
@@ -92,6 +98,19 @@ class NewPages:
     pages: list[int]
 
 
+@dataclass(frozen=True, slots=True)
+class Search:
+    """The order to grow a tree of candidates for one sequence, and to verify the likeliest.
+
+    Any `Work.given` join them as one more branch. See `kernels/search.py`.
+    """
+
+    width: int  # candidates at each depth; with 1 they are a chain
+    least: int  # drafts to verify, whatever their chances
+    most: int  # if the batch's `Step.shared_drafts` allow
+    given_chances: Sequence[float] = ()
+
+
 @dataclass(slots=True)
 class Work:
     """One sequence's part of a step: a chunk of its prefill, or a round of decoding.
@@ -107,19 +126,36 @@ class Work:
     drafting: bool = False  # the drafter follows this sequence, perhaps at a lag
     draft_start: int = 0  # its valid length; it first catches up on rows [draft_start, draft_end)
     draft_end: int = 0
-    chain: int = 0  # drafts that it is to propose
+    chain: int = 0  # drafts that it is to propose, each after the last: the depth of a search
     scratch: int = 0  # rows past `draft_end` that it may write while it does
     given: Sequence[int] = ()  # the driver's own drafts, in place of a chain
-    masks: Sequence[bytes] = ()  # by depth, a bit for each token that may be sampled
+    parents: Sequence[int] = ()  # of those, as `Outcome.parents`
+    masks: Sequence[bytes] = ()  # for the root and each of those, a bit for each allowed token
+    search: Search | None = None
+
+    @property
+    def width(self) -> int:
+        """The number of tokens that the drafter proposes at each depth."""
+        return self.search.width if self.search else 1
+
+    @property
+    def grown(self) -> int:
+        """The number of tokens that the drafter proposes in all."""
+        return self.chain * self.width
 
     @property
     def drafts(self) -> int:
-        """The number of drafts that the target verifies, whoever made them."""
-        return self.chain + len(self.given)
+        """The most drafts that the target verifies, whoever made them."""
+        return self.search.most if self.search else self.chain + len(self.given)
+
+    @property
+    def least(self) -> int:
+        """The fewest drafts that the target verifies."""
+        return self.search.least if self.search else self.drafts
 
     @property
     def rows(self) -> int:
-        """The number of rows that this sequence has in the target's pass."""
+        """The most rows that this sequence has in the target's pass."""
         return self.end - self.start + self.drafts
 
 
@@ -132,20 +168,70 @@ class Step:
     pages: list[NewPages] = field(default_factory=list)
     work: list[Work] = field(default_factory=list)
     verifies: bool = True  # false for the first half of a round, which only proposes
+    # The rest is for a step in which some sequence has a `Search`.
+    calibrations: Sequence[Calibration] = ()  # by depth
+    shared_drafts: int = 0  # beyond each sequence's least, for the likeliest of the whole batch
+    prices: Prices | None = None  # if set, fewer are drafted and verified where more would not pay
+
+    @property
+    def searches(self) -> bool:
+        return any(work.search for work in self.work)
+
+    @property
+    def drafts(self) -> int:
+        """The number of drafts that the target verifies, unless `prices` make it fewer."""
+        least = sum(work.least for work in self.work)
+        return min(least + self.shared_drafts, sum(work.drafts for work in self.work))
+
+    @property
+    def rows(self) -> int:
+        """The number of rows in the target's pass, with those drafts."""
+        return sum(work.end - work.start for work in self.work) + self.drafts
+
+    @property
+    def rows_each(self) -> int:
+        """The rows that a padded round of decoding has for each sequence."""
+        if self.searches:  # which deals out its rows on the device
+            return -(-self.rows // len(self.work))
+        return 1 + max(work.drafts for work in self.work)
+
+
+class Choices(NamedTuple):
+    """The drafter's best tokens after one node, and their scores: see `SamplingKernels.best`."""
+
+    ids: list[int]
+    scores: list[float]
+
+
+@dataclass(slots=True)
+class Drafting:
+    """What the drafter did in one sequence's search."""
+
+    depth: int  # that it reached
+    fed: list[int]  # the drafts that its first scratch rows read; none if the tree branched
+    choices: dict[tuple[int, ...], Choices]  # by the drafts before them; all of the accepted path's
 
 
 @dataclass(slots=True)
 class Outcome:
-    """One sequence's result: the drafts, and the target's own token after 0, 1, ... of them.
+    """One sequence's result: the drafts, and the target's own token after the root and after each.
 
-    So `drafts[i]` is right if it equals `tokens[i]`. There are no tokens if the `Work` did not
-    sample, or the step did not verify.
+    So a chain's `drafts[i]` is right if it equals `tokens[i]`. A tree's accepted path comes first,
+    and so reads as a chain. There are no tokens if the `Work` did not sample, or the step did not
+    verify.
     """
 
     drafts: list[int]
     tokens: list[int]
-    logprobs: list[Logprob] | None = None  # by token
+    logprobs: list[Logprob] | None = None  # by token, as far as the accepted path goes
     scores: list[list[float]] | None = None  # by draft, under teacher forcing
+    parents: Sequence[int] = ()  # by draft: an earlier one's index, or `ROOT`; none if a chain
+    drafting: Drafting | None = None  # if the `Work` had a search
+
+    @property
+    def every_parent(self) -> Sequence[int]:
+        """`parents`, for a chain too."""
+        return self.parents or range(ROOT, ROOT + len(self.drafts))
 
 
 @dataclass(slots=True)

@@ -16,6 +16,8 @@ import dist_specdec
 from dist_specdec.client.starting import launch, plan_for
 from dist_specdec.config.options import load_options
 from dist_specdec.driver.loop import Driver
+from dist_specdec.driver.speculation.auto_chain import ChainPolicy
+from dist_specdec.driver.speculation.shapes import Shape
 from dist_specdec.layers.sampler import Sampler
 from dist_specdec.parallel.group import Group
 from dist_specdec.rank import loading
@@ -122,6 +124,12 @@ def _one_native_thread():
 def local(target, **options):
     with _one_native_thread():
         return dist_specdec.start(target, runtime="local", **_DEFAULTS | options)
+
+
+def dictate_chains(monkeypatch, chains):
+    """Make `chain: auto` draft these lengths in turn, as fixed chains."""
+    monkeypatch.setattr(ChainPolicy, "choose", lambda *_, **__: Shape.chain(next(chains)))
+    monkeypatch.setattr(ChainPolicy, "is_trying", True)
 
 
 @contextmanager

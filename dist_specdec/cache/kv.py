@@ -37,6 +37,7 @@ class KvCache:
         dtype = torch.float8_e4m3fn if plan.options.kv_cache_dtype == "float8" else kernels.dtype
         by_layer: dict[int, PagedKv] = {}
         self.source: list[PagedKv] = []  # for cross-attention, by layer
+        self.groups: list[tuple[PagedKv, int]] = []  # of attention: the first layer, and how many
         for index, cache_group in enumerate(plan.cache_groups):
             if cache_group.draft != draft:
                 continue
@@ -51,6 +52,8 @@ class KvCache:
                     self.source.append(paged)
                 else:
                     by_layer[number] = paged
+            if not (cache_group.source or cache_group.per_request):
+                self.groups.append((by_layer[cache_group.layers[0]], len(cache_group.layers)))
 
         nothing = PagedKv(torch.empty(0), torch.empty(0))  # what an MLP keeps
         self.layers: list[PagedKv] = []

@@ -5,7 +5,7 @@ tensors on the CPU, and `rank/tables.py` brings them to the device.
 """
 
 import hashlib
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -13,10 +13,13 @@ import torch
 from torch import Tensor
 
 from dist_specdec.cache.slots import SlotState
+from dist_specdec.confidence import CHOICES
+from dist_specdec.config.options import MAX_CHAIN
 from dist_specdec.kernels.batch import Batch, BatchRow
+from dist_specdec.kernels.search import Candidates
 from dist_specdec.kernels.transfer import upload
 from dist_specdec.kernels.tree import NO_MASK, NO_PARENT, SETTINGS, SETTINGS_WORDS, DraftTree
-from dist_specdec.protocol import NO_DRAFT, Sampling, Step, Work
+from dist_specdec.protocol import NO_DRAFT, ROOT, Sampling, Step, Work
 
 SKIP = -1  # in a table of rows for `Kernels.copy_rows`
 _HOST = torch.device("cpu")
@@ -27,13 +30,6 @@ class Span(NamedTuple):
 
     slot: int
     positions: range
-
-
-class Level(NamedTuple):
-    """Nodes after which the drafter samples together, and those that it so fills in: `[rows]`."""
-
-    nodes: Tensor
-    children: Tensor
 
 
 class Padding(NamedTuple):
@@ -64,34 +60,50 @@ def locate_nodes(tree: DraftTree, nodes: Tensor) -> list[tuple[int, int]]:
 class Layout:
     """One step's sequences, as the round's parts see them while they make their tables.
 
-    A sequence that samples has a run of nodes in the `DraftTree`: its root, and then its chain.
+    A sequence that samples has a run of nodes in the `DraftTree`: its root, the drafter's nodes
+    depth by depth, and then any given drafts.
     """
 
     def __init__(self, step: Step, state: SlotState, padding: Padding | None = None) -> None:
+        self.step = step
         self.work = step.work
         self.verifies = step.verifies
+        self.searches = step.searches  # the tree holds candidates, of which only some are verified
+        self.branches = self.searches or any(work.parents for work in step.work)
         self.sequences = state.sequences
         self.padding = padding
         self._vocab = state.tallies.shape[1]
         # Longest first, so that those still drafting at any depth are a prefix of the list.
         self.drafting = sorted((w for w in step.work if w.chain), key=lambda w: -w.chain)
         self.chain = self.drafting[0].chain if self.drafting else 0  # the longest
-        self.nodes_each = 1 + max(work.drafts for work in step.work)  # the most
+        self.width = max(work.width for work in step.work)
         self.nodes: dict[int, range] = {}  # by slot
         end = 0
         for work in step.work:
-            count = 1 + work.drafts if work.samples else 0
+            count = 1 + work.grown + len(work.given) if work.samples else 0
             self.nodes[work.slot] = range(end, end + count)
             end += count
 
+        self.nodes_each = max(1, *map(len, self.nodes.values()))  # the most
+        self.depth = min(self.nodes_each - 1, MAX_CHAIN)  # no path has more drafts
+        if self.searches:  # in few sizes, and with a node to spare for padding to read
+            given = MAX_CHAIN if any(work.given for work in step.work) else 0
+            self.nodes_each = max(self.nodes_each, 1 + self.chain * self.width + given) + 1
+            self.depth = max(self.chain, given)
+        self.last_node = end + self.spare(end, self.nodes_each) - 1
+
+    def spare(self, count: int, most: int) -> int:
+        """The padding that a table of `count` entries needs, if a sequence has up to `most`."""
+        return self.padding.sequences * most - count if self.padding else 0
+
     def table(self, values: list[int], most: int, filler: int = 0) -> Tensor:
         """A table of `values`, of which a sequence has up to `most`."""
-        return upload(values + [filler] * self._spare(len(values), most), _HOST)
+        return upload(values + [filler] * self.spare(len(values), most), _HOST)
 
     def batch_of_runs(self, runs: Sequence[tuple[int, int, list[int]]], most: int) -> Batch:
         """As `Batch.of_runs`, where a sequence has up to `most` rows."""
         if self.padding:
-            spare = self._spare(sum(len(tokens) for _, _, tokens in runs), most)
+            spare = self.spare(sum(len(tokens) for _, _, tokens in runs), most)
             runs = [*runs, *[(self.padding.slot, 0, [0])] * spare]
         return Batch.of_runs(runs, _HOST)
 
@@ -99,26 +111,17 @@ class Layout:
         """As `Batch.of_rows`, where a sequence has up to `most` rows."""
         if self.padding:
             filler = BatchRow(0, 0, self.padding.slot, horizon=0, anchor=0)
-            rows = rows + [filler] * self._spare(len(rows), most)
+            rows = rows + [filler] * self.spare(len(rows), most)
         return Batch.of_rows(rows, _HOST)
-
-    def every_node(self) -> Tensor:
-        """The numbers of all the tree's nodes, with those that pad it."""
-        count = sum(map(len, self.nodes.values()))
-        return upload(range(count + self._spare(count, self.nodes_each)), _HOST)
 
     def drafting_at(self, depth: int) -> list[Work]:
         """The sequences whose chain goes on after so many drafts."""
         return [work for work in self.drafting if work.chain > depth]
 
-    def level(self, depth: int) -> Level:
-        """A row for each of `drafting_at(depth)`, to propose that draft."""
-        return self._level((self.nodes[work.slot][depth] for work in self.drafting_at(depth)), 1)
-
-    def whole_chains(self) -> Level:
-        """A row for every draft of each of `drafting`, to propose them all at once."""
-        nodes = (node for work in self.drafting for node in self.nodes[work.slot][: work.chain])
-        return self._level(nodes, self.chain)
+    def nodes_at(self, work: Work, depth: int) -> range:
+        """A sequence's root, or the nodes that the drafter fills in at a depth from 1."""
+        nodes = self.nodes[work.slot]
+        return nodes[1 + (depth - 1) * work.width :][: work.width] if depth else nodes[:1]
 
     def tree(self) -> DraftTree:
         """The nodes, with any drafts that the driver gave, and how to sample after each."""
@@ -126,33 +129,61 @@ class Layout:
         parents: list[int] = []
         settings: list[tuple[float, ...]] = []
         masks: list[bytes] = []
+        masked: list[int] = []  # the node of each mask
         truncates = False
         for work in (work for work in self.work if work.samples):
             sequence = self.sequences[work.slot]
-            nodes = self.nodes[work.slot]
-            tokens += [sequence.tokens[-1], *work.given, *[NO_DRAFT] * work.chain]
-            parents += [NO_PARENT, *nodes[:-1]]
-            for depth in range(len(nodes)):
-                mask = len(masks) + depth if depth < len(work.masks) else NO_MASK
-                position = len(sequence.tokens) + depth
-                settings.append(self._settings(sequence.sampling, work.slot, position, mask))
+            root = len(tokens)
+            tokens += [sequence.tokens[-1], *[NO_DRAFT] * work.grown, *work.given]
+            own_parents = _parents(work)
+            parents += [NO_PARENT, *(root + parent for parent in own_parents)]
+            depths = [0]
+            for parent in own_parents:
+                depths.append(depths[parent] + 1)
+            by_depth = [
+                self._settings(sequence.sampling, work.slot, len(sequence.tokens) + depth)
+                for depth in range(max(depths) + 1)
+            ]
+            settings += [by_depth[depth] for depth in depths]
             masks += work.masks
+            masked += range(root, root + len(work.masks))
             truncates |= sequence.sampling.truncates
-        if spare := self._spare(len(tokens), self.nodes_each):
-            slot = self.padding.slot if self.padding else 0
-            settings += [self._settings(Sampling(), slot, position=1, mask=NO_MASK)] * spare
-        words = np.array(settings, SETTINGS).view(np.int32).reshape(-1, SETTINGS_WORDS)
+        if self.padding:
+            spare = self.spare(len(tokens), self.nodes_each)
+            settings += [self._settings(Sampling(), self.padding.slot, position=1)] * spare
+        records = np.array(settings, SETTINGS)
+        if masks:
+            records["mask"][masked] = range(len(masks))
         return DraftTree(
             tokens=self.table(tokens, self.nodes_each),
             parents=self.table(parents, self.nodes_each, NO_PARENT),
-            settings=torch.from_numpy(words),
+            settings=torch.from_numpy(records.view(np.int32).reshape(-1, SETTINGS_WORDS)),
             masks=self._masks(masks) if masks else None,
             truncates=truncates,
+            candidates=self._candidates() if self.searches else None,
+            level_rows=self._level_rows() if self.width > 1 else None,
         )
 
-    def _settings(
-        self, sampling: Sampling, slot: int, position: int, mask: int
-    ) -> tuple[float, ...]:
+    def _candidates(self) -> Candidates:
+        """A search's start: roots are certain, and so are given drafts that must be verified."""
+        chances = np.zeros(self.last_node + 1, np.float32)
+        for work in (work for work in self.work if work.samples):
+            nodes = self.nodes[work.slot]
+            chances[nodes.start] = 1
+            given = work.search.given_chances if work.search else 1
+            chances[nodes.stop - len(work.given) : nodes.stop] = given
+        choices = np.full((len(chances), 2 * CHOICES), NO_DRAFT, np.int32)
+        return Candidates(torch.from_numpy(chances.view(np.int32)), torch.from_numpy(choices))
+
+    def _level_rows(self) -> Tensor:
+        rows = [0] * (self.last_node + 1)
+        for depth in range(self.chain):
+            nodes = (n for work in self.drafting_at(depth) for n in self.nodes_at(work, depth))
+            for row, node in enumerate(nodes):
+                rows[node] = row
+        return upload(rows, _HOST)
+
+    def _settings(self, sampling: Sampling, slot: int, position: int) -> tuple[float, ...]:
         """The fields of `SETTINGS`, for sampling the token at `position`."""
         return (
             noise_stream(sampling.seed, position) if sampling.temperature else 0,
@@ -165,7 +196,7 @@ class Layout:
             min(sampling.top_k, self._vocab),
             slot,
             position < sampling.banned_until,
-            mask,
+            NO_MASK,
             position - 1,
         )
 
@@ -174,11 +205,12 @@ class Layout:
         size = 4 * -(-self._vocab // 32)
         return upload([np.frombuffer(m[:size].ljust(size, b"\0"), np.int32) for m in masks], _HOST)
 
-    def _level(self, nodes: Iterable[int], most: int) -> Level:
-        parents = list(nodes)
-        children = [node + 1 for node in parents]
-        return Level(self.table(parents, most), self.table(children, most, SKIP))
 
-    def _spare(self, count: int, most: int) -> int:
-        """The padding that a table of `count` entries needs."""
-        return self.padding.sequences * most - count if self.padding else 0
+def _parents(work: Work) -> list[int]:
+    """The parent of each of a sequence's drafts, as a count of nodes from its root.
+
+    Until the drafter fills a node in, its parent is the first node of the depth before.
+    """
+    grown = [max(0, 1 + (node // work.width - 1) * work.width) for node in range(work.grown)]
+    given = work.parents or range(ROOT, ROOT + len(work.given))
+    return grown + [0 if parent == ROOT else 1 + work.grown + parent for parent in given]

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from dist_specdec.cache.layout import SKIP, Layout, Span
+from dist_specdec.config.options import MAX_CHAIN
 from dist_specdec.config.plan import TAP_ROWS
 from dist_specdec.kernels.interface import Kernels
 from dist_specdec.kernels.transfer import upload
@@ -16,7 +17,9 @@ from dist_specdec.protocol import Work
 class TapWrites(NamedTuple):
     """Where the taps of one pass of the target go."""
 
-    rows: Tensor  # [the pass's rows]: each one's row of the ring, or `SKIP`
+    rows: Tensor | None  # [the pass's rows]: each one's row of the ring, or `SKIP`
+    # In a pass with trees, nodes go by this instead: the ring's rows for each accepted path.
+    path_rows: Tensor | None  # [sequences x (1 + MAX_CHAIN)]
     overflowing: list[tuple[Work, int]]  # work whose taps outgrow the ring, and its first row
 
 
@@ -29,7 +32,12 @@ class _Spill(NamedTuple):
 
 def overflows_ring(work: Work) -> bool:
     """Whether more taps than a ring holds will wait for the drafter after this work."""
-    return work.drafting and work.start + work.rows - work.draft_end > TAP_ROWS
+    return work.drafting and _positions(work).stop - work.draft_end > TAP_ROWS
+
+
+def _positions(work: Work) -> range:
+    """The positions that a sequence's rows in the target's pass may have."""
+    return range(work.start, work.end + min(work.drafts, MAX_CHAIN))
 
 
 class TapBuffer:
@@ -69,25 +77,41 @@ class TapBuffer:
         Call this once the drafter has taken what it reads in this step.
         """
         rows: list[int] = []
+        path_rows: list[int] = []
         overflowing = []
         for work in layout.work:
-            positions = range(work.start, work.start + work.rows)
-            kept = positions[-TAP_ROWS:] if work.drafting else positions[:0]
             if work.slot in self._spills and not self._awaits_spill(work):
                 del self._spills[work.slot]
             if overflows_ring(work):
                 overflowing.append((work, len(rows)))
-            rows += [SKIP] * (len(positions) - len(kept)) + self.rows([Span(work.slot, kept)])
-        return TapWrites(layout.table(rows, layout.nodes_each, SKIP), overflowing)
+            positions = _positions(work)
+            kept = positions[-TAP_ROWS:] if work.drafting else positions[:0]
+            own = [SKIP] * (len(positions) - len(kept)) + self.rows([Span(work.slot, kept)])
+            if layout.branches and work.samples:
+                root = work.end - work.start - 1
+                path_rows += own[root:] + [SKIP] * (1 + MAX_CHAIN - len(own[root:]))
+                own = own[:root] + [SKIP] * (1 + work.drafts)
+            rows += own
+        return TapWrites(
+            rows=None if layout.searches else layout.table(rows, layout.nodes_each, SKIP),
+            path_rows=layout.table(path_rows, 1 + MAX_CHAIN, SKIP) if layout.branches else None,
+            overflowing=overflowing,
+        )
 
-    def put(self, writes: TapWrites, taps: Tensor) -> None:
-        """Keep the pass's `taps`, `[rows, width]`. With nothing overflowing, it can be recorded."""
+    def put(self, writes: TapWrites, taps: Tensor, paths: Tensor | None) -> None:
+        """Keep the pass's `taps`, `[rows, width]`: of any trees, those on the accepted `paths`.
+
+        With nothing overflowing, it can be recorded.
+        """
         for work, first_row in writes.overflowing:
             positions = range(work.draft_end, work.end)  # all that wait, but for drafts
             earlier = self.take([Span(work.slot, range(work.draft_end, work.start))])
             fresh = taps[first_row:][: work.end - work.start]
             self._spills[work.slot] = _Spill(positions, torch.cat([earlier, fresh]))
-        self._kernels.copy_rows(self.ring, taps, target_rows=writes.rows)
+        if writes.rows is not None:
+            self._kernels.copy_rows(self.ring, taps, target_rows=writes.rows)
+        if paths is not None:
+            self._kernels.copy_rows(self.ring, taps, writes.path_rows, paths.view(-1))
 
     def forget(self, slots: Sequence[int]) -> None:
         """Free the spills of sequences that have ended."""

@@ -32,7 +32,7 @@ from dist_specdec.tools.bench.sweep import PLAIN, Arm, spread, sweep
 _PLOT_TYPES = (".png", ".svg", ".pdf")
 
 
-@flags_of(Params, "params", "Request", omit=["chain", "trace"])
+@flags_of(Params, "params", "Request", omit=["chain", "tree", "trace"])
 @flags_of(Options, "engine", "Engine", omit=["chain", "draft", "prefix_cache"])
 def bench(
     engine: Values,

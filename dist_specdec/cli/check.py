@@ -33,8 +33,8 @@ from dist_specdec.tools.check.probing import PROMPTS, probe
 FORMAT = 1
 
 
-@flags_of(Params, "params", "Request", omit=["chain", "trace", "logprobs", "max_tokens"])
-@flags_of(Options, "engine", "Engine", omit=["boost"])
+@flags_of(Params, "params", "Request", omit=["chain", "tree", "trace", "logprobs", "max_tokens"])
+@flags_of(Options, "engine", "Engine", omit=["boost", "tree"])
 def check(
     engine: Values,
     params: Values,

@@ -29,7 +29,7 @@ from dist_specdec.runtime.selection import torchrun_rank
 from dist_specdec.text.prompts import PromptEncoder
 
 
-@flags_of(Params, "params", "Request", omit=["chain"])
+@flags_of(Params, "params", "Request", omit=["chain", "tree"])
 @flags_of(Options, "engine", "Engine")
 def generate(
     engine: Values,

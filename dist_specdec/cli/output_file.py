@@ -51,7 +51,9 @@ def fingerprints(plan: Plan, requests: Iterable[Request]) -> list[str]:
                 model.update(file.read(_SAMPLE_BYTES))
     digests = []
     for request in requests:
-        params = request.params.model_dump(exclude_defaults=True, exclude={"chain", "trace"})
+        params = request.params.model_dump(
+            exclude_defaults=True, exclude={"chain", "tree", "trace"}
+        )
         content = json.dumps([model.hexdigest(), _stored_form(request), params], sort_keys=True)
         digests.append(hashlib.sha256(content.encode()).hexdigest()[:_FINGERPRINT_DIGITS])
     return digests

@@ -23,7 +23,7 @@ from dist_specdec.runtime.selection import torchrun_rank
 from dist_specdec.text.prompts import PromptEncoder
 
 # Request parameters that get no flag here.
-_UNUSED = ["chain", "chat_template_kwargs", "json_schema", "logprobs", "raw", "trace"]
+_UNUSED = ["chain", "chat_template_kwargs", "json_schema", "logprobs", "raw", "trace", "tree"]
 
 
 @flags_of(Params, "params", "Request", omit=_UNUSED)

@@ -41,6 +41,7 @@ def _revision(value: Any) -> str:
 
 
 Chain = Annotated[int | Literal["auto"], BeforeValidator(_chain)]
+Tree = Annotated[int, Field(ge=0, le=MAX_TREE)]
 FolderOrHubId = Annotated[str, Field(min_length=1), BeforeValidator(_path)]
 Revision = Annotated[str, BeforeValidator(_revision)]
 
@@ -64,6 +65,9 @@ class Options(Settings):
     boost: bool = Field(False, description="Let suffix matches stand in for the drafter's chains.")
     draft_option: dict[str, Any] = Field({}, description="A drafter's own setting, as KEY=VALUE.")
     chain: Chain = Field("auto", description="Drafts per round: a number, or auto.")
+    tree: Tree | None = Field(
+        None, description="Drafts per round as a tree, no deeper than --chain; 0 for a chain."
+    )
     tp: int = Field(1, ge=1, description="The target's tensor-parallel degree.")
     draft_tp: int | None = Field(None, ge=1, description="The draft's degree; --tp by default.")
     draft_placement: Literal["colocated", "dedicated"] = Field(

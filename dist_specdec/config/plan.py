@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any, Generic, NamedTuple, TypeVar
 
 from dist_specdec.config.caches import CacheGroup
-from dist_specdec.config.options import MAX_CHAIN, Options
+from dist_specdec.config.options import MAX_CHAIN, MAX_TREE, Options
 from dist_specdec.config.pools import KvPool
 from dist_specdec.config.shapes import ModelShape
 from dist_specdec.config.sharding import Placement
@@ -71,6 +71,7 @@ class Draft(Generic[SettingsT]):
     suggested_chain: int = 3  # drafts a round, until `chain: auto` has measured something
     longest_chain: int = MAX_CHAIN
     flat_cost: bool = False  # a long chain takes it about as long as a short one
+    gives_choices: bool = True  # it grows drafts through a `Grower`, and so can search
 
     # What it reads.
     taps: tuple[int, ...] = ()  # target layers whose input states it reads, in this order
@@ -98,9 +99,15 @@ class Draft(Generic[SettingsT]):
         """What proposing `chain` drafts costs, in passes of the drafter."""
         return min(chain, 1) if self.flat_cost else chain
 
-    def scratch(self, chain: int) -> int:
-        """The rows that proposing writes past the committed ones. The last draft is never fed."""
-        return (self.block or chain - 1) if chain and not self.rewrites else 0
+    def scratch(self, chain: int, width: int = 1) -> int:
+        """The rows that proposing writes past the committed ones. The last depth is never fed."""
+        if not chain or self.rewrites:
+            return 0
+        return self.block or (chain - 1) * self.rows_a_pass(width)
+
+    def rows_a_pass(self, width: int) -> int:
+        """What a tree's width multiplies the rows of its passes by."""
+        return 1 if self.flat_cost else width
 
 
 @dataclass(frozen=True)
@@ -154,3 +161,31 @@ class Plan:
     @property
     def speculates(self) -> bool:
         return bool(self.draft or self.suffix)
+
+    @property
+    def most_drafts(self) -> int:
+        """The most drafts in one pass: a chain for each sequence, or trees of as many in all."""
+        return max(self.options.max_batch * MAX_CHAIN, MAX_TREE)
+
+    @cached_property
+    def draft_in_flight(self) -> int:
+        """The most rows that the drafter may write for one sequence in a step."""
+        groups = (group for group in self.cache_groups if group.draft and group.window)
+        return min((group.in_flight for group in groups), default=self.max_seq_len)
+
+    @property
+    def searches(self) -> bool:
+        """Whether the ranks can estimate each draft's chance, and choose drafts by that."""
+        return bool(self.draft and self.draft.gives_choices and not self.teacher_forcing)
+
+    @cached_property
+    def why_no_trees(self) -> str | None:
+        """What keeps this engine's drafts from branching, if anything does."""
+        if self.draft is None:
+            return "a tree needs a drafter; set draft"
+        if not self.searches:
+            return f"this drafter (method {self.draft.method!r}) proposes only chains"
+        for role, shape in ("target", self.target.shape), ("drafter", self.draft.checkpoint.shape):
+            if shape.mamba or shape.encoder or any(layer.latent for layer in shape.layers):
+                return f"trees need ordinary attention, which the {role} does not use"
+        return None

@@ -8,7 +8,7 @@ from typing import Annotated, Any, Self
 
 from pydantic import AfterValidator, BeforeValidator, Field, StrictInt, model_validator
 
-from dist_specdec.config.options import Chain
+from dist_specdec.config.options import Chain, Tree
 from dist_specdec.config.validation import Settings, unknown, validate
 from dist_specdec.errors import RequestError
 
@@ -79,6 +79,7 @@ class Params(Settings):
     source_lang: str | None = Field(None, description="For NLLB, the prompt's, such as eng_Latn.")
     target_lang: str | None = Field(None, description="For NLLB, the output's, such as deu_Latn.")
     chain: Chain | None = Field(None, description="Overrides the engine's; 0 decodes plainly.")
+    tree: Tree | None = Field(None, description="Overrides the engine's; 0 drafts a chain.")
     raw: bool = Field(False, description="Do not apply the chat template to a text prompt.")
     trace: bool = Field(False, description="Record each round's proposals.")
 

@@ -1,13 +1,15 @@
 """How far the drafter has read one sequence, and what it is to read next."""
 
+import operator
 from collections.abc import Sequence
+from itertools import starmap, takewhile
 
 from dist_specdec.config.caches import PAGE
 from dist_specdec.config.options import MAX_CHAIN
 from dist_specdec.config.plan import MAX_LAG, Draft, Plan
 from dist_specdec.driver.block_table import BlockTable, longest_hit
 from dist_specdec.driver.generation import Generation
-from dist_specdec.protocol import Work
+from dist_specdec.protocol import Drafting, Search, Work
 
 
 class DraftCursor:
@@ -31,6 +33,8 @@ class DraftCursor:
     tokens: the first draft, and the target's own in place of the second. The draft model keeps row
     10, since it read the right token. The head keeps neither row, since it built them on its own
     estimates of the target's states. It writes them again from the true ones.
+
+    No drafter keeps the scratch rows of a tree that branches, since they are out of order.
     """
 
     def __init__(self, plan: Plan, draft: Draft, generation: Generation) -> None:
@@ -88,9 +92,31 @@ class DraftCursor:
         work.chain = chain
         work.scratch = min(self._draft.scratch(chain), self._plan.max_seq_len - end)
 
-    def commit(self, work: Work, accepted: int, limit: int) -> None:
+    def plan_search(self, work: Work, search: Search) -> None:
+        """Have planned `work` search, within the rows that the caches have for a sequence."""
+        if not work.chain:
+            work.given = ()  # they were to be one branch among others
+            return
+        room = min(
+            self._plan.max_seq_len - work.draft_end,
+            self._plan.draft_in_flight - (work.draft_end - work.draft_start),
+        )
+        width = search.width
+        while width > 1 and self._draft.scratch(work.chain, width) > room:
+            width -= 1
+        candidates = work.chain * width + len(work.given)
+        most = min(search.most, candidates, self._plan.max_seq_len - 1 - work.end)
+        work.search = Search(width, min(search.least, most), most, search.given_chances)
+        work.scratch = min(self._draft.scratch(work.chain, width), room)
+
+    def commit(self, work: Work, drafting: Drafting | None, accepted: int, limit: int) -> None:
         """Keep the rows caught up on, and any scratch rows that are right, up to `limit` in all."""
-        kept = min(accepted, work.scratch) if self._draft.keeps_drafts else 0
+        kept = 0
+        if self._draft.keeps_drafts and drafting:
+            pairs = zip(drafting.fed, self._generation.tokens[work.end :], strict=False)
+            kept = len(list(takewhile(bool, starmap(operator.eq, pairs))))
+        elif self._draft.keeps_drafts:
+            kept = min(accepted, work.scratch)
         self.length = min(work.draft_end + kept, limit)
 
     def _aim(self, target_length: int, chain: int, decoding: bool) -> tuple[int, int]:

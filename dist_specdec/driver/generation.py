@@ -9,7 +9,7 @@ from dist_specdec.driver.encoder_source import split_prompt
 from dist_specdec.driver.request_stats import StatsRecorder
 from dist_specdec.driver.sampling import make_sampling
 from dist_specdec.errors import Error
-from dist_specdec.protocol import Outcome
+from dist_specdec.protocol import ROOT, Outcome
 from dist_specdec.results import Delta, FailedDelta, FinishReason, Logprob, Result
 from dist_specdec.text.grammar import Grammar
 from dist_specdec.text.stream import TextStream
@@ -19,9 +19,10 @@ Postpone = Callable[[Callable[[], None]], None]  # has a task run before the nex
 
 
 def count_accepted(outcome: Outcome) -> int:
-    """The number of drafts accepted: those before the first that is not the target's own token."""
-    for depth, (draft, token) in enumerate(zip(outcome.drafts, outcome.tokens, strict=False)):
-        if draft != token:
+    """The number of drafts accepted: the first ones, while each is the target's own next token."""
+    drafts = zip(outcome.drafts, outcome.every_parent, outcome.tokens, strict=False)
+    for depth, (draft, parent, token) in enumerate(drafts):
+        if draft != token or parent != ROOT + depth:
             return depth
     return len(outcome.drafts)
 
@@ -53,6 +54,9 @@ class Generation:
         self.prompt_len = len(self.tokens)
         self.limit = min(plan.max_seq_len, self.prompt_len + params.max_tokens)  # on `tokens`
         self.chain = plan.options.chain if params.chain is None else params.chain
+        tree = plan.options.tree if params.tree is None else params.tree
+        self.tree = 0 if plan.why_no_trees else tree  # None leaves the shape to `chain: auto`
+        self.may_branch = self.tree != 0
         self._stop_ids = {
             *params.stop_token_ids,
             *(() if params.ignore_eos else plan.target.stop_ids),

@@ -48,6 +48,7 @@ class _Variant:
             self.encoder = PromptEncoder(settled)
             self.scheduler.forget_ranks(settled)
         self.scheduler.tokens_per_step = tokens_per_step(self.plan, ranks)
+        self.scheduler.stop_within_rounds(ranks[0].device == "cpu")
 
 
 class Driver:
@@ -151,6 +152,8 @@ class Driver:
             encoder.tokenizer, self._special, request.params.stop, request.kept_tokens
         )
         prompt = encoder.encode(request)
+        if request.params.tree and plan.why_no_trees:
+            raise RequestError(f"tree cannot be used: {plan.why_no_trees}")
         schema = request.params.json_schema
         grammar = None if schema is None else Grammar(self._grammars, schema, prompt)
         start = encoder.framing.start(request.params)

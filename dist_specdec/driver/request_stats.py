@@ -3,7 +3,7 @@
 import time
 from typing import Any
 
-from dist_specdec.protocol import Outcome, StepResult
+from dist_specdec.protocol import ROOT, Outcome, StepResult
 from dist_specdec.results import Stats
 
 
@@ -39,13 +39,20 @@ class StatsRecorder:
         stats = self.stats
         stats.rounds += 1
         self._round_tokens += emitted
+        parents = list(outcome.every_parent)
+        depths = {ROOT: 0}
+        for draft, parent in enumerate(parents):
+            depths[draft] = depths[parent] + 1
         for counts in (stats.reached, stats.accepted):
-            counts += [0] * (len(outcome.drafts) - len(counts))
-        for depth in range(min(accepted + 1, len(outcome.drafts))):
+            counts += [0] * (max(depths.values()) - len(counts))
+        goes_on = ROOT + accepted in parents  # the last accepted node has a child
+        for depth in range(accepted + goes_on):
             stats.reached[depth] += 1
             stats.accepted[depth] += depth < accepted
         if self.trace is not None:
-            self.trace.append({"proposed": outcome.drafts, "accepted": accepted})
+            self.trace.append(
+                {"proposed": outcome.drafts, "accepted": accepted, "parents": parents}
+            )
             if outcome.scores:
                 self.trace[-1] |= {"position": position, "scores": outcome.scores}
 

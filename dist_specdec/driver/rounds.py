@@ -1,9 +1,9 @@
 """Sending a round to the ranks: whole, or in halves when a grammar must see the drafts first."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import replace
 
-from dist_specdec.protocol import Step, StepResult, Work
+from dist_specdec import halves
+from dist_specdec.protocol import ROOT, Step, StepResult, Work
 from dist_specdec.text.grammar import Grammar
 
 Send = Callable[[Step], StepResult]
@@ -21,32 +21,29 @@ def run_round(step: Step, grammars: Mapping[int, Grammar], send: Send) -> StepRe
 
 def _propose_then_verify(step: Step, grammars: Mapping[int, Grammar], send: Send) -> StepResult:
     """Run a round as two steps, since the mask of a row depends on the drafts before it."""
-    proposal = send(replace(step, verifies=False))
-
-    verification = Step()
-    for work, proposed in zip(step.work, proposal.outcomes, strict=True):
-        second_half = replace(
-            work,
-            new_tokens=[],
-            draft_start=work.draft_end,
-            chain=0,
-            scratch=0,
-            given=proposed.drafts,
-        )
+    proposal = send(halves.first_half(step))
+    verification = halves.second_half(step, proposal)
+    for work in verification.work:
         if work.slot in grammars:
-            _constrain(second_half, grammars[work.slot])
-        verification.work.append(second_half)
+            _constrain(work, grammars[work.slot])
     result = send(verification)
-
     for outcome, proposed in zip(result.outcomes, proposal.outcomes, strict=True):
-        outcome.drafts = proposed.drafts[: len(outcome.tokens)]  # an illegal one counts as rejected
-    result.draft_s += proposal.draft_s + proposal.verify_s  # all of that step was for the drafts
-    result.draft_collectives_s += proposal.draft_collectives_s
-    return result
+        if not proposed.parents:  # a chain's illegal draft counts as rejected
+            outcome.drafts = proposed.drafts[: len(outcome.tokens)]
+    return halves.joined(proposal, result)
 
 
 def _constrain(work: Work, grammar: Grammar) -> None:
     """Mask each row that samples, and drop the drafts whose rows cannot be reached."""
-    if work.samples:
-        work.masks = grammar.masks(work.given)
-        work.given = work.given[: len(work.masks) - 1]
+    if not work.samples:
+        return
+    if work.chain:  # the rest must wait for the drafts
+        work.masks = [grammar.next_mask]
+        return
+    parents = work.parents or range(ROOT, ROOT + len(work.given))
+    masks = grammar.masks(work.given, parents)
+    legal = sorted(masks)
+    work.masks = [masks[node] for node in legal]
+    work.given = [work.given[draft] for draft in legal[1:]]
+    if work.parents:
+        work.parents = [ROOT + legal.index(parents[draft]) for draft in legal[1:]]

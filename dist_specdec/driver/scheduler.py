@@ -37,19 +37,23 @@ class Scheduler:
     def busy(self) -> bool:
         return bool(self.waiting or self.running)
 
+    def stop_within_rounds(self, stops: bool) -> None:
+        """Say whether the ranks can afford to decide between a round's passes how far to go."""
+        self._speculator.drafter.stops_in_round = stops
+
     def schedule(self) -> Step:
         """The next step: running sequences, then waiting ones, until the token budget is spent."""
         step = Step()
         budget = self.tokens_per_step
         draft_budget = self._plan.draft_budget
-        self._speculator.prepare(self.running)
+        self._speculator.prepare(self.running, min(len(self.waiting), len(self._free_slots)))
         while budget > 0:
             scheduled = len(step.work)
             if scheduled == len(self.running) and not self._admit(step):
                 break
             sequence = self.running[scheduled]
             proposal = self._speculator.propose(sequence, len(self.running))
-            work = sequence.plan(proposal.given, proposal.chain, budget, draft_budget)
+            work = sequence.plan(proposal, budget, draft_budget)
             pages = sequence.reserve(work)
             if pages is None:
                 self._preempt_youngest()  # which may be this very sequence
@@ -61,6 +65,7 @@ class Scheduler:
             draft_budget -= work.draft_end - work.draft_start
         step.retired = self._retired
         self._retired = []
+        self._speculator.finish(step)
         return step
 
     def complete(self, step: Step, result: StepResult, wall: float) -> None:
@@ -111,7 +116,7 @@ class Scheduler:
             reason = generation.emit(part.outcome, part.accepted, part.is_round)
         if reason or not sequence.decoding:  # a prefill publishes pages and moves its window
             self._short_of_pages = False
-        sequence.commit(part.work, part.accepted)
+        sequence.commit(part)
         if reason:
             self._retire(sequence)
             generation.finish(reason)

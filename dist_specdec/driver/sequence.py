@@ -9,7 +9,16 @@ from dist_specdec.driver.block_table import BlockTable, PageKeys, longest_hit
 from dist_specdec.driver.draft_cursor import DraftCursor
 from dist_specdec.driver.generation import Generation, count_accepted
 from dist_specdec.driver.page_pool import PagePool
-from dist_specdec.protocol import Admission, NewPages, Outcome, Work
+from dist_specdec.protocol import Admission, NewPages, Outcome, Search, Work
+
+
+@dataclass(slots=True)
+class Proposal:
+    """The drafts wanted for one sequence's next round: none for a plain one."""
+
+    given: Sequence[int] = ()  # tokens that the driver already has
+    chain: int = 0  # the number that the drafter is to propose on the ranks, each after the last
+    search: Search | None = None  # only with this may there be drafts of both kinds
 
 
 class RunningSequence:
@@ -65,11 +74,11 @@ class RunningSequence:
             source=generation.source.tokens,
         )
 
-    def plan(self, given: Sequence[int], chain: int, budget: int, draft_budget: int) -> Work:
+    def plan(self, proposal: Proposal, budget: int, draft_budget: int) -> Work:
         """This sequence's part of the next step. Nothing changes until it is reserved.
 
-        The target reads up to `budget` committed tokens, and then the drafts: those `given`, or up
-        to `chain` from the drafter, which may catch up on `draft_budget` rows first.
+        The target reads up to `budget` committed tokens, and then the drafts. The drafter may catch
+        up on `draft_budget` rows before it proposes.
         """
         end = min(len(self.tokens), self.length + budget)
         samples = end == len(self.tokens)
@@ -79,10 +88,12 @@ class RunningSequence:
             start=self.length,
             end=end,
             samples=samples,
-            given=given if samples else (),
+            given=proposal.given if samples else (),
         )
         if self.cursor:
-            self.cursor.plan(work, chain, self.decoding, draft_budget)
+            self.cursor.plan(work, proposal.chain, self.decoding, draft_budget)
+            if proposal.search:
+                self.cursor.plan_search(work, proposal.search)
         return work
 
     def budget_used(self, work: Work) -> int:
@@ -107,7 +118,7 @@ class RunningSequence:
         self._tokens_sent = len(self.tokens)
         return [pages for table, rows in needs for pages in table.grow(rows, self.slot)]
 
-    def commit(self, work: Work, accepted: int) -> None:
+    def commit(self, part: "SequenceResult") -> None:
         """Keep the rows of accepted drafts, and trim those of rejected ones.
 
         The trim moves no data and sends no message. The lengths simply stop short of the rejected
@@ -116,12 +127,13 @@ class RunningSequence:
 
         Call this after the step's tokens have been emitted.
         """
+        work, accepted = part.work, part.accepted
         # The newest token has no row yet, and a stop may have cut the accepted drafts short.
         limit = len(self.tokens) - 1 if work.samples else work.end
         self.length = min(work.end + accepted, limit)
         self.decoding = work.samples
         if self.cursor:
-            self.cursor.commit(work, accepted, limit)
+            self.cursor.commit(work, part.outcome.drafting, accepted, limit)
         for table in self.tables:
             table.commit(self.valid_rows(table))
         if self.cursor and self.cursor.exhausted:
@@ -166,6 +178,17 @@ class SequenceResult:
     outcome: Outcome
     accepted: int  # drafts
     is_round: bool  # a round of decoding, or the end of a prefill that verified given drafts
+
+    @property
+    def rows(self) -> int:
+        """The rows that it had in the target's pass."""
+        work = self.work
+        return work.end - work.start + len(self.outcome.drafts) if work.search else work.rows
+
+    @property
+    def depth(self) -> int:
+        """How deep the drafter went."""
+        return self.outcome.drafting.depth if self.outcome.drafting else self.work.chain
 
     @classmethod
     def of(cls, sequence: RunningSequence, work: Work, outcome: Outcome) -> "SequenceResult":

@@ -141,6 +141,13 @@ class Batch:
             row += count
         return runs
 
+    def branching(self) -> "Batch":
+        """The same rows with room for paths, which `SearchKernels.place_nodes` can fill in."""
+        data = self.data.new_zeros(BRANCHING_FIELDS, len(self))
+        data[:_HORIZONS] = self.data[:_HORIZONS]
+        data[_HORIZONS:_PATHS] = self.positions
+        return Batch(data)
+
     def causal(self) -> "Batch":
         """The same rows, each attending as far as its own position."""
         return Batch(self.data[:_HORIZONS])

@@ -17,6 +17,6 @@ def upload(values: Any, device: torch.device, dtype: type[np.generic] = np.int32
     return host.to(device, non_blocking=True)
 
 
-def download(values: Tensor) -> list[int]:
-    """Copy values to the host, which waits for the device."""
-    return values.tolist()
+def download(values: Tensor) -> np.ndarray:
+    """Copy values to the host, which waits for the device. On a CPU they are not copied."""
+    return values.cpu().numpy()

@@ -1,9 +1,12 @@
 """A round's tokens as the sampling kernels see them: a tree of nodes for each sequence."""
 
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 from torch import Tensor
+
+if TYPE_CHECKING:
+    from dist_specdec.kernels.search import Candidates
 
 NO_PARENT = -1
 NO_MASK = -1
@@ -49,3 +52,6 @@ class DraftTree(NamedTuple):
     settings: Tensor  # [nodes, SETTINGS_WORDS]
     masks: Tensor | None  # [masks, words]: bit `id % 32` of word `id // 32` allows a token
     truncates: bool  # whether any node with a temperature has top-k, top-p or min-p
+    # These two are for the tree that a search grows, from which it selects the one to verify.
+    candidates: "Candidates | None" = None
+    level_rows: Tensor | None = None  # [nodes], if it branches: each one's row in a drafter's pass

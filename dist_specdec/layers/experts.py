@@ -71,7 +71,7 @@ class Experts:
         """This rank's term of the routed experts' sum. A row adds them in order of number."""
         y = torch.zeros_like(x)
         order = chosen.flatten().argsort(stable=True)  # the (row, choice) pairs, by expert
-        counts = download(chosen.flatten().bincount(minlength=len(self._routed)))
+        counts = download(chosen.flatten().bincount(minlength=len(self._routed))).tolist()
         rows = order // chosen.shape[1]
         weights = weights.flatten()[order, None]
         start = 0

@@ -10,7 +10,6 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from dist_specdec.cache.layout import Level
 from dist_specdec.cache.slots import SlotState
 from dist_specdec.config.plan import SAMPLED_AT_ONCE
 from dist_specdec.kernels.keys import key_ids, key_scores, sort_keys
@@ -27,14 +26,13 @@ def turns(rows: int) -> list[slice]:
 
 
 class Sampler:
-    """Chooses tokens from one model's final states. Targets and drafters both have one.
+    """Chooses tokens from one model's logits. Targets and drafters both have one.
 
     The arithmetic is the backend's: see `kernels/sampling.py`.
     """
 
     def __init__(self, shard: Shard, vocabulary: Vocabulary, state: SlotState) -> None:
         self._kernels = shard.kernels
-        self._vocabulary = vocabulary
         self._state = state
         self._columns = Columns(vocabulary.ids, tuple(vocabulary.widths), shard.group)
 
@@ -43,17 +41,10 @@ class Sampler:
         tallies = self._state.tallies
         return self._kernels.sampling.sample(logits, self._columns, tree, nodes, tallies)
 
-    def choose(
-        self, hidden: Tensor, tree: DraftTree, nodes: Tensor, target: Tensor, places: Tensor
-    ) -> None:
-        """`sample` from the output head's input, and write the tokens to `target[places]`."""
-        for turn in turns(len(hidden)):
-            tokens = self.sample(self._vocabulary.logits(hidden[turn]), tree, nodes[turn])
-            self._kernels.copy_rows(target, tokens, target_rows=places[turn])
-
-    def grow(self, tree: DraftTree, level: Level, hidden: Tensor) -> None:
-        """Fill in a level's drafts, from the input of a drafter's output head."""
-        self.choose(hidden, tree, level.nodes, tree.tokens, level.children)
+    def best(self, logits: Tensor, tree: DraftTree, nodes: Tensor) -> Tensor:
+        """The same with the runners-up and their scores: see `SamplingKernels.best`."""
+        tallies = self._state.tallies
+        return self._kernels.sampling.best(logits, self._columns, tree, nodes, tallies)
 
     def logprobs(self, logits: Tensor, token: int, count: int) -> Logprob:
         """The log-probabilities of `token` and of the `count` likeliest, from one row of logits."""

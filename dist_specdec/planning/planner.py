@@ -8,7 +8,7 @@ from tokenizers import Tokenizer
 
 from dist_specdec.checkpoint.quantization.slicing import check_slices
 from dist_specdec.config.caches import CacheGroup, declare_groups
-from dist_specdec.config.options import MAX_CHAIN, Options
+from dist_specdec.config.options import MAX_CHAIN, MAX_TREE, Options
 from dist_specdec.config.plan import Checkpoint, Draft, Plan
 from dist_specdec.config.pools import size_pools
 from dist_specdec.config.shapes import ModelShape
@@ -55,7 +55,10 @@ def make_plan(
             target = replace(target, stop_ids=target.stop_ids | loaded.eos_ids(target.shape.vocab))
         matching = suffix.read(options, beside_drafter=has_drafter)
         draft = _read_draft(options, sources, target, loaded.tokenizer if loaded else None)
-        return replace(lay_out(options, target, draft, tokenizer_folder.source), suffix=matching)
+        plan = replace(lay_out(options, target, draft, tokenizer_folder.source), suffix=matching)
+        if options.tree and plan.why_no_trees:
+            raise ConfigError(f"tree cannot be used: {plan.why_no_trees}")
+        return plan
 
     if sources.pending:
         with unlogged():  # a rehearsal on the files' headers, to refuse what it can
@@ -121,6 +124,8 @@ def lay_out(options: Options, target: Checkpoint, draft: Draft | None, tokenizer
     check_slices("tp", options.tp, target)
     placement = Placement(range(options.tp), _place_draft(options, draft) if draft else range(0))
     in_flight = options.max_batch_tokens + MAX_CHAIN  # a prefill's last chunk may verify a guess
+    if draft:
+        in_flight = max(in_flight, 1 + MAX_TREE)
     groups = declare_groups(
         target.shape, placement.target, item_bytes, in_flight, draft=False, tokens_ahead=0
     )

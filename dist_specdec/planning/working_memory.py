@@ -6,7 +6,6 @@ trace of every tensor.
 """
 
 from dist_specdec.config.caches import SPARE_SLOTS, pages_for
-from dist_specdec.config.options import MAX_CHAIN
 from dist_specdec.config.plan import SAMPLED_AT_ONCE, TAP_ROWS, Plan
 
 _WORD = 4  # bytes of an activation, a logit, a tally or a table's entry
@@ -41,7 +40,7 @@ def _kept(plan: Plan) -> int:
     outputs = _rows(plan) * (shape.hidden + _tap_width(plan)) if plan.options.graphs else 0
     taps = (slots * TAP_ROWS + plan.options.max_batch_tokens) * _tap_width(plan)
     for_logprobs = SAMPLED_AT_ONCE * shape.vocab // plan.options.tp
-    for_logprobs += plan.options.max_batch * (1 + MAX_CHAIN) * shape.hidden
+    for_logprobs += (plan.options.max_batch + plan.most_drafts) * shape.hidden
     return _WORD * (tallies + tables + outputs + taps + for_logprobs)
 
 
@@ -66,7 +65,7 @@ def _sampling(plan: Plan) -> int:
 
 
 def _sampled_rows(plan: Plan) -> int:
-    return plan.options.max_batch * (1 + MAX_CHAIN * plan.speculates)
+    return plan.options.max_batch + plan.most_drafts * plan.speculates
 
 
 def _rows(plan: Plan) -> int:

@@ -7,7 +7,7 @@ the same program from Python, and replays only the models' passes within it.
 import time
 from abc import ABC, abstractmethod
 from collections import Counter
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
 from typing import ClassVar
 
@@ -19,7 +19,7 @@ from dist_specdec.config.options import Options
 from dist_specdec.kernels.interface import Kernels, Pass, Program
 from dist_specdec.kernels.native.calls import MAX_REPLAYED_ROWS
 from dist_specdec.parallel.group import Group
-from dist_specdec.protocol import Work
+from dist_specdec.protocol import Step
 from dist_specdec.rank.graphs import GraphPool, PassGraphs
 from dist_specdec.rank.round import Round, RoundTables
 from dist_specdec.rank.tables import DeviceTables, flatten, uploaded
@@ -83,7 +83,7 @@ class RecordedRounds(ABC):
         self._recordings: dict[Hashable, tuple[DeviceTables[RoundTables], Program]] = {}
 
     @abstractmethod
-    def suits(self, work: Sequence[Work]) -> bool:
+    def suits(self, step: Step) -> bool:
         """Whether a round of decoding is of a size that may be recorded."""
 
     def padding(self, sequences: int) -> Padding | None:
@@ -130,10 +130,9 @@ class CapturedRounds(RecordedRounds):
         super().__init__(round_, recorder)
         self._max_batch = max_batch
 
-    def suits(self, work: Sequence[Work]) -> bool:
-        rows = [item.rows for item in work]
-        padded = padded_sequences(len(rows), self._max_batch) * max(rows)
-        return padded <= min(MOST_CAPTURED_NODES, max(_FREE_ROWS, _MOST_PADDING * sum(rows)))
+    def suits(self, step: Step) -> bool:
+        padded = padded_sequences(len(step.work), self._max_batch) * step.rows_each
+        return padded <= min(MOST_CAPTURED_NODES, max(_FREE_ROWS, _MOST_PADDING * step.rows))
 
     def padding(self, sequences: int) -> Padding:
         return Padding(padded_sequences(sequences, self._max_batch), self._recorder.spare_slot)
@@ -156,8 +155,8 @@ class NativeRounds(RecordedRounds):
         self._record = record
         self._seen: Counter[Hashable] = Counter()  # sizes that are not yet recorded
 
-    def suits(self, work: Sequence[Work]) -> bool:
-        return sum(item.rows for item in work) <= MAX_REPLAYED_ROWS
+    def suits(self, step: Step) -> bool:
+        return step.rows <= MAX_REPLAYED_ROWS
 
     def _is_due(self, size: Hashable, sequences: int) -> bool:
         if len(self._seen) == _MOST_COUNTED_SIZES:

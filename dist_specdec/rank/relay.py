@@ -29,9 +29,11 @@ class Relay:
         return self._kernels.broadcast(values, self._world, self._drafter)
 
     def share_drafts(self, tree: DraftTree) -> None:
-        """Give every rank's tree the drafts."""
-        if (tokens := self.from_drafter(tree.tokens)) is not tree.tokens:
-            self._kernels.copy_rows(tree.tokens, tokens)
+        """Give every rank's tree the drafts, and all that a search found."""
+        searched = (tree.parents, *tree.candidates) if tree.candidates else ()
+        for table in tree.tokens, *searched:
+            if (shared := self.from_drafter(table)) is not table:
+                self._kernels.copy_rows(table, shared)
 
     def share_taps(self, taps: Tensor | None, rows: int) -> Tensor:
         """The taps of the target's pass, `[rows, taps x hidden]`."""

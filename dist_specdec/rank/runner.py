@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 
 import torch
 
+from dist_specdec import halves
 from dist_specdec.cache.kv import KvCache
 from dist_specdec.cache.layout import Layout
 from dist_specdec.cache.pool import RankPool
@@ -14,12 +15,14 @@ from dist_specdec.config.plan import Plan
 from dist_specdec.kernels.interface import CLOCK_PERIOD
 from dist_specdec.kernels.transfer import download
 from dist_specdec.layers.sampler import Sampler, SamplerFactory
-from dist_specdec.protocol import NO_DRAFT, Outcome, Step, StepResult
+from dist_specdec.protocol import Step, StepResult
+from dist_specdec.rank import outcomes
 from dist_specdec.rank.encoding import Encoding
 from dist_specdec.rank.recording import RecordedRounds
 from dist_specdec.rank.round import Report, Round, RoundTables, read_report
+from dist_specdec.rank.selection import selection_tables
 from dist_specdec.rank.tables import uploaded
-from dist_specdec.rank.verifier import target_tables
+from dist_specdec.rank.verifier import blank_target_tables, target_tables
 
 
 @dataclass
@@ -50,9 +53,21 @@ class Runner:
         self.pool.assign(step.pages)
         if self.round.taps:
             self.round.taps.forget(step.retired)
-        result = StepResult([], encode_s=self._encode(step))
+        encode_s = self._encode(step)
         if not step.work:
-            return result
+            result = StepResult([])
+        elif step.verifies and step.searches and (step.prices or not self._only_decodes(step)):
+            # The size of the target's pass, or the place of its rows, depends on the drafts.
+            proposal = self._run(halves.first_half(step))
+            result = halves.joined(proposal, self._run(halves.second_half(step, proposal)))
+        else:
+            result = self._run(step, pad_to)
+        result.encode_s = encode_s
+        return result
+
+    def _run(self, step: Step, pad_to: int = 0) -> StepResult:
+        """Make a round's tables, run it, and read its report."""
+        result = StepResult([])
         began = time.perf_counter()
         self.round.waited[0] = 0
 
@@ -67,21 +82,26 @@ class Runner:
             words, result.recording_s = recorded(tables, len(step.work))
         else:
             words = self.round(uploaded(tables, self.device))
-        report = read_report(download(words), len(tables.tree.tokens))
+        report = read_report(download(words), tables)
 
-        result.outcomes = self._outcomes(layout, report)
+        if step.verifies:
+            result.outcomes = outcomes.verified(layout, report, self.round.verifier)
+        else:
+            result.outcomes = outcomes.proposed(layout, report)
         self._divide_time(result, report, time.perf_counter() - began)
         return result
 
     def _may_replay(self, step: Step) -> bool:
         """Whether a step is a round of decoding that can be recorded whole. All ranks agree."""
-        if not (self.recorded and step.verifies):
+        if not (self.recorded and step.verifies and self._only_decodes(step)):
             return False
-        if any(w.end - w.start > 1 or not w.samples or w.masks for w in step.work):
-            return False
+        return not any(work.masks for work in step.work) and self.recorded.suits(step)
+
+    def _only_decodes(self, step: Step) -> bool:
+        """Whether no sequence reads a prompt, or has a prompt's taps still waiting."""
         if self.plan.draft and self.plan.draft.taps and any(map(overflows_ring, step.work)):
             return False
-        return self.recorded.suits(step.work)
+        return all(work.samples and work.end - work.start == 1 for work in step.work)
 
     def _encode(self, step: Step) -> float:
         """Run the encoders on new sources, and return the seconds that it took."""
@@ -96,31 +116,25 @@ class Runner:
         draft, taps = self.plan.draft, self.round.taps
         is_read = layout.verifies and any(work.drafting for work in layout.work)
         has_taps = bool(draft and draft.taps and is_read)
+        selection = target = None
+        if layout.verifies and layout.searches:
+            selection = selection_tables(layout)
+            target = blank_target_tables(layout, selection.nodes)
+        elif layout.verifies:
+            target = target_tables(layout)
+        sampling = sum(work.samples for work in layout.work)
         return RoundTables(
             tree=layout.tree(),
             drafter=drafter_tables,
-            target=target_tables(layout) if layout.verifies else None,
+            selection=selection,
+            target=target,
             taps=taps.prepare(layout) if taps and has_taps else None,
             chain=layout.chain,
+            width=layout.width,
             nodes_each=layout.nodes_each,
+            trees=sampling + layout.spare(sampling, 1) if layout.branches else 0,
             has_taps=has_taps,
         )
-
-    def _outcomes(self, layout: Layout, report: Report) -> list[Outcome]:
-        """Deal out the report by sequence, with log-probabilities for those that want them."""
-        outcomes = []
-        counts: dict[int, int] = {}  # of top tokens, by node
-        for slot, nodes in layout.nodes.items():
-            drafts = report.tokens[nodes.start + 1 : nodes.stop]
-            tokens = report.chosen[nodes.start : nodes.stop]
-            outcomes.append(Outcome([draft for draft in drafts if draft != NO_DRAFT], tokens))
-            if tokens and (count := layout.sequences[slot].sampling.logprobs) is not None:
-                counts |= dict.fromkeys(nodes, count)
-        if counts and self.round.verifier:
-            logprobs = self.round.verifier.logprobs(report.chosen, counts)
-            for outcome, nodes in zip(outcomes, layout.nodes.values(), strict=True):
-                outcome.logprobs = [logprobs[node] for node in nodes if node in counts] or None
-        return outcomes
 
     def _divide_time(self, result: StepResult, report: Report, seconds: float) -> None:
         """Add the device's drafting to the host's. The rest of the step counts as verifying."""

@@ -8,9 +8,9 @@ from torch import Tensor
 
 from dist_specdec.cache.kv import KvCache
 from dist_specdec.cache.layout import Layout
-from dist_specdec.config.options import MAX_CHAIN
 from dist_specdec.config.plan import SAMPLED_AT_ONCE, Plan
-from dist_specdec.kernels.batch import Batch
+from dist_specdec.kernels.batch import BRANCHING_FIELDS, Batch
+from dist_specdec.kernels.transfer import upload
 from dist_specdec.kernels.tree import DraftTree
 from dist_specdec.layers.sampler import Sampler, turns
 from dist_specdec.models.common.decoder import Decoder
@@ -20,7 +20,7 @@ from dist_specdec.results import Logprob
 class TargetTables(NamedTuple):
     """The target's tables for one round."""
 
-    batch: Batch  # its nodes' tokens are yet to come from the tree
+    batch: Batch  # its nodes' tokens, and any paths, are yet to come from the tree
     nodes: Tensor  # [nodes]: 0, 1, and so on
     node_rows: Tensor | None  # [nodes]: their rows in the batch; None if every row is a node
     wants_logprobs: bool
@@ -35,20 +35,32 @@ def target_tables(layout: Layout) -> TargetTables:
     runs = []
     node_rows: list[int] = []
     end = 0  # of the batch so far
-    wants_logprobs = False
     for work in layout.work:
         sequence = layout.sequences[work.slot]
         tokens = sequence.tokens[work.start : work.end] + [0] * work.drafts
         runs.append((work.slot, work.start, tokens))
         end += len(tokens)
         node_rows += range(end - len(layout.nodes[work.slot]), end)
-        wants_logprobs |= work.samples and sequence.sampling.logprobs is not None
+    batch = layout.batch_of_runs(runs, layout.nodes_each)
     return TargetTables(
-        batch=layout.batch_of_runs(runs, layout.nodes_each),
-        nodes=layout.every_node(),
+        batch=batch.branching() if layout.branches else batch,
+        nodes=upload(range(layout.last_node + 1), batch.data.device),
         node_rows=layout.table(node_rows, layout.nodes_each) if len(node_rows) < end else None,
-        wants_logprobs=wants_logprobs,
+        wants_logprobs=_wants_logprobs(layout),
     )
+
+
+def blank_target_tables(layout: Layout, nodes: int) -> TargetTables:
+    """Room for a pass over so many nodes and nothing else, which a search is yet to select."""
+    batch = Batch(torch.zeros(BRANCHING_FIELDS, nodes, dtype=torch.int32))
+    return TargetTables(
+        batch, torch.arange(nodes, dtype=torch.int32), None, _wants_logprobs(layout)
+    )
+
+
+def _wants_logprobs(layout: Layout) -> bool:
+    samplings = (layout.sequences[work.slot].sampling for work in layout.work if work.samples)
+    return any(sampling.logprobs is not None for sampling in samplings)
 
 
 class Verifier:
@@ -60,17 +72,25 @@ class Verifier:
         self._sampler = sampler
         taps = plan.draft.taps if plan.draft else ()
         self._forward = model.shard.replayable(partial(model.forward, cache, taps))
-        self._most_nodes = plan.options.max_batch * (1 + MAX_CHAIN)
+        self._most_nodes = plan.options.max_batch + plan.most_drafts
+        self._cache = cache
         self._width = plan.target.shape.hidden
 
     def verify(self, tables: TargetTables, tree: DraftTree) -> tuple[Tensor | None, Tensor | None]:
         """The target's token after each node, if there are any, and every row's taps, if any."""
         has_nodes = len(tables.nodes) > 0
-        if has_nodes:
+        if tables.batch.branches:
+            self._kernels.search.place_nodes(tables.batch, tree, None, tables.node_rows, 0)
+        elif has_nodes:
             self._kernels.copy_rows(tables.batch.tokens, tree.tokens, target_rows=tables.node_rows)
         hidden, *taps = self._forward(tables.batch)
         chosen = self._choose(hidden, tables, tree) if has_nodes else None
         return chosen, taps[0] if taps else None
+
+    def keep_paths(self, batch: Batch, paths: Tensor) -> None:
+        """Move the accepted paths' KV to where chains would have left it."""
+        for first_layer, layers in self._cache.groups:
+            self._kernels.keep_paths(first_layer, layers, batch, paths)
 
     def logprobs(self, chosen: list[int], counts: dict[int, int]) -> dict[int, Logprob]:
         """By node, the last round's log-probabilities, with each node's count of top tokens."""
@@ -96,7 +116,11 @@ class Verifier:
         if tables.wants_logprobs:
             self._kernels.copy_rows(self._kept_states, states)
         chosen = self._kernels.empty_like(tree.tokens, len(states))
-        self._sampler.choose(states, tree, tables.nodes, chosen, tables.nodes)
+        for turn in turns(len(states)):
+            logits = self._vocabulary.logits(states[turn])
+            tokens = self._sampler.sample(logits, tree, tables.nodes[turn])
+            self._kernels.copy_rows(chosen[turn], tokens)
+            del logits  # before the next turn's are made
         return chosen
 
     # These two are made at their first use, and all recordings share them.

@@ -12,6 +12,7 @@ from tokenizers import Tokenizer
 
 from dist_specdec.config.plan import Checkpoint
 from dist_specdec.errors import RequestError
+from dist_specdec.protocol import ROOT
 from dist_specdec.text.thoughts import PROMPT_TAIL, THOUGHT_SYNTAXES
 
 _STACK_BYTES = 256 << 20  # several times what the longest schema that is allowed can use
@@ -121,7 +122,7 @@ class Grammar:
             self._phase = _Phase.THINKING
         elif shared.thought_start is not None and not delimiters:
             self._phase = _Phase.MAY_THINK
-        self._next_mask = b""
+        self.next_mask = b""
         if self._mask(_Phase.ANSWERING) is None or self.prepare():
             raise RequestError(f"json_schema cannot be used: {self._problem()}")
 
@@ -134,29 +135,31 @@ class Grammar:
 
     def prepare(self) -> RequestError | None:
         """Work out the next mask, after a round's tokens. Returns why there is none, if so."""
-        self._next_mask = self._mask(self._phase) or b""
-        return None if self._next_mask else RequestError(f"json_schema failed: {self._problem()}")
+        self.next_mask = self._mask(self._phase) or b""
+        return None if self.next_mask else RequestError(f"json_schema failed: {self._problem()}")
 
-    def masks(self, drafts: Sequence[int]) -> list[bytes]:
-        """The masks for the next token, and after each draft until one is illegal or ends it all.
+    def masks(self, drafts: Sequence[int], parents: Sequence[int]) -> dict[int, bytes]:
+        """The masks after `ROOT`, and after each draft of a tree that is legal and ends nothing.
 
         The matcher is rolled back afterwards, since the drafts are not yet accepted.
         """
-        masks = [self._next_mask]
-        phase = self._phase
-        taken = 0  # drafts that the matcher has consumed
-        for token in drafts:
-            if token in self._shared.stop_ids or not _allows(masks[-1], token):
-                break
-            phase, consumed = self._advance(phase, token)
-            if consumed:
-                taken += 1
-            if self._complete() or not (mask := self._mask(phase)):
-                break
-            masks.append(mask)
-        if taken and not self._matcher.rollback(taken):  # a draft ran into one of its limits
-            self._matcher = self._shared.matcher(self._schema)
-            self._matcher.consume_tokens(self._answer)
+        masks = {ROOT: self.next_mask}
+
+        def visit(node: int, phase: _Phase, taken: list[int]) -> None:
+            """`taken` has the drafts that the matcher has consumed on the way to `node`."""
+            for child in (child for child, parent in enumerate(parents) if parent == node):
+                token = drafts[child]
+                if token in self._shared.stop_ids or not _allows(masks[node], token):
+                    continue
+                next_phase, consumed = self._advance(phase, token)
+                if not self._complete() and (mask := self._mask(next_phase)):
+                    masks[child] = mask
+                    visit(child, next_phase, [*taken, token] if consumed else taken)
+                if consumed and not self._matcher.rollback(1):  # it ran into one of its limits
+                    self._matcher = self._shared.matcher(self._schema)
+                    self._matcher.consume_tokens(self._answer + taken)
+
+        visit(ROOT, self._phase, [])
         return masks
 
     def _advance(self, phase: _Phase, token: int) -> tuple[_Phase, bool]:

@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from transformers import AutoModelForCausalLM, Qwen3Config
 
 from tests.builders import read_json, read_tensors
-from tests.models.oracles import proposals
+from tests.models.oracles import chain_round, proposals
 from tests.support import CHECKPOINTS, skip_unless
 
 ASSISTANT = CHECKPOINTS / "gemma4-tiny-assistant"
@@ -52,7 +52,7 @@ class Oracle:
             count = min(chain, len(ids) - known - 1)
             drafts = self.choose(self.logits(seen, ids[:known], count)) if count else []
             accepted = next((i for i, t in enumerate(drafts) if t != ids[known + i]), count)
-            trace.append({"proposed": drafts, "accepted": accepted})
+            trace.append(chain_round(drafts, accepted))
             known += accepted + 1
         return trace
 

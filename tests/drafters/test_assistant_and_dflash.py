@@ -7,11 +7,10 @@ import pytest
 import torch
 
 from dist_specdec.cache.layout import noise_stream
-from dist_specdec.driver.speculation.auto_chain import ChainPolicy
 from dist_specdec.kernels.torch_backend import TorchKernels
 from dist_specdec.kernels.torch_sampling import gumbel_noise
 from dist_specdec.planning.memory import weight_bytes
-from tests.builders import local, plan, random_ids, threaded
+from tests.builders import dictate_chains, local, plan, random_ids, threaded
 from tests.drafters.logit_oracles import (
     ASSISTANT,
     DFLASH,
@@ -118,7 +117,7 @@ def test_logits_are_right_after_preemption(drafter):
 
 def test_logits_are_right_after_short_and_long_rests(drafter, monkeypatch):
     chains = itertools.cycle([0, 0, 0, 3, 1, 0, 5, *[0] * 70, 2, 2])
-    monkeypatch.setattr(ChainPolicy, "choose", lambda _, count, rows: [next(chains)] * count)
+    dictate_chains(monkeypatch, chains)
     with watched(GEMMA, target_ids=False, draft=drafter.options["draft"], max_batch_tokens=7) as (
         engine,
         logits,

@@ -6,8 +6,15 @@ import logging
 import pytest
 import torch
 
-from dist_specdec.driver.speculation.auto_chain import ChainPolicy
-from tests.builders import DROP, local, random_llama, read_tensors, threaded, variant
+from tests.builders import (
+    DROP,
+    dictate_chains,
+    local,
+    random_llama,
+    read_tensors,
+    threaded,
+    variant,
+)
 from tests.models import oracles
 from tests.models.oracles import EagleHead, proposals
 from tests.support import GEMMA, GEMMA_HEAD, expected_cases
@@ -53,7 +60,7 @@ def test_a_prompt_of_one_token_is_drafted_for(gemma, trained):
 @pytest.mark.parametrize("placement", ["colocated", "dedicated"])
 def test_proposals_are_the_same_after_short_and_long_rests(placement, trained, monkeypatch):
     chains = itertools.cycle([0, 0, 0, 3, 1, 0, 5, *[0] * 70, 2, 2])
-    monkeypatch.setattr(ChainPolicy, "choose", lambda _, count, rows: [next(chains)] * count)
+    dictate_chains(monkeypatch, chains)
     options = {"draft": GEMMA_HEAD, "draft_placement": placement, "max_batch_tokens": 7}
     with threaded(GEMMA, **options) as (engine, _):
         result = engine.generate(PROMPT, **TRACED | {"max_tokens": 100})

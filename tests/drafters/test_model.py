@@ -5,8 +5,7 @@ import itertools
 import pytest
 import torch
 
-from dist_specdec.driver.speculation.auto_chain import ChainPolicy
-from tests.builders import EMBEDDING, local, read_tensors, threaded, variant
+from tests.builders import EMBEDDING, dictate_chains, local, read_tensors, threaded, variant
 from tests.models import oracles
 from tests.models.oracles import proposals
 from tests.support import GEMMA, GEMMA_HEAD, expected_cases
@@ -56,7 +55,7 @@ def test_proposals_are_the_drafts_own_greedy_continuation(options, cousin):
 
 def test_proposals_are_the_same_after_a_rest_longer_than_one_step_can_make_up(cousin, monkeypatch):
     chains = itertools.chain([0] * 30, itertools.cycle([3, 3, 0, 1]))
-    monkeypatch.setattr(ChainPolicy, "choose", lambda _, count, rows: [next(chains)] * count)
+    dictate_chains(monkeypatch, chains)
     with local(GEMMA, draft=cousin[0], max_batch_tokens=7, max_batch=1) as engine:
         assert_proposes_like(cousin[1], engine.generate(PROMPT, **TRACED | {"max_tokens": 60}))
 

@@ -7,8 +7,16 @@ import pytest
 import torch
 
 from dist_specdec import CheckpointError, ConfigError
-from dist_specdec.driver.speculation.auto_chain import ChainPolicy
-from tests.builders import DROP, local, plan, random_ids, read_tensors, threaded, variant
+from tests.builders import (
+    DROP,
+    dictate_chains,
+    local,
+    plan,
+    random_ids,
+    read_tensors,
+    threaded,
+    variant,
+)
 from tests.drafters.watching import HOT, assert_logits_match, assert_rounds_vary, watched
 from tests.models.latent_models import to_fp8
 from tests.models.mtp_models import FAMILIES, TRAINED, family_maker, transformers_oracle
@@ -92,7 +100,7 @@ def test_a_cached_prefix_holds_no_row_that_another_continuation_built(form, fami
 @pytest.mark.parametrize("form", ["repeated", "per_depth"])
 def test_drafts_are_the_same_after_rests_short_chains_and_preemption(form, family, monkeypatch):
     built, lengths = family("glm4_moe", 3), cycle([3, 1, 3, 0, 3, 0, 0, 2, 3, *[0] * 7])
-    monkeypatch.setattr(ChainPolicy, "choose", lambda _, count, rows: [next(lengths)] * count)
+    dictate_chains(monkeypatch, lengths)
     monkeypatch.setattr("dist_specdec.driver.draft_cursor.MAX_LAG", 5)
     layers = 3 + (1 if form == "repeated" else 3)
     options = {"draft_option": {"form": form}, "kv_cache_memory": 8 * layers * 8192}

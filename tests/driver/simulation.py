@@ -20,10 +20,10 @@ from dist_specdec.driver.generation import Generation
 from dist_specdec.driver.scheduler import Scheduler
 from dist_specdec.planning.memory import with_kv_memory
 from dist_specdec.planning.planner import lay_out
-from dist_specdec.protocol import Outcome, StepResult
+from dist_specdec.protocol import ROOT, Outcome, StepResult
 from dist_specdec.text.stream import TextStream
+from tests.driver.simulated_search import VOCAB, Beam, next_token, search
 
-VOCAB = 200
 EOS = 0
 _TAPPED = {"taps": (0,), "lookahead": 1}
 KINDS = {
@@ -69,15 +69,11 @@ def _extend(hashes, tokens):
     return hashes
 
 
-def _next_token(prefix, seed):
-    return hash((seed, prefix)) % VOCAB
-
-
 def plain_output(prompt, seed, max_tokens, ignore_eos=False):
     """What the simulated target says, a token at a time and with no cache."""
     hashes, output = _extend([0], prompt), []
     while len(output) < max_tokens and (ignore_eos or output[-1:] != [EOS]):
-        output.append(_next_token(hashes[-1], seed))
+        output.append(next_token(hashes[-1], seed))
         _extend(hashes, output[-1:])
     return output
 
@@ -90,6 +86,7 @@ class Costs:
     verify_row: float = 0.2e-3
     draft: float = 1e-3
     draft_row: float = 0.02e-3
+    free_rows: int = 0  # that the target verifies in the time that reading its weights takes
 
 
 class Noise:
@@ -154,35 +151,51 @@ class SimulatedRanks:
             assert all(0 <= page < pages for page in new.pages)
             self._slots[new.slot].tables[new.group].update(enumerate(new.pages, new.first))
         self._reads = []
-        outcomes = [self._run(work, self._slots[work.slot]) for work in step.work]
+        beams = [self._begin(work, self._slots[work.slot]) for work in step.work]
+        trees = search(step, beams)
+        assert sum(map(len, trees)) <= min(step.drafts, self.plan.most_drafts)
+        outcomes = list(map(self._run, beams, trees))
         for read in self._reads:  # after all writes, as batch-mates share a pass
             self._check(*read)
-        return StepResult(outcomes, *self._seconds(step.work))
+        return StepResult(outcomes, *self._seconds(beams, trees))
 
-    def _run(self, work, slot):
+    def _begin(self, work, slot):
         known = len(_extend(slot.hashes, work.new_tokens)) - 1
         assert work.start < work.end <= known and work.samples == (work.end == known)
-        assert not (work.chain and work.given) and work.end + work.drafts < self.plan.max_seq_len
-        hashes = slot.hashes[: work.end + 1]
-        drafts = []
-        for _ in range(work.chain):
-            wrong = hash((hashes[-1],)) % 1000 >= 1000 * self.accuracy
-            drafts.append((_next_token(hashes[-1], slot.seed) + wrong) % VOCAB)
-            _extend(hashes, drafts[-1:])
+        assert work.search or not (work.chain and work.given)
+        assert work.end + work.drafts < self.plan.max_seq_len
+        return Beam(work, slot.hashes[work.end], slot.seed, self.accuracy)
+
+    def _run(self, beam, nodes):
+        """Verify the drafts `nodes`. Every row is written, and then the accepted path's moved."""
+        work, slot = beam.work, self._slots[beam.work.slot]
+        committed = slot.hashes[: work.end + 1]
         if work.draft_end > work.draft_start or work.chain:
-            self._draft(work, slot, hashes)
-        drafts += work.given
-        _extend(hashes, work.given)
-        self._pass(slot, False, work.start, hashes[1:])
+            self._draft(work, slot, committed + [level[0].prefix for level in beam.levels[1:]])
+        path = [beam.levels[0][0]]
+        for node in nodes:
+            if node.text == (*path[-1].text, next_token(path[-1].prefix, slot.seed)):
+                path.append(node)
+        nodes = path + [node for node in nodes if node not in path]
+        hashes = committed + [node.prefix for node in nodes[1:]]
+        self._pass(
+            slot, False, work.start, hashes[1:] + ["unused"] * (work.drafts + 1 - len(nodes))
+        )
         if work.drafting and self.plan.draft.reads_target:
-            slot.taps.update(enumerate(hashes[work.start + 1 :], work.start))
+            kept = hashes[: work.end + len(path)] if work.search else hashes
+            slot.taps.update(enumerate(kept[work.start + 1 :], work.start))
             self.most_taps = max(self.most_taps, len(slot.taps))
-        tokens = [_next_token(prefix, slot.seed) for prefix in hashes[work.end :]]
-        return Outcome(drafts, tokens if work.samples else [])
+        numbers = {node.text: number for number, node in enumerate(nodes, ROOT)}
+        return Outcome(
+            drafts=[node.text[-1] for node in nodes[1:]],
+            tokens=[next_token(node.prefix, slot.seed) for node in nodes if work.samples],
+            parents=[numbers[node.text[:-1]] for node in nodes[1:]],
+            drafting=beam.drafting() if work.search else None,
+        )
 
     def _draft(self, work, slot, hashes):
         draft = self.plan.draft
-        guesses = max(0, work.chain - 1)
+        guesses = max(0, len(hashes) - work.end - 2)
         assert work.drafting and work.draft_start < work.draft_end
         assert work.draft_end + guesses <= draft.checkpoint.shape.max_positions
         assert not work.chain or work.draft_end + draft.lookahead == work.end
@@ -191,8 +204,10 @@ class SimulatedRanks:
         if draft.reads_target:
             for position in range(work.draft_start, work.draft_end):
                 assert slot.taps.pop(position, None) == hashes[position + 1], "no such tap"
-        if draft.reads_target or draft.flat_cost:
+        if draft.reads_target or draft.flat_cost or work.width > 1:
             rows[work.draft_end :] = ["not what catching up would write"] * work.scratch
+        elif work.search:
+            rows += ["not reached"] * (work.scratch - guesses)
         start = work.draft_start
         if draft.rewrites:
             slot.first_drafted = start if slot.first_drafted is None else slot.first_drafted
@@ -226,18 +241,19 @@ class SimulatedRanks:
             found += self._page(group, table.get(entry, -1))
         assert found[first % PAGE :][: len(rows) - first] == rows[first:], "a wrong KV row"
 
-    def _seconds(self, works):
+    def _seconds(self, beams, trees):
         """The time of drafting, and of verifying."""
-        costs = self.costs
-        chains = [work.chain for work in works]
-        caught_up = sum(work.draft_end - work.draft_start for work in works)
-        passes = max(*chains, bool(caught_up))
-        if self.plan.draft and self.plan.draft.flat_cost:
-            passes = min(passes, 1)
-        rows = caught_up + sum(max(0, chain - 1) for chain in chains)
+        costs, works = self.costs, [beam.work for beam in beams]
+        depths = [len(beam.levels) - 1 for beam in beams]
+        rows = sum(work.draft_end - work.draft_start for work in works)
+        passes = max(*depths, bool(rows))
+        is_flat = self.plan.draft and self.plan.draft.flat_cost
+        for work, depth in zip(works, depths, strict=True):
+            rows += max(0, depth - 1) * (1 if is_flat else work.width)
+        verified = sum(work.end - work.start for work in works) + sum(map(len, trees))
         return (
-            passes * costs.draft + rows * costs.draft_row,
-            costs.verify + sum(work.rows for work in works) * costs.verify_row,
+            (min(passes, 1) if is_flat else passes) * costs.draft + rows * costs.draft_row,
+            costs.verify + max(0, verified - costs.free_rows) * costs.verify_row,
         )
 
 
@@ -257,12 +273,13 @@ class Simulation:
     """A scheduler and its simulated ranks.
 
     `noise` disturbs the timings that the scheduler sees. `clock` keeps the true costs, so that it
-    judges the scheduler's choices and not its luck.
+    judges the scheduler's choices and not its luck. With `stops` its ranks count as CPUs.
     """
 
-    def __init__(self, plan, accuracy=0.7, costs=None, noise=None):
+    def __init__(self, plan, accuracy=0.7, costs=None, noise=None, stops=False):
         self.plan = plan
         self.scheduler = Scheduler(plan)
+        self.scheduler.stop_within_rounds(stops)
         self.noise = noise
         self.ranks = SimulatedRanks(plan, accuracy, costs)
         self.clock = 0.0
@@ -286,8 +303,11 @@ class Simulation:
         result = self.ranks.step(step)
         self.clock += result.draft_s + result.verify_s
         if self.noise:
-            result.draft_s *= self.noise.factor(("draft", sum(w.chain > 0 for w in step.work)))
-            result.verify_s *= self.noise.factor(("verify", sum(w.rows for w in step.work)))
+            drafting = sum(work.width for work in step.work if work.chain)
+            pairs = zip(step.work, result.outcomes, strict=True)
+            rows = sum(work.end - work.start + len(outcome.drafts) for work, outcome in pairs)
+            result.draft_s *= self.noise.factor(("draft", drafting))
+            result.verify_s *= self.noise.factor(("verify", rows))
         self.scheduler.complete(step, result, result.draft_s + result.verify_s)
         return step
 

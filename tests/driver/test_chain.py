@@ -6,7 +6,7 @@ from statistics import mean
 import pytest
 
 from dist_specdec.driver.speculation import cost
-from tests.builders import local
+from tests.builders import dictate_chains, local
 from tests.driver.simulation import Costs, Noise, Simulation, plain_output, simulated_plan
 from tests.models.oracles import proposals
 from tests.support import GEMMA, GEMMA_HEAD
@@ -100,9 +100,7 @@ def test_auto_returns_when_a_drafter_that_was_slow_speeds_up(drafter):
 def test_a_drafter_that_rested_proposes_what_an_uninterrupted_one_does(draft, monkeypatch):
     """Rests of 5 and 150 rounds: within the lag that may wait, and through two flushes."""
     script = iter([2] * 5 + [0] * 5 + [2] * 5 + [0] * 150 + [2] * 300)
-    monkeypatch.setattr(
-        "dist_specdec.driver.speculation.auto_chain.ChainPolicy.choose", lambda *_: [next(script)]
-    )
+    dictate_chains(monkeypatch, script)
     params = {"max_tokens": 260, "ignore_eos": True, "trace": True}
     with local(GEMMA, draft=draft, dtype="bfloat16") as engine:
         rested, steady = (engine.generate("A class", chain=c, **params) for c in ("auto", 2))

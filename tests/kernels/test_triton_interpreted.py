@@ -22,7 +22,7 @@ from dist_specdec.tools.gpu_check.kernels.cases import cases
 from tests.builders import local, random_ids, random_llama
 from tests.checkpoint import gptq_awq_files
 from tests.kernels import triton_degrees
-from tests.models.oracles import WHOLE_ROWS, assert_matches, load
+from tests.models.oracles import WHOLE_ROWS, assert_matches, chain_round, load
 from tests.support import CHECKPOINTS, GEMMA, GEMMA_HEAD, ROOT, expected_cases, skip_unless
 
 CASES = dict(cases(torch.device("cpu"), full=False))
@@ -59,7 +59,9 @@ def engine_reproduces_tokens_and_proposals():
     with interpreted_engine(GEMMA, draft=GEMMA_HEAD, chain=3) as engine:
         result = engine.generate(case["prompt_ids"], max_tokens=6, trace=True)
     assert result.token_ids == case["token_ids"][:6]
-    assert result.trace[:2] == case["rounds"][:2]
+    assert result.trace[:2] == [
+        chain_round(r["proposed"], r["accepted"]) for r in case["rounds"][:2]
+    ]
 
 
 def recorded_rounds_give_the_eager_tokens_and_proposals():

@@ -38,6 +38,11 @@ def assert_matches(result, model, tolerance=1e-3):
     torch.testing.assert_close(ours, rows.log_softmax(-1).gather(1, ids), rtol=0, atol=tolerance)
 
 
+def chain_round(drafts, accepted):
+    """A chain's entry in a trace."""
+    return {"proposed": drafts, "accepted": accepted, "parents": list(range(-1, len(drafts) - 1))}
+
+
 def proposals(result):
     """Each round's drafts, by the number of tokens, prompt included, that came before them."""
     known, found = len(result.prompt_token_ids) + 1, {}
@@ -117,6 +122,6 @@ def assert_reproduces(engine, cases):
         for each in case["rounds"]:
             room = case["max_tokens"] - emitted - 1
             accepted = min(each["accepted"], room)
-            rounds.append({"proposed": each["proposed"][:room], "accepted": accepted})
+            rounds.append(chain_round(each["proposed"][:room], accepted))
             emitted += accepted + 1
         assert result.trace == rounds

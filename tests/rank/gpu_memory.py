@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from importlib.util import find_spec
 from unittest import mock
 
+import numpy as np
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
@@ -77,7 +78,9 @@ def traced_gpu(tp):
     with (
         mock.patch.object(TritonKernels, "_launch", nothing),
         mock.patch.object(GraphPool, "capture", heaps.capture),
-        mock.patch("dist_specdec.rank.runner.download", lambda words: [0] * len(words)),
+        mock.patch(
+            "dist_specdec.rank.runner.download", lambda words: np.zeros(len(words), np.int32)
+        ),
         mock.patch("dist_specdec.layers.sampler.Sampler.logprobs", nothing),
         mock.patch("dist_specdec.rank.loading.form_groups", return_value={range(tp): group}),
         mock.patch("dist_specdec.parallel.group._all_gather", nothing),

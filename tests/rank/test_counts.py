@@ -9,6 +9,7 @@ from contextlib import contextmanager
 from importlib.util import find_spec
 from unittest import mock
 
+import numpy as np
 import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -75,7 +76,7 @@ class Gpu(TorchDispatchMode):
         """Tokens from a vocabulary of two, so that chains are accepted to every depth."""
         self.counts["kernels"] += 1
         self.counts["waits"] += 1
-        return [self._random.randrange(2) for _ in range(len(words))]
+        return np.array([self._random.randrange(2) for _ in range(len(words))], np.int32)
 
     def capture(self, program):
         outside, self.counts, self._capturing = self.counts, Counter(), True

@@ -5,8 +5,15 @@ import itertools
 import pytest
 
 from dist_specdec.config.caches import PAGE
-from dist_specdec.driver.speculation.auto_chain import ChainPolicy
-from tests.builders import EMBEDDING, local, random_ids, read_tensors, threaded, variant
+from tests.builders import (
+    EMBEDDING,
+    dictate_chains,
+    local,
+    random_ids,
+    read_tensors,
+    threaded,
+    variant,
+)
 from tests.models import oracles
 from tests.models.oracles import WHOLE_ROWS, assert_matches
 from tests.support import GEMMA, GEMMA_HEAD, expected_cases
@@ -154,7 +161,7 @@ def test_decoding_goes_on_plainly_past_the_drafts_own_limit(
     with local(GEMMA, draft=draft, chain=5) as engine:
         beyond = engine.generate(TEXT[:40], max_tokens=10, trace=True, **WHOLE_ROWS)
         across = engine.generate(TEXT[:29], max_tokens=30, trace=True, **WHOLE_ROWS)
-    assert beyond.trace == [{"proposed": [], "accepted": 0}] * 9
+    assert beyond.trace == [{"proposed": [], "accepted": 0, "parents": []}] * 9
     reach = [known + len(drafts) for known, drafts in oracles.proposals(across).items()]
     assert max(reach) == longest
     assert len(across.token_ids) == 30
@@ -164,7 +171,7 @@ def test_decoding_goes_on_plainly_past_the_drafts_own_limit(
 
 def test_metrics_are_raw_counts_per_request_and_depth_while_the_chain_changes(script, monkeypatch):
     chains = itertools.chain([4, 1, 0, 2], itertools.repeat(4))
-    monkeypatch.setattr(ChainPolicy, "choose", lambda _, count, rows: [next(chains)] * count)
+    dictate_chains(monkeypatch, chains)
     case = CASES[0]
     script.learn(case["prompt_ids"], case["token_ids"])
     script.right = 2

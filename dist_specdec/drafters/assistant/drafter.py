@@ -1,6 +1,6 @@
 """Gemma 4's assistant. It writes no KV: its queries read the target's cache.
 
-Every step of a chain stands at the newest token's position, and sees the rows before that.
+Every draft's row stands at the newest token's position, and sees the rows before that.
 """
 
 from typing import NamedTuple
@@ -8,8 +8,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from dist_specdec.cache.layout import Layout, Level, Span
+from dist_specdec.cache.layout import Layout, Span
+from dist_specdec.cache.levels import Level, level_at, rows_at, rows_each
 from dist_specdec.drafters.assistant.config import AssistantSettings
+from dist_specdec.drafters.common.growth import Grower
 from dist_specdec.drafters.interface import DrafterSetup
 from dist_specdec.kernels.batch import Batch, BatchRow
 from dist_specdec.kernels.tree import DraftTree
@@ -30,7 +32,7 @@ class AssistantTables(NamedTuple):
 
 
 class Assistant:
-    """Drafts a token a pass, from the newest token and the target's final state before it."""
+    """Drafts a depth a pass, from the newest token and the target's final state before it."""
 
     def __init__(self, setup: DrafterSetup[AssistantSettings]) -> None:
         shard, draft, cache = setup.shard, setup.draft, setup.cache
@@ -49,7 +51,7 @@ class Assistant:
         scale = draft.settings.embedding_scale or embedding_scale(backbone, shard.kernels.dtype)
         ids = torch.arange(min(shard.spec("lm_head").shape[0], setup.target_vocab))
         self._vocabulary = Vocabulary(shard, shape, ids, scale)
-        self._sampler = setup.sampler(self._vocabulary)
+        self._grower = Grower(setup, self._vocabulary)
         self._run = shard.replayable(self._forward)
 
     def prepare(self, layout: Layout) -> AssistantTables | None:
@@ -57,22 +59,22 @@ class Assistant:
         if not layout.drafting:
             return None
         newest = [Span(w.slot, range(w.draft_end - 1, w.draft_end)) for w in layout.drafting]
-        rows = [BatchRow(0, w.draft_end, w.slot, horizon=w.draft_end - 1) for w in layout.drafting]
         depths = range(layout.chain)
         return AssistantTables(
             taps=layout.table(self._taps.rows(newest), 1),
-            levels=tuple(layout.level(depth) for depth in depths),
-            batches=tuple(
-                layout.batch_of_rows(rows[: len(layout.drafting_at(depth))], 1) for depth in depths
-            ),
+            levels=tuple(level_at(layout, depth) for depth in depths),
+            batches=tuple(_batch(layout, depth) for depth in depths),
         )
 
     def propose(self, tables: AssistantTables, tree: DraftTree) -> None:
+        grower = self._grower
         states = self._kernels.take_rows(self._taps.ring, tables.taps)
         for level, batch in zip(tables.levels, tables.batches, strict=True):
-            self._kernels.copy_rows(batch.tokens, tree.tokens, source_rows=level.nodes)
-            hidden, states = self._run(batch, states[: len(batch)])
-            self._sampler.grow(tree, level, hidden)
+            if not grower.goes_on(tree, level):
+                break
+            grower.feed(batch, tree, level)
+            hidden, states = self._run(batch, grower.inherit(states, tree, level))
+            grower.grow(tree, level, hidden)
 
     def _forward(self, batch: Batch, states: Tensor) -> tuple[Tensor, Tensor]:
         """The output head's input, and what stands in for the target's state in the next pass."""
@@ -83,3 +85,12 @@ class Assistant:
             x = layer.advance(x, rotations[rope], kv, batch)
         hidden = x.normed(self._norm)
         return hidden, self._post(hidden)
+
+
+def _batch(layout: Layout, depth: int) -> Batch:
+    """The rows that read the nodes at `depth`. Their tokens are yet to come."""
+    rows = [
+        BatchRow(0, work.draft_end, work.slot, horizon=work.draft_end - 1)
+        for work in rows_at(layout, depth)
+    ]
+    return layout.batch_of_rows(rows, rows_each(layout, depth))

@@ -23,7 +23,8 @@ def divide_lag(layout: Layout, draft: Draft) -> Lag:
     """The round takes what one round may have committed. Of more, it takes only the last row."""
     most = 1 + MAX_CHAIN
     if layout.padding:
-        most = _ROWS_IF_DRAFTS_ARE_KEPT if draft.keeps_drafts else layout.nodes_each
+        keeps_drafts = draft.keeps_drafts and layout.width == 1
+        most = _ROWS_IF_DRAFTS_ARE_KEPT if keeps_drafts else 1 + layout.depth
     backlog = []
     recent = {}
     for work in layout.work:

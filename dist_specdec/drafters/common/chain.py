@@ -1,12 +1,14 @@
-"""Drafting a chain one token at a time, as draft models and EAGLE heads do."""
+"""Drafting one depth at a time, as draft models and EAGLE heads do."""
 
 from itertools import accumulate
 from typing import NamedTuple
 
 from torch import Tensor
 
-from dist_specdec.cache.layout import Layout, Level
+from dist_specdec.cache.layout import Layout
+from dist_specdec.cache.levels import Level, fed_back, level_at
 from dist_specdec.drafters.common.backlog import divide_lag, runs_of
+from dist_specdec.drafters.common.growth import Grower
 from dist_specdec.drafters.interface import DrafterSetup
 from dist_specdec.kernels.batch import Batch
 from dist_specdec.kernels.tree import DraftTree
@@ -25,7 +27,7 @@ class ChainTables(NamedTuple):
 
 
 class ChainDrafter:
-    """The base of drafters that run one pass for each draft, feeding it the draft before.
+    """The base of drafters that run one pass for each depth, feeding it the drafts before.
 
     `forward(batch, *carried)` gives the output head's input, and then the state, if any, that a
     row carries to the next. For a committed row, that state is made from the target's taps.
@@ -36,7 +38,7 @@ class ChainDrafter:
         self._draft = setup.draft
         self._taps = setup.taps
         self._vocabulary = vocabulary
-        self._sampler = setup.sampler(vocabulary)
+        self._grower = Grower(setup, vocabulary)
         self._run = setup.shard.replayable(forward)
 
     def state_from(self, taps: Tensor) -> Tensor:
@@ -61,25 +63,22 @@ class ChainDrafter:
             committed=layout.batch_of_runs(runs_of(recent, layout, draft.lookahead), most),
             taps=layout.table(self._taps.rows(recent), most) if draft.taps else None,
             newest=layout.table([end - 1 for end in ends], 1),
-            levels=tuple(layout.level(depth) for depth in range(layout.chain)),
-            fed_back=tuple(_fed_back(layout, depth) for depth in range(1, layout.chain)),
+            levels=tuple(level_at(layout, depth) for depth in range(layout.chain)),
+            fed_back=tuple(fed_back(layout, depth) for depth in range(1, layout.chain)),
         )
 
     def propose(self, tables: ChainTables, tree: DraftTree) -> None:
-        kernels = self._kernels
+        kernels, grower = self._kernels, self._grower
         carried = []
         if tables.taps is not None:
             carried = [self.state_from(kernels.take_rows(self._taps.ring, tables.taps))]
         caught_up = self._run(tables.committed, *carried)
         hidden, *carried = (kernels.take_rows(state, tables.newest) for state in caught_up)
-        self._sampler.grow(tree, tables.levels[0], hidden)
+        grower.grow(tree, tables.levels[0], hidden)
         for level, batch in zip(tables.levels[1:], tables.fed_back, strict=True):
-            kernels.copy_rows(batch.tokens, tree.tokens, source_rows=level.nodes)
-            hidden, *carried = self._run(batch, *(state[: len(batch)] for state in carried))
-            self._sampler.grow(tree, level, hidden)
-
-
-def _fed_back(layout: Layout, depth: int) -> Batch:
-    """The rows that read each chain's draft at `depth`, from 1. Their tokens are yet to come."""
-    runs = [(work.slot, work.draft_end + depth - 1, [0]) for work in layout.drafting_at(depth)]
-    return layout.batch_of_runs(runs, 1)
+            if not grower.goes_on(tree, level):
+                break
+            grower.feed(batch, tree, level)
+            inherited = (grower.inherit(state, tree, level) for state in carried)
+            hidden, *carried = self._run(batch, *inherited)
+            grower.grow(tree, level, hidden)

@@ -10,9 +10,11 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from dist_specdec.cache.layout import Layout, Level
+from dist_specdec.cache.layout import Layout
+from dist_specdec.cache.levels import Level, all_levels
 from dist_specdec.config.shapes import ModelShape
 from dist_specdec.drafters.common.backlog import divide_lag, runs_of
+from dist_specdec.drafters.common.growth import Grower
 from dist_specdec.drafters.dflash.config import DFlashSettings
 from dist_specdec.drafters.interface import DrafterSetup
 from dist_specdec.kernels.batch import Batch, BatchRow
@@ -74,7 +76,7 @@ class DFlashTables(NamedTuple):
     taps: Tensor  # their rows of the `TapBuffer`'s ring
     blocks: Batch
     predicting: Tensor  # the rows of `blocks` whose logits give drafts
-    chains: Level
+    levels: Level
 
 
 class DFlash:
@@ -97,7 +99,7 @@ class DFlash:
         self._norm_weight = shard.tensor("norm.weight") * settings.output_multiplier
         ids = torch.tensor(settings.target_ids)
         self._vocabulary = Vocabulary(shard, shape, ids, settings.embedding_scale)
-        self._sampler = setup.sampler(self._vocabulary)
+        self._grower = Grower(setup, self._vocabulary)
         self._run_context = shard.replayable(self._context)
         self._run_blocks = shard.replayable(self._blocks)
 
@@ -119,7 +121,7 @@ class DFlash:
             taps=layout.table(self._taps.rows(recent), most),
             blocks=layout.batch_of_rows(blocks, self._draft.block),
             predicting=layout.table(predicting, layout.chain),
-            chains=layout.whole_chains(),
+            levels=all_levels(layout),
         )
 
     def propose(self, tables: DFlashTables, tree: DraftTree) -> None:
@@ -127,7 +129,7 @@ class DFlash:
         taps = take_rows(self._taps.ring[:, self._fc.inputs], tables.taps)
         self._run_context(tables.context, taps)
         (hidden,) = self._run_blocks(tables.blocks)
-        self._sampler.grow(tree, tables.chains, take_rows(hidden, tables.predicting))
+        self._grower.grow(tree, tables.levels, take_rows(hidden, tables.predicting))
 
     def _block(self, work: Work, newest_token: int) -> list[BatchRow]:
         """One sequence's block. Rows see those after them, so a shorter one would draft worse."""

@@ -44,6 +44,7 @@ def read(source: DraftSource) -> Draft[ExternalSettings]:
         method="external",
         checkpoint=Checkpoint(replace(target.shape, layers=(), mixers=(), mamba=None), {}, {}),
         settings=ExternalSettings(module, name, arguments),
+        gives_choices=False,
         taps=tuple(taps),
         lookahead=1,
         keeps_drafts=not taps,

@@ -106,7 +106,12 @@ def read(source: DraftSource) -> Draft[MtpSettings]:
     if repeated:
         return draft
     return replace(
-        draft, suggested_chain=depths, longest_chain=depths, flat_cost=True, rewrites=depths - 1
+        draft,
+        gives_choices=False,
+        suggested_chain=depths,
+        longest_chain=depths,
+        flat_cost=True,
+        rewrites=depths - 1,
     )
 
 

@@ -9,10 +9,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from dist_specdec.cache.layout import Layout, Level, Span
+from dist_specdec.cache.layout import Layout, Span
+from dist_specdec.cache.levels import Level, level_at
 from dist_specdec.cache.slots import Sequences, SequenceState
 from dist_specdec.config.plan import Draft
 from dist_specdec.drafters.common.chain import ChainDrafter
+from dist_specdec.drafters.common.growth import Grower
 from dist_specdec.drafters.interface import Drafter, DrafterSetup
 from dist_specdec.drafters.mtp.config import MtpSettings
 from dist_specdec.drafters.mtp.shift import History, Runs, shift_runs
@@ -114,7 +116,7 @@ class PerDepth:
         shard.forbid_replay_of_rounds()
         self._device = shard.kernels.device
         self._vocabulary = Vocabulary(shard, draft.checkpoint.shape)
-        self._sampler = setup.sampler(self._vocabulary)
+        self._grower = Grower(setup, self._vocabulary)
         modules = [_Module(shard, draft, n, self._vocabulary) for n in range(settings.modules)]
         size = settings.layers
         self._passes = [
@@ -140,7 +142,7 @@ class PerDepth:
                 known=layout.table(
                     [t for ids in known for t in ids + [0] * (depths - len(ids))], depths
                 ),
-                levels=tuple(layout.level(depth) for depth in range(layout.chain)),
+                levels=tuple(level_at(layout, depth) for depth in range(layout.chain)),
             )
         for work in layout.work:
             if layout.verifies and (past := self._pasts.get(work.slot)):
@@ -157,12 +159,12 @@ class PerDepth:
             batch.tokens.copy_(batch.tokens.roll(-1))
             batch.tokens[last_rows] = known[:, depth]
             if 0 < depth <= len(levels):
-                drafted = levels[depth - 1].children
+                drafted = levels[depth - 1].nodes + 1  # a chain's nodes follow each other
                 batch.tokens[last_rows[: len(drafted)]] = tree.tokens[drafted]
             state = run(batch, state)[0]
             if depth < len(levels):
                 hidden = state[last_rows[: len(levels[depth].nodes)]]
-                self._sampler.grow(tree, levels[depth], hidden)
+                self._grower.grow(tree, levels[depth], hidden)
 
     def _rows_to_run(self, work: Sequence[Work], sequences: Sequences) -> Runs:
         """Each sequence's rows to rewrite and then its new ones: their batch fields, and taps.

@@ -5,8 +5,10 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from dist_specdec.cache.layout import Layout, Level
+from dist_specdec.cache.layout import Layout
+from dist_specdec.cache.levels import Level, all_levels
 from dist_specdec.drafters.common.backlog import divide_lag, runs_of
+from dist_specdec.drafters.common.growth import Grower
 from dist_specdec.drafters.interface import DrafterSetup
 from dist_specdec.drafters.model.drafter import load_model
 from dist_specdec.drafters.pard.config import PardSettings
@@ -19,7 +21,7 @@ class PardTables(NamedTuple):
 
     batch: Batch  # each sequence's new tokens, and then its masks
     predicting: Tensor  # the rows whose logits give drafts
-    chains: Level
+    levels: Level
 
 
 class Pard:
@@ -32,7 +34,7 @@ class Pard:
         model = load_model(setup)
         self._kernels = setup.shard.kernels
         self._draft = setup.draft
-        self._sampler = setup.sampler(model.vocabulary)
+        self._grower = Grower(setup, model.vocabulary)
         self._run = setup.shard.replayable(partial(model.forward, setup.cache, ()))
 
     def prepare(self, layout: Layout) -> PardTables | None:
@@ -51,10 +53,10 @@ class Pard:
         return PardTables(
             batch=layout.batch_of_runs(runs, most + layout.chain - 1),
             predicting=layout.table(predicting, layout.chain),
-            chains=layout.whole_chains(),
+            levels=all_levels(layout),
         )
 
     def propose(self, tables: PardTables, tree: DraftTree) -> None:
         (hidden,) = self._run(tables.batch)
         hidden = self._kernels.take_rows(hidden, tables.predicting)
-        self._sampler.grow(tree, tables.chains, hidden)
+        self._grower.grow(tree, tables.levels, hidden)

@@ -1,6 +1,8 @@
 """How likely a suffix match is to go on, and so how many of its tokens are worth proposing."""
 
 from collections.abc import Callable, Sequence
+from itertools import accumulate
+from operator import mul
 
 _LONGEST_MATCH = 24  # longer ones are counted with it, since they are all about as sure
 _MEMORY = 200  # drafts that a match length's acceptance remembers
@@ -22,6 +24,11 @@ class MatchOdds:
             _PRIOR_WEIGHT * length / (length + _EVEN_ODDS_LENGTH) for length in lengths
         ]
 
+    def chances(self, matched: int, count: int) -> list[float]:
+        """The chance that a match of `matched` tokens goes on for 1, 2, ... `count` more."""
+        lengths = (min(length, _LONGEST_MATCH) for length in range(matched, matched + count))
+        return list(accumulate((self._accepted[n] / self._reached[n] for n in lengths), mul))
+
     def best_count(
         self, matched: int, most: int, price: Callable[[int], float], rival: float
     ) -> int:
@@ -32,12 +39,7 @@ class MatchOdds:
         """
         best = 0
         best_gain = rival
-        expected = 0.0
-        all_accepted = 1.0  # the chance that every draft so far is accepted
-        for count in range(1, most + 1):
-            length = min(matched + count - 1, _LONGEST_MATCH)
-            all_accepted *= self._accepted[length] / self._reached[length]
-            expected += all_accepted
+        for count, expected in enumerate(accumulate(self.chances(matched, most)), 1):
             if (gain := expected - price(count)) > best_gain:
                 best = count
                 best_gain = gain

@@ -1,180 +1,170 @@
-"""`chain: auto`: the chain length that yields the most tokens a second, from what was measured."""
+"""`chain: auto`: the shape of drafts that yields the most tokens a second, as far as is known."""
 
-import math
 from collections.abc import Callable, Sequence
 from itertools import accumulate
 from operator import mul
+from typing import NamedTuple
 
-from dist_specdec.config.options import MAX_CHAIN
+import numpy as np
+
+from dist_specdec.confidence import Prices
 from dist_specdec.config.plan import Draft
 from dist_specdec.driver.sequence import SequenceResult
 from dist_specdec.driver.speculation.acceptance import AcceptanceRates
-from dist_specdec.driver.speculation.cost import PassCost
+from dist_specdec.driver.speculation.economy import Economy, lagged
+from dist_specdec.driver.speculation.probing import Probing
+from dist_specdec.driver.speculation.shapes import DEPTHS, SIZES, WIDTHS, Shape
 
-# The search ends at a chain whose speed is below this share of the best, since longer ones only
-# get slower. It always goes this far, so that one dear size cannot hide the good ones after it.
-_GIVE_UP_SHARE = 0.85
+REST = Shape.chain(0)
+# Beyond what was measured, costs are guessed hopefully. So a pass may at most have twice the rows
+# of the largest so far, though a sequence may always try this many drafts.
 _ALWAYS_WEIGH_UP_TO = 3
-# A drafter's later passes cost less than its first, which the cost model does not know. So one
-# more draft is taken if its estimated speed is above this share of the best.
-_NEAR_TIE = 0.98
-_EXPLORE_EVERY = 12  # rounds between tries of a neighbouring length, which keep its cost known
-
-_PROBE_SHARE = 0.005  # of the time, spent on checking whether drafting pays again
-_SAVED_TOKENS = 1  # the most that probing may save up, in the time that a token takes
-
-_SPEED_MEMORY = 100  # rounds that the measured tokens a second remember
+# A tree must beat a narrower one by this factor, for the work of branching that no pass's time has.
+_BRANCHING_COST = 1.01
+_FAMILIARITY = 1.01  # and a new shape a known one, since it must first be recorded
+_EXPLORE_EVERY = 12  # rounds between tries of a neighbouring size, which keep its cost known
+_EXPLORING_DISCOUNT = 0.5  # on the prices of such a round, if it stops by itself
 # The price in tokens of verifying one given draft, until a round has been timed. It is high for a
 # pass bound by memory, so that only likely drafts are proposed blind.
 _UNMEASURED_PRICE = 0.2
-# A pass's rows are rounded down to so many bits after the leading one, so that large passes, whose
-# sizes seldom repeat, share their timings.
-_BUCKET_BITS = 4
+
+_WIDTH, _DEPTH, _SIZE = np.meshgrid(WIDTHS, DEPTHS, SIZES, indexing="ij")  # of every shape
+_HANDICAP = _BRANCHING_COST ** np.log2(_WIDTH)
+
+
+class Load(NamedTuple):
+    """The batch that a shape is chosen for."""
+
+    sequences: int  # that are to have it
+    other_rows: int  # of other requests, in the same pass
+    most_drafts: int  # that a sequence may have
+    may_branch: bool
 
 
 class ChainPolicy:
-    """Picks the chain for requests with `chain: auto`. `ChainProposer` asks it once a step.
+    """Picks the shape for requests with `chain: auto`. `ChainProposer` asks it once a step.
 
-    A chain's speed is the tokens that it should yield, from `AcceptanceRates`, over the seconds
-    that drafting and verifying should take, from `PassCost`. While the best chain is 0 the drafter
-    rests and nothing is learned of it. So one sequence *probes* with a single draft now and then,
-    paid for from a credit that grows with the time.
+    A shape's speed is the tokens that it should yield, from `AcceptanceRates`, over the seconds
+    that drafting and verifying should take, from the `Economy`. Where rows are cheap that favours
+    trees, and where they are dear, a short chain or none.
     """
 
     def __init__(self, draft: Draft | None) -> None:
         self._draft = draft
-        self._longest = draft.longest_chain if draft else 0
-        self._suggested = min(draft.suggested_chain, self._longest) if draft else 0
-
-        self._verify_cost = PassCost()  # the target's pass and the driver's share, by rows
-        self._draft_cost = PassCost()  # one of the drafter's passes, by sequences
-        self._acceptance = AcceptanceRates()
-        self._recent_tokens = 0.0  # these two fade, and their ratio is the speed of decoding
-        self._recent_seconds = 0.0
+        self._economy = Economy(draft)
+        self.acceptance = AcceptanceRates()
+        self._probing = Probing()
+        self._edge = np.ones(_SIZE.shape)  # `_FAMILIARITY` for the shapes that have been used
 
         self._consulted = False  # for this step; if not, there is no need to learn from it
         self._drafting_rounds = 0
-        self._sequences = 1  # these two are what `choose` was last given
-        self._other_rows = 0
+        self._load = Load(1, 0, 0, False)  # what `choose` was last given
 
-        self._probing = False  # in this step
-        self._probe_again = False  # whatever the credit
-        self._probe_credit = 0.0  # seconds that probing may spend
+    @property
+    def is_trying(self) -> bool:
+        """Whether the last choice was a mere try of the drafter, for one sequence alone."""
+        return self._probing.under_way or not self._economy.drafting.measured
 
-    def choose(self, sequences: int, other_rows: int) -> list[int]:
-        """A chain for each of `sequences`, whose pass also has `other_rows` for other requests."""
+    def choose(self, load: Load, explores: bool) -> Shape:
+        """The shape for this step. If it `explores`, it is now and then a size off the best."""
+        assert self._draft
         self._consulted = True
-        self._probing = False
-        self._sequences = sequences
-        self._other_rows = other_rows
-        if not self._draft_cost.measured:  # nothing is known yet; one sequence finds out cheaply
-            return [self._suggested] + [0] * (sequences - 1)
-        speeds = self._speeds(sequences, other_rows)
-        best = speeds.index(max(speeds))
-        if best == 0:
-            self._probing = self._probe_credit >= 0 or self._probe_again
-            return [1 if self._probing else 0] + [0] * (sequences - 1)
-        if best + 1 < len(speeds) and speeds[best + 1] > _NEAR_TIE * speeds[best]:
-            best += 1
-        return [self._explore_around(best)] * sequences
+        self._load = load
+        if not self._economy.drafting.measured:  # nothing is known yet; one sequence finds out
+            return Shape.chain(min(self._draft.suggested_chain, self._draft.longest_chain))
+        rows = load.other_rows + load.sequences
+        speeds = self._speeds(load)
+        largest = (2 * self._economy.verifying.largest - rows) // load.sequences
+        speeds[max(_ALWAYS_WEIGH_UP_TO, largest) < _SIZE] = 0
+        by_size = [rows / self._economy.verifying.seconds(rows), *speeds.max((0, 1)).tolist()]
+        best = by_size.index(max(by_size))
+        if self._probing.begin(resting=best == 0):
+            return Shape.chain(1)
+        if best:
+            self._drafting_rounds += 1
+            turn, phase = divmod(self._drafting_rounds, _EXPLORE_EVERY)
+            neighbour = best + (1 if turn % 2 else -1)
+            if explores and not phase and neighbour < len(by_size) and by_size[neighbour]:
+                best = neighbour
+        return self._best_of_size(speeds, best - 1) if best else REST
+
+    def tree_of(self, drafts: int, load: Load) -> Shape:
+        """The best tree with so many drafts, for a request that leaves only its depth open."""
+        assert self._draft
+        self._consulted = True
+        if not self._economy.drafting.measured:
+            return Shape.tree(
+                drafts, min(2 * self._draft.suggested_chain, self._draft.longest_chain)
+            )
+        size = int(SIZES.searchsorted(drafts))
+        speeds = self._speeds(load._replace(most_drafts=SIZES[size]))
+        depth = self._best_of_size(speeds, size).depth if speeds[..., size].any() else drafts
+        return Shape.tree(drafts, min(depth, self._draft.longest_chain))
+
+    def prices(self, shape: Shape) -> Prices:
+        """What a round that stops by itself should weigh, if it may go as far as `shape`."""
+        economy, (sequences, other_rows, _, _) = self._economy, self._load
+        rows = other_rows + sequences
+        most = max(_ALWAYS_WEIGH_UP_TO * sequences, 2 * economy.verifying.largest - rows)
+        share = _EXPLORING_DISCOUNT if self._drafting_rounds % _EXPLORE_EVERY == 0 else 1
+        counts = range(1 + min(most, sequences * shape.drafts))
+        return Prices(
+            rows=[share * economy.price_of_rows(rows, count) for count in counts],
+            draft_pass=share * economy.speed * economy.seconds_a_pass(sequences, shape.width),
+            onward=self.acceptance.by_depth()[1],
+        )
 
     def terms_for_given_drafts(
-        self, batch_size: int, chain: int
+        self, batch_size: int, shape: Shape
     ) -> tuple[Callable[[int], float], float]:
         """The price of drafts that cost nothing to make, and the gain that they have to beat.
 
-        The price is that of verifying so many of them. The gain is the net gain of the drafter's
-        `chain`, which they would displace. Both are in tokens: time is priced in those it yields.
+        The price is that of verifying so many of them. The gain is the net gain of a chain as deep
+        as the drafter's `shape`, which they would displace.
         """
         self._consulted = True
-        if not self._recent_seconds:
+        economy, (sequences, other_rows, _, _) = self._economy, self._load
+        if not economy.speed:
             return lambda count: _UNMEASURED_PRICE * count, 0.0
-        speed = self._recent_tokens / self._recent_seconds
-        sequences = self._sequences
-        rows = max(batch_size, self._other_rows + sequences * (1 + chain)) - chain
-        without_drafts = self._verify_cost.seconds(rows)
+        rows = max(batch_size, other_rows + sequences * (1 + shape.drafts)) - shape.drafts
 
         def price(count: int) -> float:
-            return speed * max(0.0, self._verify_cost.seconds(rows + count) - without_drafts)
+            return economy.price_of_rows(rows, count)
 
-        if not (chain and self._draft_cost.measured):
+        if not (self._draft and shape.drafts and economy.drafting.measured):
             return price, 0.0
-        expected = sum(accumulate(self._acceptance.by_depth()[:chain], mul))
-        drafting = speed * self._passes(chain) * self._draft_cost.seconds(sequences) / sequences
-        return price, max(0.0, expected - price(chain) - drafting)
+        expected = sum(accumulate(self.acceptance.by_depth()[: shape.depth], mul))
+        seconds = self._draft.passes(shape.depth) * economy.seconds_a_pass(sequences, shape.width)
+        return price, max(0.0, expected - price(shape.drafts) - economy.speed * seconds / sequences)
 
     def observe(self, parts: Sequence[SequenceResult], draft_s: float, wall: float) -> None:
-        """Learn from a step that took `wall` seconds, `draft_s` of them in the drafter."""
+        """Learn the costs of a step that took `wall` seconds, `draft_s` of them in the drafter."""
         if not self._consulted:
             return
         self._consulted = False
-        works = [part.work for part in parts]
+        self._economy.observe(parts, draft_s, wall)
+        seconds = self._economy.verifying.seconds
+        rows = sum(part.rows for part in parts)
+        cost = draft_s + max(0, seconds(rows) - seconds(rows - 1))
         accepted = sum(part.accepted for part in parts)
-        for part in parts:
-            if part.work.chain:
-                self._acceptance.observe(part.work.chain, part.accepted)
+        self._probing.settle(wall, len(parts), cost, accepted, lagged(parts))
 
-        rows = sum(work.rows for work in works)
-        bucket = _bucket(rows)
-        self._verify_cost.observe(bucket, (wall - draft_s) * bucket / rows)
-        if all(work.end - work.start == 1 for work in works):  # no prefill took any of the time
-            self._recent_tokens += len(works) + accepted - self._recent_tokens / _SPEED_MEMORY
-            self._recent_seconds += wall - self._recent_seconds / _SPEED_MEMORY
-
-        # A drafter that had more than a round's tokens to catch up on says nothing of its cost.
-        in_step = all(work.draft_end - work.draft_start <= 1 + MAX_CHAIN for work in works)
-        chains = [work.chain for work in works if work.chain]
-        if chains and in_step:
-            self._draft_cost.observe(len(chains), draft_s / self._passes(max(chains)))
-        # So a probe that first had to catch up is followed by one more.
-        self._probe_again = self._probing and not in_step and not self._probe_again
-        self._settle_probe_credit(len(works), rows, accepted, draft_s, wall)
-
-    def _speeds(self, sequences: int, other_rows: int) -> list[float]:
-        """The expected tokens a second with chains of 0, 1, ..., as far as is worth looking."""
-        speeds = []
-        tokens = 1.0  # that a sequence should get from a round with this chain
-        all_accepted = 1.0  # the chance that every draft of this chain is accepted
-        draft_pass = self._draft_cost.seconds(sequences)
-        for chain, next_rate in enumerate([*self._acceptance.by_depth()[: self._longest], 0]):
-            seconds = self._verify_cost.seconds(other_rows + sequences * (1 + chain))
-            seconds += self._passes(chain) * draft_pass
-            speeds.append((other_rows + sequences * tokens) / seconds)
-            if speeds[-1] < _GIVE_UP_SHARE * max(speeds) and chain >= _ALWAYS_WEIGH_UP_TO:
-                break
-            all_accepted *= next_rate
-            tokens += all_accepted
-        return speeds
-
-    def _explore_around(self, best: int) -> int:
-        """`best`, but every `_EXPLORE_EVERY` rounds one draft more or one fewer, by turns."""
-        self._drafting_rounds += 1
-        turn, phase = divmod(self._drafting_rounds, _EXPLORE_EVERY)
-        if phase:
-            return best
-        return min(self._longest, best + (1 if turn % 2 else -1))
-
-    def _settle_probe_credit(
-        self, sequences: int, rows: int, accepted: int, draft_s: float, wall: float
-    ) -> None:
-        """Credit probing with its share of a step, and charge it for the step's probe, if any.
-
-        What a probe gains pays for more, so a wrong estimate cannot stop them.
-        """
-        self._probe_credit += _PROBE_SHARE * wall
-        if self._probing:
-            last_row = self._verify_cost.seconds(rows) - self._verify_cost.seconds(rows - 1)
-            cost = draft_s + max(0, last_row)
-            gain = accepted * (wall - cost) / sequences
-            self._probe_credit += gain - cost
-        self._probe_credit = min(self._probe_credit, _SAVED_TOKENS * wall / sequences)
-
-    def _passes(self, chain: int) -> int:
+    def _speeds(self, load: Load) -> np.ndarray:
+        """The expected tokens a second by `WIDTHS`, `DEPTHS` and `SIZES`; 0 where none can run."""
         assert self._draft
-        return self._draft.passes(chain)
+        economy, draft = self._economy, self._draft
+        rows = load.other_rows + load.sequences
+        verifying = [economy.verifying.seconds(rows + load.sequences * n) for n in SIZES.tolist()]
+        a_pass = [economy.seconds_a_pass(load.sequences, width) for width in WIDTHS.tolist()]
+        passes = [draft.passes(depth) for depth in DEPTHS.tolist()]
+        seconds = np.outer(a_pass, passes)[..., None] + verifying
+        speeds = (rows + load.sequences * self.acceptance.expected()) / seconds
+        fits = (_DEPTH <= _SIZE) & (np.minimum(_WIDTH * _DEPTH, load.most_drafts) >= _SIZE)
+        allowed = (draft.longest_chain >= _DEPTH) & ((_WIDTH == 1) | load.may_branch)
+        return speeds * self._edge / _HANDICAP * (fits & allowed)
 
-
-def _bucket(rows: int) -> int:
-    """`rows` rounded down: exact for small passes, and within 6% for large ones."""
-    step = 1 << max(0, int(math.log2(rows)) - _BUCKET_BITS)
-    return rows // step * step
+    def _best_of_size(self, speeds: np.ndarray, size: int) -> Shape:
+        """The fastest shape with `SIZES[size]` drafts."""
+        width, depth = divmod(int(speeds[..., size].argmax()), len(DEPTHS))
+        self._edge[width, depth, size] = _FAMILIARITY
+        return Shape(int(DEPTHS[depth]), int(WIDTHS[width]), int(SIZES[size]))

@@ -21,7 +21,7 @@ _LEVEL_GAIN_ON_NEW_SIZE = 0.1  # and only a little to the machine
 
 
 class PassCost:
-    """The estimated seconds of a pass by its size, as a level times a shape. `ChainPolicy` has two.
+    """The seconds of a pass by its size, as a level times a shape. The `Economy` has two.
 
     The shape has a value for each size measured. The level is common to all and follows quickly,
     since load and context length move all sizes together. So a size measured long ago stays
@@ -39,6 +39,11 @@ class PassCost:
     def measured(self) -> bool:
         """Whether any pass has been timed, without which there is no estimate."""
         return bool(self._sizes)
+
+    @property
+    def largest(self) -> int:
+        """The largest size that has been timed."""
+        return self._sizes[-1]
 
     def seconds(self, size: int) -> float:
         """The estimate for a pass of this size. Between measured sizes it is a straight line."""

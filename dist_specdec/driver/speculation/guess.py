@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 
 from dist_specdec.config.options import MAX_CHAIN
-from dist_specdec.driver.sequence import RunningSequence
-from dist_specdec.driver.speculation.proposer import Proposal, Proposer
+from dist_specdec.driver.sequence import Proposal, RunningSequence
+from dist_specdec.driver.speculation.proposer import Proposer
 
 _DRAFTS_PER_MATCHED = 4  # a short match may be chance, so it gets few rows
 

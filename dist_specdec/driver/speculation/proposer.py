@@ -2,18 +2,9 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from dataclasses import dataclass
 
-from dist_specdec.driver.sequence import RunningSequence, SequenceResult
+from dist_specdec.driver.sequence import Proposal, RunningSequence, SequenceResult
 from dist_specdec.protocol import StepResult
-
-
-@dataclass(slots=True)
-class Proposal:
-    """The drafts for one sequence's next round: one of these two, or neither for a plain round."""
-
-    given: Sequence[int] = ()  # tokens that the driver already has
-    chain: int = 0  # the number that the drafter is to propose on the ranks
 
 
 class Proposer(ABC):
@@ -22,8 +13,8 @@ class Proposer(ABC):
     Whatever it proposes changes only the speed, since the target verifies every draft.
     """
 
-    def prepare(self, running: Sequence[RunningSequence]) -> None:  # noqa: B027
-        """Look at the batch before a step is scheduled. More sequences may yet be admitted."""
+    def prepare(self, running: Sequence[RunningSequence], arriving: int) -> None:  # noqa: B027
+        """Look at the batch before a step is scheduled. Up to `arriving` more may be admitted."""
 
     @abstractmethod
     def propose(self, sequence: RunningSequence, batch_size: int) -> Proposal | None:
