@@ -178,6 +178,7 @@ class Kernels(ABC):
         A row of a branching batch reads nothing past its anchor but the places on its path.
         """
 
+    @abstractmethod
     def keep_paths(self, kv: PagedKv, layers: int, batch: Batch, paths: Tensor) -> None:
         """Compact a branching batch's KV: move the rows in `paths` from places to positions.
 
@@ -186,7 +187,6 @@ class Kernels(ABC):
         their positions, so this only copies bytes. Within a path, one row's position may be an
         earlier row's place.
         """
-        raise NotImplementedError
 
     @abstractmethod
     def all_reduce(self, parts: Tensor, group: Group, reduction: Reduction) -> Tensor:

@@ -4,6 +4,7 @@ Tensors are on the meta device, so a kernel that read a value on the host would 
 """
 
 import re
+from collections import Counter
 from dataclasses import replace
 from importlib.util import find_spec
 
@@ -13,7 +14,7 @@ import torch
 from dist_specdec.config.caches import PAGE
 from dist_specdec.config.sharding import INPUTS, by_feature_run, head_share
 from dist_specdec.config.summation import divide_sum
-from dist_specdec.kernels.batch import Batch
+from dist_specdec.kernels.batch import BRANCHING_FIELDS, Batch
 from dist_specdec.kernels.interface import Heads, PagedKv
 from dist_specdec.layers.residual import Residual
 from dist_specdec.models.gemma4.model import Gemma4Layer
@@ -194,13 +195,13 @@ def test_a_tied_table_is_read_from_the_heads_memory(chip, kind):
     assert len(kernels.built("_embed")) == 1
 
 
-def run_attention(kernels, shape, tp, pool):
+def run_attention(kernels, shape, tp, pool, fields=3):
     dim, (queries, kv) = shape.head_dim, head_share(shape, tp - 1, tp)
     heads = Heads(shape, queries, kv, torch.empty(dim), torch.empty(dim), 1e-6)
     table = torch.empty(33, 262144 // PAGE, dtype=torch.int32)
     cache = PagedKv(torch.empty(40000, len(kv), 2, PAGE * dim, dtype=pool), table)
     for rows in 1, 5, 16, 512:
-        batch = Batch(torch.empty(3, rows, dtype=torch.int32))
+        batch = Batch(torch.empty(fields, rows, dtype=torch.int32))
         qkv = torch.empty(rows, (len(queries) + len(kv) * (2 - shape.values_from_keys)) * dim)
         rotation = kernels.rotation(batch.positions, torch.empty(dim // 2), 1.0)
         kernels.attend(kernels.store_kv(qkv, rotation, heads, cache, batch), heads, cache, batch)
@@ -218,6 +219,40 @@ def test_attention_uses_tensor_cores_and_one_kernel_for_any_rows_and_degree(chip
     for tp in 1, 3, 8:
         asm = run_attention(kernels, shape, tp, pool)
     assert re.search(BF16_MMA, asm["ptx"]) and streams_from_memory(asm)
+
+
+def block_arithmetic(asm):
+    """The layouts of attention's products and sums, in order, and its operations on floats."""
+    layouts = dict(re.findall(r"^(#\w+) = (.*)$", asm["ttgir"], re.MULTILINE))
+    results = re.findall(r"(?:tt.dot .*-> |\}\) : \()tensor<(\w+)xf32, (#\w+)>", asm["ttgir"])
+    steps = Counter(re.findall(r"\b(?:mma|add|sub|mul|fma|max|ex2)\.\S*f32\S*", asm["ptx"]))
+    return [(size, layouts[name]) for size, name in results], steps
+
+
+def test_both_of_a_trees_loops_have_a_chains_arithmetic_and_load_ahead(chip):
+    """One loop is over shared blocks, and one over paths. Each chip takes one kind of layer."""
+    shape = SLIDING if chip.arch == 90 else GLOBAL
+    chain = run_attention(chip(), shape, 1, torch.bfloat16)
+    kernels = chip()
+    for tp in 1, 8:
+        tree = run_attention(kernels, shape, tp, torch.bfloat16, BRANCHING_FIELDS)
+    layouts, steps = block_arithmetic(chain)
+    assert len(layouts) == 4 and block_arithmetic(tree) == (layouts * 2, steps + steps)
+    assert set(re.findall(r"kWidth = \d+", tree["ttgir"])) == {"kWidth = 2"}
+    buffers = r"local_alloc : \(\) -> !ttg.memdesc<(\w+xbf16)"
+    assert re.findall(buffers, tree["ttgir"]) == re.findall(buffers, chain["ttgir"]) * 2
+
+
+def test_keep_paths_compiles_once_and_reads_before_it_writes(chip):
+    kernels = chip()
+    for tp, sequences in (1, 1), (8, 5):
+        pool = torch.empty(40000, 16 // tp, 2, PAGE * 256, dtype=torch.bfloat16)
+        cache = PagedKv(pool, torch.empty(33, 16384, dtype=torch.int32))
+        batch = Batch(torch.empty(BRANCHING_FIELDS, 16 * sequences, dtype=torch.int32))
+        kernels.keep_paths(cache, 10, batch, torch.empty(sequences, 17, dtype=torch.int32))
+    (asm,) = kernels.built("_keep_paths")
+    events = " ".join(re.findall(r"\b(?:LDG|BAR|STG)\b", asm["sass"]))
+    assert re.fullmatch(r"((LDG|BAR) )*BAR( STG)+", events) and not spills(asm)
 
 
 def test_global_attention_loads_further_ahead_where_it_fits_with_the_same_arithmetic(chip):

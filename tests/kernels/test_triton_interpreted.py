@@ -35,6 +35,7 @@ def crowded_attention():
     with patch.multiple(attention, FULL_WAVE=2, _SPAN=32, SCRATCH_BYTES=5000, _MAX_PROGRAMS=1):
         CASES["attend 32 wide, float32"]()
         CASES["attend 16 wide, float32"]()
+        CASES["trees 32 wide, float32"]()
 
 
 @contextmanager

@@ -114,11 +114,21 @@ def last_bit_among(rows):
     return lambda y, _, x, *__: y.nextafter(y + 1) if len(x) == rows else y
 
 
+def last_bit_in_a_tree(y, _, queries, heads, kv, batch):
+    return y.nextafter(y + 1) if batch.branches else y
+
+
+def a_page_cleared(_, kernels, kv, *__):
+    kv.pool[0].zero_()
+
+
 WRONG_KERNELS = {
     "attention": (NativeKernels, "attend", lambda y, *_: y.roll(1, 1), "from the reference's"),
     "a NaN": (NativeKernels, "soft_cap", lambda y, *_: y * torch.nan, "from the reference's"),
     "one tile": (NativeKernels, "partial_sums", last_bit_among(32), "passes of 32 and 120 rows"),
     "one row": (NativeKernels, "partial_sums", last_bit_among(1), "passes of 1 and 120 rows"),
+    "a tree": (NativeKernels, "attend", last_bit_in_a_tree, "between a tree and a chain"),
+    "compaction": (NativeKernels, "keep_paths", a_page_cleared, "accepted rows are moved wrongly"),
     "the sampler": (NativeSampling, "sample", lambda ids, *_: ids.flip(0), "sampler's tokens"),
     "an error": (NativeKernels, "gated", raising(ValueError("no ptxas\nat all")), "r: no ptxas"),
     "no compiler": (selection, "load_library", raising(Unavailable("install cc")), "install cc"),

@@ -5,6 +5,9 @@ One kernel runs a softmax along each lane, and a second merges a row's lanes. Ti
 for any number of rows, and a block of keys that a row cannot see leaves its sums as they were, so a
 row gets the same bits whichever rows or heads share its tile. The lanes follow from the whole
 layer's shape, and a rank's count of heads is no constant, so every TP degree runs the same code.
+
+In a branching batch, a block that holds a key on a row's path differs from row to row. So each such
+row takes its last one or two blocks alone, gathered by position, and continues its sums with them.
 """
 
 from typing import NamedTuple
@@ -39,6 +42,11 @@ class Tile(NamedTuple):
     keys: int
     warps: int
     stages: int
+
+    @property
+    def path_stages(self) -> int:
+        """The stages that load as far ahead along paths, where an address takes one more load."""
+        return 1 + (self.stages - 1) // 2 * 3
 
 
 def _tile(dim: int, dtype: torch.dtype, shared_bytes: int) -> Tile:
@@ -98,6 +106,9 @@ def attend(
     for start in range(0, len(y), step):
         rows = min(step, len(y) - start)
         reach = batch.positions[start:], batch.horizons[start:]
+        branches: tuple[Tensor | int | None, ...] = None, None, None
+        if batch.branches:
+            branches = batch.anchors[start:], batch.paths[:, start:], batch.paths.stride(0)
         tiles = blocks(rows * min(heads.group, count), tile.queries)
         # A tile may hold several sequences, which that many programs can share.
         most_runs = min(rows, blocks(tile.queries, min(heads.group, count)))
@@ -108,6 +119,7 @@ def attend(
             *(sums, totals, queries[start:], float8.as_bytes(kv.pool), kv.table, *reach),
             *(batch.slots[start:], rows, count, used, kv.pool.stride(0), kv.table.stride(0)),
             heads.queries.start - heads.kv.start * heads.group,
+            *branches,
             **shared,
             GROUP=heads.group,
             PAGE=PAGE,
@@ -115,6 +127,7 @@ def attend(
             M=tile.queries,
             N=tile.keys,
             D=padded,
+            PATH_STAGES=tile.path_stages,
             num_warps=tile.warps,
             num_stages=tile.stages,
             enable_fp_fusion=False,  # so that each of a thread's rows is rounded alike
@@ -142,12 +155,56 @@ def _blocks_before(
 
 
 @triton.jit
+def _keys_of(
+    block: tl.tensor, lane: tl.tensor, SPAN: tl.constexpr, LANES: tl.constexpr, N: tl.constexpr
+) -> tl.tensor:
+    """The positions of the N keys in one of a lane's blocks, which are numbered from 0."""
+    span = block // (SPAN // N) * LANES + lane
+    return span * SPAN + block % (SPAN // N) * N + tl.arange(0, N)
+
+
+@triton.jit
 def _read(pointers: tl.tensor, wanted: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
     """Load cache entries as DTYPE, with zeros where they are not `wanted`."""
     entries = tl.load(pointers, wanted, 0.0)
     if entries.dtype == tl.uint8:
         entries = float8.decode(entries.to(tl.int32) << 24)
     return entries.to(DTYPE)
+
+
+@triton.jit
+def _add_block(
+    q: tl.tensor,
+    pool: tl.tensor,
+    at: tl.tensor,
+    stored: tl.tensor,
+    key: tl.tensor,
+    oldest: tl.tensor,
+    newest: tl.tensor,
+    peak: tl.tensor,
+    total: tl.tensor,
+    mixed: tl.tensor,
+    DIM: tl.constexpr,
+    PAGE: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """One step of the online softmax: `peak`, `total` and `mixed` after another block of keys.
+
+    `key` has the block's positions. Those that are `stored` lie `at` these offsets in the pool.
+    Each query sees the positions from its `oldest` to its `newest`.
+    """
+    d = tl.arange(0, q.shape[1])
+    wanted = stored[:, None] & (d < DIM)[None, :]
+    keys = _read(pool + at[:, None] + d[None, :], wanted, q.dtype)
+    scores = tl.dot(q, tl.trans(keys), input_precision="ieee")
+    seen = (key[None, :] >= oldest[:, None]) & (key[None, :] <= newest[:, None])
+    scores = tl.where(seen, scores, -float("inf"))
+    higher = tl.maximum(peak, tl.max(scores, 1))
+    weights = tl.exp(scores - higher[:, None])
+    decay = tl.exp(peak - higher)
+    total = total * decay + tl.sum(weights, 1)
+    values = _read(pool + at[:, None] + d[None, :] + PAGE * DIM, wanted, q.dtype)
+    mixed *= decay[:, None]
+    return higher, total, tl.dot(weights.to(q.dtype), values, mixed, input_precision="ieee")
 
 
 @triton.jit(
@@ -160,6 +217,9 @@ def _read(pointers: tl.tensor, wanted: tl.tensor, DTYPE: tl.constexpr) -> tl.ten
         "used",
         "table_stride",
         "skip",
+        "anchors",
+        "paths",
+        "path_stride",
     ]
 )
 def _attend_lane(
@@ -177,6 +237,9 @@ def _attend_lane(
     page_stride: tl.tensor,
     table_stride: tl.tensor,
     skip: tl.tensor,
+    anchors: tl.tensor,
+    paths: tl.tensor,
+    path_stride: tl.tensor,
     DIM: tl.constexpr,
     WINDOW: tl.constexpr,
     SPAN: tl.constexpr,
@@ -187,12 +250,14 @@ def _attend_lane(
     M: tl.constexpr,
     N: tl.constexpr,
     D: tl.constexpr,
+    PATH_STAGES: tl.constexpr,
 ) -> None:
     """An online softmax over one lane's keys, for one tile.
 
     A tile is M of the (row, query head) pairs that read one KV head. The sequences in it are dealt
     to the programs along the last axis. Other ranks have the first `skip` query heads of the first
-    KV head. N is the keys in a block, and D is DIM padded.
+    KV head. N is the keys in a block, and D is DIM padded. `paths` is None unless the batch
+    branches.
     """
     kv_head, lane = tl.program_id(1) // used, tl.program_id(1) % used
     first_head = tl.maximum(kv_head * GROUP - skip, 0)
@@ -204,6 +269,11 @@ def _attend_lane(
     slot = tl.load(slots + row, live, 0)
     oldest = tl.maximum(tl.load(positions + row, live, 0) - WINDOW + 1, 0)
     newest = tl.load(horizons + row, live, -1)
+    if paths is not None:
+        own_anchor = tl.load(anchors + row, live, -1)
+        has_path = own_anchor < newest
+        # Such a row shares only the blocks that end by its anchor.
+        newest = tl.where(has_path, (own_anchor + 1) // N * N - 1, newest)
     follows = live & (tl.arange(0, M) > 0)
     begins = follows & (tl.load(slots + (pair - 1) // readers, follows, 0) != slot)
     sequence = tl.where(live, tl.cumsum(begins.to(tl.int32), 0), -1)
@@ -217,31 +287,48 @@ def _attend_lane(
         pages = table + tl.max(tl.where(in_sequence, slot, 0), 0) * table_stride
         first = _blocks_before(low // N, lane, SPAN // N, LANES)
         stop = _blocks_before((high + N) // N, lane, SPAN // N, LANES)
-        if first < stop:
+        has_keys = first < stop
+        if paths is not None:
+            branching = in_sequence & has_path
+            anchor = tl.max(tl.where(branching, own_anchor, -1), 0)
+            deepest = tl.max(tl.load(positions + row, branching, -1), 0)
+            first_row = tl.min(tl.where(branching, row, rows), 0)
+            path_rows = tl.max(tl.where(branching, row + 1 - first_row, 0), 0)
+            first_own = _blocks_before((anchor + 1) // N, lane, SPAN // N, LANES)
+            own_blocks = _blocks_before((deepest + N) // N, lane, SPAN // N, LANES) - first_own
+            has_keys |= own_blocks > 0
+        if has_keys:
             cells = in_sequence[:, None] & (d < DIM)[None, :]
             q = tl.load(queries + entry[:, None] * DIM + d[None, :], cells, 0.0).to(DTYPE)
             peak = tl.full((M,), -1e30, tl.float32)  # finite, so that nothing seen is not a NaN
             total = tl.full((M,), 0, tl.float32)
             mixed = tl.full((M, D), 0, tl.float32)
             for step in range(first, stop):
-                span = step // (SPAN // N) * LANES + lane
-                key = span * SPAN + step % (SPAN // N) * N + tl.arange(0, N)
+                key = _keys_of(step, lane, SPAN, LANES, N)
                 stored = (key >= low) & (key <= high)  # the rest may be stale, and is never read
                 page = tl.load(pages + key // PAGE, stored, 0)
                 at = page.to(tl.int64) * page_stride + tl.arange(0, N) % PAGE * DIM
-                wanted = stored[:, None] & (d < DIM)[None, :]
-                keys = _read(pool + at[:, None] + d[None, :], wanted, DTYPE)
-                scores = tl.dot(q, tl.trans(keys), input_precision="ieee")
-                seen = (key[None, :] >= oldest[:, None]) & (key[None, :] <= newest[:, None])
-                scores = tl.where(seen, scores, -float("inf"))
-                higher = tl.maximum(peak, tl.max(scores, 1))
-                weights = tl.exp(scores - higher[:, None])
-                decay = tl.exp(peak - higher)
-                peak = higher
-                total = total * decay + tl.sum(weights, 1)
-                values = _read(pool + at[:, None] + d[None, :] + PAGE * DIM, wanted, DTYPE)
-                mixed *= decay[:, None]
-                mixed = tl.dot(weights.to(DTYPE), values, mixed, input_precision="ieee")
+                peak, total, mixed = _add_block(
+                    q, pool, at, stored, key, oldest, newest, peak, total, mixed, DIM, PAGE
+                )
+            if paths is not None and own_blocks > 0:
+                for turn in tl.range(own_blocks * path_rows, num_stages=PATH_STAGES):
+                    key = _keys_of(first_own + turn // path_rows, lane, SPAN, LANES, N)
+                    taker = first_row + turn % path_rows
+                    position = tl.load(positions + taker)
+                    on_path = (key > anchor) & (key <= deepest)
+                    place = tl.load(paths + (key - anchor - 1) * path_stride + taker, on_path, 0)
+                    place = tl.where(on_path, place, key)
+                    stored = (key > position - WINDOW) & (key <= position)
+                    page = tl.load(pages + place // PAGE, stored, 0)
+                    at = page.to(tl.int64) * page_stride + place % PAGE * DIM
+                    takes = branching & (row == taker)
+                    last = tl.where(takes, position, -1)
+                    peak, total, taken = _add_block(
+                        q, pool, at, stored, key, oldest, last, peak, total, mixed, DIM, PAGE
+                    )
+                    # The other rows' weights are 0, but would pass on a NaN from this branch.
+                    mixed = tl.where(takes[:, None], taken, mixed)
             part = entry * used + lane
             tl.store(sums + part[:, None] * DIM + d[None, :], mixed, cells)
             tl.store(totals + 2 * part, peak, in_sequence)

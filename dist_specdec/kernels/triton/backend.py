@@ -159,6 +159,9 @@ class TritonKernels(Kernels):
         settings = self.dtype, self._exact, self.shared_bytes, rounded
         return attention.attend(self._launch, queries, heads, kv, batch, *settings)
 
+    def keep_paths(self, kv: PagedKv, layers: int, batch: Batch, paths: Tensor) -> None:
+        movement.keep_paths(self._launch, kv, layers, batch, paths)
+
     def all_reduce(self, parts: Tensor, group: Group, reduction: Reduction) -> Tensor:
         return self._reduce(SpanSums(parts, (0,) * len(parts)), group, reduction)
 

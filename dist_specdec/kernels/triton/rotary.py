@@ -37,7 +37,7 @@ def store_kv(
         _store_kv,
         (blocks(rows * (len(heads.queries) + 2 * len(heads.kv)), together),),
         *(queries, spans, rotation, heads.q_norm, heads.k_norm, float8.as_bytes(kv.pool), kv.table),
-        *(batch.positions, batch.slots, rows, width, kv.pool.stride(0), kv.table.stride(0)),
+        *(batch.places, batch.slots, rows, width, kv.pool.stride(0), kv.table.stride(0)),
         *(len(heads.queries), len(heads.kv), float(heads.eps), float(shape.scale)),
         ADDITIONS=additions,
         DIM=shape.head_dim,
@@ -71,7 +71,7 @@ def _rotation(
     tl.store(y + pairs, (tl.sin(angle) * scale).to(tl.float32), pair < pairs)
 
 
-@triton.jit(do_not_specialize=["positions", "slots", "rows", "table_stride", "q_heads", "kv_heads"])
+@triton.jit(do_not_specialize=["places", "slots", "rows", "table_stride", "q_heads", "kv_heads"])
 def _store_kv(
     queries: tl.tensor,
     qkv: tl.tensor,
@@ -80,7 +80,7 @@ def _store_kv(
     k_norm: tl.tensor,
     pool: tl.tensor,
     table: tl.tensor,
-    positions: tl.tensor,
+    places: tl.tensor,
     slots: tl.tensor,
     rows: tl.tensor,
     width: tl.tensor,
@@ -137,10 +137,10 @@ def _store_kv(
     tl.store(queries + DIM // 2, high * scale, inside & is_query)
 
     cached = (row < rows) & ~is_query
-    position, slot = tl.load(positions + row, cached), tl.load(slots + row, cached)
-    page = tl.load(table + slot * table_stride + position // PAGE, cached)
+    place, slot = tl.load(places + row, cached), tl.load(slots + row, cached)
+    page = tl.load(table + slot * table_stride + place // PAGE, cached)
     plane = 2 * (as_key - q_heads) + is_value.to(tl.int32)
-    pool += page.to(tl.int64) * page_stride + (plane * PAGE + position % PAGE) * DIM + pair
+    pool += page.to(tl.int64) * page_stride + (plane * PAGE + place % PAGE) * DIM + pair
     if pool.dtype.element_ty == tl.uint8:
         low, high = float8.encode(low), float8.encode(high)
     tl.store(pool, low, inside & ~is_query)

@@ -7,10 +7,15 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from dist_specdec.config.caches import PAGE
+from dist_specdec.config.options import MAX_CHAIN
+from dist_specdec.config.shapes import AttentionShape, Rope
 from dist_specdec.config.summation import Reduction
-from dist_specdec.kernels.interface import Kernels
+from dist_specdec.kernels.batch import Batch, branching_row
+from dist_specdec.kernels.interface import Heads, Kernels, PagedKv
 from dist_specdec.kernels.sampling import Columns
 from dist_specdec.kernels.torch_backend import TorchKernels
+from dist_specdec.kernels.transfer import upload
 from dist_specdec.kernels.tree import IN_OUTPUT, NO_MASK, NO_PARENT, SETTINGS, DraftTree
 from dist_specdec.parallel.group import Group, add_parts
 from dist_specdec.rank.self_check.stand_in import LoadedStandIn, StandIn
@@ -22,6 +27,8 @@ from dist_specdec.rank.self_check.verdicts import require_close, require_same
 _TOLERANCES = {torch.float32: 1e-3, torch.bfloat16: 0.06, torch.float8_e4m3fn: 0.1, torch.int8: 0.2}
 _INEXACT_TOLERANCE = 0.15  # between passes that may sum in different orders, with any of those
 _CHUNKS = 1, 16, 32, 64, 128  # rows; one count for each of the matmul's tiles
+_TREE_DEPTH = 7
+_TREE_ANCHOR = 1276  # where the sequence is that long: just short of a span's end in any backend
 # Each sampled row's departures from plain sampling at temperature 1.
 _SETTINGS: tuple[dict[str, float], ...] = (
     {"temperature": 0},
@@ -77,7 +84,10 @@ def chunks(rows: int) -> Iterator[range]:
 
 
 def check_layers(stand_in: StandIn, kernels: Kernels) -> None:
-    """Run this rank's shard on one sequence, whole and in chunks. No other rank takes part."""
+    """Run this rank's shard on one sequence: whole, in chunks, and as a branch of a tree.
+
+    No other rank takes part.
+    """
     alone = replace(stand_in, group=_Alone(stand_in.group.rank, stand_in.group.size))
     model = LoadedStandIn(alone, TorchKernels(kernels.device, kernels.dtype, exact=False))
     whole = model.batch(model.own_tokens, range(model.rows))
@@ -97,6 +107,60 @@ def check_layers(stand_in: StandIn, kernels: Kernels) -> None:
         among_all = [each[positions.start : positions.stop] for each in found]
         sizes = f"passes of {len(positions)} and {model.rows} rows"
         require_alike(stand_in, part, among_all, f"a row's result differs between {sizes}")
+    _check_branch(stand_in, model, whole, found)
+    float8 = stand_in.options.kv_cache_dtype == "float8"
+    for dim in sorted({layer.head_dim for layer in stand_in.checkpoint.shape.layers}):
+        _check_compaction(kernels, dim, torch.float8_e4m3fn if float8 else kernels.dtype)
+
+
+def _comb(tokens: Sequence[int], anchor: int, device: torch.device) -> Batch:
+    """A tree in slot 0 whose even rows are a chain of `tokens`, the first of them at `anchor`.
+
+    Each draft of the chain is stored after a sibling, so none is at its position.
+    """
+    rows = [branching_row(tokens[0], 0, anchor, [])]
+    path: list[int] = []
+    for token in tokens[1:]:
+        rows.append(branching_row(tokens[0], 0, anchor, [*path, anchor + len(rows)]))
+        path.append(anchor + len(rows))
+        rows.append(branching_row(token, 0, anchor, path))
+    return Batch(upload(list(zip(*rows, strict=True)), device))
+
+
+def _check_branch(
+    stand_in: StandIn, model: LoadedStandIn, whole: Batch, results: Sequence[Tensor]
+) -> None:
+    """Run some rows of the sequence in slot 0 again, among siblings, for the same `results`."""
+    depth = min(_TREE_DEPTH, (model.rows - 1) // 2)
+    anchor = min(_TREE_ANCHOR, model.rows - 1 - 2 * depth)
+    chain = slice(anchor, anchor + depth + 1)
+    found = model.forward(_comb(whole.tokens[chain].tolist(), anchor, whole.data.device))
+    require_alike(
+        stand_in,
+        [each[::2] for each in found],
+        [each[chain] for each in results],
+        "a row's result differs between a tree and a chain",
+    )
+
+
+def _check_compaction(kernels: Kernels, dim: int, dtype: torch.dtype) -> None:
+    """`keep_paths` must leave a pool as storing the path's rows at their positions does."""
+    device = kernels.device
+    shape = AttentionShape(heads=2, kv_heads=2, head_dim=dim, rope=Rope(()), scale=1.0)
+    heads = Heads(shape, queries=range(0), kv=range(2), q_norm=None, k_norm=None, eps=0)
+    tree = _comb([0] * (1 + _TREE_DEPTH), anchor=PAGE - 4, device=device)
+    entries = torch.randn(len(tree), 4 * dim, generator=torch.Generator().manual_seed(0)).to(device)
+    angles = entries.new_ones(len(tree), dim)
+    pools = [entries.new_zeros(2, 2, 2, PAGE * dim, dtype=dtype) for _ in range(2)]
+    found, wanted = (PagedKv(pool, upload([[1, 0]], device)) for pool in pools)
+    for kv in found, wanted:
+        kernels.store_kv(entries, angles, heads, kv, tree)
+    chain = Batch(tree.causal().data[:, ::2].contiguous())
+    kernels.store_kv(entries[::2].contiguous(), angles, heads, wanted, chain)
+    path = [*range(0, len(tree), 2), *[-1] * (MAX_CHAIN - _TREE_DEPTH)]
+    kernels.keep_paths(found, 1, tree, upload([path], device))
+    complaint = "a tree's accepted rows are moved wrongly"
+    require_same([found.pool.view(torch.uint8)], [wanted.pool.view(torch.uint8)], complaint)
 
 
 def check_bookkeeping(kernels: Kernels) -> None:

@@ -8,7 +8,15 @@ import torch
 from dist_specdec.config.shapes import AttentionShape, Rope
 from dist_specdec.config.sharding import INPUTS, Split, by_feature_run, by_query_head, head_share
 from dist_specdec.kernels.interface import Heads
-from dist_specdec.tools.gpu_check.kernels import attention, blocks, fused, matrices, rowwise
+from dist_specdec.tools.gpu_check.kernels import (
+    attention,
+    blocks,
+    branches,
+    fused,
+    matrices,
+    rowwise,
+)
+from dist_specdec.tools.gpu_check.kernels.branches import Tree
 from dist_specdec.tools.gpu_check.kernels.comparison import BF16, FP8, FP32
 
 Case = tuple[str, Callable[[], None]]  # a name, and a function that raises if it fails
@@ -36,6 +44,15 @@ FEATURES = 21504
 PRODUCT_ROWS = 512, 1, 16, 17, 40, 129
 _PREFILL_ROWS = 2048  # so many that one program takes a whole tree of sums
 _REPEATS = 2000  # of each full-size product
+# Paths that cross the edge of a span (128 keys), start at that of a block, and have no history.
+_SMALL_TREES = Tree(125, drafts=7), Tree(31, drafts=3, ordinary=3), Tree(0, drafts=3)
+_LARGE_TREES = (
+    Tree(20090, drafts=63),
+    Tree(1020, drafts=31),  # the window begins to slide on the way down
+    Tree(1151, drafts=63, depth=4),
+    Tree(1100, drafts=0, ordinary=300),  # a prefill chunk
+    Tree(2040, drafts=128, ordinary=0, earlier=120),  # a drafter's level
+)
 
 
 def cases(device: torch.device, full: bool) -> Iterator[Case]:
@@ -107,6 +124,9 @@ def cases(device: torch.device, full: bool) -> Iterator[Case]:
         yield case(
             f"attend {name}", attention.attending, dtype, _heads(shape, 0, 1), pool, lengths, 9
         )
+    for name, dtype, pool, shape in small if full else small[:2]:  # the rest are slow on a CPU
+        heads = _heads(shape, 0, 1)
+        yield case(f"trees {name}", branches.attending, dtype, heads, pool, _SMALL_TREES)
     through_groups = Heads(
         cut, queries=range(2, 7), kv=range(3), q_norm=None, k_norm=None, eps=1e-6
     )
@@ -114,6 +134,11 @@ def cases(device: torch.device, full: bool) -> Iterator[Case]:
     yield case(
         "attend cut groups", attention.attending, BF16, through_groups, BF16, (260, 9, 40), 9
     )
+    level = [Tree(60, drafts=24, ordinary=0, earlier=20)]  # deeper than the window is wide
+    yield case("trees cut groups", branches.attending, BF16, through_groups, BF16, level)
+    wide = _heads(replace(cut, head_dim=96), 0, 1)  # more entries than one program moves
+    yield case("keep_paths", branches.compacting, BF16, wide, BF16, 2)
+    yield case("keep_paths float8", branches.compacting, BF16, _heads(cut, 0, 3), FP8, 1)
     for window in None, 20:
         shape = replace(cut, heads=4, kv_heads=2, head_dim=32, scale=0.2, window=window)
         heads = _heads(shape, 0, 1)
@@ -148,6 +173,8 @@ def cases(device: torch.device, full: bool) -> Iterator[Case]:
             lengths = (20000, 512, 1100)
             yield case(f"store_kv {name}", attention.storing, dtype, heads, pool)
             yield case(f"attend {name}", attention.attending, dtype, heads, pool, lengths, 512)
+            yield case(f"trees {name}", branches.attending, dtype, heads, pool, _LARGE_TREES)
+            yield case(f"keep_paths {name}", branches.compacting, dtype, heads, pool, 10)
 
 
 def _heads(shape: AttentionShape, rank: int, size: int) -> Heads:
