@@ -101,7 +101,7 @@ class NativeKernels(Kernels):
         rows = x.shape[0]
         y = self._empty(order.parts * rows, matrix.outputs)
         if isinstance(matrix, PackedCodes):
-            stage, multiply = "stage_for_codes", "multiply_codes"
+            stage, multiply = matrix.kernels
             size = matrix.codes.nbytes
             staged = self._empty(rows, matrix.staged_width)
             arguments = *matrix.fields, y, staged, x, rows, matrix.staged_width
@@ -240,8 +240,7 @@ class NativeKernels(Kernels):
         return partial(self._call, "read_all", self._empty(1, self._call.threads), data, len(data))
 
     def _pack_codes(self, weight: Quantized, grain: int) -> PackedCodes:
-        panel = self._call.constant("codes_panel_width")
-        return pack_codes(weight, self.dtype, panel, grain, self._packer.allocate)
+        return pack_codes(weight, self.dtype, grain, self._call, self._packer.allocate)
 
     def _light_parts(self, x: Tensor) -> int:
         """How many parts to cut light work on `x` into: one a thread, unless `x` is small."""

@@ -3,14 +3,7 @@
 // No weight is ever formed. Over a run of inputs that share a scale, an output gains
 // scale x (sum of code x input - zero x sum of inputs). A leaf's runs are taken in order and so are
 // their inputs, so an output's value cannot depend on the rows, outputs, tiles or threads around it.
-#include "summation.h"
-#include "team.h"
-
-#define VECTORS 4
-#define PANEL (VECTORS * LANES)  // outputs
-#define BLOCK 8                  // inputs
-#define AHEAD 4096               // bytes by which prefetching leads
-#define ROLLED _Pragma("GCC unroll 1")
+#include "codes.h"
 
 // With a bf16 dot product, a lane takes inputs i and i + 4 of a block at once. Every code is exact
 // in bf16.
@@ -22,27 +15,6 @@
 
 const int64_t codes_panel_width = PANEL;
 
-enum { INT4, INT8, FLOAT8 };
-enum { FLOAT32, BFLOAT16, FLOAT16 };
-
-typedef struct {
-  const char *codes;           // [panels, blocks, block_bytes]
-  const char *scales, *zeros;  // [panels, groups, PANEL]
-  int64_t inputs, outputs, group, run, kind, scale_type, rounds;  // rounds: the engine is bf16
-} Matrix;
-
-INLINE int64_t count_of(int64_t total, int64_t size) { return (total + size - 1) / size; }
-INLINE int64_t block_bytes(int kind) { return PANEL * BLOCK / (kind == INT4 ? 2 : 1); }
-
-INLINE void load_scales(const int vectors, Floats *to, const Matrix *m, const char *table,
-                        int64_t index) {
-  if (m->scale_type == BFLOAT16)
-    UNROLL for (int v = 0; v < vectors; v++) to[v] = load_bf16(table + 2 * (index + v * LANES));
-  else if (m->scale_type == FLOAT16)
-    UNROLL for (int v = 0; v < vectors; v++) to[v] = load_float16(table + 2 * (index + v * LANES));
-  else UNROLL for (int v = 0; v < vectors; v++) to[v] = load(table + 4 * (index + v * LANES));
-}
-
 INLINE void load_zeros(const int kind, const int vectors, Floats *to, const Matrix *m,
                        int64_t index) {
   if (m->zeros) load_scales(vectors, to, m, m->zeros, index);
@@ -53,6 +25,10 @@ INLINE void load_zeros(const int kind, const int vectors, Floats *to, const Matr
 INLINE Floats single(const int kind, const char *block, const int i, const int v) {
   if (kind == INT8) return load_int8(block + i * PANEL + v * LANES);
   if (kind == FLOAT8) return load_small_float8(block + i * PANEL + v * LANES);
+  if (kind == BIASED8) {
+    const Words word = (Words)load(block + 4 * (i / 4 * PANEL + v * LANES));
+    return SIMD(cvtepi32_ps)((Raw)(word >> i % 4 * 8 & 255)) - BIAS;
+  }
   const Words word = (Words)load(block + 4 * LANES * v);
   return SIMD(cvtepi32_ps)(i == 7 ? (Raw)(word >> 28) : (Raw)(word & 15u << 4 * i));
 }
@@ -71,17 +47,6 @@ INLINE Floats pair(const int kind, const char *block, const int i, const int v) 
   else word <<= 3;
   return (Floats)((word & 0x00780078) | 0x41804180);
 }
-
-typedef struct {
-  Matrix matrix;
-  float *y;       // [parts, rows, outputs]
-  float *staged;  // each row's blocks as the tiles read them, then its runs' sums
-  const float *x;
-  int64_t rows, stride;
-  Order order;
-} Product;
-
-typedef Floats Totals[TILE_ROWS][VECTORS];  // one level of a tile's stack of sums
 
 INLINE void stage_row(const int kind, const Product *a, int64_t row) {
   const Matrix *m = &a->matrix;
@@ -122,16 +87,6 @@ INLINE void accumulate(const int kind, const int paired, const int rows, const i
     UNROLL for (int v = 0; v < vectors; v++)
       sums[r][v] = paired ? dot_pairs(sums[r][v], w[v], own) : fused(w[v], own, sums[r][v]);
   }
-}
-
-// Ends the leaf on top of the stack, in some of a tile's vectors, and opens a level for the next.
-INLINE Totals *end_leaf(const int rows, const int vectors, int first, const Leaf *leaf, Totals *top) {
-  for (int64_t n = leaf->additions; n; n--, top--)
-    for (int r = 0; r < rows; r++)
-      for (int v = 0; v < vectors; v++) top[-1][r][first + v] += top[0][r][first + v];
-  for (int r = 0; r < rows; r++)
-    for (int v = 0; v < vectors; v++) top[1][r][first + v] = splat(0);
-  return top + 1;
 }
 
 // `rows` rows from `row` on, and `vectors` of the panel's vectors from `first` on.
@@ -248,6 +203,7 @@ void embed_codes(const Lookup *a, Part *part) {
     float *y = a->y + row * m->inputs;
     const int64_t id = a->tokens[row] - a->first;
     if (id < 0 || id >= m->outputs) memset(y, 0, 4 * m->inputs);
+    else if (m->kind == BIASED8) look_up(BIASED8, a, y, id);
     else WITH_KIND(m, look_up, a, y, id);
   }
 }

@@ -1,24 +1,39 @@
-"""A checkpoint's quantized matrices in the layout that quantized.c reads. No value changes.
+"""A checkpoint's quantized matrices in the layout that the C kernels read. No value changes.
 
 A matrix is cut into panels of outputs, and a panel into blocks of 8 inputs. An INT4 block is a
 4-byte word for each output; an 8-bit one is a byte for each output, input after input.
+For integers.c, an INT8 block is instead two such words for each output, of codes plus 128.
 """
 
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
+from enum import IntEnum
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from dist_specdec.kernels.native.calls import Caller
 from dist_specdec.kernels.quantized import Quantized
 
 BLOCK = 8  # inputs
-# Both in the order of quantized.c's enums.
-_KINDS = (torch.uint8, torch.int8, torch.float8_e4m3fn)
-_SCALE_TYPES = (torch.float32, torch.bfloat16, torch.float16)
+_SCALE_TYPES = (torch.float32, torch.bfloat16, torch.float16)  # in the order of codes.h's enum
 _BYTES_AT_ONCE = 1 << 18  # packing works in cache-sized parts
+_SIGN_BIT = 0x80  # flipping it adds 128 to an INT8 code, and makes it unsigned
+_RUN_WORDS = 3  # the size of integers.c's `Run`
+
+
+class Kind(IntEnum):
+    """How packed codes are stored. The numbers are those of codes.h."""
+
+    INT4 = 0
+    INT8 = 1
+    FLOAT8 = 2
+    BIASED8 = 3
+
+
+_KINDS = {torch.uint8: Kind.INT4, torch.int8: Kind.INT8, torch.float8_e4m3fn: Kind.FLOAT8}
 
 
 @dataclass(frozen=True)
@@ -32,13 +47,14 @@ class PackedCodes:
     outputs: int
     group: int
     run: int  # inputs that are summed before a scale is applied
-    kind: int  # an index into _KINDS
+    kind: Kind
     scale_type: int  # an index into _SCALE_TYPES
     rounds: bool  # whether inputs are rounded to bf16, the engine's dtype
+    in_integers: bool  # whether integers.c multiplies by it, rather than quantized.c
 
     @property
     def fields(self) -> tuple[Tensor | int | None, ...]:
-        """The fields of quantized.c's `Matrix`, whose order this class keeps."""
+        """The fields of codes.h's `Matrix`, whose order this class keeps."""
         return tuple(vars(self).values())
 
     @property
@@ -47,19 +63,38 @@ class PackedCodes:
 
     @property
     def staged_width(self) -> int:
-        """The floats in a staged row of inputs: whole blocks, then the sum of each run."""
-        return -(-self.inputs // BLOCK) * BLOCK + -(-self.inputs // self.run)
+        """The floats in a staged row of inputs: whole blocks, then what is known of each run."""
+        padded = -(-self.inputs // BLOCK) * BLOCK
+        runs = -(-self.inputs // self.run)
+        return padded // 2 + runs * _RUN_WORDS if self.in_integers else padded + runs
+
+    @property
+    def kernels(self) -> tuple[str, str]:
+        """The names of a product's two kernels: one stages the inputs, and one multiplies."""
+        if self.in_integers:
+            return "stage_integers", "multiply_integers"
+        return "stage_for_codes", "multiply_codes"
 
 
 def pack_codes(
-    weight: Quantized, dtype: torch.dtype, panel: int, grain: int, allocate: Callable[[int], Tensor]
+    weight: Quantized,
+    dtype: torch.dtype,
+    grain: int,
+    call: Caller,
+    allocate: Callable[[int], Tensor],
 ) -> PackedCodes:
-    """Lay a matrix out in panels of `panel` outputs, in bytes from `allocate`.
+    """Lay a matrix out for the library that `call` runs, in bytes from `allocate`.
 
     A run lies within one group and one `grain` of inputs, so it lies within one leaf of the sum.
     Its zero is taken off at its end, before the sum can drown its own low bits.
     """
     outputs, inputs = weight.shape
+    panel = call.constant("codes_panel_width")
+    rounds = dtype == torch.bfloat16
+    kind = _KINDS[weight.codes.dtype]
+    in_integers = rounds and kind != Kind.FLOAT8 and bool(call.constant("multiplies_integers"))
+    if in_integers and kind == Kind.INT8:
+        kind = Kind.BIASED8
 
     def by_panel(table: Tensor, unit: torch.dtype, multiple: int = 1) -> Tensor:
         """`[outputs, n]` to `[panels, n, panel]`, moving a `unit` at a time."""
@@ -74,17 +109,21 @@ def pack_codes(
             target.view(unit).view(units.shape).copy_(units)
         return data
 
-    unit, block_bytes = (torch.int32, BLOCK // 2) if weight.nibbles else (torch.uint8, BLOCK)
+    unit = torch.int32 if kind in (Kind.INT4, Kind.BIASED8) else torch.uint8
+    codes = by_panel(weight.codes, unit, BLOCK // 2 if weight.nibbles else BLOCK)
+    if kind == Kind.BIASED8:
+        codes ^= _SIGN_BIT
     scale_type = weight.scales.dtype
     return PackedCodes(
-        codes=by_panel(weight.codes, unit, block_bytes),
+        codes=codes,
         scales=by_panel(weight.scales, scale_type),
         zeros=None if weight.zeros is None else by_panel(weight.zeros.to(scale_type), scale_type),
         inputs=inputs,
         outputs=outputs,
         group=weight.group,
         run=grain if weight.group >= inputs else math.gcd(weight.group, grain),
-        kind=_KINDS.index(weight.codes.dtype),
+        kind=kind,
         scale_type=_SCALE_TYPES.index(scale_type),
-        rounds=dtype == torch.bfloat16,
+        rounds=rounds,
+        in_integers=in_integers,
     )
