@@ -11,7 +11,8 @@ from dist_specdec.config.shapes import AttentionShape, Rope
 from dist_specdec.kernels.batch import Batch
 from dist_specdec.kernels.interface import Heads, PagedKv
 from dist_specdec.kernels.native.backend import NativeKernels
-from dist_specdec.kernels.native.packing import Format
+from dist_specdec.kernels.native.calls import Caller
+from dist_specdec.kernels.native.packing import Format, Packer
 from dist_specdec.kernels.torch_backend import TorchKernels
 from dist_specdec.parallel.group import Group
 from dist_specdec.tools.gpu_check.kernels import matrices
@@ -84,13 +85,17 @@ def test_a_pruned_matrix_stays_in_sixteen_bits(backend):
 @pytest.mark.parametrize("backend", NATIVE)
 @pytest.mark.parametrize("rows", [1, 12, 200])
 def test_eight_bit_weights_keep_four_bits_of_mantissa(backend, rows):
+    """Both the format that this machine's drafters get, and the one that AVX-512's do."""
     kernels = make(backend)
     weight = (torch.randn(150, 200) * torch.logspace(-3, 1, 150)[:, None]).bfloat16()
-    packed = kernels.pack(weight, quantize=True)
-    read = torch.cat([kernels.linear(part, packed) for part in torch.eye(200).split(rows)]).T
+    chosen = kernels.pack(weight, quantize=True)
+    float8 = chosen._replace(matrix=Packer(Caller(native_library(backend))).lossy(weight))
+    assert float8.matrix.format == Format.FLOAT8 and chosen.matrix.nbytes < 1.05 * 192 * 200
     weight = weight.float()
     bound = torch.maximum(weight.abs() / 32, weight.abs().amax(1, keepdim=True) / 247)
-    assert packed.matrix.format == Format.FLOAT8 and ((read - weight).abs() <= bound).all()
+    for packed in chosen, float8:
+        read = torch.cat([kernels.linear(part, packed) for part in torch.eye(200).split(rows)]).T
+        assert ((read - weight).abs() <= bound).all()
 
 
 @pytest.mark.parametrize("backend", BACKENDS)

@@ -59,6 +59,39 @@ def test_a_product_is_right_and_the_same_among_any_rows(backend, dtype, kind):
             assert torch.equal(kernels.linear(x[3 : 3 + count], packed), whole[3 : 3 + count])
 
 
+@pytest.mark.parametrize("backend", NATIVE)
+@pytest.mark.parametrize("kind", ["int4", "int8"])
+def test_inputs_of_any_size_keep_fifteen_bits_beside_the_largest_of_their_group(backend, kind):
+    kernels = make(backend)
+    weight, exact = quantized(kind, 70, 256, 32, torch.float32, False)
+    x = torch.randn(8, 256) * torch.logspace(-25, 25, 8)[:, None]
+    x[:, 5::64] *= 1000  # outliers, as real activations have
+    x[:, 32:64] = 0
+    x = x.bfloat16().double()
+    largest = x.abs().view(8, -1, 32).amax(2).repeat_interleave(32, 1)
+    error = kernels.linear(x.float(), kernels.pack(weight)) - x @ exact.T
+    assert (error.abs() <= 2**-15 * largest @ exact.abs().T).all()
+
+
+@pytest.mark.parametrize("backend", NATIVE)
+@pytest.mark.parametrize("code", [-128, 127])
+def test_the_largest_codes_and_inputs_do_not_overflow(backend, code):
+    kernels = make(backend)
+    weight = Quantized(torch.full((3, 512), code, dtype=torch.int8), torch.ones(3, 1), None, 512)
+    x = torch.tensor([[255.0], [-255.0]]).repeat(1, 512)
+    assert torch.equal(kernels.linear(x, kernels.pack(weight)), 512 * code * x[:, :3])
+
+
+@pytest.mark.parametrize("backend", NATIVE)
+@pytest.mark.parametrize("kind", ["int4", "int8"])
+def test_an_input_that_is_not_finite_spoils_its_own_row_and_no_other(backend, kind):
+    kernels, x = make(backend), torch.randn(3, 64)
+    x[0, 7], x[2, 40] = torch.nan, -torch.inf
+    weight, _ = quantized(kind, 9, 64, 32, torch.float32, False)
+    finite = kernels.linear(x, kernels.pack(weight)).isfinite()
+    assert finite.sum(1).tolist() == [0, 9, 0]
+
+
 @pytest.mark.parametrize("backend", BACKENDS)
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize("kind", ["int4", "int8", "float8"])

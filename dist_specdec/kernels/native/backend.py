@@ -18,7 +18,7 @@ from dist_specdec.kernels.interface import Heads, Kernels, PagedKv, Pass, Progra
 from dist_specdec.kernels.native.blocks import NativeBlocks
 from dist_specdec.kernels.native.calls import Caller
 from dist_specdec.kernels.native.packing import Format, Packed, Packer
-from dist_specdec.kernels.native.quantized import PackedCodes, pack_codes
+from dist_specdec.kernels.native.quantized import PackedCodes, pack_codes, round_to_int8
 from dist_specdec.kernels.native.sampling import NativeSampling
 from dist_specdec.kernels.native.search import NativeSearch
 from dist_specdec.kernels.native.summation import Order, product_order, reduction_terms
@@ -79,6 +79,9 @@ class NativeKernels(Kernels):
         self, weight: Tensor | Quantized, quantize: bool = False, sums: PartialSums | None = None
     ) -> Product:
         packed: Packed | PackedCodes
+        in_integers = self.dtype == torch.bfloat16 and self._call.constant("multiplies_integers")
+        if quantize and in_integers and isinstance(weight, Tensor) and weight.dtype == self.dtype:
+            weight = round_to_int8(weight)  # there it is both faster and closer than `lossy`
         if isinstance(weight, Quantized):
             packed = self._pack_codes(weight, sums.grain if sums else MAX_GRAIN)
         else:

@@ -1,8 +1,8 @@
 // Packs a bf16 matrix in 12 bits a weight: first `survey`, then `squeeze`.
 #include "panels.h"
 
-#define EXPONENT 0x7F80
-#define BINADE 0x80
+#define EXPONENT 0x7F00  // the exponent's bits in the high byte
+#define REACH 0x0700     // how far a code can lie above its floor
 
 const int64_t panel_width = PANEL, chunk_steps = CHUNK, vector_lanes = LANES;
 
@@ -22,10 +22,10 @@ void survey(const Squeeze *a, Part *part) {
     for (int64_t output = panel * PANEL, end = lesser(a->outputs, output + PANEL); output < end;
          output++) {
       const Bf16 *row = a->matrix + output * inputs;
-      Bf16 top = 15 * BINADE;
+      Bf16 top = REACH;
       for (int64_t i = 0; i < inputs; i++)
         top = (row[i] & EXPONENT) > top ? row[i] & EXPONENT : top;
-      const Bf16 floor = a->floors[2 * output] = a->floors[2 * output + 1] = top - 15 * BINADE;
+      const Bf16 floor = a->floors[2 * output] = a->floors[2 * output + 1] = top - REACH;
       for (int64_t chunk = 0; chunk < chunks; chunk++) {
         uint16_t misfits = 0;
         for (int64_t i = 2 * CHUNK * chunk; i < lesser(inputs, 2 * CHUNK * (chunk + 1)); i++)
@@ -54,8 +54,9 @@ static void squeeze_chunk(const Squeeze *a, int64_t panel, int64_t step, uint32_
   for (int64_t s = 0; s < steps; s += GROUP, to += 12 * LANES) {
     Words w[4];
     memcpy(w, codes + s, sizeof w);
-    fold_codes(w);
-    memcpy(to, w, 12 * LANES);
+    const Bytes stored[3] = {low_bytes(w[0], w[1]), low_bytes(w[2], w[3]),
+                             fold_high_bytes(high_bytes(w[0], w[1]), high_bytes(w[2], w[3]))};
+    memcpy(to, stored, sizeof stored);
   }
 }
 

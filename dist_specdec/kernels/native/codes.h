@@ -7,7 +7,6 @@
 #define PANEL (VECTORS * LANES)  // outputs
 #define BLOCK 8                  // inputs
 #define AHEAD 4096               // bytes by which prefetching leads
-#define ROLLED _Pragma("GCC unroll 1")
 
 // BIASED8 is INT8 as integers.c reads it: code + 128, in a word for each output and four inputs.
 enum { INT4, INT8, FLOAT8, BIASED8 };

@@ -36,10 +36,11 @@ INLINE Raw code_pairs(const int kind, const char *block, const int i, const int 
 
 // A block's integers in 16 bits, paired as `code_pairs` pairs the codes.
 INLINE Shorts input_pairs(const int kind, Ints block) {
-  const Shorts narrow = (Shorts)_mm_packs_epi32(_mm256_castsi256_si128((Raw)block),
-                                                _mm256_extracti128_si256((Raw)block, 1));
-  if (kind == INT4) return __builtin_shufflevector(narrow, narrow, 0, 4, 1, 5, 2, 6, 3, 7);
-  return __builtin_shufflevector(narrow, narrow, 0, 2, 1, 3, 4, 6, 5, 7);
+  const HalfRaw narrow = _mm_packs_epi32(_mm256_castsi256_si128((Raw)block),
+                                         _mm256_extracti128_si256((Raw)block, 1));
+  if (kind == INT4) return (Shorts)_mm_unpacklo_epi16(narrow, _mm_srli_si128(narrow, 8));
+  enum { ORDER = _MM_SHUFFLE(3, 1, 2, 0) };
+  return (Shorts)_mm_shufflehi_epi16(_mm_shufflelo_epi16(narrow, ORDER), ORDER);
 }
 
 INLINE float power_of_two(int exponent) { return from_bf16((exponent + 127) << 7); }

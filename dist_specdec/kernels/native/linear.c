@@ -36,7 +36,7 @@ INLINE Floats operand(Floats pairs, int word) {
 // What one leaf has of one chunk of one panel, as the loops over it see it.
 typedef struct {
   const char *weights;
-  const float *floors;
+  Bytes floors[TILE_VECTORS / 2];  // as `high_bytes`
   const uint32_t *patches, *patches_end;
   int64_t steps, skipped;  // skipped: the chunk's earlier steps, from which patches count
   // Every loop over a chunk fetches a part of a later one, so that memory never idles.
@@ -51,30 +51,43 @@ INLINE void prefetch_step(const Chunk *c, int64_t step) {
     if (line == 0 || stride > 64 * line) __builtin_prefetch(at + 64 * line, 0, LOCALITY);
 }
 
-// The four vectors of the compressed group that starts at `step`, as bf16 pairs.
-INLINE void decode(const int format, Floats out[4], const Chunk *c, int64_t step,
-                   const uint32_t **patch) {
-  const char *from = c->weights + step * step_bytes(format);
-  Words w[4];
-  if (format == FLOAT8) {
-    UNROLL for (int v = 0; v < 4; v++) {
-      Halves both = (Halves)load(from + 4 * LANES * (v / 2));
-      out[v] = (Floats)(((Words)((v % 2 ? both : both << 8) >> 5) & 0x83F883F8) | 0x38003800);
+INLINE void set_floors(Chunk *c, const float *floors) {
+  const Words *words = (const Words *)floors;
+  UNROLL for (int v = 0; v < TILE_VECTORS; v += 2)
+    c->floors[v / 2] = high_bytes(words[v], words[v + 1]);
+}
+
+// Step `g` of the group that starts at `step`, as floats or bf16 pairs, without its patches.
+INLINE void decode(const int format, Floats out[TILE_VECTORS], const Chunk *c, int64_t step,
+                   const int g) {
+  const Bytes *stored = (const Bytes *)(c->weights + step * step_bytes(format));
+  UNROLL for (int v = 0; v < TILE_VECTORS; v += 2) {
+    const int half = (g * TILE_VECTORS + v) / 2;  // of a compressed group's four vectors
+    if (format == BFLOAT12) {
+      join_bytes(out + v, stored[half], unfold_high_bytes(stored[2], half) + c->floors[v / 2]);
+    } else if (format == FLOAT8) {
+      const Halves both = (Halves)stored[half];
+      out[v] = (Floats)(((Words)(both << 8 >> 5) & 0x83F883F8) | 0x38003800);
+      out[v + 1] = (Floats)(((Words)(both >> 5) & 0x83F883F8) | 0x38003800);
+    } else {
+      out[v] = (Floats)stored[v];
+      out[v + 1] = (Floats)stored[v + 1];
     }
-    return;
   }
-  UNROLL for (int v = 0; v < 3; v++) w[v] = (Words)load(from + 4 * LANES * v);
-  w[3] = last_codes(w);
-  UNROLL for (int v = 0; v < 4; v++)
-    out[v] = (Floats)((w[v] & CODE_BITS) + (Words)load(c->floors + v % TILE_VECTORS * LANES));
-  const uint32_t first = (c->skipped + step) * 2 * PANEL, end = (first + 8 * LANES) << 16;
-  if (__builtin_expect(*patch < c->patches_end && **patch < end, 0)) {
-    _Alignas(64) Bf16 values[8 * LANES];
-    UNROLL for (int v = 0; v < 4; v++) store(values + 2 * LANES * v, out[v]);
-    do values[(**patch >> 16) - first] = **patch;
-    while (++*patch < c->patches_end && **patch < end);
-    UNROLL for (int v = 0; v < 4; v++) out[v] = load(values + 2 * LANES * v);
-  }
+}
+
+// The step at which the group with this patch starts, or the chunk's end if that comes first.
+INLINE int64_t patched_step(const Chunk *c, const uint32_t *patch) {
+  if (patch == c->patches_end) return c->steps;
+  return lesser(c->steps, (*patch >> 16) / GROUP_VALUES * GROUP - c->skipped);
+}
+
+// The compressed group that starts at `step`, with every bit restored. Moves on past its patches.
+INLINE void decode_and_patch(const int format, Floats out[GROUP][TILE_VECTORS], const Chunk *c,
+                             int64_t step, const uint32_t **patch) {
+  UNROLL for (int g = 0; g < GROUP; g++) decode(format, out[g], c, step, g);
+  for (; format == BFLOAT12 && patched_step(c, *patch) == step; ++*patch)
+    memcpy((Bf16 *)out + (**patch >> 16) % GROUP_VALUES, *patch, sizeof(Bf16));
 }
 
 // What becomes of the sums over some steps. They go on from the totals on top of the stack, unless
@@ -83,41 +96,73 @@ typedef struct {
   int64_t first, additions, level_floats;
 } Stacking;
 
+// sum + a x b, in the register that `sum` has. Left to choose, GCC moves sums from one of AVX2's 16
+// registers to another, and runs out of them.
+INLINE Floats fused_in_place(Floats a, Floats b, Floats sum) {
+#ifdef __AVX512F__
+  return fused(a, b, sum);
+#else
+  __asm__ volatile("vfmadd231ps %2, %1, %0" : "+x"(sum) : "x"(a), "x"(b));
+  return sum;
+#endif
+}
+
+// Adds one step's products to a tile's sums. `w` is what `decode` gave, unless it is EXPANDED.
+INLINE void multiply_step(const int format, const int rows, Floats sums[][TILE_VECTORS],
+                          const Floats *w, const float *x) {
+  const int words = words_a_step(format), in_pairs = format != FLOAT32 && WORDS_A_PAIR == 1;
+  UNROLL for (int word = 0; word < words; word++) {
+    Floats own[TILE_VECTORS];
+    UNROLL for (int v = 0; v < TILE_VECTORS; v++)
+      own[v] = format == EXPANDED  ? w[word * TILE_VECTORS + v]
+               : format == FLOAT32 ? w[v]
+                                   : operand(w[v], word);
+    UNROLL for (int r = 0; r < rows; r++) {
+      const Floats input = splat(x[r * CHUNK * words + word]);
+      UNROLL for (int v = 0; v < TILE_VECTORS; v++)
+        sums[r][v] = in_pairs ? dot_pairs(sums[r][v], own[v], input)
+                              : fused_in_place(own[v], input, sums[r][v]);
+    }
+  }
+}
+
 // Adds one chunk's products to the totals of a tile of rows.
 // `x` is [rows, CHUNK] steps and `totals` is [rows, PANEL]. A tile that is one of `many` has
 // little to prefetch, and does that at once, which leaves its loop to the arithmetic.
 INLINE void multiply_tile(const int format, const int rows, const int many, Chunk *c,
                           const float *x, float *totals, const Stacking *stacking) {
   const int group = format >= FLOAT8 ? GROUP : 1, words = words_a_step(format);
-  const int in_pairs = format != FLOAT32 && WORDS_A_PAIR == 1;
+  const float *next_x = x + rows * CHUNK * words;  // the next tile's
   const uint32_t *patch = c->patches;
-  Floats sums[TILE_ROWS][TILE_VECTORS], w[4];
+  Floats sums[TILE_ROWS][TILE_VECTORS];
   UNROLL for (int r = 0; r < rows; r++)
     UNROLL for (int v = 0; v < TILE_VECTORS; v++)
       sums[r][v] = stacking->first ? splat(0) : load(totals + r * PANEL + v * LANES);
   for (int64_t at = 0; many && at < c->steps * c->prefetch_stride; at += 64)
     __builtin_prefetch(c->prefetch + at, 0, LOCALITY);
-#pragma GCC unroll 2
   for (int64_t step = 0; step < c->steps; step += group) {
-    if (format >= FLOAT8) decode(format, w, c, step, &patch);
-    else if (format != EXPANDED) UNROLL for (int v = 0; v < TILE_VECTORS; v++)
-      w[v] = load(c->weights + 4 * (step * PANEL + v * LANES));
-    UNROLL for (int g = 0; g < group; g++) {
-      if (many) __builtin_prefetch(x + (rows * CHUNK + step * rows) * words, 0, 3);  // next tile's
-      else prefetch_step(c, step + g);
-      UNROLL for (int word = 0; word < words; word++) {
-        const int64_t at = (step + g) * words + word;
-        Floats own[TILE_VECTORS];
-        UNROLL for (int v = 0; v < TILE_VECTORS; v++)
-          own[v] = format == EXPANDED  ? load(c->weights + 4 * (at * PANEL + v * LANES))
-                   : format == FLOAT32 ? w[v]
-                                       : operand(w[g * TILE_VECTORS + v], word);
-        UNROLL for (int r = 0; r < rows; r++) {
-          const Floats input = splat(x[r * CHUNK * words + at]);
-          UNROLL for (int v = 0; v < TILE_VECTORS; v++)
-            sums[r][v] = in_pairs ? dot_pairs(sums[r][v], own[v], input)
-                                  : settled(fused(own[v], input, sums[r][v]));
-        }
+    // Patches are rare, and the loop between them is faster for knowing nothing of them.
+    const int64_t stop = format == BFLOAT12 ? patched_step(c, patch) : c->steps;
+    ROLLED for (; step < stop; step += group) {
+      Floats w[GROUP][TILE_VECTORS];  // all decoded first, or the products would wait for each
+      if (format != EXPANDED) UNROLL for (int g = 0; g < group; g++) {
+        decode(format, w[g], c, step, g);
+        UNROLL for (int v = 0; v < TILE_VECTORS; v++) w[g][v] = settled(w[g][v]);
+      }
+      const Floats *expanded = (const Floats *)c->weights + step * words * TILE_VECTORS;
+      UNROLL for (int g = 0; g < group; g++) {
+        if (many) __builtin_prefetch(next_x + step * rows * words, 0, 3);
+        else prefetch_step(c, step + g);
+        multiply_step(format, rows, sums, format == EXPANDED ? expanded : w[g],
+                      x + (step + g) * words);
+      }
+    }
+    if (format == BFLOAT12 && step < c->steps) {
+      Floats w[GROUP][TILE_VECTORS];
+      decode_and_patch(format, w, c, step, &patch);
+      ROLLED for (int g = 0; g < GROUP; g++) {
+        prefetch_step(c, step + g);
+        multiply_step(format, rows, sums, w[g], x + (step + g) * words);
       }
     }
   }
@@ -134,16 +179,20 @@ INLINE void multiply_tile(const int format, const int rows, const int many, Chun
 
 // Decodes the chunk into `to` once, for many tiles to use.
 INLINE void expand(const int format, Chunk *c, float *to) {
-  const uint32_t *patch = c->patches;
-  for (int64_t step = 0; step < c->steps; step += GROUP) {
-    Floats w[4];
-    decode(format, w, c, step, &patch);
-    UNROLL for (int g = 0; g < GROUP; g++) prefetch_step(c, step + g);
-    UNROLL for (int v = 0; v < 4; v++)
-      UNROLL for (int word = 0; word < WORDS_A_PAIR; word++) {
-        const int64_t at = (step + v / TILE_VECTORS) * WORDS_A_PAIR + word;
-        store(to + at * PANEL + v % TILE_VECTORS * LANES, operand(w[v], word));
-      }
+  for (int64_t step = 0; step < c->steps; step += GROUP)
+    UNROLL for (int g = 0; g < GROUP; g++) {
+      Floats w[TILE_VECTORS];
+      decode(format, w, c, step, g);
+      prefetch_step(c, step + g);
+      UNROLL for (int word = 0; word < WORDS_A_PAIR; word++)
+        UNROLL for (int v = 0; v < TILE_VECTORS; v++)
+          store(to + ((step + g) * WORDS_A_PAIR + word) * PANEL + v * LANES, operand(w[v], word));
+    }
+  for (const uint32_t *patch = c->patches; patched_step(c, patch) < c->steps; patch++) {
+    const int64_t place = (*patch >> 16) - c->skipped * 2 * PANEL;
+    const int64_t step = place / (2 * PANEL), output = place / 2 % PANEL, odd = place % 2;
+    if (WORDS_A_PAIR == 1) memcpy((Bf16 *)to + place, patch, sizeof(Bf16));
+    else to[(2 * step + !odd) * PANEL + output] = from_bf16(*patch);
   }
   c->weights = (const char *)to;
   c->prefetch += c->steps * c->prefetch_stride;
@@ -171,7 +220,7 @@ INLINE Chunk open_chunk(const int format, const Linear *a, int64_t panel, int64_
   c.prefetch = c.weights + AHEAD + (loops > 1) * CHUNK * bytes;
   if (format == BFLOAT12) {
     const int64_t *starts = a->patch_starts + panel * ((a->steps + CHUNK - 1) / CHUNK) + chunk;
-    c.floors = a->per_output + panel * PANEL;
+    set_floors(&c, a->per_output + panel * PANEL);
     c.patches = a->patches + starts[0], c.patches_end = a->patches + starts[1];
     while (c.patches < c.patches_end && *c.patches >> 16 < c.skipped * 2 * PANEL) c.patches++;
   }
@@ -184,7 +233,8 @@ INLINE void multiply_panel(const int format, const Linear *a, int64_t panel, int
   _Alignas(64) float stack[a->order.depth][rows * PANEL], expanded[CHUNK * WORDS_A_PAIR * PANEL];
   const int64_t tiles = (rows + TILE_ROWS - 1) / TILE_ROWS, column = panel * PANEL;
   // For few rows, weights are decoded straight into registers, while those suffice.
-  const int expands = (format == BFLOAT12 && rows > 5) || (format == FLOAT8 && rows > 12);
+  const int expands = (format == BFLOAT12 && rows > (LANES == 8 ? 6 : 5)) ||
+                      (format == FLOAT8 && rows > 12);
   const Leaf *leaf = a->order.leaves;
   Stacking stacking = {.first = 1, .level_floats = rows * PANEL};
   for (int64_t from = 0, to, top = 0; from < a->steps; from = to) {
@@ -260,7 +310,7 @@ INLINE void multiply_block(const Linear *a, Part *part, int64_t first, int64_t r
   static __attribute__((noinline)) void multiply_##n(const Linear *a, Part *part) {  \
     multiply_block(a, part, 0, n);                                                   \
   }
-FEW_ROWS(1) FEW_ROWS(2) FEW_ROWS(3) FEW_ROWS(4) FEW_ROWS(5)
+FEW_ROWS(1) FEW_ROWS(2) FEW_ROWS(3) FEW_ROWS(4) FEW_ROWS(5) FEW_ROWS(6)
 
 // A product's second call: y = staged x times the weights' transpose. Parts share the panels.
 void multiply(const Linear *a, Part *part) {
@@ -270,6 +320,7 @@ void multiply(const Linear *a, Part *part) {
     case 3: return multiply_3(a, part);
     case 4: return multiply_4(a, part);
     case 5: return multiply_5(a, part);
+    case 6: return multiply_6(a, part);
   }
   const int64_t blocks = (a->rows + BLOCK_ROWS - 1) / BLOCK_ROWS;
   for (int64_t block = 0; block < blocks; block++) {
@@ -295,14 +346,15 @@ static void embed_bfloat12(const Embed *a, float *y, int64_t id) {
   const int64_t panel = id / PANEL, chunks = (a->steps + CHUNK - 1) / CHUNK;
   for (int64_t chunk = 0; chunk < chunks; chunk++) {
     const int64_t *starts = a->patch_starts + panel * chunks + chunk, first = chunk * CHUNK;
+    Chunk c = {.weights = a->weights + (panel * a->steps + first) * step_bytes(BFLOAT12),
+               .patches_end = a->patches + starts[1],
+               .steps = lesser(CHUNK, a->steps - first)};
+    set_floors(&c, a->floors + panel * PANEL);
     const uint32_t *patch = a->patches + starts[0];
-    const Chunk c = {.weights = a->weights + (panel * a->steps + first) * step_bytes(BFLOAT12),
-                     .floors = a->floors + panel * PANEL,
-                     .patches_end = a->patches + starts[1]};
-    for (int64_t step = 0; step < lesser(CHUNK, a->steps - first); step += GROUP) {
-      Floats w[4];
+    for (int64_t step = 0; step < c.steps; step += GROUP) {
+      Floats w[GROUP][TILE_VECTORS];
       Bf16 values[GROUP][PANEL][2];
-      decode(BFLOAT12, w, &c, step, &patch);
+      decode_and_patch(BFLOAT12, w, &c, step, &patch);
       memcpy(values, w, sizeof w);
       for (int i = 0; i < 2 * GROUP; i++)
         y[2 * (first + step) + i] = (float)a->scale * from_bf16(values[i / 2][id % PANEL][i % 2]);

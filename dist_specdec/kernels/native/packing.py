@@ -4,8 +4,8 @@ A matrix is cut into panels of outputs, and a panel into steps along the inputs.
 4-byte word for each output: one fp32 input, or two bf16 ones.
 
 Decoding is bound by reading these, so bf16 is stored in 12 bits, without loss. Nearly every weight
-lies within 16 binades of its output's largest, so its exponent fits in 4 bits above a floor. The
-few others are listed as patches. The kernel restores every bit before it multiplies.
+lies within 15 binades of its output's largest, so its exponent fits in 4 bits above an even floor.
+The few others are listed as patches. The kernel restores every bit before it multiplies.
 """
 
 import contextlib

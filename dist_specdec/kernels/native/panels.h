@@ -5,6 +5,7 @@
 #define PANEL (LANES * TILE_VECTORS)  // outputs
 #define CHUNK 64                      // steps kept in L1 while every row passes over them
 #define GROUP (4 / TILE_VECTORS)      // steps that compressed formats store together
+#define GROUP_VALUES (2 * GROUP * PANEL)  // the bf16 weights in such a group
 
 enum { FLOAT32, BFLOAT16, FLOAT8, BFLOAT12 };
 
@@ -12,17 +13,32 @@ INLINE int64_t step_bytes(int format) {
   return PANEL * (format == FLOAT8 ? 2 : format == BFLOAT12 ? 3 : 4);
 }
 
-// A 12-bit code sits in a bf16's 16 bits as s0000eeeemmmmmmm. Four vectors of codes are stored as
-// three: the last is spread over the gaps in the others.
-#define CODE_BITS 0x87FF87FF
+// BFLOAT12 keeps a bf16's low byte as it is. Its high byte, the sign and seven bits of exponent, is
+// kept as s0000eee above its output's floor. So four vectors of bf16 are stored as three: two of
+// low bytes, and one with both high bytes' bits, as sSEEEeee.
+typedef uint8_t Bytes __attribute__((vector_size(4 * LANES), aligned(4), may_alias));
+#define HIGH_BITS 0x87
 
-INLINE void fold_codes(Words w[4]) {
-  w[0] |= (w[3] & 0x000F000F) << 11;
-  w[1] |= (w[3] & 0x00F000F0) << 7;
-  w[2] |= (w[3] & 0x07000700) << 3 | (w[3] & 0x80008000) >> 1;
+// The low or the high bytes of two vectors of bf16, in the order that `join_bytes` undoes.
+INLINE Bytes low_bytes(Words a, Words b) {
+  return (Bytes)SIMD(packus_epi16)((Raw)(a & 0x00FF00FF), (Raw)(b & 0x00FF00FF));
+}
+INLINE Bytes high_bytes(Words a, Words b) { return low_bytes(a >> 8, b >> 8); }
+
+INLINE void join_bytes(Floats out[2], Bytes low, Bytes high) {
+  out[0] = (Floats)SIMD(unpacklo_epi8)((Raw)low, (Raw)high);
+  out[1] = (Floats)SIMD(unpackhi_epi8)((Raw)low, (Raw)high);
 }
 
-INLINE Words last_codes(const Words w[3]) {
-  return (w[0] >> 11 & 0x000F000F) | (w[1] >> 7 & 0x00F000F0) | (w[2] >> 3 & 0x07000700) |
-         (w[2] << 1 & 0x80008000);
+INLINE Bytes fold_high_bytes(Bytes first, Bytes second) {
+  return (first & HIGH_BITS) | (second & 0x80) >> 1 | (second & 0x07) << 3;
+}
+
+// The first or the second of the high bytes that were folded together.
+INLINE Bytes unfold_high_bytes(Bytes folded, int second) {
+  if (!second) return folded & HIGH_BITS;
+  const uint64_t positive = 0x0706050403020100, negative = 0x8786858483828180;
+  Raw table;
+  UNROLL for (int i = 0; i < LANES / 2; i++) table[i] = i % 2 ? negative : positive;
+  return (Bytes)SIMD(shuffle_epi8)(table, (Raw)((Words)folded >> 3 & 0x0F0F0F0F));
 }

@@ -1,4 +1,4 @@
-"""A checkpoint's quantized matrices in the layout that the C kernels read. No value changes.
+"""Quantized matrices in the layout that the C kernels read. No value changes.
 
 A matrix is cut into panels of outputs, and a panel into blocks of 8 inputs. An INT4 block is a
 4-byte word for each output; an 8-bit one is a byte for each output, input after input.
@@ -21,6 +21,7 @@ BLOCK = 8  # inputs
 _SCALE_TYPES = (torch.float32, torch.bfloat16, torch.float16)  # in the order of codes.h's enum
 _BYTES_AT_ONCE = 1 << 18  # packing works in cache-sized parts
 _SIGN_BIT = 0x80  # flipping it adds 128 to an INT8 code, and makes it unsigned
+_DRAFT_GROUP = 128  # inputs that share a scale in `round_to_int8`
 _RUN_WORDS = 3  # the size of integers.c's `Run`
 
 
@@ -127,3 +128,18 @@ def pack_codes(
         rounds=rounds,
         in_integers=in_integers,
     )
+
+
+def round_to_int8(weight: Tensor) -> Quantized:
+    """Round a drafter's plain matrix to the nearest INT8 codes, with a scale for each group."""
+    inputs = weight.shape[1]
+    group = min(_DRAFT_GROUP, inputs)
+    codes = torch.empty(weight.shape, dtype=torch.int8)
+    scales = []
+    rows = max(1, _BYTES_AT_ONCE // inputs)
+    for part, target in zip(weight.split(rows), codes.split(rows), strict=True):
+        groups = F.pad(part, (0, -inputs % group)).float().unflatten(1, (-1, group))
+        scale = (groups.abs().amax(2, keepdim=True) / 127).clamp(min=1e-30).bfloat16()
+        target.copy_((groups / scale).round().flatten(1)[:, :inputs])
+        scales.append(scale[..., 0])
+    return Quantized(codes, torch.cat(scales), None, group)

@@ -6,6 +6,7 @@
 
 #define INLINE static inline __attribute__((always_inline))
 #define UNROLL _Pragma("GCC unroll 16")
+#define ROLLED _Pragma("GCC unroll 1")
 
 // A register tile is TILE_ROWS x TILE_VECTORS accumulators: most of the register file.
 #define TILE_ROWS 6
