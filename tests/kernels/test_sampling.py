@@ -193,6 +193,7 @@ def test_native_tokens_are_torchs_at_a_real_vocabulary(backend, vocab, truncates
     kernels = make(backend)
     torch.set_num_threads(1)
     checks.random_settings(kernels, 3, vocab, 1, truncates)
+    checks.random_settings(kernels, 2, vocab, 1, truncates, runners_up=True)
 
 
 @pytest.mark.parametrize("spread", checks.SPREADS)

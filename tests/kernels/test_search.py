@@ -142,6 +142,11 @@ def test_native_searches_are_the_references(backend, sequences, depth):
     checks.whole_search(make(backend), sequences, depth)
 
 
+@pytest.mark.parametrize("backend", NATIVE)
+def test_tied_chances_share_a_budget_as_in_the_reference(backend):
+    checks.sharing(make(backend), 100)
+
+
 def test_neither_threads_nor_vectors_change_a_bit_of_a_search():
     search = checks.random_search(random.Random(1), 100, 4)
     *_, budget = checks.budgets(search.quotas)

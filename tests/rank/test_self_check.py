@@ -15,6 +15,7 @@ from dist_specdec.kernels import selection
 from dist_specdec.kernels.native.backend import NativeKernels
 from dist_specdec.kernels.native.build import Unavailable
 from dist_specdec.kernels.native.sampling import NativeSampling
+from dist_specdec.kernels.native.search import NativeSearch
 from dist_specdec.kernels.quantized import Quantized
 from dist_specdec.parallel.group import Group
 from dist_specdec.planning.planner import make_plan
@@ -142,6 +143,19 @@ def test_one_ranks_wrong_kernel_sends_all_to_torch_with_one_warning(fault, spoil
     assert start(plan(tp=2)) == [("torch", True)] * 2
     [warning] = caplog.messages
     assert "slower torch kernels: on rank 1" in warning and cause in warning
+
+
+@pytest.mark.parametrize(
+    ("owner", "name", "cause"),
+    [
+        (NativeSampling, "best", "drafter's choices"),
+        (NativeSearch, "accepted_paths", "tree search"),
+    ],
+)
+def test_a_wrong_search_sends_a_drafters_ranks_to_torch(owner, name, cause, spoil, caplog):
+    spoil(owner, name, lambda result, *_: result.flip(0))
+    assert start(plan(draft=GEMMA_HEAD, tp=2, max_batch_tokens=2)) == [("torch", True)] * 2
+    assert cause in caplog.messages[-1]
 
 
 def test_the_models_quantized_format_is_the_one_checked(monkeypatch):

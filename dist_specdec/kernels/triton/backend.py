@@ -27,6 +27,7 @@ from dist_specdec.kernels.triton import (
 from dist_specdec.kernels.triton.blocks import TritonBlocks
 from dist_specdec.kernels.triton.matrices import Matrix, lay_out, to_int8
 from dist_specdec.kernels.triton.sampling import TritonSampling
+from dist_specdec.kernels.triton.search import TritonSearch
 from dist_specdec.kernels.triton.summation import SpanSums
 from dist_specdec.parallel.group import Group
 
@@ -50,6 +51,7 @@ class TritonKernels(Kernels):
         self._exact = exact
         self.blocks = TritonBlocks(self._launch)
         self.sampling = TritonSampling(self, self._launch)
+        self.search = TritonSearch(self._launch)
         if INTERPRETED:
             from dist_specdec.kernels.triton.interpreter import mend
 

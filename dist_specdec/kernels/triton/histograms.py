@@ -7,11 +7,20 @@ point. Masses are integers, so the order in which atomic additions land does not
 import triton
 import triton.language as tl
 
-from dist_specdec.kernels.triton.nodes import TOP_K, TOP_P, read, row_node, settings_of, truncates
-from dist_specdec.kernels.triton.scoring import LEAST_KEY, block_keys, key_score
+from dist_specdec.kernels.triton.keys import LEAST_KEY, key_score
+from dist_specdec.kernels.triton.nodes import (
+    TEMPERATURE,
+    TOP_K,
+    TOP_P,
+    read,
+    row_node,
+    settings_of,
+    truncates,
+)
+from dist_specdec.kernels.triton.scoring import block_peaks
 
 # A bin is a gap's exponent and 7 bits of its fraction, so any temperature spreads a row alike. The
-# last bin starts at a gap of 64: there a token has no mass, and no noise can make it win.
+# last bin starts at a gap of 64 or more: there a token has no mass, and no noise can make it win.
 BINS = tl.constexpr(2048)
 _BIN_SHIFT = tl.constexpr(23 - 7)
 _FIRST_BIN_BITS = tl.constexpr(((127 + 6) << 7) - (BINS.value - 1))
@@ -26,7 +35,10 @@ HISTOGRAM_WORDS = tl.constexpr(2 * BINS.value + 16)  # rows start on cache lines
 
 
 @triton.jit
-def bin_of(gap: tl.tensor) -> tl.tensor:
+def bin_of(gap: tl.tensor, settings: tl.tensor) -> tl.tensor:
+    """Without top-p a token with no mass may be a runner-up, so a cold row's bins reach further."""
+    cooling = tl.minimum(read(settings + TEMPERATURE, tl.float32), 1.0)
+    gap *= tl.where(read(settings + TOP_P, tl.float64) < 1, 1.0, cooling)
     bits = gap.to(tl.int32, bitcast=True) >> _BIN_SHIFT
     return tl.minimum(tl.maximum(bits - _FIRST_BIN_BITS, 0), BINS - 1)
 
@@ -59,12 +71,13 @@ def _last_bin_needed(
     top_p = read(settings + TOP_P, tl.float64)
     last = tl.full((), -1, tl.int32)
     if top_k > 0:  # up to this bin there are more than top_k of the blocks' peaks alone
-        peak_bins = tl.where(peak_keys == LEAST_KEY, BINS, bin_of(peak - key_score(peak_keys)))
+        peak_bins = bin_of(peak - key_score(peak_keys), settings)
+        peak_bins = tl.where(peak_keys == LEAST_KEY, BINS, peak_bins)
         trials = (tl.arange(0, _TRIAL_BINS) + 1) * (BINS // _TRIAL_BINS) - 1
         counts = tl.sum((peak_bins[None, :] <= trials[:, None]).to(tl.int32), 1)
         last = tl.min(tl.where(counts > top_k, trials, BINS), 0)
     elif top_p < 1:  # all the tokens past this gap have less than half of 1 - top_p together
-        last = bin_of(tl.log(2 * width / (1 - top_p)).to(tl.float32))
+        last = bin_of(tl.log(2 * width / (1 - top_p)).to(tl.float32), settings)
     return tl.minimum(last, BINS - 2)
 
 
@@ -78,16 +91,17 @@ def fill_histograms(
     all_settings: tl.tensor,
     BLOCK: tl.constexpr,
     ROOM: tl.constexpr,
+    COUNT: tl.constexpr,
 ) -> None:
     """Add one block of a row to its histograms. Tokens past the last bin needed add only mass."""
     row, blocks = tl.program_id(0).to(tl.int64), tl.num_programs(1)
     settings = settings_of(all_settings, row_node(nodes))
-    peak_keys = block_keys(keys, blocks, ROOM)
+    peak_keys = block_peaks(keys, blocks, ROOM, COUNT)
     peak = key_score(tl.max(peak_keys, 0))
     if needs_thresholds(settings, peak):
         column = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
         gap = peak - tl.load(scores + row * blocks * BLOCK + column)
-        bins, mass = bin_of(gap), mass_of(gap)
+        bins, mass = bin_of(gap, settings), mass_of(gap)
         needed = bins <= _last_bin_needed(settings, peak_keys, peak, width)
         histograms += row * HISTOGRAM_WORDS
         tl.atomic_add(histograms + bins, tl.full((BLOCK,), 1, tl.int64), needed, sem="relaxed")
@@ -98,7 +112,7 @@ def fill_histograms(
 
 @triton.jit
 def open_bins(
-    counts: tl.tensor, masses: tl.tensor, settings: tl.tensor
+    counts: tl.tensor, masses: tl.tensor, settings: tl.tensor, COUNT: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
     """The first and the last bin in which top-p's threshold may lie, and the bin of top-k's.
 
@@ -108,6 +122,8 @@ def open_bins(
     bins = tl.arange(0, BINS)
     top_k = tl.load(settings + TOP_K)
     k_bin = tl.sum(((tl.cumsum(counts, 0) <= top_k) | (top_k == 0)).to(tl.int32), 0)
+    if COUNT > 1:  # the last bin is never counted, but only top-p is sure to drop it
+        k_bin = tl.minimum(k_bin, tl.where(read(settings + TOP_P, tl.float64) < 1, BINS, BINS - 1))
     least = mass_allowed(settings, tl.sum(tl.where(bins < k_bin, masses, 0), 0))
     most = mass_allowed(settings, tl.sum(tl.where(bins <= k_bin, masses, 0), 0))
     running = tl.cumsum(masses, 0)

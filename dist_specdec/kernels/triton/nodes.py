@@ -1,22 +1,28 @@
 """A `DraftTree` as the Triton kernels read it, and the kernel that tallies what a round accepts."""
 
+from functools import partial
+
+import numpy as np
 import triton
 import triton.language as tl
 
+from dist_specdec import protocol
 from dist_specdec.kernels import tree
 
+NO_DRAFT = tl.constexpr(protocol.NO_DRAFT)
 NO_PARENT = tl.constexpr(tree.NO_PARENT)
 NO_MASK = tl.constexpr(tree.NO_MASK)
 BANNED = tl.constexpr(tree.BANNED)
 IN_OUTPUT = tl.constexpr(tree.IN_OUTPUT)
 
 
-def _field(name: str) -> tl.constexpr:
-    """Where a field of `SETTINGS` starts, in words."""
-    assert tree.SETTINGS.fields
-    return tl.constexpr(tree.SETTINGS.fields[name][1] // 4)
+def field_of(record: np.dtype, name: str) -> tl.constexpr:
+    """Where a field of a table's row starts, in words."""
+    assert record.fields
+    return tl.constexpr(record.fields[name][1] // 4)
 
 
+_field = partial(field_of, tree.SETTINGS)
 _WORDS = tl.constexpr(tree.SETTINGS_WORDS)
 STREAM = _field("stream")
 TOP_P = _field("top_p")
@@ -29,6 +35,7 @@ TOP_K = _field("top_k")
 SLOT = _field("slot")
 BANS = _field("bans")
 MASK = _field("mask")
+POSITION = _field("position")
 
 
 @triton.jit

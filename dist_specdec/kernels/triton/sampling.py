@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from dist_specdec.confidence import CHOICES
 from dist_specdec.kernels.interface import Kernels
 from dist_specdec.kernels.sampling import Columns, SamplingKernels, gather_logits
 from dist_specdec.kernels.tree import DraftTree
@@ -33,19 +34,9 @@ class TritonSampling(SamplingKernels):
         nodes: Tensor | None,
         tallies: Tensor,
     ) -> Tensor:
-        if tree.truncates:
-            return self._sample_whole_rows(logits, columns, tree, nodes, tallies)
-        group, ids = columns.group, columns.local_ids
-        keys = self._score(logits[None], (len(ids),), ids, tree, nodes, tallies)
-        rows, count = keys.shape
-        chosen = keys.new_empty(rows, dtype=torch.int32)
-        best = keys.new_empty(rows)
-        room = power_of_two(count)
-        self._launch(scoring.best_of_blocks, (rows,), chosen, best, keys, ids, count, ROOM=room)
-        if group.size > 1:
-            gathered = self._kernels.all_gather(best, group)
-            room = power_of_two(group.size)
-            self._launch(scoring.best_of_ranks, (rows,), chosen, gathered, group.size, ROOM=room)
+        chosen = logits.new_empty(len(logits), dtype=torch.int32)
+        pick = self._pick_from_whole_rows if tree.truncates else self._pick
+        pick(chosen, 1, logits, columns, tree, nodes, tallies)
         return chosen
 
     def best(
@@ -56,41 +47,78 @@ class TritonSampling(SamplingKernels):
         nodes: Tensor | None,
         tallies: Tensor,
     ) -> Tensor:
-        raise NotImplementedError
+        choices = logits.new_empty(len(logits), 2 * CHOICES, dtype=torch.int32)
+        pick = self._pick_from_whole_rows if tree.truncates else self._pick
+        pick(choices, CHOICES, logits, columns, tree, nodes, tallies)
+        return choices
 
     def accept(self, tree: DraftTree, chosen: Tensor, tallies: Tensor) -> None:
         self._launch(tally_accepted, (len(chosen),), *_tree(tree, tallies), chosen, num_warps=1)
 
-    def _sample_whole_rows(
+    def _pick(
         self,
+        picks: Tensor,
+        count: int,
         logits: Tensor,
         columns: Columns,
         tree: DraftTree,
         nodes: Tensor | None,
         tallies: Tensor,
-    ) -> Tensor:
-        """`sample` with truncation, for which every rank works on all the columns."""
-        ids, rows = columns.ids, len(logits)
-        count = blocks(len(ids), _BLOCK)
-        scores = logits.new_empty(rows, count * _BLOCK)
-        histograms = logits.new_empty(rows, HISTOGRAM_WORDS.value, dtype=torch.int64)
-        parts = gather_logits(self._kernels, logits, columns)
-        keys = self._score(parts, columns.widths, ids, tree, nodes, tallies, scores, histograms)
+    ) -> None:
+        """Fill in `sample`'s result if `count` is 1, and `best`'s if it is `CHOICES`."""
+        group, ids = columns.group, columns.local_ids
+        keys = self._score(count, logits[None], (len(ids),), ids, tree, nodes, tallies)
+        rows, row_blocks, _ = keys.shape
+        leaders = keys.new_empty(rows, count)
+        settings = nodes, tree.settings
+        self._launch(
+            scoring.best_of_blocks,
+            (rows,),
+            *(picks, leaders, keys, ids, *settings, row_blocks),
+            ROOM=power_of_two(row_blocks),
+            COUNT=count,
+        )
+        if group.size > 1:
+            self._launch(
+                scoring.best_of_ranks,
+                (rows,),
+                *(picks, self._kernels.all_gather(leaders, group), *settings, group.size),
+                ROOM=power_of_two(group.size),
+                COUNT=count,
+            )
 
-        options = _OPTIONS | {"ROOM": power_of_two(count)}
+    def _pick_from_whole_rows(
+        self,
+        picks: Tensor,
+        count: int,
+        logits: Tensor,
+        columns: Columns,
+        tree: DraftTree,
+        nodes: Tensor | None,
+        tallies: Tensor,
+    ) -> None:
+        """`_pick` with truncation, for which every rank works on all the columns."""
+        ids, rows = columns.ids, len(logits)
+        row_blocks = blocks(len(ids), _BLOCK)
+        scores = logits.new_empty(rows, row_blocks * _BLOCK)
+        histograms = logits.new_empty(rows, HISTOGRAM_WORDS.value, dtype=torch.int64)
+        parts = gather_logits(self._kernels, logits, columns), columns.widths
+        keys = self._score(count, *parts, ids, tree, nodes, tallies, scores, histograms)
+
+        grid = rows, row_blocks
+        options = _OPTIONS | {"ROOM": power_of_two(row_blocks), "COUNT": count}
         scored = histograms, scores, keys
         settings = nodes, tree.settings
-        self._launch(fill_histograms, keys.shape, *scored, len(ids), *settings, **options)
+        self._launch(fill_histograms, grid, *scored, len(ids), *settings, **options)
         noisy_keys = torch.empty_like(keys)
         lists = torch.empty_like(scores, dtype=torch.int32)
         sifted = noisy_keys, lists, *scored, ids, *settings
-        self._launch(truncation.sift_blocks, keys.shape, *sifted, **options)
-        chosen = logits.new_empty(rows, dtype=torch.int32)
-        self._launch(truncation.settle_row, (rows,), chosen, *sifted, count, **options)
-        return chosen
+        self._launch(truncation.sift_blocks, grid, *sifted, **options)
+        self._launch(truncation.settle_row, (rows,), picks, *sifted, row_blocks, **options)
 
     def _score(
         self,
+        count: int,
         parts: Tensor,
         widths: tuple[int, ...],
         ids: Tensor,
@@ -100,15 +128,17 @@ class TritonSampling(SamplingKernels):
         scores: Tensor | None = None,
         histograms: Tensor | None = None,
     ) -> Tensor:
-        """Each block's best key, `[rows, blocks]`, from logits as `[ranks, rows, widths[0]]`."""
-        keys = parts.new_empty(parts.shape[1], blocks(len(ids), _BLOCK), dtype=torch.int64)
+        """Each block's best keys, `[rows, blocks, count]`, from `[ranks, rows, widths[0]]`."""
+        grid = parts.shape[1], blocks(len(ids), _BLOCK)
+        keys = parts.new_empty(*grid, count, dtype=torch.int64)
         self._launch(
             scoring.score_blocks,
-            keys.shape,
+            grid,
             *(keys, scores, histograms, parts, ids, len(ids), nodes),
             *_tree(tree, tallies),
             *(tree.masks, 0 if tree.masks is None else tree.masks.shape[1]),
             WIDTHS=tuple(widths),
+            COUNT=count,
             HISTOGRAM_WORDS=HISTOGRAM_WORDS.value,
             **_OPTIONS,
         )

@@ -1,17 +1,20 @@
 """The sampler's kernels for rows that drop no token: scores, noise, and the argmax.
 
-A key is a `sort_keys` value. On one rank it holds a column, and between ranks an id.
+A key is a `sort_keys` value. On one rank it holds a column, and between ranks an id. Each step
+keeps the `COUNT` greatest keys, its *leaders*: one for `sample`, and `CHOICES` for `best`.
 """
 
 import triton
 import triton.language as tl
 
+from dist_specdec.kernels.triton.keys import LEAST_KEY, greatest, key_index, key_score, sort_key
 from dist_specdec.kernels.triton.nodes import (
     BANNED,
     BANS,
     FREQUENCY_PENALTY,
     IN_OUTPUT,
     MASK,
+    NO_DRAFT,
     NO_MASK,
     NO_PARENT,
     PRESENCE_PENALTY,
@@ -26,26 +29,7 @@ from dist_specdec.kernels.triton.nodes import (
     truncates,
 )
 
-LEAST_KEY = tl.constexpr(-(2**63))
 _NEVER = tl.constexpr(float("-inf"))  # the score of a token that may not be sampled
-
-
-@triton.jit
-def sort_key(score: tl.tensor, index: tl.tensor) -> tl.tensor:
-    bits = tl.where(score == 0, 0, score.to(tl.int32, bitcast=True))  # -0 ties with +0
-    order = bits ^ ((bits >> 31) & 0x7FFFFFFF)
-    return ((order.to(tl.int64) + 1) << 32) - 1 - index
-
-
-@triton.jit
-def key_index(key: tl.tensor) -> tl.tensor:
-    return (~key).to(tl.int32)
-
-
-@triton.jit
-def key_score(key: tl.tensor) -> tl.tensor:
-    order = (key >> 32).to(tl.int32)
-    return (order ^ ((order >> 31) & 0x7FFFFFFF)).to(tl.float32, bitcast=True)
 
 
 @triton.jit
@@ -59,10 +43,53 @@ def gumbel_noise(settings: tl.tensor, ids: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def block_keys(keys: tl.tensor, blocks: tl.tensor, ROOM: tl.constexpr) -> tl.tensor:
-    """The row's part of `[rows, blocks]` keys, padded to `ROOM`."""
+def store_block_leaders(keys: tl.tensor, leaders: tl.tensor, COUNT: tl.constexpr) -> None:
+    """Write this program's part of `[rows, blocks, COUNT]` keys."""
+    block = tl.program_id(0) * tl.num_programs(1) + tl.program_id(1)
+    tl.store(keys + block * COUNT + tl.arange(0, COUNT), leaders)
+
+
+@triton.jit
+def block_peaks(
+    keys: tl.tensor, blocks: tl.tensor, ROOM: tl.constexpr, COUNT: tl.constexpr
+) -> tl.tensor:
+    """The greatest key of each of the row's blocks, padded to `ROOM`."""
     block = tl.arange(0, ROOM)
-    return tl.load(keys + tl.program_id(0) * blocks + block, block < blocks, LEAST_KEY)
+    return tl.load(keys + (tl.program_id(0) * blocks + block) * COUNT, block < blocks, LEAST_KEY)
+
+
+@triton.jit
+def row_leaders(
+    keys: tl.tensor, blocks: tl.tensor, ROOM: tl.constexpr, COUNT: tl.constexpr
+) -> tl.tensor:
+    """The greatest keys of all the row's blocks."""
+    return greatest(block_peaks(keys, blocks * COUNT, ROOM * COUNT, 1), COUNT)
+
+
+@triton.jit
+def with_ids(leaders: tl.tensor, ids: tl.tensor) -> tl.tensor:
+    """Keys that hold ids in place of columns. Padding becomes the first id, scored -inf."""
+    scores = key_score(leaders)
+    possible = scores > _NEVER
+    tokens = tl.load(ids + tl.where(possible, key_index(leaders), 0))
+    return sort_key(tl.where(possible, scores, _NEVER), tokens)
+
+
+@triton.jit
+def store_picks(
+    picks: tl.tensor, leaders: tl.tensor, settings: tl.tensor, COUNT: tl.constexpr
+) -> None:
+    """Write the row's part of `sample`'s result, or of `best`'s, from keys that hold ids."""
+    row, place = tl.program_id(0), tl.arange(0, COUNT)
+    if COUNT == 1:
+        tl.store(picks + row + place, key_index(leaders))
+    else:
+        temperature = read(settings + TEMPERATURE, tl.float32)
+        scores = key_score(leaders) * tl.where(temperature != 0, temperature, 1.0)
+        possible = scores > _NEVER
+        picks += row * 2 * COUNT + place
+        tl.store(picks, tl.where(possible, key_index(leaders), NO_DRAFT))
+        tl.store(picks + COUNT, tl.where(possible, scores, _NEVER).to(tl.int32, bitcast=True))
 
 
 @triton.jit
@@ -121,9 +148,10 @@ def score_blocks(
     mask_words: tl.tensor,
     WIDTHS: tl.constexpr,
     BLOCK: tl.constexpr,
+    COUNT: tl.constexpr,
     HISTOGRAM_WORDS: tl.constexpr,
 ) -> None:
-    """The best key in one block of a row, with noise unless the row is greedy or truncates.
+    """The best keys in one block of a row, with noise unless the row is greedy or truncates.
 
     For a row that truncates it also saves the scores, `[rows, blocks x BLOCK]`, and clears the
     histograms. Those two are None if no row does.
@@ -159,30 +187,40 @@ def score_blocks(
             for first in range(block * BLOCK, HISTOGRAM_WORDS, tl.num_programs(1) * BLOCK):
                 word = first + tl.arange(0, BLOCK)
                 tl.store(histograms + row * HISTOGRAM_WORDS + word, 0, word < HISTOGRAM_WORDS)
-    tl.store(keys + row * tl.num_programs(1) + block, tl.max(sort_key(scores, column), 0))
+    store_block_leaders(keys, greatest(sort_key(scores, column), COUNT), COUNT)
 
 
-@triton.jit(do_not_specialize=["ids"])
+@triton.jit(do_not_specialize=["ids", "nodes", "all_settings"])
 def best_of_blocks(
-    chosen: tl.tensor,
+    picks: tl.tensor,
     rank_keys: tl.tensor,
     keys: tl.tensor,
     ids: tl.tensor,
+    nodes: tl.tensor,
+    all_settings: tl.tensor,
     blocks: tl.tensor,
     ROOM: tl.constexpr,
+    COUNT: tl.constexpr,
 ) -> None:
-    """A row's best token on this rank, and its key for the other ranks."""
-    key = tl.max(block_keys(keys, blocks, ROOM), 0)
-    token = tl.load(ids + key_index(key))
-    tl.store(chosen + tl.program_id(0), token.to(tl.int32))
-    tl.store(rank_keys + tl.program_id(0), sort_key(key_score(key), token))
+    """A row's picks on this rank, and their keys for the other ranks."""
+    leaders = with_ids(row_leaders(keys, blocks, ROOM, COUNT), ids)
+    store_picks(picks, leaders, settings_of(all_settings, row_node(nodes)), COUNT)
+    tl.store(rank_keys + tl.program_id(0) * COUNT + tl.arange(0, COUNT), leaders)
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["nodes", "all_settings"])
 def best_of_ranks(
-    chosen: tl.tensor, rank_keys: tl.tensor, ranks: tl.tensor, ROOM: tl.constexpr
+    picks: tl.tensor,
+    rank_keys: tl.tensor,
+    nodes: tl.tensor,
+    all_settings: tl.tensor,
+    ranks: tl.tensor,
+    ROOM: tl.constexpr,
+    COUNT: tl.constexpr,
 ) -> None:
-    """A row's token, from `[ranks, rows]` keys."""
-    row, rank = tl.program_id(0), tl.arange(0, ROOM)
-    keys = tl.load(rank_keys + rank * tl.num_programs(0) + row, rank < ranks, LEAST_KEY)
-    tl.store(chosen + row, key_index(tl.max(keys, 0)))
+    """A row's picks, from `[ranks, rows, COUNT]` keys."""
+    entry = tl.arange(0, ROOM * COUNT)
+    rank = entry // COUNT
+    offset = (rank * tl.num_programs(0) + tl.program_id(0)) * COUNT + entry % COUNT
+    leaders = greatest(tl.load(rank_keys + offset, rank < ranks, LEAST_KEY), COUNT)
+    store_picks(picks, leaders, settings_of(all_settings, row_node(nodes)), COUNT)

@@ -1,5 +1,6 @@
 """What a start checks, in which order, and what serves in place of whatever fails."""
 
+from collections.abc import Callable
 from functools import partial
 
 import torch
@@ -11,7 +12,7 @@ from dist_specdec.kernels.interface import Kernels
 from dist_specdec.kernels.selection import choose_kernels, preferred_backend
 from dist_specdec.parallel.group import Group
 from dist_specdec.rank.graphs import GraphPool
-from dist_specdec.rank.self_check import arithmetic, collectives
+from dist_specdec.rank.self_check import arithmetic, collectives, search
 from dist_specdec.rank.self_check.replay import ReplayCheck
 from dist_specdec.rank.self_check.stand_in import StandIn, stand_ins
 from dist_specdec.rank.self_check.verdicts import Verdicts
@@ -88,12 +89,19 @@ class _SelfCheck:
             for stand_in in self._stand_ins:
                 arithmetic.check_layers(stand_in, make(stand_in.checkpoint))
 
+        searches: list[Callable[[], None]] = [
+            lambda: search.check_search(make()),
+            lambda: search.check_runners_up(make(), vocab, [Group()]),
+            lambda: search.check_runners_up(make(), vocab, self._reducing),
+        ]
+        speculates = any(variant.speculates for variant in plan.variants)
         cause = self._verdicts.failure(
             _AVOID_KERNELS,
             lambda: arithmetic.check_bookkeeping(make()),
             check_layers,
             lambda: arithmetic.check_sampler(make(), vocab, [Group()]),
             lambda: arithmetic.check_sampler(make(), vocab, self._reducing),
+            *(searches if speculates else []),
         )
         if cause is None:
             return make()

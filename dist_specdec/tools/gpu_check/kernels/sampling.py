@@ -1,4 +1,4 @@
-"""Checks of the kernels that join a round's passes: sampling, accepting and moving rows."""
+"""Checks of the kernels that join a round's passes: sampling, searching, and moving rows."""
 
 import random
 from collections.abc import Callable, Iterator
@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from dist_specdec.confidence import CHOICES
+from dist_specdec.config.options import MAX_CHAIN
 from dist_specdec.config.sharding import share
 from dist_specdec.kernels.interface import Kernels
 from dist_specdec.kernels.sampling import Columns
@@ -20,6 +21,7 @@ from dist_specdec.tools.gpu_check.kernels.comparison import (
     expect_same,
     reference,
 )
+from dist_specdec.tools.gpu_check.kernels.search import sharing, whole_search
 from dist_specdec.tools.gpu_check.kernels.trees import (
     Node,
     make_tree,
@@ -51,16 +53,28 @@ def cases(device: torch.device, full: bool) -> Iterator[Case]:
     for spread in "peaked", "tied":
         yield case(f"thresholds, {spread}", thresholds, spread, 4200, [2, 2900])
     yield case("sample ties, infinities and NaN", odd_logits, 11)
+    yield case("runners-up on 3 ranks", random_settings, 1, 23, 3, False, True)
+    yield case("runners-up, truncated", random_settings, 2, 2100, 1, True, True)
+    yield case("distant runners-up", distant_runners_up, 300, 0.15)
     yield case("accept", acceptance, 12)
+    yield case("tree search, deep", whole_search, 1, MAX_CHAIN)
+    yield case("tree search", whole_search, 5, 2)
+    yield case("tree search, sharing a budget", sharing, 36)
     yield case("copy rows", row_copies, 1100)
     if not full:
         return
     for ranks, truncates in product((1, 3, 8), (False, True)):
-        name = f"sample on {ranks} ranks, 31B" + (", truncated" if truncates else "")
-        yield case(name, random_settings, 13, VOCAB, ranks, truncates)
+        where = f"on {ranks} ranks, 31B" + (", truncated" if truncates else "")
+        yield case(f"sample {where}", random_settings, 13, VOCAB, ranks, truncates)
+        yield case(f"runners-up {where}", random_settings, 13, VOCAB, ranks, truncates, True)
     for spread in SPREADS:
         yield case(f"thresholds, {spread}, 31B", thresholds, spread, VOCAB, [1, 64, 1000, 200_000])
     yield case("sample ties, infinities and NaN, 31B", odd_logits, VOCAB)
+    for temperature in 1, 0.1:
+        name = f"distant runners-up at temperature {temperature}, 31B"
+        yield case(name, distant_runners_up, VOCAB, temperature)
+    for sequences, depth in (32, MAX_CHAIN), (4096, 1):
+        yield case(f"tree search of {sequences} sequences", whole_search, sequences, depth)
     yield case("copy rows, 31B", row_copies, 3 * HIDDEN)
 
 
@@ -99,9 +113,17 @@ def _sample(
 
 
 def random_settings(
-    kernels: Kernels, sequences: int, vocab: int, ranks: int, truncates: bool
+    kernels: Kernels,
+    sequences: int,
+    vocab: int,
+    ranks: int,
+    truncates: bool,
+    runners_up: bool = False,
 ) -> None:
-    """Check every setting in one call. On several ranks it is a drafter's: some nodes and ids."""
+    """Check every setting in one call. On several ranks it is a drafter's: some nodes and ids.
+
+    With `runners_up` the call is `best`, and otherwise `sample`.
+    """
     rng = random.Random(vocab)
     ids = torch.arange(vocab)
     if ranks > 1:
@@ -112,12 +134,12 @@ def random_settings(
     logits = 2 * torch.randn(len(tree.tokens if nodes is None else nodes), len(ids))
     logits[:, likely] = logits.amax(1, keepdim=True) + torch.rand(len(logits), len(likely))
     arguments = logits, tree, ids, nodes, tallies
-    exact = _sample(reference(kernels), *arguments)
-    expect_same(_sample(kernels, *arguments, ranks), exact, "from torch's")
-    _expect_choices(
-        _sample(kernels, *arguments, ranks, runners_up=True),
-        _sample(reference(kernels), *arguments, runners_up=True),
-    )
+    found = _sample(kernels, *arguments, ranks, runners_up)
+    exact = _sample(reference(kernels), *arguments, 1, runners_up)
+    if runners_up:
+        _expect_choices(found, exact)
+    else:
+        expect_same(found, exact, "from torch's")
 
 
 def _expect_choices(found: Tensor, exact: Tensor) -> None:
@@ -134,6 +156,7 @@ def distant_runners_up(kernels: Kernels, vocab: int, temperature: float) -> None
     """
     logits = torch.randn(vocab)
     logits[[1, vocab // 2, vocab - 1]] = torch.tensor([14, 12.5, 13.99])
+    isolated = logits - 80 * (logits < 10)
     rules: list[Node] = [
         {"top_k": 5},
         {"top_k": CHOICES + 1},
@@ -142,8 +165,9 @@ def distant_runners_up(kernels: Kernels, vocab: int, temperature: float) -> None
         {"top_p": 0.999, "top_k": 40},
         {"min_p": 1e-60},
     ]
-    tree = make_tree([rule | {"temperature": temperature} for rule in rules])
-    rows = logits.expand(len(rules), -1)
+    rules_for_isolated: list[Node] = [{"top_k": 3}, {"top_k": 5}, {"min_p": 1e-300}]
+    tree = make_tree([rule | {"temperature": temperature} for rule in rules + rules_for_isolated])
+    rows = torch.stack([logits] * len(rules) + [isolated] * len(rules_for_isolated))
     _expect_choices(
         _sample(kernels, rows, tree, runners_up=True),
         _sample(reference(kernels), rows, tree, runners_up=True),

@@ -3,7 +3,6 @@
 import math
 import random
 from collections.abc import Iterator
-from itertools import product
 from typing import NamedTuple
 
 import numpy as np
@@ -137,6 +136,16 @@ def whole_search(kernels: Kernels, sequences: int, depth: int) -> None:
     _accepting(kernels, verified, sequences, rng)
 
 
+def sharing(kernels: Kernels, sequences: int) -> None:
+    """Check `select` alone, on a batch in which many chances tie."""
+    search = random_search(random.Random(sequences), sequences, 1)
+    _REFERENCE.extend(search.tree, search.candidates, search.forks[0])
+    chances = search.candidates.chances.view(torch.float32)
+    chances.copy_((2 * chances).ceil() / 2)
+    *_, budget = budgets(search.quotas)
+    _selecting(kernels, search, budget, sequences + budget)
+
+
 def _extending(kernels: Kernels, search: Search, forks: Tensor) -> None:
     tree, candidates = copied(search, kernels.device)
     candidates.choices[tree.tokens == NO_DRAFT] = 0x7F7F7F7F  # garbage that must not be used
@@ -178,12 +187,12 @@ def _placing(kernels: Kernels, tree: DraftTree, rng: random.Random) -> None:
     count = len(tree.tokens)
     shuffled = rng.sample(range(count), count)
     scattered = [rng.choice([row, row, -1]) for row in rng.sample(range(count + 2), count)]
-    for lookahead, (nodes, rows) in enumerate(product([None, shuffled], [None, scattered])):
+    for lookahead, (nodes, rows) in enumerate([(None, scattered), (shuffled, None)]):
         results = []
         for backend, device in (kernels.search, kernels.device), (_REFERENCE, _HOST):
             data = torch.full((BRANCHING_FIELDS, count + 5), -7, dtype=torch.int32, device=device)
             lists = _table(nodes, device), _table(rows, device)
-            backend.place_nodes(Batch(data[:, 3:]), _to(device, tree), *lists, lookahead % 2)
+            backend.place_nodes(Batch(data[:, 3:]), _to(device, tree), *lists, lookahead)
             results.append(data.cpu())
         expect_same(results[0], results[1], "among the placed rows")
 
