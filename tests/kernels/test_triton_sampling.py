@@ -81,17 +81,14 @@ def test_sampling_compiles_once_for_any_rows(chip, truncates, ranks, launches): 
     assert set(re.findall(r"\b(?:div|fma)\.\S*f32", scoring["ptx"])) <= {"div.rn.f32"}
 
 
-@pytest.fixture
-def hopper(chip):  # noqa: F811
-    """For kernels that have no code of their own for any architecture, one is enough."""
-    if chip.arch != 90:
-        pytest.skip("compiled for sm_90 only")
-    return chip
+# For kernels that have no code of their own for any architecture, one is enough.
+on_hopper = pytest.mark.parametrize("chip", [90], indirect=True, ids="sm_{}".format)
 
 
+@on_hopper
 @pytest.mark.parametrize("truncates", [False, True])
-def test_runners_up_take_the_samplers_launches_and_one_all_gather(hopper, truncates):
-    kernels, group = hopper(), RanksInTurn(0, 2)
+def test_runners_up_take_the_samplers_launches_and_one_all_gather(chip, truncates):  # noqa: F811
+    kernels, group = chip(), RanksInTurn(0, 2)
     tree = make_tree([{}] * 16)._replace(truncates=truncates)
     logits = torch.empty(5, VOCAB // 2)
     columns = Columns(torch.arange(VOCAB), (VOCAB // 2,) * 2, group)
@@ -101,8 +98,9 @@ def test_runners_up_take_the_samplers_launches_and_one_all_gather(hopper, trunca
     assert len(kernels.built("settle_row" if truncates else "best_of_ranks")) == 1
 
 
-def test_the_search_compiles_once_for_any_sizes_and_approximates_nothing(hopper):
-    kernels = hopper()
+@on_hopper
+def test_the_search_compiles_once_for_any_sizes_and_approximates_nothing(chip):  # noqa: F811
+    kernels = chip()
     for sequences, nodes in (1, 1), (5, 16), (4096, 9001):
         tokens, parents, chances = words(3, nodes)
         tree = DraftTree(tokens, parents, words(nodes, SETTINGS_WORDS), None, False)
@@ -117,7 +115,7 @@ def test_the_search_compiles_once_for_any_sizes_and_approximates_nothing(hopper)
     for name in "rank_drafts", "share_budget", "place_nodes", "accepted_paths":
         assert len(kernels.built(name)) == 1
     [extending] = kernels.built("extend_forks")
-    assert not re.search(r"\.approx|\.ftz|div\.full", extending["ptx"])
+    assert not re.search(r"\.approx|\.ftz|div\.full|\.f64", extending["ptx"])
 
 
 def test_row_copies_and_the_clock_compile_once_for_any_rows(chip):  # noqa: F811

@@ -30,7 +30,7 @@ def greatest(keys: tl.tensor, COUNT: tl.constexpr) -> tl.tensor:
     place = tl.arange(0, COUNT)
     key = tl.max(keys, 0)
     leaders = tl.where(place == 0, key, LEAST_KEY)
-    for runner_up in tl.static_range(1, COUNT):
+    for runner_up in range(1, COUNT):
         key = tl.max(tl.where(keys < key, keys, LEAST_KEY), 0)
         leaders = tl.where(place == runner_up, key, leaders)
     return leaders
