@@ -17,6 +17,7 @@ from dist_specdec.kernels.triton.nodes import tally_accepted
 _BLOCK = 2048  # columns a program, so that one row of 262,144 is a full wave
 # A fused multiply-add would round the penalties otherwise than the other backends do.
 _OPTIONS: dict[str, Any] = {"BLOCK": _BLOCK, "num_warps": 8, "enable_fp_fusion": False}
+_SETTLING_REGISTERS = 192  # a thread; left to itself, the assembler stops at 128 and spills
 
 
 class TritonSampling(SamplingKernels):
@@ -114,6 +115,7 @@ class TritonSampling(SamplingKernels):
         lists = torch.empty_like(scores, dtype=torch.int32)
         sifted = noisy_keys, lists, *scored, ids, *settings
         self._launch(truncation.sift_blocks, grid, *sifted, **options)
+        options["maxnreg"] = _SETTLING_REGISTERS
         self._launch(truncation.settle_row, (rows,), picks, *sifted, row_blocks, **options)
 
     def _score(

@@ -13,7 +13,7 @@ from dist_specdec.confidence import CHOICES, Calibration
 from dist_specdec.config.options import MAX_TREE
 from dist_specdec.kernels.batch import BRANCHING_FIELDS, Batch
 from dist_specdec.kernels.interface import Kernels
-from dist_specdec.kernels.search import FORK, Candidates, Quota
+from dist_specdec.kernels.search import FORK, FORK_WORDS, Candidates, Quota
 from dist_specdec.kernels.torch_search import TorchSearch
 from dist_specdec.kernels.transfer import upload
 from dist_specdec.kernels.tree import NO_PARENT, DraftTree
@@ -71,7 +71,7 @@ def random_search(rng: random.Random, sequences: int, depth: int) -> Search:
         tree = make_tree([*nodes, {}], [*tokens, 0], [*parents, NO_PARENT])
         choices = torch.stack([_random_choices(rng) for _ in tree.tokens])
         candidates = Candidates(_bits([*chances, 1]), choices)
-        padded = [np.array(table + [(0,) * len(FORK)] * _FILLERS, FORK) for table in forks]
+        padded = [np.array(table + [(0,) * FORK_WORDS] * _FILLERS, FORK) for table in forks]
         tables = [torch.tensor(table.view(np.int32).reshape(len(table), -1)) for table in padded]
     return Search(tree, candidates, tables, quotas)
 
