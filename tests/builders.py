@@ -170,9 +170,10 @@ class ThreadRanks:
 
     replaceable = False
 
-    def __init__(self, plan, draft_sampler=Sampler):
+    def __init__(self, plan, draft_sampler=Sampler, target_sampler=Sampler):
         self.plan, self.steps, self.answers = plan, [], []
-        self.runners, self._draft_sampler = {}, draft_sampler  # by rank
+        self.runners = {}  # by rank
+        self._samplers = {"draft_sampler": draft_sampler, "target_sampler": target_sampler}
         self._meetings = {
             ranks: (threading.Barrier(len(ranks), timeout=60), [None] * len(ranks))
             for ranks in (plan.placement.world, plan.placement.target, plan.placement.draft)
@@ -191,7 +192,7 @@ class ThreadRanks:
             def make_runner(*arguments):
                 if self.plan.teacher_forcing:
                     return ForcingRunner(*arguments)
-                self.runners[rank] = Runner(*arguments, draft_sampler=self._draft_sampler)
+                self.runners[rank] = Runner(*arguments, **self._samplers)
                 return self.runners[rank]
 
             return loading.Rank(self.plan, rank, torch.device("cpu"), None, progress, make_runner)
@@ -223,9 +224,10 @@ class ThreadRanks:
 
 
 @contextmanager
-def threaded(target, kind=ThreadRanks, draft_sampler=Sampler, teacher_forcing=False, **options):
-    """Yields a handle and its `ThreadRanks`."""
-    ranks = kind(replace(plan(target, **options), teacher_forcing=teacher_forcing), draft_sampler)
+def threaded(target, kind=ThreadRanks, teacher_forcing=False, **options):
+    """Yields a handle and its `ThreadRanks`. Among the options may be that class's samplers."""
+    samplers = [options.pop(role, Sampler) for role in ("draft_sampler", "target_sampler")]
+    ranks = kind(replace(plan(target, **options), teacher_forcing=teacher_forcing), *samplers)
     driver, stack = Driver(ranks.plan, ranks), ExitStack()
     stack.callback(driver.close)
     with dist_specdec.Engine(driver, stack) as engine:

@@ -32,7 +32,8 @@ KINDS = {
     "assistant": _TAPPED,  # with no cache of its own
     "pard": {"flat_cost": True},
     "dflash": _TAPPED | {"flat_cost": True, "block": 8, "longest_chain": 7},
-    "mtp": _TAPPED | {"flat_cost": True, "rewrites": 3, "longest_chain": 4},  # a module per depth
+    "mtp": _TAPPED  # a module per depth
+    | {"flat_cost": True, "rewrites": 3, "longest_chain": 4, "gives_choices": False},
 }
 _TOKENIZER = Tokenizer(models.WordLevel({str(token): token for token in range(VOCAB)}, "0"))
 
@@ -300,7 +301,7 @@ class Simulation:
 
     def step(self):
         step = self.scheduler.schedule()
-        result = self.ranks.step(step)
+        result = self.last_result = self.ranks.step(step)
         self.clock += result.draft_s + result.verify_s
         if self.noise:
             drafting = sum(work.width for work in step.work if work.chain)

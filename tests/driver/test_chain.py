@@ -16,8 +16,11 @@ CHEAP_ROWS = Costs()
 DEAR_ROWS = Costs(verify=4e-3, verify_row=1e-3, draft=0.5e-3, draft_row=0.1e-3)
 
 
-def speed(drafter, chain, accuracy, costs, streams=1, requests=12, noise=None):
-    simulation = Simulation(simulated_plan(drafter, chain=chain), accuracy, costs, noise)
+def speed(
+    drafter, chain, accuracy, costs, streams=1, requests=12, noise=None, stops=False, tree=None
+):
+    plan = simulated_plan(drafter, chain=chain, tree=tree)
+    simulation = Simulation(plan, accuracy, costs, noise, stops)
     tokens = 100 if streams == 1 else 40
     for wave in range(requests):
         for stream in range(streams):

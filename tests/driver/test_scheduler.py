@@ -8,7 +8,7 @@ import pytest
 from dist_specdec.config.caches import PAGE, CacheGroup
 from dist_specdec.driver import scheduler as scheduling
 from dist_specdec.driver.block_table import BlockTable, PageKeys
-from dist_specdec.driver.draft_cursor import MAX_LAG
+from dist_specdec.driver.draft_cursor import MAX_LAG, DraftCursor
 from dist_specdec.driver.page_pool import PagePool
 from dist_specdec.driver.sequence import RunningSequence
 from dist_specdec.protocol import Outcome, StepResult
@@ -38,7 +38,7 @@ def random_simulation(rng, drafter):
         prefix_cache=rng.random() < 0.85,
     )
     costs = Costs(draft=rng.choice([1e-3, 20e-3]))
-    return Simulation(plan, rng.choice([0, 0.5, 0.9, 1]), costs)
+    return Simulation(plan, rng.choice([0, 0.5, 0.9, 1]), costs, stops=rng.random() < 0.5)
 
 
 def random_prompt(rng, jobs, longest):
@@ -63,7 +63,8 @@ def random_traffic(drafter, seed):
             prompt = random_prompt(rng, jobs, min(plan.max_seq_len - 1, 200))
             seed, count = rng.randrange(2), rng.choice([1, 2, 9, 40, 120])
             chain = rng.choice([None, None, None, 0, 2, 7, "auto"])
-            jobs.append(simulation.submit(prompt, seed=seed, max_tokens=count, chain=chain))
+            shape = {"chain": chain, "tree": rng.choice([None, None, None, None, 0, 5, 40])}
+            jobs.append(simulation.submit(prompt, seed=seed, max_tokens=count, **shape))
             expected.append(plain_output(prompt, seed, min(count, plan.max_seq_len - len(prompt))))
         if jobs and rng.random() < 0.02:
             generation = rng.choice(jobs).generation
@@ -120,11 +121,16 @@ FAULTS = {
     ),
     "the last draft counts as read by the drafter": (
         RunningSequence, "commit",
-        lambda real: lambda self, w, n: real(self, replace(w, scratch=99), n),
+        lambda real: lambda self, p: real(self, replace(p, work=replace(p.work, scratch=99))),
     ),
     "a head's guessed rows are kept": (
-        RunningSequence, "commit",
-        lambda real: lambda self, w, n: real(self, replace(w, draft_end=w.draft_end + n), n),
+        DraftCursor, "commit",
+        lambda real: lambda self, w, drafting, n, limit: real(
+            self, replace(w, draft_end=w.draft_end + n), drafting, n, limit
+        ),
+    ),
+    "a tree's scratch rows are kept as if they were a chain's": (
+        DraftCursor, "commit", lambda real: lambda self, w, _, *rest: real(self, w, None, *rest)
     ),
     "rows that will be rewritten count as final": (
         BlockTable, "__init__",

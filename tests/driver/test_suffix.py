@@ -7,7 +7,7 @@ import pytest
 from dist_specdec import ConfigError
 from dist_specdec.drafters.suffix.automaton import SuffixAutomaton
 from tests.builders import local, plan, threaded
-from tests.driver import simulation
+from tests.driver import simulated_search, simulation
 from tests.driver.simulation import Costs, Simulation, simulated_plan
 from tests.models.oracles import proposals
 from tests.support import GEMMA, GEMMA_HEAD, expected_cases
@@ -124,7 +124,8 @@ def test_auto_uses_matches_only_as_far_as_they_pay(drafter, copies, monkeypatch)
     if copies:
         hashes = simulation._extend([0], prompt * 4)
         following = dict(zip(hashes, prompt * 4, strict=False))
-        monkeypatch.setattr(simulation, "_next_token", lambda prefix, _: following.get(prefix, 1))
+        for module in simulation, simulated_search:
+            monkeypatch.setattr(module, "next_token", lambda prefix, _: following.get(prefix, 1))
 
     def seconds(min_match):
         laid = simulated_plan(drafter, min_match=min_match)

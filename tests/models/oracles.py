@@ -80,6 +80,18 @@ class EagleHead:
             for known, drafts in proposals(result).items()
         }
 
+    def logits(self, committed, drafts):
+        """The row that follows both, by the target's ids."""
+        seen = self.target(input_ids=torch.tensor([committed]), output_hidden_states=True)
+        taps = torch.cat([seen.hidden_states[tap][0, :-1] for tap in self.taps], -1)
+        features = self._linear("fc", taps)
+        for depth in range(len(drafts) + 1):
+            state = self._layer(committed[1:] + drafts[:depth], features)[-1:]
+            features = torch.cat([features, state])
+        own = self._linear("lm_head", self._norm("norm", state))[0]
+        ids = torch.arange(len(own)) + (0 if self.offsets is None else self.offsets)
+        return torch.full([len(self.weights["embed_tokens"])], -torch.inf).index_put_([ids], own)
+
     def _chain(self, tokens, features, length):
         for _ in range(length):
             state = self._layer(tokens, features)[-1:]

@@ -14,6 +14,7 @@ from torch.utils._pytree import tree_leaves
 from dist_specdec.parallel.group import Group
 from dist_specdec.parallel.peer_memory import PeerMemory
 from dist_specdec.rank.graphs import GraphPool
+from tests.rank.blank_reports import read_blank_report
 from tests.support import skip_unless
 
 META = torch.device("meta")
@@ -81,6 +82,7 @@ def traced_gpu(tp):
         mock.patch(
             "dist_specdec.rank.runner.download", lambda words: np.zeros(len(words), np.int32)
         ),
+        mock.patch("dist_specdec.rank.runner.read_report", read_blank_report),
         mock.patch("dist_specdec.layers.sampler.Sampler.logprobs", nothing),
         mock.patch("dist_specdec.rank.loading.form_groups", return_value={range(tp): group}),
         mock.patch("dist_specdec.parallel.group._all_gather", nothing),

@@ -20,6 +20,7 @@ from dist_specdec.parallel.peer_memory import PeerMemory
 from dist_specdec.rank.graphs import GraphPool
 from dist_specdec.tools.gpu_check.inline_engine import InlineEngine
 from dist_specdec.tools.gpu_check.models import PERIOD, Gemma
+from tests.rank.blank_reports import read_blank_report
 from tests.support import skip_unless
 
 pytestmark = pytest.mark.slow
@@ -105,6 +106,7 @@ def engine_on_gpu(model, tp):
         mock.patch.object(TritonKernels, "_launch", gpu.launch),
         mock.patch.object(GraphPool, "capture", gpu.capture),
         mock.patch("dist_specdec.rank.runner.download", gpu.download),
+        mock.patch("dist_specdec.rank.runner.read_report", read_blank_report),
         mock.patch("dist_specdec.rank.loading.form_groups", return_value={range(tp): group}),
         mock.patch("dist_specdec.parallel.group._all_gather", gpu.collective),
         mock.patch("torch.distributed.all_to_all_single", gpu.collective),
@@ -135,7 +137,7 @@ def replayed_rounds(engine, gpu, streams, chain, rounds, **params):
 def test_a_round_is_one_graph_and_one_wait_with_at_most_eight_other_operations(drafter, tp):
     with engine_on_gpu(Gemma(drafter=drafter), tp) as (engine, gpu):
         for streams in 1, 16:
-            for params in SAMPLINGS.values():
+            for params in *SAMPLINGS.values(), {"tree": 15}:
                 rounds = replayed_rounds(engine, gpu, streams, chain=3, rounds=24, **params)
                 assert any(takes_pages for _, _, takes_pages in rounds)
                 for counts, graph, _ in rounds:

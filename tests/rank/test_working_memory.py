@@ -2,7 +2,7 @@
 
 import pytest
 
-from dist_specdec.config.options import MAX_CHAIN
+from dist_specdec.config.options import MAX_CHAIN, MAX_TREE
 from dist_specdec.config.plan import TAP_ROWS
 from dist_specdec.planning.working_memory import tensor_bytes
 from dist_specdec.tools.gpu_check.inline_engine import InlineEngine
@@ -42,6 +42,7 @@ def test_the_costliest_steps_stay_within_the_reserve_and_come_near_it(drafter, o
         for streams in (1 << n for n in range(batch.bit_length())):
             for chain in (0, MAX_CHAIN - 1, MAX_CHAIN):
                 engine.decode([3] * streams, max_tokens=2 + chain, chain=chain, **COSTLY)
+            engine.decode([3] * streams, max_tokens=3 + 4, chain=4, tree=MAX_TREE, **COSTLY)
         # The last prompt's chunks meet the others' rounds.
         lengths = [3] * (batch - 1) + [4 * chunk]
         engine.decode(lengths, max_tokens=6 * MAX_CHAIN, chain=MAX_CHAIN, **COSTLY)

@@ -1,11 +1,13 @@
 """The cost model of `chain: auto`: how long a pass takes, learned from noisy timings."""
 
+import math
 from bisect import bisect_left
 
 # Beyond the largest size measured, the time is taken to grow with this power of the size. That is
 # hopeful, so that larger sizes get tried.
 _HOPEFUL_GROWTH = 0.1
-# The first pass at a size also pays for setting the size up, so only this share of it is believed.
+# The first pass at a size also pays for setting the size up, so only this share of it is believed,
+# and no more than was expected: what was worth one try is worth a second.
 _FIRST_PASS_SHARE = 0.75
 # Of so many first passes at a size the quickest counts: they are slow, and noise only ever adds.
 _WARM_UP_PASSES = 3
@@ -32,6 +34,7 @@ class PassCost:
         self._level = 1.0
         self._sizes: list[int] = []  # those measured, in ascending order
         self._shape: dict[int, float] = {}
+        self._expected: dict[int, float] = {}  # the shape's estimate, before a size's first pass
         self._passes_seen: dict[int, int] = {}
         self._last_size = 0
 
@@ -53,7 +56,7 @@ class PassCost:
         if index == len(sizes):
             return self._level * shape[sizes[-1]] * (size / sizes[-1]) ** _HOPEFUL_GROWTH
         if self._passes_seen.get(size) == 1:
-            return self._level * shape[size] * _FIRST_PASS_SHARE
+            return self._level * min(shape[size] * _FIRST_PASS_SHARE, self._expected[size])
         if index == 0:
             return self._level * shape[sizes[0]] * size / sizes[0]
         low, high = sizes[index - 1], sizes[index]
@@ -61,6 +64,8 @@ class PassCost:
 
     def observe(self, size: int, seconds: float) -> None:
         """Learn from one timed pass."""
+        if size not in self._expected:
+            self._expected[size] = self.seconds(size) / self._level if self._sizes else math.inf
         seen = self._passes_seen[size] = self._passes_seen.get(size, 0) + 1
         if seen == 1:
             self._sizes.insert(bisect_left(self._sizes, size), size)

@@ -34,6 +34,7 @@ _TOKENS = 12  # in an output, unless drafts are guessed
 _AFTER_ERROR = 4  # tokens from a wrong guess on: they read rows that rejected drafts had written
 _LONGEST = 2 * MAX_CHAIN + 1 + _AFTER_ERROR
 _CHAIN = 4
+_TREE = 15
 _LEAST_ACCEPTED = 0.3  # of the drafts that are reached when hot; about 0.7 is usual
 
 
@@ -94,6 +95,17 @@ class Baseline:
         for chain in (1, 2 * _CHAIN):
             hot += self._compare(decode, BATCHES["hot"], chain=chain, logprobs=_TOP)
         _assert_accepted(hot, _LEAST_ACCEPTED)
+
+    def assert_trees_change_nothing(self, decode: Decode) -> None:
+        """Run the drafter's trees, and fail too if they are all chains, or seldom right."""
+        results = []
+        for name, logprobs in ("hot", _TOP), ("mixed", None):
+            batch = BATCHES[name]
+            results += self._compare(decode, batch, chain=_CHAIN, tree=_TREE, logprobs=logprobs)
+        _assert_accepted(results[: len(PROMPTS)], _LEAST_ACCEPTED)
+        parents = (each["parents"] for result in results for each in result.trace or [])
+        if all(len(set(own)) == len(own) for own in parents):
+            raise AssertionError("no tree branched")
 
     def assert_graphs_change_nothing(self, replayed: Decode, eager: Decode) -> None:
         """Compare the drafts too, which no output depends on."""
