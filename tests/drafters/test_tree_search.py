@@ -55,7 +55,7 @@ def assert_trees_match(target, draft, logits, monkeypatch):
 
 
 def test_eagle3(gemma_oracle, monkeypatch):
-    head = oracles.EagleHead(GEMMA_HEAD, gemma_oracle, taps=(2, 6, 9))
+    head = oracles.EagleHead(GEMMA_HEAD, gemma_oracle, taps=(2, 7, 10))
     assert_trees_match(GEMMA, GEMMA_HEAD, head.logits, monkeypatch)
 
 

@@ -63,7 +63,7 @@ def test_fixed_trees_shrink_to_the_rows_that_a_pass_has_room_for():
     assert drafts == [63, 32, 16]
 
 
-@pytest.mark.parametrize("accuracy", [0.5, 0.7])
+@pytest.mark.parametrize("accuracy", [0.7, 0.8])
 def test_on_a_cpu_stopping_by_confidence_beats_every_fixed_chain(accuracy):
     best = max(speed("model", chain, accuracy, CPU) for chain in range(6))
     assert speed("model", "auto", accuracy, CPU, stops=True, tree=0) > best

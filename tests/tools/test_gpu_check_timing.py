@@ -80,5 +80,5 @@ def test_an_h100_runs_every_case_on_one_load_and_times_no_first_round(monkeypatc
     figures = figures_of(Gemma())
     assert loads == [["eagle3", "assistant", "dflash"]]
     rounds = [each for each in figures.values() if "rounds" in each]
-    assert len(rounds) == 16 and all(each["rounds"] >= 16 for each in rounds)
+    assert len(rounds) == 19 and all(each["rounds"] >= 16 for each in rounds)
     assert {(each["verify_ms"], each["of_plain_read"]) for each in rounds} == {(20, 1)}

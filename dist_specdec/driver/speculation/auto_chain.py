@@ -22,6 +22,10 @@ _ALWAYS_WEIGH_UP_TO = 3
 # A tree must beat a narrower one by this factor, for the work of branching that no pass's time has.
 _BRANCHING_COST = 1.01
 _FAMILIARITY = 1.01  # and a new shape a known one, since it must first be recorded
+# Weighing all shapes takes long beside a small model's round. So after the first steps, while the
+# batch stays the same, it is done only now and then.
+_SETTLING_STEPS = 32
+_WEIGH_EVERY = 5
 _EXPLORE_EVERY = 12  # rounds between tries of a neighbouring size, which keep its cost known
 _EXPLORING_DISCOUNT = 0.5  # on the prices of such a round, if it stops by itself
 # The price in tokens of verifying one given draft, until a round has been timed. It is high for a
@@ -58,6 +62,8 @@ class ChainPolicy:
 
         self._consulted = False  # for this step; if not, there is no need to learn from it
         self._drafting_rounds = 0
+        self._steps = 0
+        self._weighed: dict[Load, tuple[np.ndarray, list[float]]] = {}  # the last load's alone
         self._load = Load(1, 0, 0, False)  # what `choose` was last given
 
     @property
@@ -72,11 +78,7 @@ class ChainPolicy:
         self._load = load
         if not self._economy.drafting.measured:  # nothing is known yet; one sequence finds out
             return Shape.chain(min(self._draft.suggested_chain, self._draft.longest_chain))
-        rows = load.other_rows + load.sequences
-        speeds = self._speeds(load)
-        largest = (2 * self._economy.verifying.largest - rows) // load.sequences
-        speeds[max(_ALWAYS_WEIGH_UP_TO, largest) < _SIZE] = 0
-        by_size = [rows / self._economy.verifying.seconds(rows), *speeds.max((0, 1)).tolist()]
+        speeds, by_size = self._weigh(load)
         best = by_size.index(max(by_size))
         if self._probing.begin(resting=best == 0):
             return Shape.chain(1)
@@ -148,6 +150,20 @@ class ChainPolicy:
         cost = draft_s + max(0, seconds(rows) - seconds(rows - 1))
         accepted = sum(part.accepted for part in parts)
         self._probing.settle(wall, len(parts), cost, accepted, lagged(parts))
+
+    def _weigh(self, load: Load) -> tuple[np.ndarray, list[float]]:
+        """The `_speeds` of the shapes that may be tried, and the best by size, 0 first."""
+        self._steps += 1
+        is_due = self._steps < _SETTLING_STEPS or self._steps % _WEIGH_EVERY == 0
+        if is_due or load not in self._weighed:
+            verifying = self._economy.verifying
+            rows = load.other_rows + load.sequences
+            speeds = self._speeds(load)
+            largest = (2 * verifying.largest - rows) // load.sequences
+            speeds[max(_ALWAYS_WEIGH_UP_TO, largest) < _SIZE] = 0
+            by_size = [rows / verifying.seconds(rows), *speeds.max((0, 1)).tolist()]
+            self._weighed = {load: (speeds, by_size)}
+        return self._weighed[load]
 
     def _speeds(self, load: Load) -> np.ndarray:
         """The expected tokens a second by `WIDTHS`, `DEPTHS` and `SIZES`; 0 where none can run."""

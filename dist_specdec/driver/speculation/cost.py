@@ -1,15 +1,12 @@
 """The cost model of `chain: auto`: how long a pass takes, learned from noisy timings."""
 
-import math
-from bisect import bisect_left
+from bisect import bisect_left, insort
 
 # Beyond the largest size measured, the time is taken to grow with this power of the size. That is
 # hopeful, so that larger sizes get tried.
 _HOPEFUL_GROWTH = 0.1
-# The first pass at a size also pays for setting the size up, so only this share of it is believed,
-# and no more than was expected: what was worth one try is worth a second.
-_FIRST_PASS_SHARE = 0.75
-# Of so many first passes at a size the quickest counts: they are slow, and noise only ever adds.
+# The first pass at a size also pays for setting the size up, so its time is not kept. Of the others
+# up to so many, the quickest counts: they may still be slow, and noise only ever adds.
 _WARM_UP_PASSES = 3
 
 # After those, a timing counts as its ratio to the estimate, within these bounds. The upper one is
@@ -34,7 +31,7 @@ class PassCost:
         self._level = 1.0
         self._sizes: list[int] = []  # those measured, in ascending order
         self._shape: dict[int, float] = {}
-        self._expected: dict[int, float] = {}  # the shape's estimate, before a size's first pass
+        self._stand_in = 0  # the size of the very first pass, whose time serves until one is kept
         self._passes_seen: dict[int, int] = {}
         self._last_size = 0
 
@@ -55,8 +52,6 @@ class PassCost:
         index = bisect_left(sizes, size)
         if index == len(sizes):
             return self._level * shape[sizes[-1]] * (size / sizes[-1]) ** _HOPEFUL_GROWTH
-        if self._passes_seen.get(size) == 1:
-            return self._level * min(shape[size] * _FIRST_PASS_SHARE, self._expected[size])
         if index == 0:
             return self._level * shape[sizes[0]] * size / sizes[0]
         low, high = sizes[index - 1], sizes[index]
@@ -64,12 +59,16 @@ class PassCost:
 
     def observe(self, size: int, seconds: float) -> None:
         """Learn from one timed pass."""
-        if size not in self._expected:
-            self._expected[size] = self.seconds(size) / self._level if self._sizes else math.inf
         seen = self._passes_seen[size] = self._passes_seen.get(size, 0) + 1
         if seen == 1:
-            self._sizes.insert(bisect_left(self._sizes, size), size)
-            self._shape[size] = seconds / self._level
+            if not self._sizes:
+                self._stand_in = size
+                self._add(size, seconds)
+        elif seen == 2:
+            if self._stand_in:
+                self._sizes.remove(self._stand_in)
+                self._stand_in = 0
+            self._add(size, seconds)
         elif seen <= _WARM_UP_PASSES:
             self._shape[size] = min(self._shape[size], seconds / self._level)
         else:
@@ -80,3 +79,7 @@ class PassCost:
                 self._shape[size] *= ratio**_SHAPE_GAIN
                 self._level *= ratio**_LEVEL_GAIN_ON_NEW_SIZE
         self._last_size = size
+
+    def _add(self, size: int, seconds: float) -> None:
+        insort(self._sizes, size)
+        self._shape[size] = seconds / self._level

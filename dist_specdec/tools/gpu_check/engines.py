@@ -88,6 +88,7 @@ def cases(
     yield "batching changes no bit", partial(plain.assert_batching_changes_nothing, engine)
     yield "no accepted length changes a bit", partial(plain.assert_guesses_change_nothing, engine)
     yield "accepted chains change no bit", partial(plain.assert_chains_change_nothing, engine)
+    yield "accepted trees change no bit", partial(plain.assert_trees_change_nothing, engine)
     yield "graphs change no bit", partial(plain.assert_graphs_change_nothing, engine, eager)
     if drafts_for_itself:
         yield "no draft is rejected", partial(plain.assert_greedy_drafts_are_all_accepted, engine)

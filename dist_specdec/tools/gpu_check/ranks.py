@@ -61,4 +61,5 @@ def cases(model: Gemma, tp: int, draft_tp: int, place: Place) -> Iterator[Check]
     for drafter in drafters:
         check = partial(baseline.assert_chains_change_nothing, partial(decode, drafter))
         yield f"accepted chains of {DRAFTERS[drafter]} have them", check
+    yield "accepted trees have them", partial(baseline.assert_trees_change_nothing, first)
     yield "the ranks leave their groups", leave

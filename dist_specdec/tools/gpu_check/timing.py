@@ -14,6 +14,7 @@ import torch
 
 from dist_specdec.config.options import MAX_CHAIN
 from dist_specdec.config.plan import Plan
+from dist_specdec.driver.speculation.shapes import Shape
 from dist_specdec.errors import ConfigError
 from dist_specdec.rank.fitting import fit_gpus, free_memory
 from dist_specdec.tools.bench.bandwidth import measure_ceiling
@@ -30,6 +31,7 @@ _SAMPLINGS: dict[str, dict[str, Any]] = {
     "greedy": {},
     "sampled": {"temperature": 1.0, "top_k": 64, "top_p": 0.95},  # as Gemma 4 is published
 }
+_TREE = 31  # drafts, no deeper than the drafter's chain
 _UNTIMED = 3  # rounds of a case come first, since the first of a size records its graph
 _TIMED = 16  # rounds, at least
 _RAMP = 8  # rounds that the first stream may run before the last has been prefilled
@@ -74,6 +76,11 @@ def cases(model: Gemma, device: torch.device) -> Iterator[Check]:
         for streams, sampling in product(PROMPTS, _SAMPLINGS):
             rounds = partial(timer.rounds, drafter, streams, _SAMPLINGS[sampling])
             yield f"{name}, batch {streams}, {sampling}", rounds
+        if drafter:
+            yield (
+                f"{name}, batch 1, a tree of {_TREE}",
+                partial(timer.rounds, drafter, 1, {"tree": _TREE}),
+            )
         yield f"{name}, prefill", partial(timer.prefill, drafter)
 
 
@@ -103,10 +110,11 @@ class _Timer:
         engine, chain = self._engine_and_chain(drafter)
         tokens = _RAMP + _UNTIMED + _TIMED + chain
         engine.submit([PROMPTS[streams]] * streams, max_tokens=tokens, chain=chain, **params)
+        drafts = Shape.tree(params["tree"], chain).drafts if "tree" in params else chain
         rounds = [
             (wall, result.draft_s, result.verify_s)
             for step, result, wall in engine.steps()
-            if [work.rows for work in step.work] == [1 + chain] * streams
+            if [work.rows for work in step.work] == [1 + drafts] * streams
         ][_UNTIMED:]
         if not rounds:
             raise Skipped(f"{streams} streams did not decode together for long enough")
@@ -114,6 +122,7 @@ class _Timer:
         rate = engine.rank.info.weight_bytes / verify / 1e9
         return {
             "chain": chain,
+            "drafts": drafts,
             "prompt_tokens": PROMPTS[streams],
             "rounds": len(rounds),
             "round_ms": round(1000 * wall, 3),
