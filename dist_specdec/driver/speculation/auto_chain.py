@@ -16,9 +16,6 @@ from dist_specdec.driver.speculation.probing import Probing
 from dist_specdec.driver.speculation.shapes import DEPTHS, SIZES, WIDTHS, Shape
 
 REST = Shape.chain(0)
-# Beyond what was measured, costs are guessed hopefully. So a pass may at most have twice the rows
-# of the largest so far, though a sequence may always try this many drafts.
-_ALWAYS_WEIGH_UP_TO = 3
 # A tree must beat a narrower one by this factor, for the work of branching that no pass's time has.
 _BRANCHING_COST = 1.01
 _FAMILIARITY = 1.01  # and a new shape a known one, since it must first be recorded
@@ -69,14 +66,14 @@ class ChainPolicy:
     @property
     def is_trying(self) -> bool:
         """Whether the last choice was a mere try of the drafter, for one sequence alone."""
-        return self._probing.under_way or not self._economy.drafting.measured
+        return self._probing.under_way or not self._economy.measured
 
     def choose(self, load: Load, explores: bool) -> Shape:
         """The shape for this step. If it `explores`, it is now and then a size off the best."""
         assert self._draft
         self._consulted = True
         self._load = load
-        if not self._economy.drafting.measured:  # nothing is known yet; one sequence finds out
+        if not self._economy.measured:  # too little is known yet; one sequence finds out
             return Shape.chain(min(self._draft.suggested_chain, self._draft.longest_chain))
         speeds, by_size = self._weigh(load)
         best = by_size.index(max(by_size))
@@ -94,7 +91,7 @@ class ChainPolicy:
         """The best tree with so many drafts, for a request that leaves only its depth open."""
         assert self._draft
         self._consulted = True
-        if not self._economy.drafting.measured:
+        if not self._economy.measured:
             return Shape.tree(
                 drafts, min(2 * self._draft.suggested_chain, self._draft.longest_chain)
             )
@@ -107,9 +104,8 @@ class ChainPolicy:
         """What a round that stops by itself should weigh, if it may go as far as `shape`."""
         economy, (sequences, other_rows, _, _) = self._economy, self._load
         rows = other_rows + sequences
-        most = max(_ALWAYS_WEIGH_UP_TO * sequences, 2 * economy.verifying.largest - rows)
         share = _EXPLORING_DISCOUNT if self._drafting_rounds % _EXPLORE_EVERY == 0 else 1
-        counts = range(1 + min(most, sequences * shape.drafts))
+        counts = range(1 + min(self._most_to_try(self._load), sequences * shape.drafts))
         return Prices(
             rows=[share * economy.price_of_rows(rows, count) for count in counts],
             draft_pass=share * economy.speed * economy.seconds_a_pass(sequences, shape.width),
@@ -133,7 +129,7 @@ class ChainPolicy:
         def price(count: int) -> float:
             return economy.price_of_rows(rows, count)
 
-        if not (self._draft and shape.drafts and economy.drafting.measured):
+        if not (self._draft and shape.drafts and economy.measured):
             return price, 0.0
         expected = sum(accumulate(self.acceptance.by_depth()[: shape.depth], mul))
         seconds = self._draft.passes(shape.depth) * economy.seconds_a_pass(sequences, shape.width)
@@ -159,11 +155,17 @@ class ChainPolicy:
             verifying = self._economy.verifying
             rows = load.other_rows + load.sequences
             speeds = self._speeds(load)
-            largest = (2 * verifying.largest - rows) // load.sequences
-            speeds[max(_ALWAYS_WEIGH_UP_TO, largest) < _SIZE] = 0
+            speeds[self._most_to_try(load) < load.sequences * _SIZE] = 0
             by_size = [rows / verifying.seconds(rows), *speeds.max((0, 1)).tolist()]
             self._weighed = {load: (speeds, by_size)}
         return self._weighed[load]
+
+    def _most_to_try(self, load: Load) -> int:
+        """The most drafts in a pass. Costs beyond those measured are hopeful guesses, so a pass may
+        have only twice the rows of the largest so far, or else one draft for each sequence.
+        """
+        rows = load.other_rows + load.sequences
+        return max(load.sequences, 2 * self._economy.verifying.largest - rows)
 
     def _speeds(self, load: Load) -> np.ndarray:
         """The expected tokens a second by `WIDTHS`, `DEPTHS` and `SIZES`; 0 where none can run."""

@@ -1,12 +1,13 @@
 """The cost model of `chain: auto`: how long a pass takes, learned from noisy timings."""
 
+import math
 from bisect import bisect_left, insort
 
 # Beyond the largest size measured, the time is taken to grow with this power of the size. That is
 # hopeful, so that larger sizes get tried.
 _HOPEFUL_GROWTH = 0.1
-# The first pass at a size also pays for setting the size up, so its time is not kept. Of the others
-# up to so many, the quickest counts: they may still be slow, and noise only ever adds.
+# A size counts as measured after so many passes, by the quickest of them. The first also pays for
+# setting the size up, and noise only ever adds. It counts sooner if a time shows no sign of either.
 _WARM_UP_PASSES = 3
 
 # After those, a timing counts as its ratio to the estimate, within these bounds. The upper one is
@@ -29,16 +30,16 @@ class PassCost:
 
     def __init__(self) -> None:
         self._level = 1.0
-        self._sizes: list[int] = []  # those measured, in ascending order
+        self._settled: list[int] = []  # the sizes measured, in ascending order
+        self._sizes: list[int] = []  # those, or until there are any, the quickest size so far
         self._shape: dict[int, float] = {}
-        self._stand_in = 0  # the size of the very first pass, whose time serves until one is kept
         self._passes_seen: dict[int, int] = {}
         self._last_size = 0
 
     @property
     def measured(self) -> bool:
-        """Whether any pass has been timed, without which there is no estimate."""
-        return bool(self._sizes)
+        """Whether any size has been measured. Before that, an estimate rests on a pass or two."""
+        return bool(self._settled)
 
     @property
     def largest(self) -> int:
@@ -60,17 +61,11 @@ class PassCost:
     def observe(self, size: int, seconds: float) -> None:
         """Learn from one timed pass."""
         seen = self._passes_seen[size] = self._passes_seen.get(size, 0) + 1
-        if seen == 1:
-            if not self._sizes:
-                self._stand_in = size
-                self._add(size, seconds)
-        elif seen == 2:
-            if self._stand_in:
-                self._sizes.remove(self._stand_in)
-                self._stand_in = 0
-            self._add(size, seconds)
-        elif seen <= _WARM_UP_PASSES:
-            self._shape[size] = min(self._shape[size], seconds / self._level)
+        if seen <= _WARM_UP_PASSES:
+            self._shape[size] = min(self._shape.get(size, math.inf), seconds / self._level)
+            if size not in self._settled and (seen == _WARM_UP_PASSES or self._is_plausible(size)):
+                insort(self._settled, size)
+            self._sizes = self._settled or [min(self._shape, key=self._shape.__getitem__)]
         else:
             ratio = min(_MAX_RATIO, max(_MIN_RATIO, seconds / self.seconds(size)))
             if size == self._last_size:
@@ -80,6 +75,9 @@ class PassCost:
                 self._level *= ratio**_LEVEL_GAIN_ON_NEW_SIZE
         self._last_size = size
 
-    def _add(self, size: int, seconds: float) -> None:
-        insort(self._sizes, size)
-        self._shape[size] = seconds / self._level
+    def _is_plausible(self, size: int) -> bool:
+        """Whether a size's time is at most that of the measured size before it, row for row."""
+        smaller = self._settled[: bisect_left(self._settled, size)]
+        if not smaller:
+            return bool(self._settled) and self._shape[size] <= self._shape[self._settled[0]]
+        return self._shape[size] / size <= self._shape[smaller[-1]] / smaller[-1]

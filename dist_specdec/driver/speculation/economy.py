@@ -28,6 +28,11 @@ class Economy:
         self._recent_seconds = 0.0
 
     @property
+    def measured(self) -> bool:
+        """Whether enough passes of both models have been timed to weigh one against the other."""
+        return self.verifying.measured and self.drafting.measured
+
+    @property
     def speed(self) -> float:
         """The recent tokens a second of decoding, or 0 before any."""
         return self._recent_tokens / self._recent_seconds if self._recent_seconds else 0.0

@@ -42,6 +42,7 @@ def expected_accepted(rates: Sequence[float], runners_up: Sequence[float]) -> np
     """
     expected = np.zeros((len(WIDTHS), len(DEPTHS), len(SIZES)))
     shares = np.array([[rate, *((1 - rate) * share for share in runners_up)] for rate in rates])
+    shares = np.minimum.accumulate(shares, 1)  # no choice is right more often than a better one
     for by_depth, width in zip(expected, WIDTHS, strict=True):
         chances = np.zeros((MAX_CHAIN, CHOICES))  # of the candidates, by depth
         parents = np.ones(1)
