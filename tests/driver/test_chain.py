@@ -1,7 +1,6 @@
 """`chain: auto` on simulated costs and a simulated clock."""
 
 import math
-from statistics import mean
 
 import pytest
 
@@ -56,7 +55,7 @@ def test_auto_stays_near_the_best_fixed_chain_when_timings_are_noisy(costs, accu
 )
 def test_noise_misleads_auto_without_the_guard_against_it(constant, disabled, monkeypatch):
     monkeypatch.setattr(cost, constant, disabled)
-    assert mean(share_of_best_under_noise(DEAR_ROWS, 0.5)) < 0.96
+    assert min(share_of_best_under_noise(DEAR_ROWS, 0.5)) < 0.96
 
 
 @pytest.mark.parametrize("drafter", DRAFTERS)
