@@ -8,11 +8,13 @@ import torch.nn.functional as F
 
 from dist_specdec.config.caches import PAGE
 from dist_specdec.config.shapes import AttentionShape, Rope
+from dist_specdec.config.summation import PartialSums, Sum
 from dist_specdec.kernels.batch import Batch
 from dist_specdec.kernels.interface import Heads, PagedKv
-from dist_specdec.kernels.native.backend import NativeKernels
+from dist_specdec.kernels.native.backend import NativeKernels, Product
 from dist_specdec.kernels.native.calls import Caller
 from dist_specdec.kernels.native.packing import Format, Packer
+from dist_specdec.kernels.native.summation import product_order
 from dist_specdec.kernels.torch_backend import TorchKernels
 from dist_specdec.parallel.group import Group
 from dist_specdec.tools.gpu_check.kernels import matrices
@@ -30,6 +32,12 @@ def make(backend, dtype=torch.bfloat16):
     kernels = TorchKernels(torch.device("cpu"), dtype)
     kernels._onednn &= backend == "torch"
     return kernels
+
+
+def packed_by(method, backend, weight):
+    """A matrix in a format of `Packer`'s, whether or not this machine would choose that one."""
+    matrix = method(Packer(Caller(native_library(backend))), weight)
+    return Product(matrix, product_order(None, weight.shape[1]))
 
 
 @pytest.mark.parametrize("backend", BACKENDS)
@@ -62,7 +70,7 @@ def test_a_large_output_is_reused_only_once_no_view_of_it_is_left(backend):
 
 
 @pytest.mark.parametrize("backend", NATIVE)
-@pytest.mark.parametrize("rows", [1, 5, 6, 200])
+@pytest.mark.parametrize("rows", [1, 5, 6, 7, 200])
 def test_twelve_bit_storage_gives_back_every_bit(backend, rows):
     kernels = make(backend)
     weight = (torch.randn(150, 200) * 0.02).bfloat16()
@@ -70,7 +78,7 @@ def test_twelve_bit_storage_gives_back_every_bit(backend, rows):
     weight[64, 199] = weight[149, 0] = 0
     weight[70, 100] = 1e4  # leaves most of its row below the floor
     weight[71] = 0
-    packed = kernels.pack(weight)
+    packed = packed_by(Packer.twelve_bits, backend, weight)
     assert packed.matrix.format == Format.BFLOAT12 and packed.matrix.nbytes < 0.8 * 192 * 200 * 2
     columns = [kernels.linear(part, packed) for part in torch.eye(200).split(rows)]
     assert torch.equal(torch.cat(columns).T, weight.float())
@@ -79,7 +87,19 @@ def test_twelve_bit_storage_gives_back_every_bit(backend, rows):
 @pytest.mark.parametrize("backend", NATIVE)
 def test_a_pruned_matrix_stays_in_sixteen_bits(backend):
     weight = torch.randn(64, 64).bfloat16() * (torch.rand(64, 64) > 0.5)
-    assert make(backend).pack(weight).matrix.format == Format.BFLOAT16
+    assert packed_by(Packer.twelve_bits, backend, weight).matrix.format == Format.BFLOAT16
+
+
+def test_twelve_bits_are_the_usual_choice_and_give_the_sums_of_sixteen():
+    kernels = make("haswell")
+    weight, x = torch.randn(70, 400).bfloat16(), torch.randn(150, 400)
+    weight[torch.rand(70, 400) < 0.005] = 1e-6  # patches, in leaves that start inside a chunk
+    sums = PartialSums((Sum(range(48)) + Sum(range(48, 208)) + Sum(range(208, 400)),), 16)
+    twelve = kernels.pack(weight, sums=sums)
+    sixteen = twelve._replace(matrix=packed_by(Packer.plain, "haswell", weight).matrix)
+    assert twelve.matrix.format == Format.BFLOAT12
+    for rows in (1, 4, 6, 7, 13, 150):
+        assert torch.equal(kernels.linear(x[:rows], twelve), kernels.linear(x[:rows], sixteen))
 
 
 @pytest.mark.parametrize("backend", NATIVE)
@@ -89,7 +109,7 @@ def test_eight_bit_weights_keep_four_bits_of_mantissa(backend, rows):
     kernels = make(backend)
     weight = (torch.randn(150, 200) * torch.logspace(-3, 1, 150)[:, None]).bfloat16()
     chosen = kernels.pack(weight, quantize=True)
-    float8 = chosen._replace(matrix=Packer(Caller(native_library(backend))).lossy(weight))
+    float8 = packed_by(Packer.lossy, backend, weight)
     assert float8.matrix.format == Format.FLOAT8 and chosen.matrix.nbytes < 1.05 * 192 * 200
     weight = weight.float()
     bound = torch.maximum(weight.abs() / 32, weight.abs().amax(1, keepdim=True) / 247)

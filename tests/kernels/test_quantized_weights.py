@@ -8,10 +8,10 @@ from dist_specdec.config.caches import PAGE
 from dist_specdec.config.shapes import AttentionShape, Rope
 from dist_specdec.kernels.batch import Batch
 from dist_specdec.kernels.interface import Heads, PagedKv
-from dist_specdec.kernels.native.packing import Format
+from dist_specdec.kernels.native.packing import Format, Packer
 from dist_specdec.kernels.quantized import Quantized
 from tests.builders import local
-from tests.kernels.test_kernels import DTYPES, NATIVE, make
+from tests.kernels.test_kernels import DTYPES, NATIVE, make, packed_by
 from tests.support import GEMMA, GEMMA_HEAD, expected_cases
 
 BACKENDS = [*NATIVE, "torch"]
@@ -110,7 +110,7 @@ def test_a_tied_table_is_read_from_the_twelve_bit_head(backend):
     kernels = make(backend)
     weight = torch.randn(150, 200).bfloat16()
     weight[torch.rand(150, 200) < 0.005] = 1e-20
-    head = kernels.pack(weight)
+    head = packed_by(Packer.twelve_bits, backend, weight)
     table = kernels.pack_table(weight, head)
     assert table.format == Format.BFLOAT12 and table is head.matrix
     assert torch.equal(kernels.embed(torch.arange(150).int(), table, 0, 1.0), weight.float())

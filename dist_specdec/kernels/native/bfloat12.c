@@ -6,6 +6,14 @@
 
 const int64_t panel_width = PANEL, chunk_steps = CHUNK, vector_lanes = LANES;
 
+// The first Zen splits every AVX2 instruction in two. There, a product of two or more rows takes
+// longer to decode its weights than it would to read the four bits that they save.
+#ifdef __znver1__
+const int64_t twelve_bits_pay = 0;
+#else
+const int64_t twelve_bits_pay = 1;
+#endif
+
 typedef struct {
   const Bf16 *matrix;
   Bf16 *floors;           // [outputs, 2]: the lowest exponent field that an output's codes reach

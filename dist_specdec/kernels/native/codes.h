@@ -52,3 +52,17 @@ INLINE Totals *end_leaf(const int rows, const int vectors, int first, const Leaf
     for (int v = 0; v < vectors; v++) top[1][r][first + v] = splat(0);
   return top + 1;
 }
+
+// The rows of the next tile, out of those `left`. A last tile of one or two would be slow.
+INLINE int64_t next_tile_rows(int64_t left) {
+  return left == 7 || left == 8 ? 4 : lesser(TILE_ROWS, left);
+}
+
+// Copies a finished tile's parts, which are what remains on its stack, into y.
+INLINE void write_tile(const Product *a, int64_t panel, int64_t row, int64_t rows, Totals *stack) {
+  const int64_t outputs = a->matrix.outputs, column = panel * PANEL;
+  for (int64_t part = 0; part < a->order.parts; part++)
+    for (int64_t r = 0; r < rows; r++)
+      memcpy(a->y + (part * a->rows + row + r) * outputs + column, stack[part][r],
+             4 * lesser(PANEL, outputs - column));
+}

@@ -85,6 +85,11 @@ void stage_integers(const Product *a, Part *part) {
   }
 }
 
+// The same run as `first`, so many rows further on.
+INLINE const Run *run_of(const Run *first, int rows, int64_t stride) {
+  return (const Run *)((const float *)first + rows * stride);
+}
+
 // Adds one block's products to a tile's sums. `x` is the first row's pairs.
 INLINE void multiply_block(const int kind, const int rows, const int vectors, Ints sums[][VECTORS],
                            const char *block, const float *x, int64_t stride) {
@@ -95,8 +100,10 @@ INLINE void multiply_block(const int kind, const int rows, const int vectors, In
     UNROLL for (int v = 0; v < vectors; v++) codes[v] = code_pairs(kind, block, i, v);
     UNROLL for (int r = 0; r < rows; r++) {
       const Raw inputs = (Raw)splat(x[r * stride + i]);
-      UNROLL for (int v = 0; v < vectors; v++)
-        sums[r][v] = (Ints)settled((Floats)(sums[r][v] + (Ints)_mm256_madd_epi16(codes[v], inputs)));
+      UNROLL for (int v = 0; v < vectors; v++) {
+        const Ints products = (Ints)_mm256_madd_epi16(codes[v], inputs);
+        sums[r][v] = (Ints)settled((Floats)(sums[r][v] + products));
+      }
     }
   }
 }
@@ -112,11 +119,11 @@ INLINE void multiply_tile(const int kind, const int rows, const int vectors, con
   const Run *runs = (const Run *)(x + blocks * PAIRS);
   int64_t scale = panel * count_of(m->inputs, m->group) * PANEL + first * LANES, within = 0;
   const Leaf *leaf = a->order.leaves;
-#define RUN(r) ((const Run *)((const float *)runs + (r) * stride))
   for (int64_t left = blocks; left > 0; left -= run, runs++) {
     Ints sums[TILE_ROWS][VECTORS];
     UNROLL for (int r = 0; r < rows; r++)
-      UNROLL for (int v = 0; v < vectors; v++) sums[r][v] = (Ints)_mm256_set1_epi32(RUN(r)->start);
+      UNROLL for (int v = 0; v < vectors; v++)
+        sums[r][v] = (Ints)_mm256_set1_epi32(run_of(runs, r, stride)->start);
     for (int64_t n = lesser(run, left); n; n--, block += block_bytes(kind), x += PAIRS) {
       UNROLL for (int line = 0; line < block_bytes(kind); line += 64 * VECTORS / vectors)
         __builtin_prefetch(block + AHEAD + line, 0, 3);
@@ -129,18 +136,21 @@ INLINE void multiply_tile(const int kind, const int rows, const int vectors, con
       load_scales(vectors, factors, m, m->zeros, scale);
       UNROLL for (int r = 0; r < rows; r++)
         UNROLL for (int v = 0; v < vectors; v++)
-          values[r][v] = fused(-factors[v], splat(RUN(r)->total), values[r][v]);
+          values[r][v] = fused(-factors[v], splat(run_of(runs, r, stride)->total), values[r][v]);
     }
     load_scales(vectors, factors, m, m->scales, scale);
     UNROLL for (int r = 0; r < rows; r++)
-      UNROLL for (int v = 0; v < vectors; v++)
-        (*top)[r][first + v] = fused(values[r][v] * RUN(r)->unit, factors[v], (*top)[r][first + v]);
+      UNROLL for (int v = 0; v < vectors; v++) {
+        const Floats value = values[r][v] * run_of(runs, r, stride)->unit;
+        (*top)[r][first + v] = fused(value, factors[v], (*top)[r][first + v]);
+      }
     if ((blocks - left + run) * BLOCK >= leaf->stop)
       top = end_leaf(rows, vectors, first, leaf++, top);
     if (++within == runs_a_group) within = 0, scale += PANEL;
   }
 }
 
+// One or two rows take the whole panel, which halves their loads of x.
 INLINE void multiply_rows(const int kind, const int rows, const Product *a, int64_t panel,
                           int64_t row, Totals *stack) {
   const int vectors = rows <= 2 ? VECTORS : TILE_VECTORS;
@@ -150,20 +160,15 @@ INLINE void multiply_rows(const int kind, const int rows, const Product *a, int6
 
 // A product's second call: y = staged x times the matrix's transpose. Parts share the panels.
 void multiply_integers(const Product *a, Part *part) {
-  const Matrix *m = &a->matrix;
-  FOR_MY_SHARE(panel, count_of(m->outputs, PANEL), part) {
-    const int64_t column = panel * PANEL, width = lesser(PANEL, m->outputs - column);
+  FOR_MY_SHARE(panel, count_of(a->matrix.outputs, PANEL), part)
     for (int64_t row = 0, count; row < a->rows; row += count) {
-      count = a->rows - row == 7 || a->rows - row == 8 ? 4 : lesser(TILE_ROWS, a->rows - row);
+      count = next_tile_rows(a->rows - row);
       Totals stack[a->order.depth];
       memset(stack, 0, count * sizeof stack[0][0]);
-      if (m->kind == INT4) WITH_ROWS(count, multiply_rows(INT4, ROWS, a, panel, row, stack))
+      if (a->matrix.kind == INT4) WITH_ROWS(count, multiply_rows(INT4, ROWS, a, panel, row, stack))
       else WITH_ROWS(count, multiply_rows(BIASED8, ROWS, a, panel, row, stack))
-      for (int64_t part = 0; part < a->order.parts; part++)
-        for (int64_t r = 0; r < count; r++)
-          memcpy(a->y + (part * a->rows + row + r) * m->outputs + column, stack[part][r], 4 * width);
+      write_tile(a, panel, row, count, stack);
     }
-  }
 }
 
 #endif

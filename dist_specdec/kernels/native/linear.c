@@ -25,6 +25,7 @@
 const int64_t staged_words_a_pair = WORDS_A_PAIR;
 
 INLINE int words_a_step(int format) { return format == FLOAT32 ? 1 : WORDS_A_PAIR; }
+INLINE int steps_a_group(int format) { return format >= FLOAT8 ? GROUP : 1; }
 
 // The weights, out of a step's pairs, that meet word `word` of x's step.
 INLINE Floats operand(Floats pairs, int word) {
@@ -131,7 +132,7 @@ INLINE void multiply_step(const int format, const int rows, Floats sums[][TILE_V
 // little to prefetch, and does that at once, which leaves its loop to the arithmetic.
 INLINE void multiply_tile(const int format, const int rows, const int many, Chunk *c,
                           const float *x, float *totals, const Stacking *stacking) {
-  const int group = format >= FLOAT8 ? GROUP : 1, words = words_a_step(format);
+  const int group = steps_a_group(format), words = words_a_step(format);
   const float *next_x = x + rows * CHUNK * words;  // the next tile's
   const uint32_t *patch = c->patches;
   Floats sums[TILE_ROWS][TILE_VECTORS];
@@ -177,10 +178,25 @@ INLINE void multiply_tile(const int format, const int rows, const int many, Chun
   c->prefetch += c->steps * c->prefetch_stride;
 }
 
+// `multiply_tile` on expanded weights. Inlined for each format, some copies run 20% slower.
+static __attribute__((noinline)) void multiply_expanded(int64_t rows, int many, Chunk *c,
+                                                        const float *x, float *totals,
+                                                        const Stacking *stacking) {
+  if (many && rows == TILE_ROWS) multiply_tile(EXPANDED, TILE_ROWS, 1, c, x, totals, stacking);
+  else WITH_ROWS(rows, multiply_tile(EXPANDED, ROWS, 0, c, x, totals, stacking))
+}
+
+// For few rows, weights are decoded straight into registers, while those suffice.
+INLINE int pays_to_expand(const int format, int64_t rows) {
+  if (format == BFLOAT12) return rows > (LANES == 8 ? 6 : 5);
+  return (format == FLOAT8 || (format == BFLOAT16 && WORDS_A_PAIR == 2)) && rows > 12;
+}
+
 // Decodes the chunk into `to` once, for many tiles to use.
 INLINE void expand(const int format, Chunk *c, float *to) {
-  for (int64_t step = 0; step < c->steps; step += GROUP)
-    UNROLL for (int g = 0; g < GROUP; g++) {
+  const int group = steps_a_group(format);
+  for (int64_t step = 0; step < c->steps; step += group)
+    UNROLL for (int g = 0; g < group; g++) {
       Floats w[TILE_VECTORS];
       decode(format, w, c, step, g);
       prefetch_step(c, step + g);
@@ -232,9 +248,7 @@ INLINE void multiply_panel(const int format, const Linear *a, int64_t panel, int
                            int64_t rows) {
   _Alignas(64) float stack[a->order.depth][rows * PANEL], expanded[CHUNK * WORDS_A_PAIR * PANEL];
   const int64_t tiles = (rows + TILE_ROWS - 1) / TILE_ROWS, column = panel * PANEL;
-  // For few rows, weights are decoded straight into registers, while those suffice.
-  const int expands = (format == BFLOAT12 && rows > (LANES == 8 ? 6 : 5)) ||
-                      (format == FLOAT8 && rows > 12);
+  const int expands = pays_to_expand(format, rows);
   const Leaf *leaf = a->order.leaves;
   Stacking stacking = {.first = 1, .level_floats = rows * PANEL};
   for (int64_t from = 0, to, top = 0; from < a->steps; from = to) {
@@ -250,9 +264,7 @@ INLINE void multiply_panel(const int format, const Linear *a, int64_t panel, int
       const int64_t x_step = (chunk * a->rows + first + row) * CHUNK + c.skipped;
       const float *x = a->staged + x_step * words_a_step(format);
       float *totals = stack[top] + row * PANEL;
-      if (expands && count == TILE_ROWS && tiles >= MANY_TILES)
-        multiply_tile(EXPANDED, TILE_ROWS, 1, &c, x, totals, &stacking);
-      else if (expands) WITH_ROWS(count, multiply_tile(EXPANDED, ROWS, 0, &c, x, totals, &stacking))
+      if (expands) multiply_expanded(count, tiles >= MANY_TILES, &c, x, totals, &stacking);
       else WITH_ROWS(count, multiply_tile(format, ROWS, 0, &c, x, totals, &stacking))
     }
     stacking.first = to == leaf_stop;

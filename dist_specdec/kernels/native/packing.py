@@ -118,6 +118,11 @@ class Packer:
         )
 
     def lossless(self, weight: Tensor) -> Packed:
+        """Pack a matrix with all its bits, in the format that this machine multiplies fastest."""
+        pays = self._call.constant("twelve_bits_pay")
+        return self.twelve_bits(weight) if pays else self.plain(weight)
+
+    def twelve_bits(self, weight: Tensor) -> Packed:
         """Pack bf16 in 12 bits a weight, or plain if the matrix does not suit."""
         outputs, inputs = weight.shape
         if weight.dtype != torch.bfloat16 or inputs % 4:

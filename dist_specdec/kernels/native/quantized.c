@@ -3,6 +3,8 @@
 // No weight is ever formed. Over a run of inputs that share a scale, an output gains
 // scale x (sum of code x input - zero x sum of inputs). A leaf's runs are taken in order and so are
 // their inputs, so an output's value cannot depend on the rows, outputs, tiles or threads around it.
+//
+// These products are in floats. Where `PackedCodes.in_integers` says so, integers.c's replace them.
 #include "codes.h"
 
 // With a bf16 dot product, a lane takes inputs i and i + 4 of a block at once. Every code is exact
@@ -142,16 +144,13 @@ INLINE void multiply_rows(const int kind, const int paired, const int rows, cons
 
 INLINE void multiply_panel(const int kind, const Product *a, int64_t panel) {
   const Matrix *m = &a->matrix;
-  const int64_t column = panel * PANEL, width = lesser(PANEL, m->outputs - column);
   for (int64_t row = 0, count; row < a->rows; row += count) {
-    count = a->rows - row == 7 || a->rows - row == 8 ? 4 : lesser(TILE_ROWS, a->rows - row);
+    count = next_tile_rows(a->rows - row);
     Totals stack[a->order.depth];
     memset(stack, 0, count * sizeof stack[0][0]);
     if (PAIRS && m->rounds) WITH_ROWS(count, multiply_rows(kind, 1, ROWS, a, panel, row, stack))
     else WITH_ROWS(count, multiply_rows(kind, 0, ROWS, a, panel, row, stack))
-    for (int64_t part = 0; part < a->order.parts; part++)
-      for (int64_t r = 0; r < count; r++)
-        memcpy(a->y + (part * a->rows + row + r) * m->outputs + column, stack[part][r], 4 * width);
+    write_tile(a, panel, row, count, stack);
   }
 }
 
