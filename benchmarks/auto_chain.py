@@ -32,6 +32,7 @@ class Arm:
     def __init__(self, plan: Plan, index: int) -> None:
         self._plan, self._encoder = plan, PromptEncoder(plan)
         self.scheduler = Scheduler(plan)
+        self.scheduler.stop_within_rounds(True)
         self._index = index
         self.generations: list[Generation] = []
         self.seconds: list[float] = []  # for each set of prompts

@@ -2,7 +2,7 @@
 
     python benchmarks/exactness.py CONFIG.yaml PROMPTS [COUNT]
 
-Every second prompt is sampled, and chains run from 1 to 4.
+Every second prompt is sampled, and the shapes are chains of 1 to 4, `auto` and a tree of 7.
 """
 
 import sys
@@ -13,6 +13,7 @@ from dist_specdec.client.prompts_file import read_prompts
 from dist_specdec.tools.bench.sweep import spread
 
 TOKENS = 128
+SHAPES = [*({"chain": chain} for chain in (1, 2, 3, 4, "auto")), {"chain": 4, "tree": 7}]
 
 
 def main(config: str, prompts: str, count: str = "100") -> None:
@@ -25,7 +26,7 @@ def main(config: str, prompts: str, count: str = "100") -> None:
     with dist_specdec.start(config=config, dtype="bfloat16", prefix_cache=False) as engine:
         plain = engine.generate_many(requests, chain=0, **params)
         drafted = engine.generate_many(
-            [request | {"chain": 1 + index // 2 % 4} for index, request in enumerate(requests)],
+            [request | SHAPES[n // 2 % len(SHAPES)] for n, request in enumerate(requests)],
             **params,
         )
     same = [

@@ -32,7 +32,7 @@ Mamba's state (`layers/mamba.py`), the target's states that wait for a drafter
 (`cache/taps.py`), and the rows that per-depth MTP writes again (`drafters/mtp/shift.py`).
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -41,6 +41,14 @@ from dist_specdec.results import Logprob
 
 NO_DRAFT = -1  # fills the end of a chain that a drafter cut short
 ROOT = -1  # among the parents of drafts, the newest committed token
+
+
+def depths_of(parents: Iterable[int]) -> list[int]:
+    """Each draft's depth, from its parent: an earlier draft's index, or `ROOT` for a depth of 0."""
+    depths: list[int] = []
+    for parent in parents:
+        depths.append(0 if parent == ROOT else depths[parent] + 1)
+    return depths
 
 
 @dataclass(frozen=True, slots=True)

@@ -59,7 +59,7 @@ class Result:
     logprobs: list[Logprob] | None = None  # if asked for, one for each token
     error: str | None = None  # why it failed, if `finish_reason` is "error"
     stats: Stats = field(default_factory=Stats)
-    trace: list[dict[str, Any]] | None = None  # if asked for, each round's "proposed", "accepted"
+    trace: list[dict[str, Any]] | None = None  # if asked for, each round's drafts
 
 
 @dataclass(slots=True)

@@ -19,7 +19,7 @@ from dist_specdec.kernels.batch import Batch, BatchRow
 from dist_specdec.kernels.search import Candidates
 from dist_specdec.kernels.transfer import upload
 from dist_specdec.kernels.tree import NO_MASK, NO_PARENT, SETTINGS, SETTINGS_WORDS, DraftTree
-from dist_specdec.protocol import NO_DRAFT, ROOT, Sampling, Step, Work
+from dist_specdec.protocol import NO_DRAFT, ROOT, Sampling, Step, Work, depths_of
 
 SKIP = -1  # in a table of rows for `Kernels.copy_rows`
 _HOST = torch.device("cpu")
@@ -51,9 +51,7 @@ def noise_stream(seed: int, position: int) -> int:
 def locate_nodes(tree: DraftTree, nodes: Tensor) -> list[tuple[int, int]]:
     """The slot and the depth of each of `nodes`, read back from the device."""
     slots = tree.settings.cpu().numpy().view(SETTINGS)["slot"].ravel().tolist()
-    depths: list[int] = []
-    for parent in tree.parents.tolist():
-        depths.append(0 if parent == NO_PARENT else depths[parent] + 1)
+    depths = depths_of(ROOT if parent == NO_PARENT else parent for parent in tree.parents.tolist())
     return [(slots[node], depths[node]) for node in nodes.tolist()]
 
 
@@ -135,11 +133,9 @@ class Layout:
             sequence = self.sequences[work.slot]
             root = len(tokens)
             tokens += [sequence.tokens[-1], *[NO_DRAFT] * work.grown, *work.given]
-            own_parents = _parents(work)
-            parents += [NO_PARENT, *(root + parent for parent in own_parents)]
-            depths = [0]
-            for parent in own_parents:
-                depths.append(depths[parent] + 1)
+            of_drafts = _parents(work)
+            parents += [NO_PARENT, *(root + parent - ROOT for parent in of_drafts)]
+            depths = [0, *(1 + depth for depth in depths_of(of_drafts))]
             by_depth = [
                 self._settings(sequence.sampling, work.slot, len(sequence.tokens) + depth)
                 for depth in range(max(depths) + 1)
@@ -207,10 +203,10 @@ class Layout:
 
 
 def _parents(work: Work) -> list[int]:
-    """The parent of each of a sequence's drafts, as a count of nodes from its root.
+    """The parent of each of a sequence's drafts: an earlier one's index, or `ROOT`.
 
     Until the drafter fills a node in, its parent is the first node of the depth before.
     """
-    grown = [max(0, 1 + (node // work.width - 1) * work.width) for node in range(work.grown)]
+    grown = [max(ROOT, (node // work.width - 1) * work.width) for node in range(work.grown)]
     given = work.parents or range(ROOT, ROOT + len(work.given))
-    return grown + [0 if parent == ROOT else 1 + work.grown + parent for parent in given]
+    return grown + [ROOT if parent == ROOT else work.grown + parent for parent in given]

@@ -62,7 +62,7 @@ class Options(Settings):
         "auto",
         description="auto (from the checkpoint), {methods}, or module:Class.",  # see cli/flags.py
     )
-    boost: bool = Field(False, description="Let suffix matches stand in for the drafter's chains.")
+    boost: bool = Field(False, description="Let suffix matches join or replace the drafts.")
     draft_option: dict[str, Any] = Field({}, description="A drafter's own setting, as KEY=VALUE.")
     chain: Chain = Field("auto", description="Drafts per round: a number, or auto.")
     tree: Tree | None = Field(

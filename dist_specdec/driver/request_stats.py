@@ -3,7 +3,7 @@
 import time
 from typing import Any
 
-from dist_specdec.protocol import ROOT, Outcome, StepResult
+from dist_specdec.protocol import ROOT, Outcome, StepResult, depths_of
 from dist_specdec.results import Stats
 
 
@@ -40,11 +40,9 @@ class StatsRecorder:
         stats.rounds += 1
         self._round_tokens += emitted
         parents = list(outcome.every_parent)
-        depths = {ROOT: 0}
-        for draft, parent in enumerate(parents):
-            depths[draft] = depths[parent] + 1
+        depths = 1 + max(depths_of(parents), default=-1)
         for counts in (stats.reached, stats.accepted):
-            counts += [0] * (max(depths.values()) - len(counts))
+            counts += [0] * (depths - len(counts))
         goes_on = ROOT + accepted in parents  # the last accepted node has a child
         for depth in range(accepted + goes_on):
             stats.reached[depth] += 1

@@ -3,9 +3,11 @@
 import codecs
 import secrets
 import time
+from collections import Counter
 from typing import Any, cast
 
 from dist_specdec.config.request import Request
+from dist_specdec.protocol import depths_of
 from dist_specdec.results import Delta, Logprob, Result
 from dist_specdec.server.model import ServedModel
 from dist_specdec.server.parsing import ParsedRequest
@@ -20,9 +22,9 @@ _VISIBLE = ("delta", "text", "reasoning_content", "logprobs", "token_ids", "fini
 _OPENING = {"delta": {"role": "assistant", "content": ""}, "logprobs": None, "finish_reason": None}
 
 
-def chain_lengths(result: Result) -> list[int]:
-    """How many drafts each round proposed."""
-    return [len(cast(list[int], entry["proposed"])) for entry in result.trace or []]
+def proposed_by_depth(result: Result) -> Counter[int]:
+    """How many drafts its rounds proposed at each depth."""
+    return Counter(depth for entry in result.trace or [] for depth in depths_of(entry["parents"]))
 
 
 class Answer:
@@ -82,7 +84,7 @@ class Answer:
         prompt = sum(len(result.prompt_token_ids) for result in first_choices)
         cached = sum(result.stats.cached_tokens for result in first_choices)
         completion = sum(len(result.token_ids) for result in results)
-        proposed = sum(sum(chain_lengths(result)) for result in results)
+        proposed = sum(proposed_by_depth(result).total() for result in results)
         accepted = sum(sum(result.stats.accepted) for result in results)
         return {
             "prompt_tokens": prompt,

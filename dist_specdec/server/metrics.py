@@ -14,7 +14,7 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 from prometheus_client.registry import Collector
 
 from dist_specdec.results import Result, Status
-from dist_specdec.server.answers import chain_lengths
+from dist_specdec.server.answers import proposed_by_depth
 
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 _PREFIX = "dist_specdec_"
@@ -64,11 +64,11 @@ class Metrics(Collector):
         self._output.inc(len(result.token_ids))
         self._rounds.inc(stats.rounds)
         self._preemptions.inc(stats.preemptions)
-        lengths = chain_lengths(result)
+        proposed = proposed_by_depth(result)
         for depth, (reached, accepted) in enumerate(
             zip(stats.reached, stats.accepted, strict=True)
         ):
-            self._proposed.labels(depth).inc(sum(length > depth for length in lengths))
+            self._proposed.labels(depth).inc(proposed[depth])
             self._reached.labels(depth).inc(reached)
             self._accepted.labels(depth).inc(accepted)
         if result.token_ids:

@@ -83,8 +83,8 @@ def chunks(rows: int) -> Iterator[range]:
         start += size
 
 
-def check_layers(stand_in: StandIn, kernels: Kernels) -> None:
-    """Run this rank's shard on one sequence: whole, in chunks, and as a branch of a tree.
+def check_layers(stand_in: StandIn, kernels: Kernels, trees: bool) -> None:
+    """Run this rank's shard on one sequence: whole, in chunks, and perhaps as a tree's branch.
 
     No other rank takes part.
     """
@@ -107,6 +107,8 @@ def check_layers(stand_in: StandIn, kernels: Kernels) -> None:
         among_all = [each[positions.start : positions.stop] for each in found]
         sizes = f"passes of {len(positions)} and {model.rows} rows"
         require_alike(stand_in, part, among_all, f"a row's result differs between {sizes}")
+    if not trees:
+        return
     _check_branch(stand_in, model, whole, found)
     float8 = stand_in.options.kv_cache_dtype == "float8"
     for dim in sorted({layer.head_dim for layer in stand_in.checkpoint.shape.layers}):

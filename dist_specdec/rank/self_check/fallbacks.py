@@ -82,26 +82,27 @@ class _SelfCheck:
         by_name = options.model_copy(update={"kernels": name})
         dtype, vocab = getattr(torch, plan.dtype), plan.target.shape.vocab
 
+        trees = any(not variant.why_no_trees for variant in plan.variants)
+
         def make(model: Checkpoint = plan.target) -> Kernels:
             return choose_kernels(by_name, model.shape, self._device, dtype)
 
         def check_layers() -> None:
             for stand_in in self._stand_ins:
-                arithmetic.check_layers(stand_in, make(stand_in.checkpoint))
+                arithmetic.check_layers(stand_in, make(stand_in.checkpoint), trees)
 
         searches: list[Callable[[], None]] = [
             lambda: search.check_search(make()),
             lambda: search.check_runners_up(make(), vocab, [Group()]),
             lambda: search.check_runners_up(make(), vocab, self._reducing),
         ]
-        speculates = any(variant.speculates for variant in plan.variants)
         cause = self._verdicts.failure(
             _AVOID_KERNELS,
             lambda: arithmetic.check_bookkeeping(make()),
             check_layers,
             lambda: arithmetic.check_sampler(make(), vocab, [Group()]),
             lambda: arithmetic.check_sampler(make(), vocab, self._reducing),
-            *(searches if speculates else []),
+            *(searches if trees else []),
         )
         if cause is None:
             return make()
