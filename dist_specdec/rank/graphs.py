@@ -20,18 +20,19 @@ class GraphPool:
 
     def __init__(self, device: torch.device) -> None:
         self._handle = torch.cuda.graph_pool_handle() if device.type == "cuda" else None
-        self._graphs: list[torch.cuda.CUDAGraph] = []
+        self._graphs: weakref.WeakSet[torch.cuda.CUDAGraph] = weakref.WeakSet()
         _pools.add(self)
 
     def capture(self, program: Program) -> Program:
         """Capture a program without running it. Off a GPU, the program itself stands in.
 
-        It must have run once, to compile its kernels and open NCCL's connections.
+        It must have run once, to compile its kernels and open NCCL's connections. The graph lasts
+        as long as what this returns.
         """
         if self._handle is None:
             return program
         graph = torch.cuda.CUDAGraph()
-        self._graphs.append(graph)
+        self._graphs.add(graph)
         # Thread-local, because NCCL's watchdog polls events from a thread of its own.
         capture = torch.cuda.graph(graph, pool=self._handle, capture_error_mode="thread_local")
         with _no_collection(), capture:

@@ -32,6 +32,8 @@ _FREE_ROWS = 64  # unless it stays within these, which a GPU multiplies as fast 
 # Unpadded, a batch's rounds come in many sizes, and a recording costs what dozens of replays save.
 # So a size must first recur this often, for each sequence after the first.
 RECURRENCES = 8
+# Once no more recordings may be kept, a size that recurs this often replaces the longest idle.
+RECURRENCES_TO_REPLACE = 32
 _MOST_COUNTED_SIZES = 4096
 
 
@@ -75,12 +77,14 @@ def padded_sequences(count: int, most: int) -> int:
 class RecordedRounds(ABC):
     """A `Round`, recorded once for each size of its tables. A subclass says when, and how."""
 
-    most_recordings: ClassVar[int]  # further sizes run unrecorded
+    most_recordings: ClassVar[int]
 
     def __init__(self, round_: Round, recorder: Recorder) -> None:
         self._round = round_
         self._recorder = recorder
+        # By size, the longest idle first.
         self._recordings: dict[Hashable, tuple[DeviceTables[RoundTables], Program]] = {}
+        self._seen: Counter[Hashable] = Counter()  # sizes that are not recorded
 
     @abstractmethod
     def suits(self, step: Step) -> bool:
@@ -95,11 +99,11 @@ class RecordedRounds(ABC):
         device = self._round.kernels.device
         size, tensors = flatten(tables)
         if size in self._recordings:
-            room, replay = self._recordings[size]
+            room, replay = self._recordings[size] = self._recordings.pop(size)
             room.fill(tensors)
             with self._recorder.in_round():  # for what stands in for a graph off a GPU
                 return replay()[0], 0.0
-        if len(self._recordings) >= self.most_recordings or not self._is_due(size, sequences):
+        if not self._make_room(size, sequences):
             return self._round(uploaded(tables, device)), 0.0
         room = DeviceTables(tables, device)
         room.fill(tensors)
@@ -108,9 +112,22 @@ class RecordedRounds(ABC):
         self._recordings[size] = room, replay
         return report, seconds
 
-    def _is_due(self, size: Hashable, sequences: int) -> bool:
-        """Whether to record a size that has just come up."""
+    def _make_room(self, size: Hashable, sequences: int) -> bool:
+        """Count a size that has just come up. If it is now to be recorded, say so and make room."""
+        if len(self._seen) == _MOST_COUNTED_SIZES:
+            self._seen.clear()
+        self._seen[size] += 1
+        is_full = len(self._recordings) >= self.most_recordings
+        if self._seen[size] <= max(self._recurrences(sequences), RECURRENCES_TO_REPLACE * is_full):
+            return False
+        del self._seen[size]
+        if is_full:
+            del self._recordings[next(iter(self._recordings))]
         return True
+
+    def _recurrences(self, sequences: int) -> int:
+        """How often a size of so many sequences runs unrecorded first, while there is room."""
+        return 0
 
     @abstractmethod
     def _run_and_record(self, program: Program) -> tuple[Tensor, Program, float]:
@@ -153,16 +170,12 @@ class NativeRounds(RecordedRounds):
     ) -> None:
         super().__init__(round_, recorder)
         self._record = record
-        self._seen: Counter[Hashable] = Counter()  # sizes that are not yet recorded
 
     def suits(self, step: Step) -> bool:
         return step.rows <= MAX_REPLAYED_ROWS
 
-    def _is_due(self, size: Hashable, sequences: int) -> bool:
-        if len(self._seen) == _MOST_COUNTED_SIZES:
-            self._seen.clear()
-        self._seen[size] += 1
-        return self._seen[size] > RECURRENCES * (sequences - 1)
+    def _recurrences(self, sequences: int) -> int:
+        return RECURRENCES * (sequences - 1)
 
     def _run_and_record(self, program: Program) -> tuple[Tensor, Program, float]:
         began = time.perf_counter()

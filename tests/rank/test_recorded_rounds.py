@@ -56,6 +56,22 @@ def test_a_batchs_round_is_recorded_once_its_size_has_recurred():
     assert [n for n, each in enumerate(rounds) if each.recording_s] == [2 * recording.RECURRENCES]
 
 
+def test_a_size_that_recurs_replaces_the_longest_idle_recording(monkeypatch):
+    monkeypatch.setattr(recording.NativeRounds, "most_recordings", 2)
+    monkeypatch.setattr(recording, "RECURRENCES_TO_REPLACE", 3)
+    with threaded(GEMMA) as (engine, ranks):
+
+        def recorded_in(**params):
+            """Which of a request's rounds made a recording. Each kind of request is one size."""
+            ranks.answers.clear()
+            engine.generate([2], **PARAMS | {"max_tokens": 6} | params)
+            return [n for n, (answer,) in enumerate(ranks.answers[1:]) if answer.recording_s]
+
+        kinds = {}, {"logprobs": 1}, {"temperature": 1, "top_k": 5}
+        found = [recorded_in(**kinds[kind]) for kind in (0, 1, 0, 2, 0, 2, 1)]
+    assert found == [[], [0], [], [3], [], [], [3]]  # the first prefill has a round's size
+
+
 @pytest.mark.parametrize("chunk", [7, TAP_ROWS - 1, TAP_ROWS + 1, 512])
 @pytest.mark.parametrize("name", ["eagle3", "dflash"])
 def test_a_prompts_taps_reach_the_drafter_in_chunks_of_any_size(name, chunk):

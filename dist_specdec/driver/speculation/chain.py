@@ -1,6 +1,7 @@
 """Drafts from the drafter: the chain or the tree that it is to propose for each sequence."""
 
 from collections.abc import Callable, Sequence
+from functools import cache, partial
 
 from dist_specdec.confidence import CHOICES, Prices
 from dist_specdec.config.options import MAX_CHAIN, MAX_TREE
@@ -41,14 +42,14 @@ class ChainProposer(Proposer):
         self._searches = {}
         self._prices = None
         most = min(MAX_TREE, self._plan.most_drafts // max(1, len(running) + arriving))
+        tree_of = cache(partial(self._fixed_tree, Load(len(running), 0, most, may_branch=True)))
         automatic = []
         other_rows = 0
         for sequence in running:
             generation = sequence.generation
             chain = generation.chain if sequence.cursor else 0
             if chain and generation.tree:
-                load = Load(len(running), 0, most, may_branch=True)
-                shape = self._fixed_tree(min(generation.tree, most), chain, load)
+                shape = tree_of(min(generation.tree, most), chain)
                 self._searches[sequence.slot] = Search(shape.width, shape.drafts, shape.drafts)
             elif chain == "auto":
                 automatic.append(sequence)
@@ -97,7 +98,7 @@ class ChainProposer(Proposer):
         shape = self._shapes.get(sequence.slot, REST)
         return self._policy.terms_for_given_drafts(batch_size, shape)
 
-    def _fixed_tree(self, drafts: int, chain: int | str, load: Load) -> Shape:
+    def _fixed_tree(self, load: Load, drafts: int, chain: int | str) -> Shape:
         assert self._plan.draft
         if isinstance(chain, int):
             return Shape.tree(drafts, min(chain, self._plan.draft.longest_chain))

@@ -30,3 +30,4 @@ class Probing:
         if self.under_way:
             self._credit += accepted * (wall - cost) / sequences - cost
         self._credit = min(self._credit, _SAVED_TOKENS * wall / sequences)
+        self.under_way = False
