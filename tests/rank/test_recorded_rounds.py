@@ -62,14 +62,14 @@ def test_a_size_that_recurs_replaces_the_longest_idle_recording(monkeypatch):
     with threaded(GEMMA) as (engine, ranks):
 
         def recorded_in(**params):
-            """Which of a request's rounds made a recording. Each kind of request is one size."""
+            """Which of a request's steps made a recording. Each kind of request is one size."""
             ranks.answers.clear()
             engine.generate([2], **PARAMS | {"max_tokens": 6} | params)
-            return [n for n, (answer,) in enumerate(ranks.answers[1:]) if answer.recording_s]
+            return [n for n, (answer,) in enumerate(ranks.answers) if answer.recording_s]
 
         kinds = {}, {"logprobs": 1}, {"temperature": 1, "top_k": 5}
         found = [recorded_in(**kinds[kind]) for kind in (0, 1, 0, 2, 0, 2, 1)]
-    assert found == [[], [0], [], [3], [], [], [3]]  # the first prefill has a round's size
+    assert found == [[0], [0], [], [3], [], [], [3]]
 
 
 @pytest.mark.parametrize("chunk", [7, TAP_ROWS - 1, TAP_ROWS + 1, 512])

@@ -140,7 +140,9 @@ WRONG_KERNELS = {
 def test_one_ranks_wrong_kernel_sends_all_to_torch_with_one_warning(fault, spoil, caplog):
     *where, cause = fault
     spoil(*where)
-    draft = GEMMA if "tree" in cause else None  # without one, no tree is grown or checked
+    draft = (
+        GEMMA if "tree" in cause or "keep_paths" in where else None
+    )  # without one, no tree is grown or checked
     assert start(plan(tp=2, draft=draft)) == [("torch", True)] * 2
     [warning] = caplog.messages
     assert "slower torch kernels: on rank 1" in warning and cause in warning
