@@ -161,6 +161,7 @@ class TorchKernels(Kernels):
             for start in range(0, len(positions), step):
                 rows = slice(row, row + len(positions[start : start + step]))
                 part = Batch(batch.data[:, rows])
+                part.positions = batch.positions[rows]  # a block drafter may have moved them
                 outputs.append(self._attend(queries[rows], heads, kv, slot, part))
                 row = rows.stop
         return torch.cat(outputs)
