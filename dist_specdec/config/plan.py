@@ -72,6 +72,7 @@ class Draft(Generic[SettingsT]):
     longest_chain: int = MAX_CHAIN
     flat_cost: bool = False  # a long chain takes it about as long as a short one
     gives_choices: bool = True  # it grows drafts through a `Grower`, and so can search
+    held_logits: int = 0  # that it keeps for each sequence while it proposes, over all its ranks
 
     # What it reads.
     taps: tuple[int, ...] = ()  # target layers whose input states it reads, in this order

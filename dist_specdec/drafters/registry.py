@@ -12,6 +12,8 @@ from dist_specdec.errors import ConfigError
 # The first to recognise a checkpoint reads it. `model` accepts almost anything, so it comes last.
 _FOLDERS = (
     "assistant",
+    "dspark",
+    "dflash2",
     "dflash",
     "external",
     "mistral_eagle",

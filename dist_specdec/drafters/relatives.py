@@ -21,8 +21,6 @@ _EARLY_EAGLE = "EAGLE-1 and EAGLE-2"
 _RELATIVES = {
     "P-EAGLE": _Signs("PEagle", ("ptd_token_id",)),
     _EARLY_EAGLE: _Signs(r"EagleLlama|ForCausalLMEagle\b"),
-    "DFlash2": _Signs("DFlash2", ("conv_kernel_size", "selector_rank")),
-    "DSpark": _Signs("DSpark", ("markov_rank", "enable_confidence_head")),
     "Domino": _Signs("Domino", ("gru_hidden_dim",)),
     "Medusa": _Signs("Medusa", ("medusa_num_heads",)),
 }
@@ -49,11 +47,11 @@ def named_by_tensors(names: Collection[str]) -> str | None:
     return _EARLY_EAGLE if "fc.weight" in names and not normed else None
 
 
-def refuse_other_class(config: Mapping[str, Any], method: str) -> None:
-    """Refuse a config that looks like `method`'s, but whose class is named after another.
+def refuse_other_class(config: Mapping[str, Any], *methods: str) -> None:
+    """Refuse a config that looks like one of these methods', but whose class names another.
 
     Trainers call a head's class `<Method>DraftModel`, so this finds relatives that are not listed.
     """
     named = re.search(r"(\w+)DraftModel", str(config.get("architectures")))
-    if named and method not in named[1].lower():
+    if named and not any(method in named[1].lower() for method in methods):
         raise CheckpointError(f"{named[1]} drafters are not implemented")

@@ -26,7 +26,7 @@ def working_bytes(plan: Plan) -> int:
 def tensor_bytes(plan: Plan) -> int:
     """The most that a rank's other tensors take. Variants keep their own, and run in turn."""
     variants = plan.variants
-    largest = max(*map(_pass, variants), *map(_sampling, variants))
+    largest = max(*map(_pass, variants), *map(_sampling, variants), *map(_drafting, variants))
     # Graphs have a pool of their own, which other steps cannot use.
     return sum(map(_kept, variants)) + largest * (2 if plan.options.graphs else 1)
 
@@ -62,6 +62,14 @@ def _sampling(plan: Plan) -> int:
     local_copies = 2 * logits // tp if tp > 1 else 0  # before they are gathered
     states = _WORD * _rows(plan) * (plan.target.shape.hidden + _tap_width(plan))  # from the pass
     return 3 * logits + local_copies + states + _SAMPLER_ROW_BYTES * rows
+
+
+def _drafting(plan: Plan) -> int:
+    """The bytes that sampling takes beside the logits that a drafter holds for a whole block."""
+    if not (plan.draft and plan.draft.held_logits):
+        return 0
+    held = _WORD * plan.options.max_batch * plan.draft.held_logits // len(plan.placement.draft)
+    return held + max(held, _sampling(plan))  # they exist twice while they are capped
 
 
 def _sampled_rows(plan: Plan) -> int:

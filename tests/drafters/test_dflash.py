@@ -214,10 +214,9 @@ def test_the_rewirings_are_shifted_taps_and_the_other_scales(scale, others):
 @pytest.mark.parametrize(
     ("config", "message"),
     [
-        ({"architectures": ["DFlash2DraftModel"]}, "DFlash2 drafters are not implemented"),
-        ({"dflash_config.selector_rank": 8}, "DFlash2 drafters are not implemented"),
-        ({"markov_rank": 8}, "DSpark drafters are not implemented"),
-        ({"architectures": ["Qwen3DSparkModel"], "dflash_config": DROP}, "DSpark drafters"),
+        ({"architectures": ["DFlash2DraftModel"]}, "'conv_kernel_size' is required"),
+        ({"dflash_config.selector_rank": 8}, "'conv_kernel_size' is required"),
+        ({"markov_rank": 8}, "missing tensor markov_head"),
         ({"dflash_config.gru_hidden_dim": 8}, "Domino drafters are not implemented"),
         ({"architectures": ["NovelDraftModel"]}, "Novel drafters are not implemented"),
         ({"dflash_config.attention_sinks": True}, "dflash_config.attention_sinks is not impl"),
@@ -241,8 +240,7 @@ def test_a_z_lab_checkpoint_that_does_not_fit_is_refused(config, message, tmp_pa
 @pytest.mark.parametrize(
     ("config", "tensors", "message"),
     [
-        ({"speculators_model_type": "dflash2"}, {}, "'dflash2' drafters are not implemented"),
-        ({"speculators_model_type": "dspark"}, {}, "'dspark' drafters are not implemented"),
+        ({"speculators_model_type": "xpress"}, {}, "'xpress' drafters are not implemented"),
         ({AUX: None}, {}, f"no {AUX}; set draft option taps"),
         ({"draft_vocab_size": 512}, {}, "512 of 1024 tokens, but no d2t"),
         ({}, {"markov_head.w.weight": torch.ones(2, 2)}, "unexpected tensor markov_head"),

@@ -107,6 +107,15 @@ READINGS = {
         vocab=151936,
         settings=block(151669, causal=(False,) * 5, anchored=False),
     ),
+    "SpecForge--qwen3-8b-dspark": Reading(
+        QWEN_8B,
+        "dspark",
+        taps=(2, 10, 18, 26, 34),
+        layers=[Layer(32, 8, 128, rope(1e6), head_norms=True)] * 5,
+        vocab=151936,
+        settings=block(151669, causal=(False,) * 5, anchored=False)
+        | {"first_row": 0, "markov_type": "vanilla"},
+    ),
     "z-lab--gemma-4-31B-it-DFlash": Reading(
         GEMMA,
         "dflash",
@@ -129,7 +138,6 @@ READINGS = {
 }
 REFUSALS = {
     "SpecForge--qwen3-8b-domino": (QWEN_8B, "Domino drafters are not implemented"),
-    "SpecForge--qwen3-8b-dspark": (QWEN_8B, "DSpark drafters are not implemented"),
     "SpecForge--qwen3-8b-peagle": (QWEN_8B, "P-EAGLE drafters are not implemented"),
 }
 

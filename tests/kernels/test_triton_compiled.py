@@ -15,6 +15,7 @@ from dist_specdec.config.caches import PAGE
 from dist_specdec.config.sharding import INPUTS, by_feature_run, head_share
 from dist_specdec.config.summation import divide_sum
 from dist_specdec.kernels.batch import BRANCHING_FIELDS, Batch
+from dist_specdec.kernels.blocks import Codebooks
 from dist_specdec.kernels.interface import Heads, PagedKv
 from dist_specdec.layers.residual import Residual
 from dist_specdec.models.gemma4.model import Gemma4Layer
@@ -308,4 +309,19 @@ def test_light_kernels_compile_once_for_any_rows(chip):
         kernels.gated(torch.empty(rows, 43008), "gelu_tanh")
         kernels.soft_cap(logits, 30.0)
     for name in "_add", "_add_and_norm", "_gated", "_soft_cap":
+        assert len(kernels.built(name)) == 1
+
+
+def test_block_drafters_kernels_compile_once_for_any_rows(chip):
+    kernels = chip()
+    codebooks = Codebooks(*torch.empty(2, VOCAB, 256, dtype=torch.bfloat16))
+    for rows in 1, 8, 112:
+        x, states = torch.empty(rows, HIDDEN), torch.empty(rows, 256)
+        batch = Batch(torch.empty(5, rows, dtype=torch.int32))
+        _, changes = torch.empty(rows, 4 * HIDDEN // 16).chunk(2, 1)
+        kernels.blocks.convolve(x, torch.empty(2, HIDDEN), changes, batch)
+        kernels.blocks.blend(states, states, states)
+        keys = kernels.blocks.top_keys(torch.empty(rows, VOCAB), 0, 16)
+        kernels.blocks.rescore(keys, states, batch.slots, batch.tokens, codebooks, range(VOCAB))
+    for name in "_convolve", "_blend", "_top_keys", "_merge_keys", "_rescore":
         assert len(kernels.built(name)) == 1

@@ -6,7 +6,8 @@ from dist_specdec.config.options import MAX_CHAIN, MAX_TREE
 from dist_specdec.config.plan import TAP_ROWS
 from dist_specdec.planning.working_memory import tensor_bytes
 from dist_specdec.tools.gpu_check.inline_engine import InlineEngine
-from dist_specdec.tools.gpu_check.models import PERIOD, Gemma
+from dist_specdec.tools.gpu_check.models import PERIOD
+from tests.drafters.red_hat_blocks import GemmaWithBlocks
 from tests.rank.gpu_memory import META, traced_gpu
 
 pytestmark = pytest.mark.slow
@@ -24,10 +25,12 @@ COSTLY = {"temperature": 1, "top_p": 0.9, "logprobs": 1}
         ("eagle3", {"max_batch_tokens": 2048, "graphs": False}),
         ("assistant", {"max_batch_tokens": 2048, "max_batch": 8}),
         ("dflash", {"max_batch_tokens": 2048, "tp": 2}),
+        ("dspark", {"max_batch_tokens": 1024, "max_batch": 2}),
+        ("dflash2", {"max_batch_tokens": 2048, "tp": 2, "max_batch": 2}),
     ],
 )
 def test_the_costliest_steps_stay_within_the_reserve_and_come_near_it(drafter, options):
-    model = Gemma(layers=PERIOD, drafter=drafter)  # more layers hold no more at a time
+    model = GemmaWithBlocks(layers=PERIOD, drafter=drafter)  # more layers hold no more at a time
     plan = model.plan(kernels="triton", kv_cache_memory="12GiB", **options)
     batch, chunk = plan.options.max_batch, plan.options.max_batch_tokens
     with traced_gpu(plan.options.tp) as heaps:
