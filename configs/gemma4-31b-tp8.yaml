@@ -1,7 +1,8 @@
-# gemma4-31B with its EAGLE-3 head on 8 GPUs. KV takes the memory that the weights leave;
+# gemma4-31B with its assistant on 8 GPUs. KV takes the memory that the weights leave;
 # `dist-specdec plan --config THIS_FILE --memory SIZE` says what fits. This has not run on a GPU.
 target: google/gemma-4-31B-it
-draft: RedHatAI/gemma-4-31B-it-speculator.eagle3
+# Among the fastest in published figures, and the smallest: see docs/gemma4-31b.md.
+draft: google/gemma-4-31B-it-assistant
 tp: 8
 device: cuda
 dtype: bfloat16

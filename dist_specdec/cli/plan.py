@@ -80,8 +80,10 @@ def _embedding_caveat(engine_plan: Plan) -> str | None:
     """A warning that a draft head may be larger than counted, if its files were not read."""
     draft, size = engine_plan.draft, shared_embedding_bytes(engine_plan, 0)
     is_head = draft and engine_plan.options.draft and "embedding" in draft.wiring
-    if not (size and is_head and engine_plan.options.load_format == "random"):
+    if not (size and draft and is_head and engine_plan.options.load_format == "random"):
         return None
+    if draft.checkpoint.shape.hidden != engine_plan.target.shape.hidden:
+        return None  # an embedding of its own width could not stand in for the target's
     return (
         "The drafter is taken to borrow the target's embedding. If it stores one, take "
         f"{gib(size)} off --memory."

@@ -5,6 +5,7 @@ import shutil
 
 import pytest
 
+from dist_specdec.config.options import load_options
 from dist_specdec.protocol import Outcome, StepResult
 from dist_specdec.rank.fitting import fit_gpus
 from dist_specdec.tools.gpu_check.models import Gemma
@@ -39,6 +40,17 @@ def test_one_h100_holds_14_sequences_of_1024_tokens_with_the_head(planning, tmp_
     left = 78 * 2**30 - 262144 * 5376 * 2
     for options in (), config:
         assert json.loads(planning(*flags, *options, "--memory", left).out)["batch"] >= 14
+
+
+@pytest.mark.parametrize(("tp", "short", "long"), [(1, 19, 11), (2, 32, 32), (8, 32, 32)])
+def test_the_shipped_configs_fit_h100s_with_their_drafter(planning, tmp_path, tp, short, long):
+    config = ROOT / "configs" / f"gemma4-31b-tp{tp}.yaml"
+    assert load_options(config, {}).draft == "google/gemma-4-31B-it-assistant"
+    (tmp_path / "draft" / "config.json").write_text(json.dumps(Gemma()._assistant()))
+    for context, batch in (1024, short), (8192, long):
+        flags = "--config", config, "--draft", tmp_path / "draft", "--context", context, "--json"
+        found = json.loads(planning(*flags).out)
+        assert found["batch"] >= batch and "embedding" not in found["caveat"]
 
 
 def test_it_says_when_max_batch_and_not_memory_is_the_limit(planning):
