@@ -16,7 +16,7 @@ import dist_specdec
 from dist_specdec.client.starting import launch, plan_for
 from dist_specdec.config.options import load_options
 from dist_specdec.driver.loop import Driver
-from dist_specdec.driver.speculation.auto_chain import ChainPolicy
+from dist_specdec.driver.speculation.chain import ChainProposer
 from dist_specdec.driver.speculation.shapes import Shape
 from dist_specdec.layers.sampler import Sampler
 from dist_specdec.parallel.group import Group
@@ -127,9 +127,12 @@ def local(target, **options):
 
 
 def dictate_chains(monkeypatch, chains):
-    """Make `chain: auto` draft these lengths in turn, as fixed chains."""
-    monkeypatch.setattr(ChainPolicy, "choose", lambda *_, **__: Shape.chain(next(chains)))
-    monkeypatch.setattr(ChainPolicy, "is_trying", True)
+    """Make `chain: auto` draft these lengths in turn, as fixed chains for the whole batch."""
+
+    def choose(proposer, sequences, load):
+        proposer._shapes |= dict.fromkeys((s.slot for s in sequences), Shape.chain(next(chains)))
+
+    monkeypatch.setattr(ChainProposer, "_choose", choose)
 
 
 @contextmanager

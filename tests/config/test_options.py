@@ -63,7 +63,7 @@ def test_each_shipped_config_makes_a_plan(path):
 
 
 OPTIONS = """
-    target revision adapter draft draft_revision method boost draft_option chain tp draft_tp
+    target revision adapter draft draft_revision method boost draft_option chain tree tp draft_tp
     draft_placement runtime address device dtype quantize threads kernels graphs load_format exact
     max_seq_len kv_cache_memory kv_cache_dtype prefix_cache max_batch max_batch_tokens max_queue
     step_timeout max_restarts tokenizer_path
@@ -71,7 +71,7 @@ OPTIONS = """
 PARAMETERS = """
     max_tokens min_tokens temperature top_k top_p min_p seed stop stop_token_ids ignore_eos
     repetition_penalty presence_penalty frequency_penalty logprobs json_schema
-    chat_template_kwargs source_lang target_lang chain raw trace
+    chat_template_kwargs source_lang target_lang chain tree raw trace
 """
 
 

@@ -4,6 +4,7 @@ import itertools
 
 import pytest
 
+from dist_specdec.cache.levels import all_levels
 from dist_specdec.config.caches import PAGE
 from tests.builders import (
     EMBEDDING,
@@ -41,7 +42,7 @@ class Script:
         for w in layout.drafting:
             ahead = self._known.get(layout.sequences[w.slot].prompt_len, [])[w.end :]
             drafts += (ahead[: self.right] + [self.wrong] * w.chain)[: w.chain]
-        return (layout.table(drafts, layout.chain), layout.whole_chains()) if drafts else None
+        return (layout.table(drafts, layout.chain), all_levels(layout)) if drafts else None
 
     def propose(self, tables, tree):
         drafts, chains = tables
