@@ -93,13 +93,13 @@ def bench(
     text = json.dumps(document, indent=1, default=str)
     with ExitStack() as destinations:  # each gets the results, whichever of the others fails
         if plot:
-            destinations.callback(_save, plot, partial(display.plot, rows))
+            destinations.callback(_save, plot, partial(display.plot, rows, options.tree))
         if output:
             destinations.callback(_save, output, lambda path: path.write_text(text + "\n"))
         if as_json:
             print(text)
         else:
-            display.print_tables(rows, ceiling)
+            display.print_tables(rows, options.tree, ceiling)
 
 
 def _save(path: Path, write: Callable[[Path], object]) -> None:

@@ -24,7 +24,9 @@ def describe(result: Result, sampled: bool) -> str:
 
 def trace_lines(result: Result) -> list[str]:
     """A line for each round of a result that has a trace."""
-    return [
-        f"round {number}: proposed {entry['proposed']}, accepted {entry['accepted']}"
-        for number, entry in enumerate(result.trace or (), 1)
-    ]
+    lines = []
+    for number, entry in enumerate(result.trace or (), 1):
+        line = f"round {number}: proposed {entry['proposed']}, accepted {entry['accepted']}"
+        branches = len(set(entry["parents"])) < len(entry["parents"])
+        lines.append(f"{line}, parents {entry['parents']}" if branches else line)
+    return lines

@@ -168,6 +168,11 @@ class Plan:
         """The most drafts in one pass: a chain for each sequence, or trees of as many in all."""
         return max(self.options.max_batch * MAX_CHAIN, MAX_TREE)
 
+    @property
+    def most_nodes(self) -> int:
+        """The most rows that sample in one pass, for which buffers and working memory are sized."""
+        return self.options.max_batch + self.most_drafts
+
     @cached_property
     def draft_in_flight(self) -> int:
         """The most rows that the drafter may write for one sequence in a step."""

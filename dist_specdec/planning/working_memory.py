@@ -40,7 +40,7 @@ def _kept(plan: Plan) -> int:
     outputs = _rows(plan) * (shape.hidden + _tap_width(plan)) if plan.options.graphs else 0
     taps = (slots * TAP_ROWS + plan.options.max_batch_tokens) * _tap_width(plan)
     for_logprobs = SAMPLED_AT_ONCE * shape.vocab // plan.options.tp
-    for_logprobs += (plan.options.max_batch + plan.most_drafts) * shape.hidden
+    for_logprobs += plan.most_nodes * shape.hidden
     return _WORD * (tallies + tables + outputs + taps + for_logprobs)
 
 

@@ -148,7 +148,7 @@ class Loader:
         if self._device.type != "cpu":  # graphs are padded, and collectives must agree in size
             captures = world.all_agree(captures, self._device)
         if captures:
-            return CapturedRounds(round_, self._recorder, options.max_batch)
+            return CapturedRounds(round_, self._recorder, self._plan)
         record = kernels.recorder(world) if able else None
         return NativeRounds(round_, self._recorder, record) if record else None
 

@@ -16,6 +16,7 @@ from torch import Tensor
 
 from dist_specdec.cache.layout import Padding
 from dist_specdec.config.options import Options
+from dist_specdec.config.plan import Plan
 from dist_specdec.kernels.interface import Kernels, Pass, Program
 from dist_specdec.kernels.native.calls import MAX_REPLAYED_ROWS
 from dist_specdec.parallel.group import Group
@@ -143,13 +144,14 @@ class CapturedRounds(RecordedRounds):
 
     most_recordings = 128  # each takes some of the GPU's memory
 
-    def __init__(self, round_: Round, recorder: Recorder, max_batch: int) -> None:
+    def __init__(self, round_: Round, recorder: Recorder, plan: Plan) -> None:
         super().__init__(round_, recorder)
-        self._max_batch = max_batch
+        self._max_batch = plan.options.max_batch
+        self._most_nodes = min(MOST_CAPTURED_NODES, plan.most_nodes)  # padding included
 
     def suits(self, step: Step) -> bool:
         padded = padded_sequences(len(step.work), self._max_batch) * step.rows_each
-        return padded <= min(MOST_CAPTURED_NODES, max(_FREE_ROWS, _MOST_PADDING * step.rows))
+        return padded <= min(self._most_nodes, max(_FREE_ROWS, _MOST_PADDING * step.rows))
 
     def padding(self, sequences: int) -> Padding:
         return Padding(padded_sequences(sequences, self._max_batch), self._recorder.spare_slot)

@@ -72,7 +72,7 @@ class Verifier:
         self._sampler = sampler
         taps = plan.draft.taps if plan.draft else ()
         self._forward = model.shard.replayable(partial(model.forward, cache, taps))
-        self._most_nodes = plan.options.max_batch + plan.most_drafts
+        self._most_nodes = plan.most_nodes
         self._cache = cache
         self._width = plan.target.shape.hidden
 

@@ -139,3 +139,8 @@ def test_a_mistake_exits_2_before_anything_loads(cli, arguments, message):
     run = cli("generate", *arguments)
     assert (run.code, run.out) == (2, "")
     assert message in run.err and "Loading" not in run.err
+
+
+def test_a_trees_trace_shows_its_parents(cli):
+    run = cli("generate", *FIRST, "--chain", 2, "--tree", 6, "--trace")
+    assert run.code == 0 and re.search(r"round 1: proposed .*, parents \[-1(, -?\d){5}\]", run.err)

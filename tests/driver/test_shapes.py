@@ -42,6 +42,14 @@ def test_on_a_gpu_auto_beats_every_chain_and_nearly_matches_the_best_tree():
     assert auto >= 0.93 * max(speed("eagle3", n, 0.65, GPU, requests=8, tree=63) for n in (5, 9))
 
 
+@pytest.mark.parametrize("slowness", [2, 3.5])
+def test_one_slow_pass_of_the_drafter_at_a_new_size_does_not_put_it_to_rest(slowness):
+    costs = Costs(verify=4e-3, verify_row=0.02e-3, free_rows=96, draft=0.6e-3, draft_row=0.002e-3)
+    noise = Noise(0, jitter=0, stall_odds=0, setting_up=slowness)
+    simulation = Simulation(simulated_plan("eagle3"), 0.65, costs, noise)
+    assert median(step.drafts for step in settled_steps(simulation, 16, rounds=40)) >= 3 * 16
+
+
 def test_a_batch_gives_its_rows_to_the_likeliest_drafts():
     simulation = Simulation(simulated_plan("dflash", max_batch=32), 0.65, GPU)
     settled_steps(simulation, 32, rounds=20)

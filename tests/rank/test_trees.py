@@ -13,6 +13,7 @@ from dist_specdec.kernels.native.backend import NativeKernels
 from dist_specdec.kernels.native.calls import Caller
 from dist_specdec.rank import recording
 from dist_specdec.rank.loading import Rank
+from dist_specdec.rank.verifier import Verifier
 from tests.builders import local, plan, random_ids, threaded
 from tests.client.test_structured import random_requests
 from tests.models.mtp_models import TRAINED
@@ -157,6 +158,16 @@ def test_pages_that_trees_wrote_serve_the_prefix_cache_and_survive_preemption(na
     with local(GEMMA, dtype="bfloat16") as engine:
         expected = engine.generate_many([*prompts, longer], **params)
     assert [r.logprobs for r in (*firsts, second)] == [r.logprobs for r in expected]
+
+
+def test_padding_takes_no_round_beyond_the_nodes_that_buffers_are_sized_for(monkeypatch):
+    """Five trees of 25 would be padded to six, which is 156 nodes of 136."""
+    monkeypatch.setattr(Kernels, "capturable", True)
+    sizes, verify = [], Verifier.verify
+    monkeypatch.setattr(Verifier, "verify", lambda *a: sizes.append(len(a[1].nodes)) or verify(*a))
+    with local(GEMMA, draft=GEMMA_HEAD, max_batch=8, chain=4, tree=31, max_seq_len=64) as engine:
+        engine.generate_many([random_ids(3, n) for n in range(5)], logprobs=1, max_tokens=12)
+    assert 5 * 26 in sizes and max(sizes) <= 8 * 17
 
 
 def test_a_tree_runs_up_to_the_last_position():

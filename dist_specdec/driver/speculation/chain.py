@@ -79,8 +79,8 @@ class ChainProposer(Proposer):
             step.prices = self._prices
 
     def observe(self, parts: Sequence[SequenceResult], result: StepResult, wall: float) -> None:
-        wall -= result.encode_s + result.recording_s  # which say nothing of a shape's cost
-        self._policy.observe(parts, result.draft_s, wall)
+        if not result.recording_s:  # a round that was just recorded is no sample of its replays
+            self._policy.observe(parts, result.draft_s, wall - result.encode_s)
         for part in (part for part in parts if part.work.chain):
             if drafting := part.outcome.drafting:
                 hits = self._learn_choices(drafting, part.outcome.tokens[: part.accepted + 1])

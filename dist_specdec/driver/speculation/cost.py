@@ -3,9 +3,10 @@
 import math
 from bisect import bisect_left, insort
 
-# Beyond the largest size measured, the time is taken to grow with this power of the size. That is
-# hopeful, so that larger sizes get tried.
+# Beyond the largest size measured, the time is taken to grow with this power of the size, or at this
+# share of its slope so far if that is more. Both are hopeful, so that larger sizes get tried.
 _HOPEFUL_GROWTH = 0.1
+_HOPEFUL_SLOPE = 0.5
 # A size counts as measured after so many passes, by the quickest of them. The first also pays for
 # setting the size up, and noise only ever adds. It counts sooner if a time shows no sign of either.
 _WARM_UP_PASSES = 3
@@ -52,7 +53,10 @@ class PassCost:
         shape = self._shape
         index = bisect_left(sizes, size)
         if index == len(sizes):
-            return self._level * shape[sizes[-1]] * (size / sizes[-1]) ** _HOPEFUL_GROWTH
+            low, high = sizes[0], sizes[-1]
+            slope = (shape[high] - shape[low]) / max(1, high - low)
+            along_slope = shape[high] + _HOPEFUL_SLOPE * slope * (size - high)
+            return self._level * max(shape[high] * (size / high) ** _HOPEFUL_GROWTH, along_slope)
         if index == 0:
             return self._level * shape[sizes[0]] * size / sizes[0]
         low, high = sizes[index - 1], sizes[index]
@@ -76,8 +80,14 @@ class PassCost:
         self._last_size = size
 
     def _is_plausible(self, size: int) -> bool:
-        """Whether a size's time is at most that of the measured size before it, row for row."""
-        smaller = self._settled[: bisect_left(self._settled, size)]
-        if not smaller:
-            return bool(self._settled) and self._shape[size] <= self._shape[self._settled[0]]
-        return self._shape[size] / size <= self._shape[smaller[-1]] / smaller[-1]
+        """Whether a new size's time may be believed before all its warm-up passes are over.
+
+        A first pass must be near the estimate. A second may take as long, row for row, as the
+        measured size before it. A size that looks dear may never be tried again.
+        """
+        if not self._settled:
+            return False
+        if self._passes_seen[size] == 1:
+            return self._level * self._shape[size] <= _MAX_RATIO * self.seconds(size)
+        before = self._settled[max(0, bisect_left(self._settled, size) - 1)]
+        return self._shape[size] <= self._shape[before] * max(1, size / before)

@@ -12,13 +12,13 @@ from dist_specdec.tools.bench.report import ALL, PARTS, Row
 _ALPHA_SHOWN = 5  # depths whose acceptance rates fit in a column
 
 
-def print_tables(rows: Sequence[Row], ceiling: float | None) -> None:
+def print_tables(rows: Sequence[Row], tree: int | None, ceiling: float | None) -> None:
     """Print the speeds, then where a round's time goes. `ceiling` is the memory's GB/s."""
     console = Console(markup=False, emoji=False, highlight=False, width=200)
     speeds = (
         [
             row.category,
-            _label(row, rows),
+            _label(row, rows, tree),
             str(row.concurrency),
             f"{row.tokens_per_s:.1f}",
             f"{row.speedup:.2f}x" if row.speedup else "-",
@@ -33,7 +33,7 @@ def print_tables(rows: Sequence[Row], ceiling: float | None) -> None:
     console.print(_table([*headers, "identical"], speeds))
     costs = (
         [
-            _label(row, rows),
+            _label(row, rows, tree),
             str(row.concurrency),
             *(f"{row.round_ms[part]:.2f}" for part in PARTS),
             f"{row.weight_gb_per_s:.1f}" + (f" of {ceiling:.1f}" if ceiling else ""),
@@ -44,13 +44,14 @@ def print_tables(rows: Sequence[Row], ceiling: float | None) -> None:
     console.print(_table(["arm", "streams", *(f"{p} ms" for p in PARTS), "weights GB/s"], costs))
 
 
-def _label(row: Row, rows: Sequence[Row]) -> str:
-    """An arm's name: its drafter's folder, or whole path where that is ambiguous, and its chain."""
+def _label(row: Row, rows: Sequence[Row], tree: int | None) -> str:
+    """An arm's name: its drafter's folder, or whole path where that is ambiguous, and its shape."""
     if row.draft is None:
         return "plain"
     name = Path(row.draft).name
     namesakes = {other.draft for other in rows if other.draft and Path(other.draft).name == name}
-    return f"{name if name and len(namesakes) == 1 else row.draft} x {row.chain}"
+    shape = f"{row.chain}, tree {tree}" if tree else row.chain
+    return f"{name if name and len(namesakes) == 1 else row.draft} x {shape}"
 
 
 def _table(headers: Sequence[str], lines: Iterable[Sequence[str]]) -> Table:
@@ -60,7 +61,7 @@ def _table(headers: Sequence[str], lines: Iterable[Sequence[str]]) -> Table:
     return table
 
 
-def plot(rows: Sequence[Row], path: Path) -> None:
+def plot(rows: Sequence[Row], tree: int | None, path: Path) -> None:
     """Save bar charts of each arm's speed and of the parts of its rounds."""
     from matplotlib.figure import Figure
 
@@ -71,7 +72,7 @@ def plot(rows: Sequence[Row], path: Path) -> None:
     bars = speed.barh(places, [row.tokens_per_s for row in rows], color="slategray")
     speed.bar_label(bars, [f"{row.speedup or 0:.2f}x" for row in rows], padding=3)
     labels = [
-        _label(row, rows) + (f", {row.concurrency} streams" if row.concurrency > 1 else "")
+        _label(row, rows, tree) + (f", {row.concurrency} streams" if row.concurrency > 1 else "")
         for row in rows
     ]
     speed.set_yticks(places, labels, parse_math=False)
