@@ -3,8 +3,8 @@
 import math
 from bisect import bisect_left, insort
 
-# Beyond the largest size measured, the time is taken to grow with this power of the size, or at this
-# share of its slope so far if that is more. Both are hopeful, so that larger sizes get tried.
+# Beyond the largest size measured, the time is taken to grow with this power of the size, or at
+# this share of its slope so far if that is more. Both are hopeful, so that larger sizes get tried.
 _HOPEFUL_GROWTH = 0.1
 _HOPEFUL_SLOPE = 0.5
 # A size counts as measured after so many passes, by the quickest of them. The first also pays for
