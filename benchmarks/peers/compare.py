@@ -1,98 +1,113 @@
-"""Time dist_specdec beside its peers on the same prompts: greedy, batch 1, bf16 target.
+"""Time dist_specdec beside its peers on the same prompts: greedy, batch 1.
 
-All workers stay loaded and take turns prompt by prompt, in rotating order, so that a machine
-whose speed drifts treats them alike. Linux only; needs psutil and transformers.
+One engine is in memory at a time. The prompts are dealt into turns, and in each turn every engine
+is loaded and answers that turn's. The engines' order changes with the turn, so that a machine whose
+speed drifts treats them alike. Linux only; needs psutil and transformers.
 """
 
 import argparse
 import json
-import re
-import signal
-import sys
-from contextlib import ExitStack
+from collections import defaultdict
+from collections.abc import Iterator
 from dataclasses import asdict
-from itertools import product
+from itertools import groupby, product
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from contestants import Contestant
+from launching import common_parser, log, run, started
 from process import Worker, WorkerError
 from prompts import Prompt, load_prompts
-from results import Run, summarize, table
+from results import Run, report, summarize
 
 FORMAT_VERSION = 1
-WARM_UP_TOKENS = 24
+WARM_UP_TOKENS = 8
+
+
+class Heat(NamedTuple):
+    """One answer to be timed."""
+
+    contestant: Contestant
+    prompt: Prompt
+    repeat: int
 
 
 def parse_options() -> argparse.Namespace:
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = common_parser(__doc__)
     add = parser.add_argument
-    add("questions", type=Path, help="JSON Lines in Spec-Bench's format")
-    add("contestants", nargs="+", type=Contestant.parse, help=Contestant.__doc__)
-    add("--peers", type=Path, required=True, help="the folder given to setup.sh")
-    add("--output", type=Path, required=True, help="JSON results; worker logs go to PEERS/logs")
-    add("--python", default=sys.executable, help="the interpreter that has dist_specdec")
-    add("--target", default="HuggingFaceTB/SmolLM2-1.7B-Instruct", help="as given to setup.sh")
-    add("--draft", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="as given to setup.sh")
+    add("--output", type=Path, required=True, help="JSON results")
     add("--prompts", type=int, default=13)
     add("--repeats", type=int, default=1)
+    add("--turns", type=int, default=2, help="more follow drift better, but load more often")
     add("--max-tokens", type=int, default=128)
-    add("--max-seq-len", type=int, default=2048)
-    add("--threads", type=int, default=2)
     options = parser.parse_args()
-    if min(options.prompts, options.repeats, options.max_tokens, options.threads) < 1:
-        parser.error("--prompts, --repeats, --max-tokens and --threads must be at least 1")
+    counts = options.prompts, options.repeats, options.turns, options.max_tokens, options.threads
+    if min(counts) < 1:
+        parser.error("--prompts, --repeats, --turns, --max-tokens and --threads must be at least 1")
     if len({each.name for each in options.contestants}) < len(options.contestants):
         parser.error("a contestant is named twice")
     return options
 
 
-def log(message: str) -> None:
-    print(message, file=sys.stderr, flush=True)
+def schedule(options: argparse.Namespace, prompts: list[Prompt]) -> Iterator[Heat]:
+    """Every answer, in the order in which they are timed.
+
+    Each second turn reverses the one before it, which cancels a steady drift, and each pair of
+    turns starts with another engine. Contestants who share an engine alternate prompt by prompt.
+    """
+    by_worker = defaultdict(list)
+    for contestant in options.contestants:
+        by_worker[contestant.worker_name].append(contestant)
+    questions = list(product(range(options.repeats), prompts))
+    for turn in range(options.turns):
+        workers = _rotated(list(by_worker.values()), turn // 2)
+        for sharing in reversed(workers) if turn % 2 else workers:
+            for place, (repeat, prompt) in enumerate(questions[turn :: options.turns]):
+                for contestant in _rotated(sharing, turn + place):
+                    yield Heat(contestant, prompt, repeat)
+
+
+def _rotated(items: list[Any], places: int) -> list[Any]:
+    first = places % len(items)
+    return items[first:] + items[:first]
 
 
 def ask(worker: Worker, contestant: Contestant, ids: list[int], max_tokens: int) -> dict[str, Any]:
     request = {"prompt_token_ids": ids, "max_tokens": max_tokens, "chain": contestant.chain}
-    return worker.ask(request)
+    return worker.ask(request | {"settings": contestant.request_settings})
 
 
-def start_workers(
-    options: argparse.Namespace, prompts: list[Prompt], stack: ExitStack
-) -> tuple[dict[str, Worker], dict[str, dict[str, Any]]]:
-    """Load and warm up the workers one at a time; return them and what is known of each."""
-    logs = options.peers / "logs"
-    logs.mkdir(exist_ok=True)
-    workers, facts = {}, {}
-    for contestant in options.contestants:
-        name = contestant.worker_name
-        if name not in workers:
-            log(f"starting {name}")
-            path = logs / (re.sub(r"[^\w.-]", "_", name) + ".log")
-            workers[name] = Worker(contestant.command(options), contestant.environment, path)
-            stack.callback(workers[name].close)
-            facts[name] = workers[name].wait_until_loaded()
-        # Two lengths, because a compiler may specialise on the first shape it sees.
-        for ids in (prompts[-1].token_ids[-16:], prompts[-1].token_ids[-48:]):
-            ask(workers[name], contestant, ids, WARM_UP_TOKENS)
-    return workers, facts
+def warm_up(worker: Worker, heats: list[Heat], ids: list[int]) -> None:
+    """Run each contestant once, and one of them twice: a compiler may specialise on a length."""
+    ask(worker, heats[0].contestant, ids[-8:], WARM_UP_TOKENS)
+    for contestant in {heat.contestant.name: heat.contestant for heat in heats}.values():
+        ask(worker, contestant, ids[-24:], WARM_UP_TOKENS)
+
+
+def time_heat(worker: Worker, heat: Heat, max_tokens: int) -> Run:
+    reply = ask(worker, heat.contestant, heat.prompt.token_ids, max_tokens)
+    timed = Run(heat.contestant.name, heat.prompt.question_id, heat.repeat, **reply)
+    log(
+        f"question {timed.question_id}, {timed.contestant}: {len(timed.token_ids)} tokens, "
+        f"TTFT {timed.ttft_s:.2f} s, {timed.decode_tokens_per_s or 0:.1f} tokens/s"
+    )
+    return timed
 
 
 def race(
-    options: argparse.Namespace, prompts: list[Prompt], workers: dict[str, Worker]
-) -> list[Run]:
-    runs = []
-    for turn, (repeat, prompt) in enumerate(product(range(options.repeats), prompts)):
-        first = turn % len(options.contestants)
-        for contestant in options.contestants[first:] + options.contestants[:first]:
-            worker = workers[contestant.worker_name]
-            reply = ask(worker, contestant, prompt.token_ids, options.max_tokens)
-            run = Run(contestant.name, prompt.question_id, repeat, **reply)
-            log(
-                f"question {run.question_id}, {run.contestant}: {len(run.token_ids)} tokens, "
-                f"TTFT {run.ttft_s:.2f} s, {run.decode_tokens_per_s or 0:.1f} tokens/s"
-            )
-            runs.append(run)
-    return runs
+    options: argparse.Namespace, prompts: list[Prompt]
+) -> tuple[list[Run], dict[str, dict[str, Any]]]:
+    """The timed answers, and what is known of each worker from the last time it was loaded."""
+    runs, facts = [], {}
+    visits = groupby(schedule(options, prompts), lambda heat: heat.contestant.worker_name)
+    for name, visit in visits:
+        heats = list(visit)
+        with started(heats[0].contestant, options) as worker:
+            facts[name] = worker.wait_until_loaded()
+            warm_up(worker, heats, prompts[-1].token_ids)
+            runs += [time_heat(worker, heat, options.max_tokens) for heat in heats]
+            facts[name]["memory_gib"] = worker.memory_gib()
+    return runs, facts
 
 
 def compare(options: argparse.Namespace) -> None:
@@ -101,36 +116,20 @@ def compare(options: argparse.Namespace) -> None:
     if needed > options.max_seq_len:
         raise WorkerError(f"these prompts need --max-seq-len {needed} or more")
     options.output.parent.mkdir(parents=True, exist_ok=True)
-    with ExitStack() as stack:
-        workers, facts = start_workers(options, prompts, stack)
-        runs = race(options, prompts, workers)
-        for name, worker in workers.items():
-            facts[name]["memory_gib"] = worker.memory_gib()
-    summaries = summarize(options.contestants, runs)
-    print(table(summaries))
-    recorded = ("target", "draft", "max_tokens", "max_seq_len", "threads", "repeats")
+    runs, facts = race(options, prompts)
+    summaries = summarize(options.contestants, prompts, runs)
+    recorded = ("target", "draft", "max_tokens", "max_seq_len", "threads", "repeats", "turns")
     document = {
         "format_version": FORMAT_VERSION,
         "options": {name: getattr(options, name) for name in recorded},
         "workers": facts,
         "summary": [asdict(summary) for summary in summaries],
         "prompts": [asdict(prompt) for prompt in prompts],
-        "runs": [asdict(run) for run in runs],
+        "runs": [asdict(each) for each in runs],
     }
     options.output.write_text(json.dumps(document) + "\n")
-
-
-def main() -> None:
-    options = parse_options()
-    # Leaving by an exception runs the clean-up, which the default handlers would skip.
-    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
-        signal.signal(number, lambda received, _: sys.exit(128 + received))
-    try:
-        compare(options)
-    except (WorkerError, OSError) as error:
-        log(f"error: {error}")
-        sys.exit(2)
+    print(report(summaries, prompts))
 
 
 if __name__ == "__main__":
-    main()
+    run(compare, parse_options())

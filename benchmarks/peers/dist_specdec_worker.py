@@ -3,7 +3,7 @@
 import os
 from importlib.metadata import version
 
-from wire import Chain, Channel, Reply, parse_options
+from wire import Channel, Reply, Request, parse_options
 
 
 def main() -> None:
@@ -25,8 +25,13 @@ def main() -> None:
     }
     with dist_specdec.start(**settings | options.settings) as engine:
 
-        def generate(prompt: list[int], max_tokens: int, chain: Chain) -> Reply:
-            result = engine.generate(prompt, max_tokens=max_tokens, chain=chain)
+        def generate(request: Request) -> Reply:
+            result = engine.generate(
+                request.prompt_token_ids,
+                max_tokens=request.max_tokens,
+                chain=request.chain,
+                **request.settings,
+            )
             rate = result.stats.decode_tokens_per_s
             decode_s = (len(result.token_ids) - 1) / rate if rate else 0.0
             return Reply(list(result.token_ids), result.stats.ttft_s, decode_s)

@@ -1,7 +1,7 @@
 """Time llama-server. Models are GGUF files and settings are long flags, without their dashes.
 
-The chain is fixed at start-up. Run it with the Python of setup.sh's llama.cpp environment: it
-finds the server there.
+The chain is fixed at start-up. The setting `quantize=q4_0` chooses that file of the target. Run it
+with the Python of setup.sh's llama.cpp environment: it finds the server there.
 """
 
 import json
@@ -15,7 +15,7 @@ from argparse import Namespace
 from pathlib import Path
 from typing import Any
 
-from wire import Chain, Channel, Reply, parse_options
+from wire import Channel, Reply, Request, parse_options
 
 HOME = Path(sys.prefix)
 DIRECT = urllib.request.build_opener(urllib.request.ProxyHandler({}))
@@ -31,7 +31,7 @@ def server_command(options: Namespace, port: int) -> list[str]:
         "parallel": 1,
         "device": "none",
         "cache-ram": 0,
-        # Mapped weights miss out on huge pages, and can be evicted while the worker waits.
+        # Mapped weights miss out on huge pages.
         "load-mode": "none",
     }
     if options.chain:
@@ -75,20 +75,20 @@ def main() -> None:
     channel = Channel(options)
     port = free_port()
 
-    def generate(prompt: list[int], max_tokens: int, chain: Chain) -> Reply:
-        request = {
-            "prompt": prompt,
-            "n_predict": max_tokens,
+    def generate(request: Request) -> Reply:
+        body = {
+            "prompt": request.prompt_token_ids,
+            "n_predict": request.max_tokens,
             "temperature": 0,
             "samplers": ["top_k"],
             "top_k": 1,
             "cache_prompt": False,
             "return_tokens": True,
         }
-        result = call(port, "completion", request)
+        result = call(port, "completion", body)
         # The server's own clock, which leaves HTTP out.
         timings = result["timings"]
-        if timings["prompt_n"] != len(prompt):
+        if timings["prompt_n"] != len(request.prompt_token_ids):
             raise RuntimeError(f"the server prefilled only part of the prompt: {timings}")
         return Reply(result["tokens"], timings["prompt_ms"] / 1e3, timings["predicted_ms"] / 1e3)
 

@@ -1,4 +1,4 @@
-"""A worker process that runs only while it is being timed."""
+"""The caller's side of a worker process."""
 
 import json
 import os
@@ -21,13 +21,12 @@ class WorkerError(Exception):
 
 
 class Worker:
-    """Between requests the worker is stopped, so that its spinning threads slow nobody else."""
+    """A process that holds one engine. Closing it ends all that it started."""
 
     def __init__(self, command: list[str], environment: dict[str, str], log: Path) -> None:
         self._log = log
         self._started = time.perf_counter()
-        # Its own group within our session: should we be killed outright, the kernel hangs up on
-        # a stopped group, and a running one finds its stdin closed.
+        # Should we be killed outright, it finds its stdin closed.
         with log.open("w") as stderr:
             self._process = subprocess.Popen(
                 command,
@@ -46,8 +45,6 @@ class Worker:
 
     def ask(self, request: dict[str, Any]) -> dict[str, Any]:
         assert self._process.stdin
-        self._signal(signal.SIGCONT)
-        time.sleep(0.2)  # Overdue timers and heartbeats fire before the clock starts.
         with suppress(BrokenPipeError):
             print(json.dumps(request), file=self._process.stdin, flush=True)
         return self._receive()
@@ -63,13 +60,12 @@ class Worker:
     def close(self) -> None:
         assert self._process.stdin
         try:
-            self._signal(signal.SIGCONT)
+            self._note_descendants()
             with suppress(BrokenPipeError, subprocess.TimeoutExpired):
                 self._process.stdin.close()
                 self._process.wait(EXIT_TIMEOUT_S)
         finally:
-            self._signal(signal.SIGKILL)
-            self._process.wait()
+            self._kill()
 
     def _receive(self) -> dict[str, Any]:
         assert self._process.stdout
@@ -78,15 +74,20 @@ class Worker:
         line = self._process.stdout.readline()
         if not line:
             raise WorkerError(f"the worker exited; see {self._log}")
-        self._signal(signal.SIGSTOP)
+        self._note_descendants()
         return json.loads(line)
 
-    def _signal(self, number: signal.Signals) -> None:
-        # Descendants are tracked as well as the group, because Ray starts groups of its own.
+    def _note_descendants(self) -> None:
+        """They are tracked as well as the group, because Ray starts groups of its own."""
         with suppress(psutil.NoSuchProcess):
             self._tree.update(self._root.children(recursive=True))
+
+    def _kill(self) -> None:
+        """End whatever is left, and wait, so that the next engine has the memory."""
         with suppress(ProcessLookupError):
-            os.killpg(self._process.pid, number)
+            os.killpg(self._process.pid, signal.SIGKILL)
         for process in self._tree:
             with suppress(psutil.NoSuchProcess):
-                process.send_signal(number)
+                process.kill()
+        self._process.wait()
+        psutil.wait_procs(list(self._tree), EXIT_TIMEOUT_S)

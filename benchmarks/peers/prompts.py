@@ -1,4 +1,4 @@
-"""Choose and tokenize Spec-Bench questions."""
+"""Choose and tokenize Spec-Bench's questions, and the articles within them."""
 
 import json
 from dataclasses import dataclass
@@ -19,8 +19,7 @@ def load_prompts(path: Path, count: int, model: str) -> list[Prompt]:
     from transformers import AutoTokenizer
 
     by_category: dict[str, list[dict[str, Any]]] = {}
-    for line in filter(str.strip, path.read_text(encoding="utf-8").split("\n")):
-        question = json.loads(line)
+    for question in _questions(path):
         by_category.setdefault(question["category"], []).append(question)
     questions = [each for row in zip_longest(*by_category.values()) for each in row if each]
 
@@ -32,3 +31,21 @@ def load_prompts(path: Path, count: int, model: str) -> list[Prompt]:
         token_ids = tokenizer.encode(text, add_special_tokens=False)
         prompts.append(Prompt(question["question_id"], question["category"], token_ids))
     return prompts
+
+
+def load_passages(path: Path, count: int, length: int, model: str) -> list[list[int]]:
+    """The first `length` tokens of the first `count` articles to summarize that have so many."""
+    from transformers import AutoTokenizer
+
+    tokenizer = AutoTokenizer.from_pretrained(model)
+    articles = [
+        tokenizer.encode(question["turns"][0].removeprefix("Summarize: "))
+        for question in _questions(path)
+        if question["category"] == "summarization"
+    ]
+    return [ids[:length] for ids in articles if len(ids) >= length][:count]
+
+
+def _questions(path: Path) -> list[dict[str, Any]]:
+    lines = path.read_text(encoding="utf-8").split("\n")
+    return [json.loads(line) for line in lines if line.strip()]

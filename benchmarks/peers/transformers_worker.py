@@ -9,7 +9,7 @@ import time
 from importlib.metadata import version
 from typing import Any
 
-from wire import Chain, Channel, Reply, parse_options
+from wire import Channel, Reply, Request, parse_options
 
 
 class Stopwatch:
@@ -35,12 +35,13 @@ def main() -> None:
     torch.set_num_threads(options.threads)
     target = AutoModelForCausalLM.from_pretrained(options.target, dtype=torch.bfloat16)
     draft = AutoModelForCausalLM.from_pretrained(options.draft, dtype=torch.bfloat16)
-    # Mapped weights miss out on huge pages, and can be evicted while the worker waits.
+    # Mapped weights miss out on huge pages.
     for parameter in (*target.parameters(), *draft.parameters()):
         parameter.data = parameter.data.clone()
     defaults = draft.generation_config
 
-    def generate(prompt: list[int], max_tokens: int, chain: Chain) -> Reply:
+    def generate(request: Request) -> Reply:
+        prompt, chain = request.prompt_token_ids, request.chain
         draft.generation_config = copy.deepcopy(defaults)
         if chain != "auto":
             draft.generation_config.update(
@@ -56,7 +57,7 @@ def main() -> None:
             output = target.generate(
                 inputs,
                 attention_mask=torch.ones_like(inputs),
-                max_new_tokens=max_tokens,
+                max_new_tokens=request.max_tokens,
                 do_sample=False,
                 assistant_model=draft if chain else None,
                 streamer=stopwatch,

@@ -8,7 +8,7 @@ from ctypes.util import find_library
 from importlib.metadata import version
 from pathlib import Path
 
-from wire import Chain, Channel, Reply, parse_options
+from wire import Channel, Reply, Request, parse_options
 
 
 def restart_with_environment(threads: int) -> None:
@@ -54,12 +54,14 @@ def main() -> None:
         }
     engine = LLM(options.target, **settings | options.settings).llm_engine
 
-    def generate(prompt: list[int], max_tokens: int, chain: Chain) -> Reply:
-        sampling = SamplingParams(temperature=0, max_tokens=max_tokens, detokenize=False)
+    def generate(request: Request) -> Reply:
+        sampling = SamplingParams(temperature=0, max_tokens=request.max_tokens, detokenize=False)
         times: list[float] = []
         token_ids: list[int] = []
         start = time.perf_counter()
-        engine.add_request(uuid.uuid4().hex, {"prompt_token_ids": prompt}, sampling)
+        engine.add_request(
+            uuid.uuid4().hex, {"prompt_token_ids": request.prompt_token_ids}, sampling
+        )
         while engine.has_unfinished_requests():
             for output in engine.step():
                 times.append(time.perf_counter())

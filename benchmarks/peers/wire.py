@@ -1,9 +1,8 @@
 """The worker's side of the protocol: JSON lines on stdin and stdout, standard library only.
 
-Once loaded, a worker prints {"versions": {...}}. It then answers each request
-{"prompt_token_ids", "max_tokens", "chain" (optional)} with {"token_ids", "ttft_s", "decode_s"}
-until stdin closes. Decoding is greedy and honours EOS; `decode_s` runs from the first token to
-the last.
+Once loaded, a worker prints {"versions": {...}}. It then answers each `Request` with a `Reply`
+until stdin closes. A scorer instead answers {"token_ids"} with {"logprobs"}, of all tokens but the
+first.
 """
 
 import argparse
@@ -11,14 +10,26 @@ import json
 import os
 import sys
 from collections.abc import Callable
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from typing import Any, Literal
 
 Chain = int | Literal["auto"]
 
 
 @dataclass(frozen=True)
+class Request:
+    """A prompt to decode greedily, until `max_tokens` or an EOS."""
+
+    prompt_token_ids: list[int]
+    max_tokens: int
+    chain: Chain
+    settings: dict[str, Any] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
 class Reply:
+    """An answer and its times. `decode_s` runs from the first token to the last."""
+
     token_ids: list[int]
     ttft_s: float
     decode_s: float
@@ -48,14 +59,18 @@ class Channel:
         self._replies = os.fdopen(os.dup(1), "w")
         os.dup2(2, 1)
 
-    def serve(
-        self, generate: Callable[[list[int], int, Chain], Reply], versions: dict[str, str]
+    def serve(self, generate: Callable[[Request], Reply], versions: dict[str, str]) -> None:
+        self._send({"versions": versions})
+        for line in sys.stdin:
+            request = Request(**{"chain": self._default_chain} | json.loads(line))
+            self._send(asdict(generate(request)))
+
+    def serve_scores(
+        self, score: Callable[[list[int]], list[float]], versions: dict[str, str]
     ) -> None:
         self._send({"versions": versions})
         for line in sys.stdin:
-            request = json.loads(line)
-            chain = request.get("chain", self._default_chain)
-            self._send(asdict(generate(request["prompt_token_ids"], request["max_tokens"], chain)))
+            self._send({"logprobs": score(json.loads(line)["token_ids"])})
 
     def _send(self, message: dict[str, Any]) -> None:
         print(json.dumps(message), file=self._replies, flush=True)
