@@ -38,5 +38,6 @@ def joined(proposal: StepResult, result: StepResult) -> StepResult:
     for outcome, proposed in zip(result.outcomes, proposal.outcomes, strict=True):
         outcome.drafting = proposed.drafting
     result.draft_s += proposal.draft_s + proposal.verify_s  # all of that step was for the drafts
+    result.halving_s = proposal.halving_s
     result.draft_collectives_s += proposal.draft_collectives_s
     return result

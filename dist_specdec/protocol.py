@@ -252,4 +252,5 @@ class StepResult:
     draft_collectives_s: float = 0.0
     verify_collectives_s: float = 0.0
     encode_s: float = 0.0  # with its collectives; no part of the others
+    halving_s: float = 0.0  # of `draft_s`, what it cost the host to run the round in halves
     recording_s: float = 0.0  # of `verify_s`, what went to recording a round of a new size

@@ -88,7 +88,10 @@ class Runner:
             result.outcomes = outcomes.verified(layout, report, self.round.verifier)
         else:
             result.outcomes = outcomes.proposed(layout, report)
-        self._divide_time(result, report, time.perf_counter() - began)
+        seconds = time.perf_counter() - began
+        self._divide_time(result, report, seconds)
+        if not step.verifies:
+            result.halving_s = max(0.0, seconds - _drafting_seconds(report))
         return result
 
     def _may_replay(self, step: Step) -> bool:
@@ -138,7 +141,12 @@ class Runner:
 
     def _divide_time(self, result: StepResult, report: Report, seconds: float) -> None:
         """Add the device's drafting to the host's. The rest of the step counts as verifying."""
-        result.draft_s += (report.drafted[0] - report.began[0]) % CLOCK_PERIOD / 1e6
+        result.draft_s += _drafting_seconds(report)
         result.verify_s = max(0.0, seconds - result.draft_s)
         result.draft_collectives_s = report.drafted[1] / 1e6
         result.verify_collectives_s = max(0.0, self.round.waited.item() - report.drafted[1] / 1e6)
+
+
+def _drafting_seconds(report: Report) -> float:
+    """The time that the device spent drafting."""
+    return (report.drafted[0] - report.began[0]) % CLOCK_PERIOD / 1e6

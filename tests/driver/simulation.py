@@ -87,6 +87,7 @@ class Costs:
     verify_row: float = 0.2e-3
     draft: float = 1e-3
     draft_row: float = 0.02e-3
+    halving: float = 0  # of a round that stops by itself
     free_rows: int = 0  # that the target verifies in the time that reading its weights takes
 
 
@@ -158,7 +159,9 @@ class SimulatedRanks:
         outcomes = list(map(self._run, beams, trees))
         for read in self._reads:  # after all writes, as batch-mates share a pass
             self._check(*read)
-        return StepResult(outcomes, *self._seconds(beams, trees))
+        draft_s, verify_s = self._seconds(beams, trees)
+        halving_s = self.costs.halving if step.prices else 0
+        return StepResult(outcomes, draft_s + halving_s, verify_s, halving_s=halving_s)
 
     def _begin(self, work, slot):
         known = len(_extend(slot.hashes, work.new_tokens)) - 1

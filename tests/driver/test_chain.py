@@ -100,10 +100,14 @@ def test_auto_returns_when_a_drafter_that_was_slow_speeds_up(drafter):
 @pytest.mark.parametrize("draft", [GEMMA, GEMMA_HEAD], ids=["model", "eagle3"])
 @pytest.mark.native
 def test_a_drafter_that_rested_proposes_what_an_uninterrupted_one_does(draft, monkeypatch):
-    """Rests of 5 and 150 rounds: within the lag that may wait, and through two flushes."""
-    script = iter([2] * 5 + [0] * 5 + [2] * 5 + [0] * 150 + [2] * 300)
+    """Rests of 6 and 150 rounds: within the lag that may wait, and through two flushes.
+
+    It samples, since a draft model that is never wrong would keep the two runs' rounds apart.
+    """
+    script = iter([2] * 5 + [0] * 6 + [2] * 5 + [0] * 150 + [2] * 300)
     dictate_chains(monkeypatch, script)
     params = {"max_tokens": 260, "ignore_eos": True, "trace": True}
+    params |= {"temperature": 1, "seed": 0}
     with local(GEMMA, draft=draft, dtype="bfloat16") as engine:
         rested, steady = (engine.generate("A class", chain=c, **params) for c in ("auto", 2))
     assert rested.token_ids == steady.token_ids

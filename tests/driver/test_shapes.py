@@ -1,6 +1,7 @@
 """How `chain: auto` weighs trees, and drafts by confidence, on simulated costs."""
 
 import random
+from dataclasses import replace
 from statistics import mean, median
 
 import numpy as np
@@ -75,6 +76,13 @@ def test_fixed_trees_shrink_to_the_rows_that_a_pass_has_room_for():
 def test_on_a_cpu_stopping_by_confidence_beats_every_fixed_chain(accuracy):
     best = max(speed("model", chain, accuracy, CPU) for chain in range(6))
     assert speed("model", "auto", accuracy, CPU, stops=True, tree=0) > best
+
+
+@pytest.mark.parametrize(("halving", "stops"), [(0.5e-3, True), (6e-3, False)])
+def test_rounds_stop_by_themselves_only_if_deciding_takes_little_of_them(halving, stops):
+    simulation = Simulation(simulated_plan("model"), 0.7, replace(CPU, halving=halving), stops=True)
+    steps = [step for step in settled_steps(simulation, 1) if step.drafts]
+    assert len(steps) > 20 and {step.searches for step in steps} == {stops}
 
 
 def test_a_useless_drafter_costs_almost_nothing_where_rounds_stop_by_themselves():

@@ -149,6 +149,7 @@ def failures():
 
 
 @pytest.mark.slow
+@pytest.mark.timeout(900)  # the first waits for them all
 @pytest.mark.parametrize("name", CHECKS)
 def test_interpreted(failures, name):
     assert failures[name] is None, failures[name]

@@ -7,6 +7,7 @@ import jsonschema
 import pytest
 
 from dist_specdec import ConfigError, RequestError
+from dist_specdec.driver.speculation.auto_chain import ChainPolicy
 from dist_specdec.driver.speculation.calibration import Calibrator
 from dist_specdec.kernels.interface import Kernels
 from dist_specdec.kernels.native.backend import NativeKernels
@@ -102,6 +103,7 @@ def test_auto_gives_plain_output_when_it_stops_within_rounds(name, plain_results
     """Drafts are made to look cheap, as on these small models they are not."""
     economy = "dist_specdec.driver.speculation.economy.Economy"
     monkeypatch.setattr(f"{economy}.seconds_a_pass", lambda self, *_: 1e-5)
+    monkeypatch.setattr(ChainPolicy, "stopping_pays", lambda *_: True)
     monkeypatch.setattr(f"{economy}.price_of_rows", lambda _, rows, added: 0.15 * added)
     monkeypatch.setattr("dist_specdec.driver.speculation.cost.PassCost.seconds", lambda *_: 1e-3)
     requests = [request | {"chain": "auto", "tree": None} for request in MIXED[:4]] + MIXED[4:]

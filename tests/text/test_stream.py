@@ -87,7 +87,7 @@ def in_rounds(tokenizer, ids, sizes, **params):
         size = sizes()
         tokens, ids = ids[:size] + ids[:2], ids[size:]
         outcome = Outcome(tokens[:-1], tokens, [Logprob(token, 0.0, {}) for token in tokens])
-        if reason := generation.emit(outcome, size - 1, True):
+        if reason := generation.emit(outcome, min(size, len(tokens)) - 1, True):
             generation.finish(reason)
             return deltas
         generation.report()

@@ -73,7 +73,7 @@ def test_a_sound_engine_passes(name, words, count, rehearse):
 
 def test_every_check_passes_on_rounds_that_are_padded_as_on_a_gpu(rehearse, monkeypatch):
     monkeypatch.setattr(Kernels, "capturable", True)
-    assert list(rehearse(EAGLE).values()) == [None] * 7
+    assert list(rehearse(EAGLE).values()) == [None] * 8
 
 
 @pytest.mark.cluster
@@ -137,7 +137,7 @@ def test_a_matrix_that_is_wrong_in_its_file_is_caught(role, check, rehearse, mon
 def test_a_fault_behind_many_accepted_drafts_is_caught(rehearse, monkeypatch):
     def spoil(options, work, outcome):
         if work.end - work.start == 1 and len(outcome.tokens) > 13:
-            outcome.tokens[13] ^= 1
+            outcome.tokens[13] ^= 2  # which is never the wrong guess
 
     after_each_step(monkeypatch, spoil)
     (error,) = rehearse(EAGLE, "length").values()

@@ -47,7 +47,8 @@ def test_every_drafter_is_timed(monkeypatch):
     monkeypatch.setattr(timing, "LONG_PROMPT", 64)
     monkeypatch.setattr(timing, "_TIMED", 2)
     figures = figures_of(tiny())
-    assert len(figures) == 1 + 4 * 5
+    assert len(figures) == 1 + 4 * 5 + 3
+    assert figures["DFlash, batch 1, a tree of 31"]["drafts"] == 31
     for drafter, chain in {"no drafter": 0, "EAGLE-3": 3, "the assistant": 3, "DFlash": 7}.items():
         round_ = figures[f"{drafter}, batch 3, sampled"]
         assert round_["chain"] == chain and 0 < round_["verify_ms"] < round_["round_ms"]

@@ -14,6 +14,7 @@ from dist_specdec.driver.speculation.acceptance import AcceptanceRates
 from dist_specdec.driver.speculation.economy import Economy, lagged
 from dist_specdec.driver.speculation.probing import Probing
 from dist_specdec.driver.speculation.shapes import DEPTHS, SIZES, WIDTHS, Shape
+from dist_specdec.protocol import StepResult
 
 REST = Shape.chain(0)
 # A tree must beat a narrower one by this factor, for the work of branching that no pass's time has.
@@ -23,6 +24,7 @@ _FAMILIARITY = 1.01  # and a new shape a known one, since it must first be recor
 # batch stays the same, it is done only now and then.
 _SETTLING_STEPS = 32
 _WEIGH_EVERY = 5
+_WORTH_OF_STOPPING = 0.025  # the share of a round that may go to deciding how far to draft
 _EXPLORE_EVERY = 12  # rounds between tries of a neighbouring size, which keep its cost known
 _EXPLORING_DISCOUNT = 0.5  # on the prices of such a round, if it stops by itself
 # The price in tokens of verifying one given draft, until a round has been timed. It is high for a
@@ -67,6 +69,14 @@ class ChainPolicy:
     def is_trying(self) -> bool:
         """Whether the last choice was a mere try of the drafter, for one sequence alone."""
         return self._probing.under_way or not self._economy.measured
+
+    def stopping_pays(self, load: Load) -> bool:
+        """Whether rounds are long enough to gain more by stopping than the host's work costs."""
+        economy = self._economy
+        if not economy.halving.measured:
+            return True
+        plain_round = economy.verifying.seconds(load.other_rows + load.sequences)
+        return economy.halving.seconds(load.sequences) < _WORTH_OF_STOPPING * plain_round
 
     def choose(self, load: Load, explores: bool) -> Shape:
         """The shape for this step. If it `explores`, it is now and then a size off the best."""
@@ -135,15 +145,15 @@ class ChainPolicy:
         seconds = self._draft.passes(shape.depth) * economy.seconds_a_pass(sequences, shape.width)
         return price, max(0.0, expected - price(shape.drafts) - economy.speed * seconds / sequences)
 
-    def observe(self, parts: Sequence[SequenceResult], draft_s: float, wall: float) -> None:
-        """Learn the costs of a step that took `wall` seconds, `draft_s` of them in the drafter."""
+    def observe(self, parts: Sequence[SequenceResult], result: StepResult, wall: float) -> None:
+        """Learn the costs of a step that took `wall` seconds."""
         if not self._consulted:
             return
         self._consulted = False
-        self._economy.observe(parts, draft_s, wall)
+        self._economy.observe(parts, result, wall)
         seconds = self._economy.verifying.seconds
         rows = sum(part.rows for part in parts)
-        cost = draft_s + max(0, seconds(rows) - seconds(rows - 1))
+        cost = result.draft_s + max(0, seconds(rows) - seconds(rows - 1))
         accepted = sum(part.accepted for part in parts)
         self._probing.settle(wall, len(parts), cost, accepted, lagged(parts))
 

@@ -27,7 +27,7 @@ class ChainProposer(Proposer):
         self._policy = ChainPolicy(plan.draft)
         self._calibrator = Calibrator()
         self._watch = CollapseWatch()
-        # Whether a round should look at its drafts' chances between passes, and stop when more
+        # Whether a round may look at its drafts' chances between passes, and stop when more
         # would not pay. That costs a CPU little. A GPU would stand idle, and so runs a fixed shape.
         self.stops_in_round = False
         # These are for one step.
@@ -80,7 +80,7 @@ class ChainProposer(Proposer):
 
     def observe(self, parts: Sequence[SequenceResult], result: StepResult, wall: float) -> None:
         if not result.recording_s:  # a round that was just recorded is no sample of its replays
-            self._policy.observe(parts, result.draft_s, wall - result.encode_s)
+            self._policy.observe(parts, result, wall - result.encode_s)
         for part in (part for part in parts if part.work.chain):
             if drafting := part.outcome.drafting:
                 hits = self._learn_choices(drafting, part.outcome.tokens[: part.accepted + 1])
@@ -106,13 +106,15 @@ class ChainProposer(Proposer):
 
     def _choose(self, sequences: list[RunningSequence], load: Load) -> None:
         """Settle the shapes of the sequences that leave all to the policy."""
-        stops = self.stops_in_round and self._plan.searches
+        stops = self.stops_in_round and self._plan.searches and self._policy.stopping_pays(load)
+        searches = stops if self.stops_in_round else not self._plan.why_no_trees
+        load = load._replace(may_branch=load.may_branch and searches)
         shape = self._policy.choose(load, explores=not stops)
         if self._policy.is_trying:
             self._shapes[min(sequences, key=_cost_of_probing).slot] = shape
             return
         self._shapes |= {sequence.slot: shape for sequence in sequences}
-        if not shape.drafts or (self._plan.why_no_trees and not stops):
+        if not (shape.drafts and searches):
             return
         most = min(load.most_drafts, _with_headroom(shape.drafts))
         self._share = most if stops else shape.drafts
@@ -124,7 +126,8 @@ class ChainProposer(Proposer):
     def _deepest(self, shape: Shape, search: Search | None) -> int:
         """How deep the drafter may go. A shape is the best on average, and a sure run beats it."""
         assert self._plan.draft
-        if search and not search.least and (self._prices or self._plan.draft.flat_cost):
+        is_free_to_share = self._plan.draft.flat_cost and len(self._searches) > 1
+        if search and not search.least and (self._prices or is_free_to_share):
             return min(MAX_CHAIN, _with_headroom(shape.depth))
         return shape.depth
 

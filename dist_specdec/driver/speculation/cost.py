@@ -22,7 +22,7 @@ _LEVEL_GAIN_ON_NEW_SIZE = 0.1  # and only a little to the machine
 
 
 class PassCost:
-    """The seconds of a pass by its size, as a level times a shape. The `Economy` has two.
+    """The seconds of a pass by its size, as a level times a shape. The `Economy` has them.
 
     The shape has a value for each size measured. The level is common to all and follows quickly,
     since load and context length move all sizes together. So a size measured long ago stays

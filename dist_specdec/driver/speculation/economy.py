@@ -7,6 +7,7 @@ from dist_specdec.config.options import MAX_CHAIN
 from dist_specdec.config.plan import Draft
 from dist_specdec.driver.sequence import SequenceResult
 from dist_specdec.driver.speculation.cost import PassCost
+from dist_specdec.protocol import StepResult
 
 _SPEED_MEMORY = 100  # rounds that the measured tokens a second remember
 # A pass's rows are rounded down to so many bits after the leading one, so that large passes, whose
@@ -24,6 +25,7 @@ class Economy:
         self._draft = draft
         self.verifying = PassCost()  # the target's pass and the driver's share, by rows
         self.drafting = PassCost()  # one of the drafter's passes, by rows
+        self.halving = PassCost()  # what a round that stops by itself costs more, by sequences
         self._recent_tokens = 0.0  # these two fade
         self._recent_seconds = 0.0
 
@@ -47,11 +49,11 @@ class Economy:
         assert self._draft
         return self.drafting.seconds(sequences * self._draft.rows_a_pass(width))
 
-    def observe(self, parts: Sequence[SequenceResult], draft_s: float, wall: float) -> None:
-        """Learn from a step that took `wall` seconds, `draft_s` of them in the drafter."""
+    def observe(self, parts: Sequence[SequenceResult], result: StepResult, wall: float) -> None:
+        """Learn from a step that took `wall` seconds."""
         rows = sum(part.rows for part in parts)
         bucket = _bucket(rows)
-        self.verifying.observe(bucket, (wall - draft_s) * bucket / rows)
+        self.verifying.observe(bucket, (wall - result.draft_s) * bucket / rows)
         if all(part.work.end - part.work.start == 1 for part in parts):  # no prefill took any time
             tokens = sum(1 + part.accepted for part in parts)
             self._recent_tokens += tokens - self._recent_tokens / _SPEED_MEMORY
@@ -60,7 +62,9 @@ class Economy:
         if self._draft and drafted and not lagged(parts):
             passes = max(1, self._draft.passes(max(part.depth for part in drafted)))
             rows = sum(self._draft.rows_a_pass(part.work.width) for part in drafted)
-            self.drafting.observe(rows, draft_s / passes)
+            self.drafting.observe(rows, (result.draft_s - result.halving_s) / passes)
+            if result.halving_s:
+                self.halving.observe(len(parts), result.halving_s)
 
 
 def lagged(parts: Sequence[SequenceResult]) -> bool:
