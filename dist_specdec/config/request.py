@@ -83,6 +83,11 @@ class Params(Settings):
     raw: bool = Field(False, description="Do not apply the chat template to a text prompt.")
     trace: bool = Field(False, description="Record each round's proposals.")
 
+    @property
+    def constrains(self) -> bool:
+        """Whether a grammar holds the output to a form."""
+        return self.json_schema is not None
+
     @model_validator(mode="after")
     def _check_together(self) -> Self:
         if self.min_tokens > self.max_tokens:

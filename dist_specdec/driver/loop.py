@@ -18,7 +18,7 @@ from dist_specdec.driver.scheduler import Scheduler
 from dist_specdec.errors import EngineError, Error, QueueFullError, RequestError
 from dist_specdec.planning.memory import as_settled
 from dist_specdec.results import Delta, RankInfo, State, Status
-from dist_specdec.text.grammar import Grammar, Grammars
+from dist_specdec.text.grammar import Grammars
 from dist_specdec.text.prompts import PromptEncoder
 from dist_specdec.text.stream import TextStream, special_ids
 
@@ -154,8 +154,7 @@ class Driver:
         prompt = encoder.encode(request)
         if request.params.tree and plan.why_no_trees:
             raise RequestError(f"tree cannot be used: {plan.why_no_trees}")
-        schema = request.params.json_schema
-        grammar = None if schema is None else Grammar(self._grammars, schema, prompt)
+        grammar = self._grammars.for_request(request, prompt)
         start = encoder.framing.start(request.params)
         postpone = self._postponed.append
         return Generation(request, prompt, plan, text, deliver, grammar, start, postpone)

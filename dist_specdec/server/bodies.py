@@ -24,17 +24,15 @@ from pydantic import (
 from dist_specdec.config.request import Params
 from dist_specdec.server.errors import unsupported
 from dist_specdec.server.messages import Message, parse_messages
-from dist_specdec.server.options import MAX_N, MAX_PROMPTS, MAX_TOOLS, MAX_TOP_LOGPROBS
-from dist_specdec.server.tools import Tool
+from dist_specdec.server.options import MAX_N, MAX_PROMPTS, MAX_TOP_LOGPROBS
+from dist_specdec.server.tools import ToolFields
 from dist_specdec.server.validation import (
     LONGEST_KEY,
     ApiObject,
     InvalidField,
     Json,
     UnsupportedField,
-    only,
     parse,
-    parse_list,
 )
 
 # OpenAI's `logprobs` is not the engine's, and the server decides `raw` and `trace`.
@@ -140,27 +138,14 @@ class Body(ApiObject):
                 raise unsupported(key[:LONGEST_KEY], why)
 
 
-class ChatBody(Body):
+class ChatBody(Body, ToolFields):
     """The body of POST /v1/chat/completions."""
 
     messages: Annotated[list[Message], PlainValidator(parse_messages)]
-    tools: list[Tool] = Field(default_factory=list)
-    tool_choice: Annotated[
-        Literal["auto", "none"],
-        only("auto", "none", why="a call cannot be forced; use 'auto' or 'none'"),
-    ] = "auto"
-    parallel_tool_calls: StrictBool = True
     top_logprobs: _TopLogprobs = 0
     logprobs: StrictBool = False
     max_tokens: _TokenLimit | None = None
     max_completion_tokens: _TokenLimit | None = None
-
-    @field_validator("tools", mode="plain")
-    @classmethod
-    def _parse_tools(cls, given: Any) -> list[Tool]:
-        if not (isinstance(given, list) and len(given) <= MAX_TOOLS):
-            raise InvalidField(f"must be a list of at most {MAX_TOOLS} tools")
-        return parse_list(Tool, given)
 
     @field_validator("top_logprobs")
     @classmethod

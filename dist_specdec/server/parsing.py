@@ -7,9 +7,9 @@ from typing import NoReturn
 
 from dist_specdec.config.request import Request, make_params, make_request
 from dist_specdec.server.bodies import ENGINE_PARAMETERS, Body, ChatBody, CompletionBody
-from dist_specdec.server.errors import ApiError, invalid, unsupported
+from dist_specdec.server.chat import chat_request
+from dist_specdec.server.errors import ApiError, invalid
 from dist_specdec.server.model import ServedModel
-from dist_specdec.server.tool_formats.registry import TOOL_FORMATS
 from dist_specdec.server.validation import InvalidField, Json, parse, without_nulls
 
 # OpenAI's defaults, where they are not the engine's.
@@ -42,18 +42,16 @@ def parse_request(data: bytes | bytearray, chat: bool, model: ServedModel) -> Pa
         body = parse(ChatBody, fields) if chat else parse(CompletionBody, fields)
     except InvalidField as error:
         raise error.as_api_error() from None
+    body.refuse_other_fields(fields)
     values = _engine_parameters(fields, body)
     if isinstance(body, ChatBody):
         per_prompt = [_chat_request(body, values, model)]
     else:
         per_prompt = _completion_requests(body, values, model)
-    body.refuse_other_fields(fields)
 
     per_choice = []
     for request in per_prompt:
-        prompt = model.encoder.encode(request)
-        if chat and model.tool_format:
-            prompt = model.tool_format.finish_prompt(prompt, request.params.chat_template_kwargs)
+        prompt = request.prompt if chat else model.encoder.encode(request)
         encoded = replace(request, prompt=prompt, streams=body.stream)
         per_choice += [_seed_choice(encoded, number) for number in range(body.n)]
     return ParsedRequest(
@@ -103,24 +101,7 @@ def _chat_request(body: ChatBody, values: Json, model: ServedModel) -> Request:
     if taken := params.chat_template_kwargs.keys() & {"messages", "tools"}:
         raise invalid("chat_template_kwargs", f"cannot set {min(taken)}; it is a field of its own")
 
-    messages = [message.for_template() for message in body.messages]
-    tools = [tool.for_template() for tool in body.tools] if body.tool_choice == "auto" else []
-    delimiters = model.thought_delimiters
-    if tools or any("tool_calls" in message for message in messages):
-        if not (tool_format := model.tool_format):
-            formats = " or ".join(f"{name}'s" for name in TOOL_FORMATS)
-            why = f"this model's tokenizer and chat template do not have {formats} tool calls"
-            raise unsupported("tools" if tools else "tool_calls", why)
-        messages = tool_format.arrange_history(messages)
-        if tools:
-            if params.json_schema is not None:
-                raise unsupported("response_format", "a schema leaves no room for tool calls")
-            delimiters += tool_format.syntax.delimiters
-            values["chat_template_kwargs"] = params.chat_template_kwargs | {"tools": tools}
-            if not body.parallel_tool_calls:
-                call_end = model.tokenizer.token_to_id(tool_format.syntax.closes)
-                values["stop_token_ids"] = [*params.stop_token_ids, call_end]
-    return replace(make_request(messages, values), kept_tokens=delimiters)
+    return chat_request(body.messages, body, values, model)
 
 
 def _completion_requests(body: CompletionBody, values: Json, model: ServedModel) -> list[Request]:

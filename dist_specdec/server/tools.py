@@ -4,14 +4,22 @@ import json
 import re
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import ValidatorFunctionWrapHandler, field_validator, model_validator
+from pydantic import (
+    Field,
+    StrictBool,
+    ValidatorFunctionWrapHandler,
+    field_validator,
+    model_validator,
+)
 
+from dist_specdec.server.options import MAX_TOOLS
 from dist_specdec.server.validation import (
     ApiObject,
     InvalidField,
     Json,
     UnsupportedField,
     only,
+    parse_list,
     without_nulls,
 )
 
@@ -65,6 +73,24 @@ class Tool(ApiObject):
 
     def for_template(self) -> Json:
         return {"type": self.type, "function": self.function.for_template()}
+
+
+class ToolFields(ApiObject):
+    """The fields of a chat's body that concern tools."""
+
+    tools: list[Tool] = Field(default_factory=list)
+    tool_choice: Annotated[
+        Literal["auto", "none"],
+        only("auto", "none", why="a call cannot be forced; use 'auto' or 'none'"),
+    ] = "auto"
+    parallel_tool_calls: StrictBool = True
+
+    @field_validator("tools", mode="plain")
+    @classmethod
+    def _parse_tools(cls, given: Any) -> list[Tool]:
+        if not (isinstance(given, list) and len(given) <= MAX_TOOLS):
+            raise InvalidField(f"must be a list of at most {MAX_TOOLS} tools")
+        return parse_list(Tool, given)
 
 
 class FunctionCall(_Function):

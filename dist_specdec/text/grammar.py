@@ -11,6 +11,7 @@ from typing import Any
 from tokenizers import Tokenizer
 
 from dist_specdec.config.plan import Checkpoint
+from dist_specdec.config.request import Request
 from dist_specdec.errors import RequestError
 from dist_specdec.protocol import ROOT
 from dist_specdec.text.thoughts import PROMPT_TAIL, THOUGHT_SYNTAXES
@@ -58,6 +59,11 @@ class Grammars:
         """The mask inside a thought, where any token but a stop token may come."""
         allowed = (1 << self._vocab) - 1 & ~sum(1 << token for token in self.stop_ids)
         return allowed.to_bytes(-(-self._vocab // 8), "little")
+
+    def for_request(self, request: Request, prompt: Sequence[int]) -> "Grammar | None":
+        """The grammar that a request's output must follow, if any. `prompt` is its own, encoded."""
+        schema = request.params.json_schema
+        return None if schema is None else Grammar(self, schema, prompt)
 
     def matcher(self, schema: Mapping[str, Any]) -> Any:
         """A new llguidance `LLMatcher`, at the start of `schema`."""
