@@ -43,6 +43,11 @@ NO_DRAFT = -1  # fills the end of a chain that a drafter cut short
 ROOT = -1  # among the parents of drafts, the newest committed token
 
 
+def chain_parents(drafts: int) -> range:
+    """The parents of so many drafts in a chain, where each follows the one before."""
+    return range(ROOT, ROOT + drafts)
+
+
 def depths_of(parents: Iterable[int]) -> list[int]:
     """Each draft's depth, from its parent: an earlier draft's index, or `ROOT` for a depth of 0."""
     depths: list[int] = []
@@ -142,6 +147,11 @@ class Work:
     search: Search | None = None
 
     @property
+    def given_parents(self) -> Sequence[int]:
+        """`parents`, for a chain too."""
+        return self.parents or chain_parents(len(self.given))
+
+    @property
     def width(self) -> int:
         """The number of tokens that the drafter proposes at each depth."""
         return self.search.width if self.search else 1
@@ -239,7 +249,7 @@ class Outcome:
     @property
     def every_parent(self) -> Sequence[int]:
         """`parents`, for a chain too."""
-        return self.parents or range(ROOT, ROOT + len(self.drafts))
+        return self.parents or chain_parents(len(self.drafts))
 
 
 @dataclass(slots=True)

@@ -208,5 +208,5 @@ def _parents(work: Work) -> list[int]:
     Until the drafter fills a node in, its parent is the first node of the depth before.
     """
     grown = [max(ROOT, (node // work.width - 1) * work.width) for node in range(work.grown)]
-    given = work.parents or range(ROOT, ROOT + len(work.given))
-    return grown + [ROOT if parent == ROOT else work.grown + parent for parent in given]
+    given = [ROOT if parent == ROOT else work.grown + parent for parent in work.given_parents]
+    return grown + given

@@ -40,7 +40,7 @@ def _constrain(work: Work, grammar: Grammar) -> None:
     if work.chain:  # the rest must wait for the drafts
         work.masks = [grammar.next_mask]
         return
-    parents = work.parents or range(ROOT, ROOT + len(work.given))
+    parents = work.given_parents
     masks = grammar.masks(work.given, parents)
     legal = sorted(masks)
     work.masks = [masks[node] for node in legal]
