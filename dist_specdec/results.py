@@ -11,10 +11,10 @@ State = Literal["loading", "ready", "recovering", "failed", "closed"]
 
 @dataclass(frozen=True, slots=True)
 class Logprob:
-    """The target's log-probabilities at one position, before penalties and temperature."""
+    """The target's log-probabilities at one position, before bias, penalties and temperature."""
 
     token_id: int
-    logprob: float  # of that token, the one emitted
+    logprob: float  # of that token: the one emitted, or the prompt's
     top: dict[int, float]  # by token id, most likely first
 
 
@@ -60,6 +60,8 @@ class Result:
     error: str | None = None  # why it failed, if `finish_reason` is "error"
     stats: Stats = field(default_factory=Stats)
     trace: list[dict[str, Any]] | None = None  # if asked for, each round's drafts
+    # If asked for, one for each prompt token, and None for the first, which nothing predicts.
+    prompt_logprobs: list[Logprob | None] | None = None
 
 
 @dataclass(slots=True)
@@ -75,6 +77,7 @@ class Delta:
     logprobs: list[Logprob] | None = None
     finish_reason: FinishReason | None = None
     result: Result | None = None
+    prompt_logprobs: list[Logprob | None] | None = None  # as in `Result`, in the first delta only
 
 
 @dataclass(slots=True)
@@ -135,3 +138,5 @@ class Status:
     max_batch: int  # the most requests that run at once
     error: str | None  # why the engine failed
     silent_ranks: list[int] = field(default_factory=list)  # no sign of life for a few seconds
+    fingerprint: str = ""  # a digest of what determines outputs; empty until the ranks have loaded
+    updating: bool = False  # new requests wait for `update_weights`

@@ -1,13 +1,15 @@
 """A request: a prompt and its parameters."""
 
 import json
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from numbers import Integral
+from numbers import Integral, Real
 from typing import Annotated, Any, Self
 
 from pydantic import AfterValidator, BeforeValidator, Field, StrictInt, model_validator
 
+from dist_specdec.config.constraints import Calls, Choice, Regex
 from dist_specdec.config.options import Chain, Tree
 from dist_specdec.config.validation import Settings, unknown, validate
 from dist_specdec.errors import RequestError
@@ -17,8 +19,12 @@ PROMPT_KEYS = ("prompt", "prompt_token_ids", "messages", "turns")
 # Labels that Spec-Bench and people's own files carry. They do not affect generation.
 LABEL_KEYS = ("question_id", "category", "reference", "id")
 
+CONSTRAINTS = ("json_schema", "regex", "choice")  # parameters that give the output a grammar
+
 _DEEPEST = 64  # levels of nesting in a user's JSON data
 _LARGEST_SCHEMA = 1 << 17  # characters
+_MOST_BIAS = 100  # OpenAI's bound, at which a token is as good as forced or banned
+_TOKEN_ID = re.compile(r"-?[0-9]{1,18}")  # the vocabulary's range is checked with the prompt
 _Listed = BeforeValidator(lambda value: [value] if isinstance(value, str | int) else value)
 
 
@@ -48,17 +54,39 @@ def _schema(value: Any) -> Any:
     return value
 
 
+def _biases(value: Any) -> dict[int, float]:
+    """Biases by token id, from a mapping. JSON and flags can give its keys only as text."""
+    if not isinstance(value, Mapping):
+        raise ValueError("it takes a mapping from token id to bias")
+    biases: dict[int, float] = {}
+    for key, bias in value.items():
+        is_id = isinstance(key, Integral) and not isinstance(key, bool)
+        if not (is_id or (isinstance(key, str) and _TOKEN_ID.fullmatch(key))):
+            raise ValueError(f"its keys are token ids, and {key!r:.40} is none")
+        token = int(key)
+        if token in biases:
+            raise ValueError(f"it has token {token} twice")
+        is_number = isinstance(bias, Real) and not isinstance(bias, bool)
+        if not (is_number and -_MOST_BIAS <= bias <= _MOST_BIAS):
+            raise ValueError(
+                f"a bias is a number from {-_MOST_BIAS} to {_MOST_BIAS}, "
+                f"and token {token} has {bias!r:.40}"
+            )
+        biases[token] = float(bias)
+    return biases
+
+
 class Params(Settings):
     """A request's parameters. Flags, prompts files and HTTP bodies all follow from these fields.
 
     One that changes how a token is chosen must also reach the ranks: see driver/sampling.py.
     """
 
-    max_tokens: int = Field(256, ge=1, description="The most tokens to generate.")
+    max_tokens: int = Field(256, ge=0, description="The most tokens to generate; 0 only scores.")
     min_tokens: int = Field(0, ge=0, description="Do not stop before this many tokens.")
     temperature: float = Field(0, ge=0, le=1000, description="0 is greedy.")
     top_k: int = Field(0, ge=-1, description="Keep the k likeliest tokens; 0 or -1 keeps all.")
-    top_p: float = Field(1, gt=0, le=1, description="Keep the likeliest tokens up to this mass.")
+    top_p: float = Field(1, ge=0, le=1, description="Keep the likeliest tokens up to this mass.")
     min_p: float = Field(0, ge=0, le=1, description="Drop tokens below this share of the best.")
     seed: int | None = Field(None, ge=-(2**63), lt=2**64, description="Drawn if not given.")
     stop: Annotated[list[Annotated[str, Field(min_length=1, max_length=1024)]], _Listed] = Field(
@@ -69,10 +97,18 @@ class Params(Settings):
     repetition_penalty: float = Field(1, ge=0.01, le=100, description="Over prompt and output.")
     presence_penalty: float = Field(0, ge=-2, le=2, description="Once per distinct output token.")
     frequency_penalty: float = Field(0, ge=-2, le=2, description="Per occurrence in the output.")
+    logit_bias: Annotated[dict[int, float], BeforeValidator(_biases)] = Field(
+        {}, description="Added to a token's logit, as ID=BIAS."
+    )
     logprobs: int | None = Field(None, ge=0, le=1024, description="Report this many top tokens.")
+    prompt_logprobs: int | None = Field(
+        None, ge=0, le=1024, description="Score the prompt, with this many top tokens."
+    )
     json_schema: Annotated[dict[str, Any] | None, BeforeValidator(_schema)] = Field(
         None, description="The output is JSON that fits this schema."
     )
+    regex: Regex | None = Field(None, description="The output matches this regular expression.")
+    choice: Choice | None = Field(None, description="The output is one of these; repeat the flag.")
     chat_template_kwargs: Annotated[dict[str, Any], AfterValidator(_plain)] = Field(
         {}, description="For the template, as KEY=VALUE."
     )
@@ -86,7 +122,10 @@ class Params(Settings):
     @property
     def constrains(self) -> bool:
         """Whether a grammar holds the output to a form."""
-        return self.json_schema is not None
+        return bool(self._constraints())
+
+    def _constraints(self) -> list[str]:
+        return [name for name in CONSTRAINTS if getattr(self, name) is not None]
 
     @model_validator(mode="after")
     def _check_together(self) -> Self:
@@ -94,9 +133,12 @@ class Params(Settings):
             raise ValueError(
                 f"min_tokens ({self.min_tokens}) exceeds max_tokens ({self.max_tokens})"
             )
-        if self.json_schema is not None and (self.min_tokens or self.ignore_eos):
+        given = self._constraints()
+        if len(given) > 1:
+            raise ValueError(f"{' and '.join(given)} cannot be given together")
+        if given and (self.min_tokens or self.ignore_eos):
             raise ValueError(
-                "json_schema ends the output, so min_tokens and ignore_eos cannot apply"
+                f"{given[0]} ends the output, so min_tokens and ignore_eos cannot apply"
             )
         return self
 
@@ -111,6 +153,7 @@ class Request:
     kept_tokens: tuple[str, ...] = ()  # special tokens kept in the text, for a server to parse
     forced_tokens: tuple[int, ...] = ()  # for `check`: the output, dictated
     guess: tuple[int, ...] = ()  # a likely output, whose tokens serve as free drafts
+    calls: Calls | None = None  # the tool calls that a grammar is to enforce
 
 
 def make_params(values: Mapping[str, Any]) -> Params:

@@ -20,6 +20,7 @@ class PromptEncoder:
         shape = plan.target.shape
         folder = Folder(plan.tokenizer_location, random=plan.options.load_format == "random")
         loaded = load_tokenizer(folder)
+        self.loaded = loaded
         self.tokenizer = loaded.tokenizer
         self.template = ChatTemplate(
             folder, loaded.named_tokens, fallback=plan.target.chat_template

@@ -70,8 +70,8 @@ OPTIONS = """
 """
 PARAMETERS = """
     max_tokens min_tokens temperature top_k top_p min_p seed stop stop_token_ids ignore_eos
-    repetition_penalty presence_penalty frequency_penalty logprobs json_schema
-    chat_template_kwargs source_lang target_lang chain tree raw trace
+    repetition_penalty presence_penalty frequency_penalty logit_bias logprobs prompt_logprobs
+    json_schema regex choice chat_template_kwargs source_lang target_lang chain tree raw trace
 """
 
 
