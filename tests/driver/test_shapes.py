@@ -89,6 +89,39 @@ def test_a_useless_drafter_costs_almost_nothing_where_rounds_stop_by_themselves(
     assert speed("model", "auto", 0, CPU, stops=True) >= 0.97 * speed("model", 0, 0, CPU)
 
 
+def warmed_up(drafter, chain="auto"):
+    """A CPU on which a draft model reads a prompt at a tenth of the target's cost."""
+    plan = simulated_plan(drafter, chain=chain, prefix_cache=False)
+    simulation = Simulation(plan, 0.7, replace(CPU, draft_row=0.9e-3), stops=True)
+    for seed in range(3):
+        simulation.generate([1 + seed] * 200, max_tokens=200, ignore_eos=True)
+    return simulation
+
+
+def seconds_to_answer(simulation, prompt_tokens, max_tokens):
+    began = simulation.clock
+    result = simulation.generate([5] * prompt_tokens, max_tokens=max_tokens, ignore_eos=True)
+    return simulation.clock - began, result
+
+
+def test_a_draft_model_does_not_read_a_long_prompt_for_a_short_answer():
+    auto, result = seconds_to_answer(warmed_up("model"), 1500, 20)
+    plain, _ = seconds_to_answer(warmed_up("model", chain=0), 1500, 20)
+    drafted, _ = seconds_to_answer(warmed_up("model", chain=2), 1500, 20)
+    assert not result.stats.reached and auto == pytest.approx(plain) and auto < 0.97 * drafted
+
+
+@pytest.mark.parametrize(
+    ("drafter", "prompt_tokens", "max_tokens"),
+    [("model", 1500, 300), ("model", 100, 20), ("eagle3", 1500, 20)],
+)
+def test_a_drafter_reads_the_prompt_if_the_answer_repays_it_or_it_must(
+    drafter, prompt_tokens, max_tokens
+):
+    _, result = seconds_to_answer(warmed_up(drafter), prompt_tokens, max_tokens)
+    assert result.stats.tau > 1.5
+
+
 def test_drafts_are_verified_and_drafted_only_as_far_as_they_pay():
     prices = Prices(rows=[0, 0.1, 0.2, 0.9, 0.9], draft_pass=0.1, onward=0.8)
     assert prices.best_count([0.9, 0.5, 0.4]) == 2

@@ -11,7 +11,7 @@ from dist_specdec.confidence import Prices
 from dist_specdec.config.plan import Draft
 from dist_specdec.driver.sequence import SequenceResult
 from dist_specdec.driver.speculation.acceptance import AcceptanceRates
-from dist_specdec.driver.speculation.economy import Economy, lagged
+from dist_specdec.driver.speculation.economy import ROUND_TOKENS, Economy, lagged
 from dist_specdec.driver.speculation.probing import Probing
 from dist_specdec.driver.speculation.shapes import DEPTHS, SIZES, WIDTHS, Shape
 from dist_specdec.protocol import StepResult
@@ -30,6 +30,9 @@ _EXPLORING_DISCOUNT = 0.5  # on the prices of such a round, if it stops by itsel
 # The price in tokens of verifying one given draft, until a round has been timed. It is high for a
 # pass bound by memory, so that only likely drafts are proposed blind.
 _UNMEASURED_PRICE = 0.2
+# Catching up must be repaid so many times over, since an answer may end early or draft badly.
+_CATCH_UP_MARGIN = 2
+_HOPED_SAVING = 0.3  # the share of decoding's time that a probe hopes to show drafts can save
 
 _WIDTH, _DEPTH, _SIZE = np.meshgrid(WIDTHS, DEPTHS, SIZES, indexing="ij")  # of every shape
 _HANDICAP = _BRANCHING_COST ** np.log2(_WIDTH)
@@ -64,6 +67,7 @@ class ChainPolicy:
         self._steps = 0
         self._weighed: dict[Load, tuple[np.ndarray, list[float]]] = {}  # the last load's alone
         self._load = Load(1, 0, 0, False)  # what `choose` was last given
+        self._saving = 0.0  # the seconds that its choice saves on a token, over plain decoding
 
     @property
     def is_trying(self) -> bool:
@@ -87,7 +91,9 @@ class ChainPolicy:
             return Shape.chain(min(self._draft.suggested_chain, self._draft.longest_chain))
         speeds, by_size = self._weigh(load)
         best = by_size.index(max(by_size))
+        self._saving = 1 / by_size[0] - 1 / by_size[best]
         if self._probing.begin(resting=best == 0):
+            self._saving = _HOPED_SAVING / by_size[0]
             return Shape.chain(1)
         if best:
             self._drafting_rounds += 1
@@ -96,6 +102,17 @@ class ChainPolicy:
             if explores and not phase and neighbour < len(by_size) and by_size[neighbour]:
                 best = neighbour
         return self._best_of_size(speeds, best - 1) if best else REST
+
+    def catching_up_pays(self, rows_behind: int, tokens_left: int) -> bool:
+        """Whether the last choice saves enough on a sequence for the drafter to read it first.
+
+        A draft model reads the whole prompt again, which a short answer does not repay.
+        """
+        assert self._draft
+        if self._draft.reads_target or rows_behind <= ROUND_TOKENS or not self._economy.measured:
+            return True
+        cost = self._economy.catching_up.seconds(rows_behind)
+        return _CATCH_UP_MARGIN * cost <= self._saving * tokens_left
 
     def tree_of(self, drafts: int, load: Load) -> Shape:
         """The best tree with so many drafts, for a request that leaves only its depth open."""

@@ -1,7 +1,6 @@
 """Drafts from the drafter: the chain or the tree that it is to propose for each sequence."""
 
 from collections.abc import Callable, Sequence
-from functools import cache, partial
 
 from dist_specdec.confidence import CHOICES, Prices
 from dist_specdec.config.options import MAX_CHAIN, MAX_TREE
@@ -42,14 +41,17 @@ class ChainProposer(Proposer):
         self._searches = {}
         self._prices = None
         most = min(MAX_TREE, self._plan.most_drafts // max(1, len(running) + arriving))
-        tree_of = cache(partial(self._fixed_tree, Load(len(running), 0, most, may_branch=True)))
+        trees: dict[tuple[int, int | str], Shape] = {}  # by the drafts and the chain asked for
         automatic = []
         other_rows = 0
         for sequence in running:
             generation = sequence.generation
             chain = generation.chain if sequence.cursor else 0
             if chain and generation.tree:
-                shape = tree_of(min(generation.tree, most), chain)
+                asked = min(generation.tree, most), chain
+                if asked not in trees:
+                    trees[asked] = self._fixed_tree(Load(len(running), 0, most, True), *asked)
+                shape = trees[asked]
                 self._searches[sequence.slot] = Search(shape.width, shape.drafts, shape.drafts)
             elif chain == "auto":
                 automatic.append(sequence)
@@ -110,6 +112,8 @@ class ChainProposer(Proposer):
         searches = stops if self.stops_in_round else not self._plan.why_no_trees
         load = load._replace(may_branch=load.may_branch and searches)
         shape = self._policy.choose(load, explores=not stops)
+        if not (sequences := [each for each in sequences if self._is_worth_following(each)]):
+            return
         if self._policy.is_trying:
             self._shapes[min(sequences, key=_cost_of_probing).slot] = shape
             return
@@ -122,6 +126,10 @@ class ChainProposer(Proposer):
         for sequence in sequences:
             width = shape.width if sequence.generation.may_branch else 1
             self._searches[sequence.slot] = Search(width, 0, most)
+
+    def _is_worth_following(self, sequence: RunningSequence) -> bool:
+        tokens_left = sequence.generation.room_for_drafts
+        return self._policy.catching_up_pays(_rows_behind(sequence), tokens_left)
 
     def _deepest(self, shape: Shape, search: Search | None) -> int:
         """How deep the drafter may go. A shape is the best on average, and a sure run beats it."""
@@ -151,5 +159,10 @@ def _with_headroom(usual: int) -> int:
 
 def _cost_of_probing(sequence: RunningSequence) -> tuple[bool, int]:
     """A sort key: decoding sequences first, and of those, the least for the drafter to catch up."""
+    return not sequence.decoding, _rows_behind(sequence)
+
+
+def _rows_behind(sequence: RunningSequence) -> int:
+    """The tokens that the drafter has yet to read before it can propose."""
     assert sequence.cursor
-    return not sequence.decoding, sequence.length - sequence.cursor.length
+    return len(sequence.tokens) - sequence.cursor.length

@@ -20,6 +20,9 @@ _LEVEL_GAIN = 0.3  # the size is the last pass's, so it is the machine that has 
 _SHAPE_GAIN = 0.25  # the size has changed, so most of the error is put down to that size,
 _LEVEL_GAIN_ON_NEW_SIZE = 0.1  # and only a little to the machine
 
+_CATCH_UPS_REMEMBERED = 16
+_CATCH_UP_REACH = 8  # times the most rows seen; on a GPU, few rows take nearly as long as many
+
 
 class PassCost:
     """The seconds of a pass by its size, as a level times a shape. The `Economy` has them.
@@ -91,3 +94,24 @@ class PassCost:
             return self._level * self._shape[size] <= _MAX_RATIO * self.seconds(size)
         before = self._settled[max(0, bisect_left(self._settled, size) - 1)]
         return self._shape[size] <= self._shape[before] * max(1, size / before)
+
+
+class CatchUpCost:
+    """The seconds that a drafter takes to read many committed tokens, such as a prompt.
+
+    The estimate is hopeful, since a catching up that is declined teaches nothing: it takes the best
+    rate seen, and counts no more than a few times the most rows seen.
+    """
+
+    def __init__(self) -> None:
+        self._rates: list[float] = []  # the latest, in seconds a row
+        self._most_rows = 0
+
+    def seconds(self, rows: int) -> float:
+        if len(self._rates) < 2:  # the first may have paid for setting up
+            return 0.0
+        return min(self._rates) * min(rows, _CATCH_UP_REACH * self._most_rows)
+
+    def observe(self, rows: int, seconds: float) -> None:
+        self._rates = [*self._rates, seconds / rows][-_CATCH_UPS_REMEMBERED:]
+        self._most_rows = max(self._most_rows, rows)

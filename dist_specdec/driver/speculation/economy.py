@@ -6,13 +6,14 @@ from collections.abc import Sequence
 from dist_specdec.config.options import MAX_CHAIN
 from dist_specdec.config.plan import Draft
 from dist_specdec.driver.sequence import SequenceResult
-from dist_specdec.driver.speculation.cost import PassCost
+from dist_specdec.driver.speculation.cost import CatchUpCost, PassCost
 from dist_specdec.protocol import StepResult
 
 _SPEED_MEMORY = 100  # rounds that the measured tokens a second remember
 # A pass's rows are rounded down to so many bits after the leading one, so that large passes, whose
 # sizes seldom repeat, share their timings.
 _BUCKET_BITS = 4
+ROUND_TOKENS = 1 + MAX_CHAIN  # the most that a round commits
 
 
 class Economy:
@@ -26,6 +27,7 @@ class Economy:
         self.verifying = PassCost()  # the target's pass and the driver's share, by rows
         self.drafting = PassCost()  # one of the drafter's passes, by rows
         self.halving = PassCost()  # what a round that stops by itself costs more, by sequences
+        self.catching_up = CatchUpCost()
         self._recent_tokens = 0.0  # these two fade
         self._recent_seconds = 0.0
 
@@ -59,7 +61,10 @@ class Economy:
             self._recent_tokens += tokens - self._recent_tokens / _SPEED_MEMORY
             self._recent_seconds += wall - self._recent_seconds / _SPEED_MEMORY
         drafted = [part for part in parts if part.work.chain]
-        if self._draft and drafted and not lagged(parts):
+        if lagged(parts):
+            caught_up = sum(part.work.draft_end - part.work.draft_start for part in parts)
+            self.catching_up.observe(caught_up, result.draft_s)
+        elif self._draft and drafted:
             passes = max(1, self._draft.passes(max(part.depth for part in drafted)))
             rows = sum(self._draft.rows_a_pass(part.work.width) for part in drafted)
             self.drafting.observe(rows, (result.draft_s - result.halving_s) / passes)
@@ -69,7 +74,7 @@ class Economy:
 
 def lagged(parts: Sequence[SequenceResult]) -> bool:
     """Whether the drafter had more than a round's tokens to catch up on, which hides its cost."""
-    return any(part.work.draft_end - part.work.draft_start > 1 + MAX_CHAIN for part in parts)
+    return any(part.work.draft_end - part.work.draft_start > ROUND_TOKENS for part in parts)
 
 
 def _bucket(rows: int) -> int:
