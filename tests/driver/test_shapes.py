@@ -91,7 +91,7 @@ def test_a_useless_drafter_costs_almost_nothing_where_rounds_stop_by_themselves(
 
 def warmed_up(drafter, chain="auto"):
     """A CPU on which a draft model reads a prompt at a tenth of the target's cost."""
-    plan = simulated_plan(drafter, chain=chain, prefix_cache=False)
+    plan = simulated_plan(drafter, chain=chain)
     simulation = Simulation(plan, 0.7, replace(CPU, draft_row=0.9e-3), stops=True)
     for seed in range(3):
         simulation.generate([1 + seed] * 200, max_tokens=200, ignore_eos=True)
@@ -109,6 +109,12 @@ def test_a_draft_model_does_not_read_a_long_prompt_for_a_short_answer():
     plain, _ = seconds_to_answer(warmed_up("model", chain=0), 1500, 20)
     drafted, _ = seconds_to_answer(warmed_up("model", chain=2), 1500, 20)
     assert not result.stats.reached and auto == pytest.approx(plain) and auto < 0.97 * drafted
+
+
+def test_a_draft_model_reads_a_long_prompt_that_recurs():
+    simulation = warmed_up("model")
+    first, second = (seconds_to_answer(simulation, 1500, 20)[1] for _ in range(2))
+    assert first.stats.tau == 1 and second.stats.tau > 1.5
 
 
 @pytest.mark.parametrize(

@@ -128,8 +128,14 @@ class ChainProposer(Proposer):
             self._searches[sequence.slot] = Search(width, 0, most)
 
     def _is_worth_following(self, sequence: RunningSequence) -> bool:
-        tokens_left = sequence.generation.room_for_drafts
-        return self._policy.catching_up_pays(_rows_behind(sequence), tokens_left)
+        """Whether the drafter should catch up on this sequence.
+
+        A prefix that the target found in the cache is not counted, since it is likely to recur.
+        """
+        generation = sequence.generation
+        uncached = len(sequence.tokens) - generation.stats.cached_tokens
+        rows = min(_rows_behind(sequence), uncached)
+        return self._policy.catching_up_pays(rows, generation.room_for_drafts)
 
     def _deepest(self, shape: Shape, search: Search | None) -> int:
         """How deep the drafter may go. A shape is the best on average, and a sure run beats it."""

@@ -2,6 +2,7 @@
 
 import math
 from bisect import bisect_left, insort
+from collections import deque
 
 # Beyond the largest size measured, the time is taken to grow with this power of the size, or at
 # this share of its slope so far if that is more. Both are hopeful, so that larger sizes get tried.
@@ -99,19 +100,18 @@ class PassCost:
 class CatchUpCost:
     """The seconds that a drafter takes to read many committed tokens, such as a prompt.
 
-    The estimate is hopeful, since a catching up that is declined teaches nothing: it takes the best
-    rate seen, and counts no more than a few times the most rows seen.
+    The estimate is hopeful, since a catching up that is declined teaches nothing. Of the latest,
+    it takes the best rate, and counts no more than a few times the most rows.
     """
 
     def __init__(self) -> None:
-        self._rates: list[float] = []  # the latest, in seconds a row
-        self._most_rows = 0
+        self._latest: deque[tuple[int, float]] = deque(maxlen=_CATCH_UPS_REMEMBERED)
 
     def seconds(self, rows: int) -> float:
-        if len(self._rates) < 2:  # the first may have paid for setting up
+        if len(self._latest) < 2:  # the first may have paid for setting up
             return 0.0
-        return min(self._rates) * min(rows, _CATCH_UP_REACH * self._most_rows)
+        rate = min(took / read for read, took in self._latest)
+        return rate * min(rows, _CATCH_UP_REACH * max(read for read, _ in self._latest))
 
     def observe(self, rows: int, seconds: float) -> None:
-        self._rates = [*self._rates, seconds / rows][-_CATCH_UPS_REMEMBERED:]
-        self._most_rows = max(self._most_rows, rows)
+        self._latest.append((rows, seconds))
