@@ -51,7 +51,7 @@ def noise_stream(seed: int, position: int) -> int:
 def locate_nodes(tree: DraftTree, nodes: Tensor) -> list[tuple[int, int]]:
     """The slot and the depth of each of `nodes`, read back from the device."""
     slots = tree.settings.cpu().numpy().view(SETTINGS)["slot"].ravel().tolist()
-    depths = depths_of(ROOT if parent == NO_PARENT else parent for parent in tree.parents.tolist())
+    depths = depths_of(tree.parents.tolist())
     return [(slots[node], depths[node]) for node in nodes.tolist()]
 
 

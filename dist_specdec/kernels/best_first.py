@@ -6,6 +6,7 @@ uses it in that kernel's place.
 
 from collections.abc import Sequence
 
+from dist_specdec.confidence import Prices
 from dist_specdec.kernels.search import LEAST_CHANCE, Quota
 from dist_specdec.protocol import NO_DRAFT
 
@@ -38,22 +39,24 @@ def ranked(chances: Sequence[float], quota: Quota) -> list[int]:
     return sorted(drafts, key=lambda node: -chances[node])[: quota.most]
 
 
-def contenders(chances: Sequence[float], quotas: Sequence[Quota]) -> list[tuple[float, int]]:
-    """The chance and the sequence of every draft beyond its sequence's least, best first.
+def share(
+    chances: Sequence[float], quotas: Sequence[Quota], budget: int, prices: Prices | None = None
+) -> list[list[int]]:
+    """Each sequence's drafts, `budget` in all: its least, and then the batch's best of the rest.
 
-    Ties go to the earlier sequence.
+    With `prices` it takes only as many of the rest as pay. Ties go to the earlier sequence.
     """
-    entries = [
-        (chances[node], sequence)
-        for sequence, quota in enumerate(quotas)
-        for node in ranked(chances, quota)[quota.least :]
-    ]
-    return sorted(entries, key=lambda entry: -entry[0])
-
-
-def share(chances: Sequence[float], quotas: Sequence[Quota], budget: int) -> list[list[int]]:
-    """Each sequence's drafts, `budget` in all: its least, and then the batch's best of the rest."""
+    rankings = [ranked(chances, quota) for quota in quotas]
     counts = [quota.least for quota in quotas]
-    for _, sequence in contenders(chances, quotas)[: budget - sum(counts)]:
+    contenders = [
+        (chances[node], sequence)
+        for sequence, ranking in enumerate(rankings)
+        for node in ranking[counts[sequence] :]
+    ]
+    contenders.sort(key=lambda entry: -entry[0])
+    extra = budget - sum(counts)
+    if prices:
+        extra = min(extra, prices.best_count([chance for chance, _ in contenders]))
+    for _, sequence in contenders[:extra]:
         counts[sequence] += 1
-    return [ranked(chances, quota)[:count] for quota, count in zip(quotas, counts, strict=True)]
+    return [ranking[:count] for ranking, count in zip(rankings, counts, strict=True)]

@@ -5,10 +5,12 @@ from typing import TYPE_CHECKING, NamedTuple
 import numpy as np
 from torch import Tensor
 
+from dist_specdec.protocol import ROOT
+
 if TYPE_CHECKING:
     from dist_specdec.kernels.search import Candidates
 
-NO_PARENT = -1
+NO_PARENT = ROOT  # so that what reads the parents of drafts, such as `depths_of`, reads a tree's
 NO_MASK = -1
 
 # How to sample the token that follows a node. native/sampling.c has the same struct.

@@ -7,7 +7,7 @@ import numpy as np
 
 from dist_specdec.cache.layout import Layout
 from dist_specdec.confidence import CHOICES
-from dist_specdec.kernels.best_first import contenders, graft, share
+from dist_specdec.kernels.best_first import graft, share
 from dist_specdec.kernels.tree import NO_PARENT
 from dist_specdec.protocol import NO_DRAFT, ROOT, Choices, Drafting, Outcome, Work
 from dist_specdec.rank.round import Report
@@ -70,11 +70,7 @@ def _worthwhile(
     sequences = quotas(layout)
     for quota in sequences:
         graft(tokens, parents, chances, quota)
-    budget = layout.step.drafts
-    if prices := layout.step.prices:
-        paying = prices.best_count([chance for chance, _ in contenders(chances, sequences)])
-        budget = min(budget, sum(quota.least for quota in sequences) + paying)
-    return share(chances, sequences, budget)
+    return share(chances, sequences, layout.step.drafts, layout.step.prices)
 
 
 def _filled(nodes: Sequence[int], tokens: list[int]) -> list[int]:
