@@ -68,9 +68,11 @@ class Sampling:
     repetition_penalty: float = 1.0
     presence_penalty: float = 0.0
     frequency_penalty: float = 0.0
+    logit_bias: tuple[tuple[int, float], ...] = ()  # pairs of a token id and its bias
     banned: tuple[int, ...] = ()  # may not be sampled at positions below `banned_until`
     banned_until: int = 0
     logprobs: int | None = None  # if set, report the token's, and those of so many top tokens
+    prompt_logprobs: int = 0  # the top tokens to report for each of the rows in `Work.scored`
     # The dictated output, which only ranks with `Plan.teacher_forcing` read: see rank/forcing.py.
     forced_tokens: tuple[int, ...] = ()
 
@@ -135,7 +137,7 @@ class Work:
     new_tokens: list[int]  # committed since the ranks last heard of this sequence
     start: int  # the target reads committed tokens [start, end), then the drafts
     end: int
-    samples: bool  # false for a prefill chunk that is not the last
+    samples: bool  # false for a prefill chunk that is not the last, and if nothing is generated
     drafting: bool = False  # the drafter follows this sequence, perhaps at a lag
     draft_start: int = 0  # its valid length; it first catches up on rows [draft_start, draft_end)
     draft_end: int = 0
@@ -145,6 +147,7 @@ class Work:
     parents: Sequence[int] = ()  # of those, as `Outcome.parents`
     masks: Sequence[bytes] = ()  # for the root and each of those, a bit for each allowed token
     search: Search | None = None
+    scored: range = range(0)  # rows for whose next token, the prompt's, it reports a `Logprob`
 
     @property
     def given_parents(self) -> Sequence[int]:
@@ -245,6 +248,7 @@ class Outcome:
     scores: list[list[float]] | None = None  # by draft, under teacher forcing
     parents: Sequence[int] = ()  # by draft: an earlier one's index, or `ROOT`; none if a chain
     drafting: Drafting | None = None  # if the `Work` had a search
+    prompt_logprobs: Sequence[Logprob] = ()  # by row of `Work.scored`
 
     @property
     def every_parent(self) -> Sequence[int]:

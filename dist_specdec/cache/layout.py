@@ -128,7 +128,7 @@ class Layout:
         settings: list[tuple[float, ...]] = []
         masks: list[bytes] = []
         masked: list[int] = []  # the node of each mask
-        truncates = False
+        truncates = biased = False
         for work in (work for work in self.work if work.samples):
             sequence = self.sequences[work.slot]
             root = len(tokens)
@@ -144,6 +144,7 @@ class Layout:
             masks += work.masks
             masked += range(root, root + len(work.masks))
             truncates |= sequence.sampling.truncates
+            biased |= bool(sequence.sampling.logit_bias)
         if self.padding:
             spare = self.spare(len(tokens), self.nodes_each)
             settings += [self._settings(Sampling(), self.padding.slot, position=1)] * spare
@@ -158,6 +159,7 @@ class Layout:
             truncates=truncates,
             candidates=self._candidates() if self.searches else None,
             level_rows=self._level_rows() if self.width > 1 else None,
+            biased=biased,
         )
 
     def _candidates(self) -> Candidates:
@@ -194,6 +196,7 @@ class Layout:
             position < sampling.banned_until,
             NO_MASK,
             position - 1,
+            bool(sampling.logit_bias),
         )
 
     def _masks(self, masks: list[bytes]) -> Tensor:

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 
+import numpy as np
 import torch
 
 from dist_specdec.kernels.transfer import upload
@@ -26,26 +27,35 @@ Sequences = Mapping[int, SequenceState]  # by slot
 
 
 class SlotState:
-    """A rank's sequences by slot, with the tallies of their tokens that penalties read.
+    """A rank's sequences by slot, with their logit biases and the tallies that penalties read.
 
-    The tallies are on the device, where `kernels/tree.py` describes them. The host fills a slot's
-    row once, and from then on each round adds the tokens that it commits.
+    Both are tables on the device, `[slots, vocabulary]`; `kernels/tree.py` describes the tallies.
+    The host fills a slot's rows once, if the sequence needs them. From then on each round adds the
+    tokens that it commits to the tallies.
     """
 
     def __init__(self, slots: int, vocab: int, device: torch.device) -> None:
         self.sequences: dict[int, SequenceState] = {}
         self.tallies = torch.empty(slots, vocab, dtype=torch.int32, device=device)
+        self.biases = torch.empty(slots, vocab, dtype=torch.float32, device=device)
 
     def update(self, step: Step) -> None:
         """Take in the new sequences, and the tokens committed since the last step."""
         for admission in step.admissions:
             self.sequences[admission.slot] = SequenceState(admission)
+            if admission.sampling.logit_bias:
+                self._set_biases(admission.slot, admission.sampling.logit_bias)
         for work in step.work:
             sequence = self.sequences[work.slot]
             is_new = not sequence.tokens
             sequence.tokens += work.new_tokens
             if is_new:
                 self._start_tally(work.slot, sequence)
+
+    def _set_biases(self, slot: int, logit_bias: Sequence[tuple[int, float]]) -> None:
+        ids, values = zip(*logit_bias, strict=True)
+        row = self.biases[slot].zero_()
+        row.index_add_(0, upload(ids, row.device), upload(values, row.device, np.float32))
 
     def _start_tally(self, slot: int, sequence: SequenceState) -> None:
         """Tally a new sequence's tokens, which include some output if it is being resumed."""

@@ -31,9 +31,11 @@ from dist_specdec.tools.check.diagnosis import Findings, diagnose
 from dist_specdec.tools.check.probing import PROMPTS, probe
 
 FORMAT = 1
+# Request parameters that get no flag here, or one of this command's own.
+_UNUSED = ["chain", "logprobs", "max_tokens", "prompt_logprobs", "trace", "tree"]
 
 
-@flags_of(Params, "params", "Request", omit=["chain", "tree", "trace", "logprobs", "max_tokens"])
+@flags_of(Params, "params", "Request", omit=_UNUSED)
 @flags_of(Options, "engine", "Engine", omit=["boost", "tree"])
 def check(
     engine: Values,
@@ -67,6 +69,8 @@ def check(
     for place, request in requests:
         try:
             encoder.encode(request)
+            if not request.params.max_tokens:
+                raise RequestError("max_tokens is 0, so nothing would be drafted")
         except RequestError as error:
             raise ConfigError(f"{place}: {error}") from None
     chain = draft.suggested_chain if options.chain == "auto" else options.chain

@@ -29,6 +29,7 @@ _SPELLINGS = {
     "trace": ["--trace"],
     "ignore_eos": ["--ignore-eos"],
 }
+_OPTIONAL_LISTS = {"choice"}  # whose flags are repeated too
 _NOT_POSITIONAL = {"--target": "a model is given as --target", "--prompt": "text as --prompt"}
 
 
@@ -88,7 +89,7 @@ def _parameter(name: str, field: FieldInfo, panel: str) -> inspect.Parameter:
     spellings = [f"--{flag}"]
     if field.annotation is bool:
         kind, spellings = bool, [f"--{flag}/--no-{flag}"]
-    elif typing.get_origin(field.annotation) in (list, dict):
+    elif typing.get_origin(field.annotation) in (list, dict) or name in _OPTIONAL_LISTS:
         kind = list[str]
     default = field.default
     plain = field.is_required() or not default or kind is bool

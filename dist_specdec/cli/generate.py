@@ -137,7 +137,7 @@ class _Run:
             raise RequestError(f"{refused} of {len(jobs)} prompts were refused; the rest are done")
 
     def _record(self, request: Request, result: Result, prompt_id: object = None) -> None:
-        """Compare a result if asked to, then write it as JSON or show its trace."""
+        """Compare a result if asked to, then write it as JSON or show its score and trace."""
         record = asdict(result)
         if prompt_id is not None:
             record = {"id": prompt_id} | record
@@ -151,5 +151,5 @@ class _Run:
         if self.as_json:
             print(json.dumps(record), flush=True)
         elif not self.file:
-            for line in summary.trace_lines(result):
+            for line in *summary.score_lines(result), *summary.trace_lines(result):
                 say(line)

@@ -12,7 +12,7 @@ from functools import cached_property
 from typing import Any
 
 from dist_specdec.config.plan import Plan
-from dist_specdec.config.request import Request, make_params
+from dist_specdec.config.request import CONSTRAINTS, Request, make_params
 from dist_specdec.config.validation import unknown
 from dist_specdec.errors import RequestError
 from dist_specdec.server.bodies import ENGINE_PARAMETERS
@@ -62,8 +62,8 @@ class OpenAiBatch:
         names = self._flags.model_fields_set & ENGINE_PARAMETERS
         if "max_completion_tokens" in body:
             names.discard("max_tokens")
-        if "response_format" in body:
-            names.discard("json_schema")
+        if body.keys() & {"response_format", *CONSTRAINTS}:
+            names -= set(CONSTRAINTS)
         if not chat:
             names.discard("chat_template_kwargs")
         return self._flags.model_dump(include=names)

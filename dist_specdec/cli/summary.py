@@ -1,5 +1,6 @@
 """The closing lines of a run."""
 
+import math
 from collections.abc import Sequence
 
 from dist_specdec.results import Result, Stats
@@ -20,6 +21,18 @@ def describe(result: Result, sampled: bool) -> str:
         f"{len(result.token_ids)} tokens ({result.finish_reason}), {speculation([stats])}, "
         f"{stats.decode_tokens_per_s:.1f} tokens/s, first token after {stats.ttft_s:.2f} s"
     ) + (f", seed {result.seed}" if sampled else "")
+
+
+def score_lines(result: Result) -> list[str]:
+    """A line with the prompt's total log-probability, if any of its tokens were scored."""
+    scores = [entry.logprob for entry in result.prompt_logprobs or () if entry]
+    if not scores:
+        return []
+    total = math.fsum(scores)
+    return [
+        f"prompt: {len(scores)} tokens scored, log-probability {total:.4f}, "
+        f"{total / len(scores):.4f} a token"
+    ]
 
 
 def trace_lines(result: Result) -> list[str]:

@@ -16,14 +16,17 @@ from dist_specdec.cli.flags import Config, Json, Values, flags_of
 from dist_specdec.client.live import LiveSession, check_live
 from dist_specdec.client.starting import launch, plan_to_run
 from dist_specdec.config.options import Options, load_options
-from dist_specdec.config.request import Params, make_request
+from dist_specdec.config.request import CONSTRAINTS, Params, make_request
 from dist_specdec.errors import RequestError
 from dist_specdec.results import Translation
 from dist_specdec.runtime.selection import torchrun_rank
 from dist_specdec.text.prompts import PromptEncoder
 
 # Request parameters that get no flag here.
-_UNUSED = ["chain", "chat_template_kwargs", "json_schema", "logprobs", "raw", "trace", "tree"]
+_UNUSED = [
+    *CONSTRAINTS,
+    *("chain", "chat_template_kwargs", "logprobs", "prompt_logprobs", "raw", "trace", "tree"),
+]
 
 
 @flags_of(Params, "params", "Request", omit=_UNUSED)

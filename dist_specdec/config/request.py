@@ -9,7 +9,7 @@ from typing import Annotated, Any, Self
 
 from pydantic import AfterValidator, BeforeValidator, Field, StrictInt, model_validator
 
-from dist_specdec.config.constraints import Calls, Choice, Regex
+from dist_specdec.config.constraints import LONGEST_CONSTRAINT, Calls, Choice, Regex
 from dist_specdec.config.options import Chain, Tree
 from dist_specdec.config.validation import Settings, unknown, validate
 from dist_specdec.errors import RequestError
@@ -22,7 +22,6 @@ LABEL_KEYS = ("question_id", "category", "reference", "id")
 CONSTRAINTS = ("json_schema", "regex", "choice")  # parameters that give the output a grammar
 
 _DEEPEST = 64  # levels of nesting in a user's JSON data
-_LARGEST_SCHEMA = 1 << 17  # characters
 _MOST_BIAS = 100  # OpenAI's bound, at which a token is as good as forced or banned
 _TOKEN_ID = re.compile(r"-?[0-9]{1,18}")  # the vocabulary's range is checked with the prompt
 _Listed = BeforeValidator(lambda value: [value] if isinstance(value, str | int) else value)
@@ -49,8 +48,8 @@ def _schema(value: Any) -> Any:
         except (ValueError, RecursionError) as error:
             raise ValueError(f"it is not JSON: {error}") from None
     value = _plain(value)
-    if len(json.dumps(value)) > _LARGEST_SCHEMA:
-        raise ValueError(f"it is longer than {_LARGEST_SCHEMA:,} characters")
+    if len(json.dumps(value)) > LONGEST_CONSTRAINT:
+        raise ValueError(f"it is longer than {LONGEST_CONSTRAINT:,} characters")
     return value
 
 

@@ -9,7 +9,7 @@ from dist_specdec.driver.encoder_source import split_prompt
 from dist_specdec.driver.request_stats import StatsRecorder
 from dist_specdec.driver.sampling import make_sampling
 from dist_specdec.errors import Error
-from dist_specdec.protocol import ROOT, Outcome
+from dist_specdec.protocol import ROOT, Outcome, Work
 from dist_specdec.results import Delta, FailedDelta, FinishReason, Logprob, Result
 from dist_specdec.text.grammar import Grammar
 from dist_specdec.text.stream import TextStream
@@ -53,6 +53,7 @@ class Generation:
         self.source, self.tokens = split_prompt(prompt, start)
         self.prompt_len = len(self.tokens)
         self.limit = min(plan.max_seq_len, self.prompt_len + params.max_tokens)  # on `tokens`
+        self.generates = params.max_tokens > 0  # or else it only reads its prompt
         self.chain = plan.options.chain if params.chain is None else params.chain
         tree = plan.options.tree if params.tree is None else params.tree
         self.tree = 0 if plan.why_no_trees else tree  # None leaves the shape to `chain: auto`
@@ -73,6 +74,7 @@ class Generation:
         self._postpone = postpone
         self._error: Error | None = None
         self._logprobs: list[Logprob] = []
+        self._prompt_logprobs: list[Logprob] = []  # by row, so from the second token on
         self._pieces: list[str] = []  # the text of each delta so far
         self._delivered = 0  # output tokens in those deltas
 
@@ -85,6 +87,29 @@ class Generation:
     def room_for_drafts(self) -> int:
         """The most drafts that a round could use, since it adds a token of the target's own."""
         return self.limit - len(self.tokens) - 1
+
+    @property
+    def rows_to_read(self) -> int:
+        """The committed tokens that the target must read before the request can go on or end.
+
+        Only sampling needs the last one's row. A step cannot be empty, so a lone token is read.
+        """
+        return len(self.tokens) if self.generates else max(1, len(self.tokens) - 1)
+
+    @property
+    def unscored_rows(self) -> range:
+        """The prompt's rows whose logits are still wanted. Row r scores token r + 1."""
+        if self.request.params.prompt_logprobs is None:
+            return range(0)
+        return range(len(self._prompt_logprobs), self.prompt_len - 1)
+
+    def take_prompt_rows(self, work: Work, outcome: Outcome) -> FinishReason | None:
+        """Keep a step's scores of the prompt. Returns why to stop, if reading it was all to do."""
+        self._prompt_logprobs += outcome.prompt_logprobs
+        if self.generates or work.end < self.rows_to_read:
+            return None
+        self.recorder.note_arrival(0)
+        return "length"
 
     def emit(self, outcome: Outcome, accepted: int, is_round: bool) -> FinishReason | None:
         """Append the accepted drafts and the target's next token. Returns why to stop, if at all.
@@ -109,7 +134,8 @@ class Generation:
         self.recorder.finish(len(output))
         delta = self._delta(final=True)
         if error := error or self._error:
-            delta = FailedDelta(delta.text, delta.token_ids, delta.logprobs, error=error)
+            pieces = delta.text, delta.token_ids, delta.logprobs
+            delta = FailedDelta(*pieces, prompt_logprobs=delta.prompt_logprobs, error=error)
         delta.finish_reason = reason
         delta.result = Result(
             finish_reason=reason,
@@ -121,6 +147,7 @@ class Generation:
             error=str(error) if error else None,
             stats=self.stats,
             trace=self.recorder.trace,
+            prompt_logprobs=self._scored_prompt(),
         )
         self._deliver(delta)
 
@@ -162,6 +189,14 @@ class Generation:
         self._detokenize()
         first = self._delivered
         self._delivered = len(self.tokens) - self.prompt_len
+        scores = None if self._pieces else self._scored_prompt()  # in the first delta alone
         self._pieces.append(self._text.take(final))
         logprobs = None if self.sampling.logprobs is None else self._logprobs[first:]
-        return Delta(self._pieces[-1], self.tokens[self.prompt_len + first :], logprobs)
+        token_ids = self.tokens[self.prompt_len + first :]
+        return Delta(self._pieces[-1], token_ids, logprobs, prompt_logprobs=scores)
+
+    def _scored_prompt(self) -> list[Logprob | None] | None:
+        """The result's `prompt_logprobs`: None unless they were asked for and are complete."""
+        if self.request.params.prompt_logprobs is None or self.unscored_rows:
+            return None
+        return [None, *self._prompt_logprobs]

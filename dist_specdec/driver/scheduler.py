@@ -111,7 +111,7 @@ class Scheduler:
         sequence = part.sequence
         generation = sequence.generation
         generation.recorder.count_time(result, wall, part.is_round)
-        reason = None
+        reason = generation.take_prompt_rows(part.work, part.outcome)
         if part.work.samples:
             reason = generation.emit(part.outcome, part.accepted, part.is_round)
         if reason or not sequence.decoding:  # a prefill publishes pages and moves its window

@@ -61,7 +61,7 @@ class RunningSequence:
 
     def lacks_for_prefill(self, pool: PagePool) -> int:
         """The blocks that it has yet to take from `pool` before it has read all its tokens."""
-        rows = len(self.tokens)
+        rows = self.generation.rows_to_read
         return sum(table.lacks_in_steps(rows) for table in self.tables if table.pool is pool)
 
     def admission(self) -> Admission:
@@ -80,8 +80,9 @@ class RunningSequence:
         The target reads up to `budget` committed tokens, and then the drafts. The drafter may catch
         up on `draft_budget` rows before it proposes.
         """
-        end = min(len(self.tokens), self.length + budget)
-        samples = end == len(self.tokens)
+        generation = self.generation
+        end = min(generation.rows_to_read, self.length + budget)
+        samples = generation.generates and end == len(self.tokens)
         work = Work(
             slot=self.slot,
             new_tokens=self.tokens[self._tokens_sent :],
@@ -90,6 +91,8 @@ class RunningSequence:
             samples=samples,
             given=proposal.given if samples else (),
         )
+        if unscored := generation.unscored_rows:  # a resumed prefill scores no row twice
+            work.scored = range(unscored.start, min(unscored.stop, end))
         if self.cursor:
             self.cursor.plan(work, proposal.chain, self.decoding, draft_budget)
             if proposal.search:
@@ -154,7 +157,9 @@ class RunningSequence:
 
     def _find_cached_prefix(self) -> int:
         """The number of pages that the target can skip. This also starts the drafter's cursor."""
-        limit = (len(self.tokens) - 1) // PAGE  # a row must remain, for logits
+        # A cached row has no logits, so the last row must remain, and any that are to be scored.
+        unscored = self.generation.unscored_rows
+        limit = (unscored.start if unscored else self.generation.rows_to_read - 1) // PAGE
         if self.cursor is None:
             return longest_hit(self.tables, limit)
         target_tables = [table for table in self.tables if not table.group.draft]

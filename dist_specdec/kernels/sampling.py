@@ -44,10 +44,10 @@ class SamplingKernels(ABC):
     A row's token depends on its logits and its node alone: not on the other rows, on
     `DraftTree.truncates`, or on how the columns are split.
 
-    Logits become scores through the penalties, the bans, the mask and the temperature, in that
-    order and in fp32; a NaN counts as -inf. Top-k, top-p over what that leaves, and min-p then drop
-    tokens, but never the likeliest. The token is the argmax of the scores plus Gumbel noise. In
-    every ordering, ties go to the lowest id.
+    Logits become scores through the bias, the penalties, the bans, the mask and the temperature,
+    in that order and in fp32; a NaN counts as -inf. Top-k, top-p over what that leaves, and min-p
+    then drop tokens, but never the likeliest. The token is the argmax of the scores plus Gumbel
+    noise. In every ordering, ties go to the lowest id.
 
     Ranks exchange one all-gather: of `gather_logits` if the tree truncates, and otherwise of each
     row's best `sort_keys` values, int64 `[rows, 1]` or `[rows, CHOICES]`.
@@ -61,12 +61,14 @@ class SamplingKernels(ABC):
         tree: DraftTree,
         nodes: Tensor | None,
         tallies: Tensor,
+        biases: Tensor | None = None,
     ) -> Tensor:
         """The token that follows each of `nodes`, as int32 `[rows]`, the same on every rank.
 
         `logits` is contiguous `[rows, this rank's columns]`, and is left as it is. `nodes` is
         int32 `[rows]`, or None for all of the tree's. Penalties count the tallies, and as output
-        also the drafts from the node up to its root.
+        also the drafts from the node up to its root. `biases` is fp32 and has the tallies' shape.
+        It may be None if no node is `biased`.
         """
 
     @abstractmethod
@@ -77,6 +79,7 @@ class SamplingKernels(ABC):
         tree: DraftTree,
         nodes: Tensor | None,
         tallies: Tensor,
+        biases: Tensor | None = None,
     ) -> Tensor:
         """As `sample`, but with the runners-up: int32 `[rows, 2 x CHOICES]`.
 

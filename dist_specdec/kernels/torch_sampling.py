@@ -49,8 +49,9 @@ class TorchSampling(SamplingKernels):
         tree: DraftTree,
         nodes: Tensor | None,
         tallies: Tensor,
+        biases: Tensor | None = None,
     ) -> Tensor:
-        return key_ids(self._keys(logits, columns, tree, nodes, tallies, 1)[:, 0]).int()
+        return key_ids(self._keys(logits, columns, tree, nodes, tallies, biases, 1)[:, 0]).int()
 
     def best(
         self,
@@ -59,8 +60,9 @@ class TorchSampling(SamplingKernels):
         tree: DraftTree,
         nodes: Tensor | None,
         tallies: Tensor,
+        biases: Tensor | None = None,
     ) -> Tensor:
-        keys = self._keys(logits, columns, tree, nodes, tallies, CHOICES)
+        keys = self._keys(logits, columns, tree, nodes, tallies, biases, CHOICES)
         settings = _on_host(tree)[2][slice(len(logits)) if nodes is None else nodes.tolist()]
         temperatures = logits.new_tensor([each or 1 for each in settings["temperature"]])
         scores = key_scores(keys) * temperatures[:, None]
@@ -74,6 +76,7 @@ class TorchSampling(SamplingKernels):
         tree: DraftTree,
         nodes: Tensor | None,
         tallies: Tensor,
+        biases: Tensor | None,
         count: int,
     ) -> Tensor:
         """The `sort_keys` values of each row's best tokens on all ranks: `[rows, count]`."""
@@ -86,7 +89,10 @@ class TorchSampling(SamplingKernels):
         keys = sort_keys(logits.new_full([len(logits), count], -torch.inf), ids.new_tensor(_NO_ID))
         for row, node in enumerate(range(len(logits)) if nodes is None else nodes.tolist()):
             drafts = [tokens[draft] for draft in _drafts_up_to(node, parents)]
-            scores = _adjust(logits[row], ids, settings[node], drafts, tree.masks, tallies)
+            scores = logits[row]
+            if biases is not None and settings[node]["biased"]:
+                scores = scores + biases[int(settings[node]["slot"]), ids]
+            scores = _adjust(scores, ids, settings[node], drafts, tree.masks, tallies)
             kept = _noisy_keys(scores, ids, settings[node])
             keys[row, : len(kept)] = kept.topk(min(count, len(kept))).values
         if not tree.truncates and columns.group.size > 1:

@@ -13,7 +13,7 @@ if TYPE_CHECKING:
 NO_PARENT = ROOT  # so that what reads the parents of drafts, such as `depths_of`, reads a tree's
 NO_MASK = -1
 
-# How to sample the token that follows a node. native/sampling.c has the same struct.
+# How to sample the token that follows a node. native/tree.h has the same struct.
 SETTINGS = np.dtype(
     [
         ("stream", np.uint64),  # seeds the Gumbel noise of that position
@@ -24,10 +24,11 @@ SETTINGS = np.dtype(
         ("presence_penalty", np.float32),
         ("frequency_penalty", np.float32),
         ("top_k", np.int32),  # 0 keeps all
-        ("slot", np.int32),  # the sequence's row of the tallies
+        ("slot", np.int32),  # the sequence's row of the tallies and of the biases
         ("bans", np.int32),  # 1 if the tokens tallied as `BANNED` may not be sampled here
         ("mask", np.int32),  # a row of `DraftTree.masks`, or `NO_MASK`
-        ("position", np.int64),  # the node's own, in its sequence
+        ("position", np.int32),  # the node's own, in its sequence
+        ("biased", np.int32),  # 1 if the slot's row of the biases is added to the logits
     ]
 )
 SETTINGS_WORDS = SETTINGS.itemsize // 4
@@ -57,3 +58,4 @@ class DraftTree(NamedTuple):
     # These two are for the tree that a search grows, from which it selects the one to verify.
     candidates: "Candidates | None" = None
     level_rows: Tensor | None = None  # [nodes], if it branches: each one's row in a drafter's pass
+    biased: bool = False  # whether any node is, so that the sampler needs the biases

@@ -4,16 +4,15 @@ The token at position p is argmax(logits / T + noise), and the noise depends onl
 the token id. So a draft is checked by equality, and a drafter that samples alike tends to agree.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from dist_specdec.cache.slots import SlotState
 from dist_specdec.config.plan import SAMPLED_AT_ONCE
 from dist_specdec.kernels.keys import key_ids, key_scores, sort_keys
-from dist_specdec.kernels.sampling import Columns
+from dist_specdec.kernels.sampling import Columns, gather_logits
 from dist_specdec.kernels.tree import DraftTree
 from dist_specdec.layers.shard import Shard
 from dist_specdec.layers.vocabulary import Vocabulary
@@ -38,29 +37,43 @@ class Sampler:
 
     def sample(self, logits: Tensor, tree: DraftTree, nodes: Tensor) -> Tensor:
         """The token after each of `nodes`, from `[nodes, this rank's tokens]`."""
-        tallies = self._state.tallies
-        return self._kernels.sampling.sample(logits, self._columns, tree, nodes, tallies)
+        tables = self._slot_tables(tree)
+        return self._kernels.sampling.sample(logits, self._columns, tree, nodes, *tables)
 
     def best(self, logits: Tensor, tree: DraftTree, nodes: Tensor) -> Tensor:
         """The same with the runners-up and their scores: see `SamplingKernels.best`."""
-        tallies = self._state.tallies
-        return self._kernels.sampling.best(logits, self._columns, tree, nodes, tallies)
+        tables = self._slot_tables(tree)
+        return self._kernels.sampling.best(logits, self._columns, tree, nodes, *tables)
 
-    def logprobs(self, logits: Tensor, token: int, count: int) -> Logprob:
-        """The log-probabilities of `token` and of the `count` likeliest, from one row of logits."""
-        # A copy, because on a GPU the order of the sum follows the row's alignment.
-        values = self._gather(logits).clone().log_softmax(-1)
-        top = sort_keys(values, self._columns.ids).topk(min(count, len(values))).values
-        pairs = zip(key_ids(top).tolist(), key_scores(top).tolist(), strict=True)
-        return Logprob(token, values[token].item(), dict(pairs))
+    def logprobs(
+        self, logits: Tensor, tokens: Sequence[int], counts: Sequence[int]
+    ) -> list[Logprob]:
+        """For each row of logits, the log-probabilities of its token and of so many likeliest.
 
-    def _gather(self, logits: Tensor) -> Tensor:
-        """A row of the whole vocabulary, from every rank's part."""
-        _, widths, group = self._columns
-        if group.size == 1:
-            return logits
-        parts = group.all_gather(F.pad(logits, (0, widths[0] - len(logits))))
-        return torch.cat([part[:width] for part, width in zip(parts, widths, strict=True)])
+        A row's softmax is a call of its own on a fresh copy. On a GPU the order of its sum would
+        otherwise follow the number of rows and the row's alignment.
+        """
+        ids, widths, _ = self._columns
+        parts = gather_logits(self._kernels, logits, self._columns).unbind()
+        of_tokens = logits.new_empty(len(logits))
+        top_keys = ids.new_zeros(len(logits), min(max(counts), len(ids)))
+        for row, (token, count) in enumerate(zip(tokens, counts, strict=True)):
+            pieces = [part[row, :width] for part, width in zip(parts, widths, strict=True)]
+            values = torch.cat(pieces).log_softmax(-1)
+            of_tokens[row] = values[token]
+            if count:
+                top_keys[row, :count] = sort_keys(values, ids).topk(min(count, len(ids))).values
+        tops = [
+            dict(zip(top_ids[:count], top_values[:count], strict=True))
+            for top_ids, top_values, count in zip(
+                key_ids(top_keys).tolist(), key_scores(top_keys).tolist(), counts, strict=True
+            )
+        ]
+        return list(map(Logprob, tokens, of_tokens.tolist(), tops))
+
+    def _slot_tables(self, tree: DraftTree) -> tuple[Tensor, Tensor | None]:
+        """The tallies, and the biases if any node reads them."""
+        return self._state.tallies, self._state.biases if tree.biased else None
 
 
 SamplerFactory = Callable[[Shard, Vocabulary, SlotState], Sampler]

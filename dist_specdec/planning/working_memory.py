@@ -1,8 +1,8 @@
 """What a rank on a GPU needs beside its weights and KV, so that no step runs out of memory.
 
 Any request may ask for the longest chain, top-p and log-probabilities. So this is for a full batch
-of those, beside a whole chunk of prefill. tests/rank/test_working_memory.py holds it against a
-trace of every tensor.
+of those, beside a whole chunk of prefill, which may be scored. tests/rank/test_working_memory.py
+holds it against a trace of every tensor.
 """
 
 from dist_specdec.config.caches import SPARE_SLOTS, pages_for
@@ -11,6 +11,7 @@ from dist_specdec.config.plan import SAMPLED_AT_ONCE, TAP_ROWS, Plan
 _WORD = 4  # bytes of an activation, a logit, a tally or a table's entry
 _ATTENTION_SCRATCH = 512 << 20  # the most that the attention kernel takes
 _SAMPLER_ROW_BYTES = 64 << 10  # a row's histograms and keys
+_COPIES_FOR_TOP_TOKENS = 12  # of one row: its log-probabilities, and what makes their sort keys
 _STATES_IN_A_LAYER = 6  # the residual, its norm and its update, and an all-reduce's buffers
 _STATES_FOR_MORE_PARTS = 4  # at a degree that is no power of two, a rank sends several parts
 # These two are outside torch's tensors, so they are reasoned and not traced.
@@ -26,7 +27,9 @@ def working_bytes(plan: Plan) -> int:
 def tensor_bytes(plan: Plan) -> int:
     """The most that a rank's other tensors take. Variants keep their own, and run in turn."""
     variants = plan.variants
-    largest = max(*map(_pass, variants), *map(_sampling, variants), *map(_drafting, variants))
+    largest = max(
+        part(variant) for variant in variants for part in (_pass, _sampling, _scoring, _drafting)
+    )
     # Graphs have a pool of their own, which other steps cannot use.
     return sum(map(_kept, variants)) + largest * (2 if plan.options.graphs else 1)
 
@@ -34,14 +37,14 @@ def tensor_bytes(plan: Plan) -> int:
 def _kept(plan: Plan) -> int:
     """The bytes of what outlasts a pass."""
     slots, shape = plan.options.max_batch + SPARE_SLOTS, plan.target.shape
-    tallies = slots * shape.vocab
+    tallies_and_biases = 2 * slots * shape.vocab
     tables = slots * len(plan.cache_groups) * pages_for(plan.max_seq_len)
     # The graphs' outputs. A drafter's taps also wait in a ring, or spill from it.
     outputs = _rows(plan) * (shape.hidden + _tap_width(plan)) if plan.options.graphs else 0
     taps = (slots * TAP_ROWS + plan.options.max_batch_tokens) * _tap_width(plan)
     for_logprobs = SAMPLED_AT_ONCE * shape.vocab // plan.options.tp
     for_logprobs += plan.most_nodes * shape.hidden
-    return _WORD * (tallies + tables + outputs + taps + for_logprobs)
+    return _WORD * (tallies_and_biases + tables + outputs + taps + for_logprobs)
 
 
 def _pass(plan: Plan) -> int:
@@ -60,8 +63,21 @@ def _sampling(plan: Plan) -> int:
     rows = min(_sampled_rows(plan), SAMPLED_AT_ONCE)
     logits, tp = _WORD * rows * plan.target.shape.vocab, plan.options.tp
     local_copies = 2 * logits // tp if tp > 1 else 0  # before they are gathered
-    states = _WORD * _rows(plan) * (plan.target.shape.hidden + _tap_width(plan))  # from the pass
-    return 3 * logits + local_copies + states + _SAMPLER_ROW_BYTES * rows
+    return 3 * logits + local_copies + _outputs(plan) + _SAMPLER_ROW_BYTES * rows
+
+
+def _scoring(plan: Plan) -> int:
+    """The bytes that scoring prompts takes: a turn's logits, whatever the prompts' lengths."""
+    row, tp = _WORD * plan.target.shape.vocab, plan.options.tp
+    logits = row * min(plan.options.max_batch_tokens, SAMPLED_AT_ONCE)
+    local_copies = 2 * logits // tp  # while they are capped, or padded to be gathered
+    gathered = logits if tp > 1 else 0
+    return local_copies + gathered + _outputs(plan) + _COPIES_FOR_TOP_TOKENS * row
+
+
+def _outputs(plan: Plan) -> int:
+    """The bytes of the states and the taps that a pass returns."""
+    return _WORD * _rows(plan) * (plan.target.shape.hidden + _tap_width(plan))
 
 
 def _drafting(plan: Plan) -> int:

@@ -1,7 +1,7 @@
 """From a round's report to each sequence's `Outcome`, on the host."""
 
 from collections.abc import Iterator, Sequence
-from itertools import pairwise
+from itertools import islice, pairwise
 
 import numpy as np
 
@@ -60,6 +60,10 @@ def verified(layout: Layout, report: Report, verifier: Verifier | None) -> list[
         logprobs = verifier.logprobs(chosen, counts)
         for outcome, path in zip(outcomes, paths, strict=True):
             outcome.logprobs = [logprobs[node] for node in path if node in counts] or None
+    if verifier and any(work.scored for work in layout.work):
+        scores = iter(verifier.prompt_logprobs(layout))
+        for outcome, work in zip(outcomes, layout.work, strict=True):
+            outcome.prompt_logprobs = list(islice(scores, len(work.scored)))
     return outcomes
 
 

@@ -44,4 +44,4 @@ def select(kernels: Kernels, tables: SelectionTables, grown: DraftTree) -> Draft
     origins, parents = kernels.search.select(grown, grown.candidates, *tables)
     tokens = kernels.take_rows(grown.tokens, origins)
     settings = kernels.take_rows(grown.settings, origins)
-    return DraftTree(tokens, parents, settings, grown.masks, grown.truncates)
+    return DraftTree(tokens, parents, settings, grown.masks, grown.truncates, biased=grown.biased)

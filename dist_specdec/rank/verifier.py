@@ -24,6 +24,15 @@ class TargetTables(NamedTuple):
     nodes: Tensor  # [nodes]: 0, 1, and so on
     node_rows: Tensor | None  # [nodes]: their rows in the batch; None if every row is a node
     wants_logprobs: bool
+    scores_prompts: bool = False
+
+
+class _Query(NamedTuple):
+    """What to report of one row's log-probabilities."""
+
+    row: int
+    token: int
+    count: int  # of top tokens
 
 
 def target_tables(layout: Layout) -> TargetTables:
@@ -47,6 +56,7 @@ def target_tables(layout: Layout) -> TargetTables:
         nodes=upload(range(layout.last_node + 1), batch.data.device),
         node_rows=layout.table(node_rows, layout.nodes_each) if len(node_rows) < end else None,
         wants_logprobs=_wants_logprobs(layout),
+        scores_prompts=any(work.scored for work in layout.work),
     )
 
 
@@ -63,6 +73,20 @@ def _wants_logprobs(layout: Layout) -> bool:
     return any(sampling.logprobs is not None for sampling in samplings)
 
 
+def _prompt_queries(layout: Layout) -> list[_Query]:
+    """A query for each scored row of the pass that `target_tables` lays out."""
+    queries = []
+    first_row = 0
+    for work in layout.work:
+        sequence = layout.sequences[work.slot]
+        count = sequence.sampling.prompt_logprobs
+        for position in work.scored:
+            row = first_row + position - work.start
+            queries.append(_Query(row, sequence.tokens[position + 1], count))
+        first_row += work.rows
+    return queries
+
+
 class Verifier:
     """Runs the target on one rank. It reports tokens; the driver decides what is accepted."""
 
@@ -75,6 +99,7 @@ class Verifier:
         self._most_nodes = plan.most_nodes
         self._cache = cache
         self._width = plan.target.shape.hidden
+        self._states_to_score: Tensor | None = None  # from `verify`, for `prompt_logprobs`
 
     def verify(self, tables: TargetTables, tree: DraftTree) -> tuple[Tensor | None, Tensor | None]:
         """The target's token after each node, if there are any, and every row's taps, if any."""
@@ -84,6 +109,8 @@ class Verifier:
         elif has_nodes:
             self._kernels.copy_rows(tables.batch.tokens, tree.tokens, target_rows=tables.node_rows)
         hidden, *taps = self._forward(tables.batch)
+        if tables.scores_prompts:  # a step with a prefill is never recorded whole
+            self._states_to_score = hidden
         chosen = self._choose(hidden, tables, tree) if has_nodes else None
         return chosen, taps[0] if taps else None
 
@@ -94,16 +121,35 @@ class Verifier:
 
     def logprobs(self, chosen: list[int], counts: dict[int, int]) -> dict[int, Logprob]:
         """By node, the last round's log-probabilities, with each node's count of top tokens."""
-        found = {}
-        for turn in turns(len(chosen)):
-            if wanted := [node for node in range(len(chosen))[turn] if node in counts]:
-                logits = self._kept_logits
-                if len(chosen) > SAMPLED_AT_ONCE:
-                    logits = self._vocabulary.logits(self._kept_states[: len(chosen)][turn])
-                for node in wanted:
-                    row = logits[node - turn.start]
-                    found[node] = self._sampler.logprobs(row, chosen[node], counts[node])
+        queries = [_Query(node, chosen[node], count) for node, count in counts.items()]
+        if len(chosen) > SAMPLED_AT_ONCE:
+            found = self._from_states(self._kept_states, queries)
+        else:
+            found = self._from_logits(self._rows_of(self._kept_logits, queries), queries)
+        return dict(zip(counts, found, strict=True))
+
+    def prompt_logprobs(self, layout: Layout) -> list[Logprob]:
+        """The log-probabilities for every `Work.scored` row of the last pass, end to end."""
+        states = self._states_to_score
+        assert states is not None
+        self._states_to_score = None
+        return self._from_states(states, _prompt_queries(layout))
+
+    def _from_states(self, states: Tensor, queries: list[_Query]) -> list[Logprob]:
+        """Run the head on the queries' states in turns, so that only one turn's logits exist."""
+        found = []
+        for turn in turns(len(queries)):
+            logits = self._vocabulary.logits(self._rows_of(states, queries[turn]))
+            found += self._from_logits(logits, queries[turn])
+            del logits  # before the next turn's are made
         return found
+
+    def _from_logits(self, logits: Tensor, queries: list[_Query]) -> list[Logprob]:
+        _, tokens, counts = zip(*queries, strict=True)
+        return self._sampler.logprobs(logits, tokens, counts)
+
+    def _rows_of(self, x: Tensor, queries: list[_Query]) -> Tensor:
+        return self._kernels.take_rows(x, upload([query.row for query in queries], x.device))
 
     def _choose(self, hidden: Tensor, tables: TargetTables, tree: DraftTree) -> Tensor:
         """Sample after every node. `logprobs` gets the logits if few, and else what gives them."""

@@ -21,7 +21,7 @@ class Framing(Protocol):
         """The prompt's token ids. Refuses the parameters that this target cannot honour."""
 
     def check_length(self, ids: list[int], params: Params) -> None:
-        """Raise `PromptTooLong` unless `ids` and a token of output fit `max_seq_len`."""
+        """Raise `PromptTooLong` unless `ids` fit `max_seq_len`, with a token of any output."""
 
     def start(self, params: Params) -> list[int]:
         """The decoder's start tokens if the prompt goes to an encoder, and otherwise none."""
@@ -64,7 +64,7 @@ class DecoderOnlyFraming:
         return [token for token in prompt if isinstance(token, int)]
 
     def check_length(self, ids: list[int], params: Params) -> None:
-        if len(ids) >= self._max_seq_len:
+        if len(ids) + min(1, params.max_tokens) > self._max_seq_len:
             raise PromptTooLong(
                 f"the prompt has {len(ids)} tokens, but prompt and output together are limited to "
                 f"{self._max_seq_len}; shorten it, or raise max_seq_len or kv_cache_memory"

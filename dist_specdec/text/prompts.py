@@ -1,13 +1,18 @@
 """From a prompt to token ids."""
 
+from collections.abc import Iterable
+
 from dist_specdec.checkpoint.folder import Folder
 from dist_specdec.config.plan import Plan
-from dist_specdec.config.request import Request
+from dist_specdec.config.request import Params, Request
 from dist_specdec.errors import RequestError
 from dist_specdec.text.chat_template import ChatTemplate
 from dist_specdec.text.framing import DecoderOnlyFraming, Framing
 from dist_specdec.text.tokenizer import load_tokenizer
 from dist_specdec.text.translation import EncoderDecoderFraming
+
+# Top tokens in one request's `prompt_logprobs`. Each takes about 100 bytes in Python.
+MOST_PROMPT_TOP_TOKENS = 1 << 20
 
 
 class PromptEncoder:
@@ -40,8 +45,21 @@ class PromptEncoder:
         self.framing.check_length(ids, request.params)
         self._check_in_vocabulary("the prompt", ids)
         self._check_in_vocabulary("stop_token_ids", request.params.stop_token_ids)
+        self._check_in_vocabulary("logit_bias", request.params.logit_bias)
+        _check_size_of_scores(len(ids), request.params)
         return ids
 
-    def _check_in_vocabulary(self, name: str, ids: list[int]) -> None:
+    def _check_in_vocabulary(self, name: str, ids: Iterable[int]) -> None:
         if stray := [token for token in ids if not 0 <= token < self._vocab]:
             raise RequestError(f"{name} has id {stray[0]}; ids run from 0 to {self._vocab - 1}")
+
+
+def _check_size_of_scores(prompt_len: int, params: Params) -> None:
+    """Refuse a `prompt_logprobs` whose result would be too large to hold and to send."""
+    if params.prompt_logprobs and prompt_len * params.prompt_logprobs > MOST_PROMPT_TOP_TOKENS:
+        raise RequestError(
+            f"{params.prompt_logprobs} top tokens for each of the prompt's {prompt_len} are more "
+            f"than {MOST_PROMPT_TOP_TOKENS:,} in all; "
+            f"ask for at most {MOST_PROMPT_TOP_TOKENS // prompt_len}, or shorten the prompt",
+            param="prompt_logprobs",
+        )

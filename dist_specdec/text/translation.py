@@ -6,7 +6,7 @@ import re
 from tokenizers import Tokenizer
 
 from dist_specdec.config.plan import Plan
-from dist_specdec.config.request import Params, Request
+from dist_specdec.config.request import CONSTRAINTS, Params, Request
 from dist_specdec.errors import RequestError
 from dist_specdec.text.content_parts import joined
 from dist_specdec.text.framing import PromptTooLong, no_language_codes
@@ -65,8 +65,15 @@ class EncoderDecoderFraming:
         if params.source_lang is not None:  # a source of token ids needs none
             self._language("source_lang", params.source_lang)
         self._language("target_lang", params.target_lang)
-        if params.json_schema is not None:
-            raise RequestError("json_schema is not implemented for encoder-decoder targets")
+        for name in CONSTRAINTS:
+            if getattr(params, name) is not None:
+                raise RequestError(f"{name} is not implemented for encoder-decoder targets")
+        if params.prompt_logprobs is not None:
+            raise RequestError(
+                "an encoder-decoder target cannot score its prompt, which it reads and does not "
+                "predict; logprobs scores its output",
+                param="prompt_logprobs",
+            )
 
     def _language(self, name: str, code: str | None) -> list[int]:
         """The token for `code`, the value of the parameter `name`; none if there are no codes."""

@@ -142,6 +142,11 @@ def test_a_cell_may_be_longer_than_the_csv_modules_limit(read):
     assert prompts_of(read(saved([["id", "prompt"], [1, long]]))) == [long]
 
 
+def test_a_datasets_answers_are_not_taken_for_constraints(read):
+    (entry,) = read(saved([["question", "regex", "choice"], ["Match a digit.", "[0-9]", "B"]]))
+    assert not entry.request.params.constrains
+
+
 def test_columns_set_parameters_and_labels_and_the_log_says_which(read, caplog):
     rows = [
         ["Question ID", "Prompt", "Max Tokens", "temperature", "stop", "Category", "temprature"],

@@ -11,11 +11,11 @@ from tests.support import GEMMA
 
 TOKENIZER = Tokenizer.from_file(str(GEMMA / "tokenizer.json"))
 NONSENSE = {
-    "max_tokens": [0, -1, 1.5, True, "many"],
+    "max_tokens": [-1, 1.5, True, "many"],
     "min_tokens": [-1, 257],
     "temperature": [-0.1, float("nan"), float("inf"), "hot"],
     "top_k": [-2, 0.5],
-    "top_p": [0, 1.1, float("nan")],
+    "top_p": [-0.1, 1.1, float("nan")],
     "min_p": [-0.1, 1.1],
     "seed": [2**64, 0.5, "x"],
     "stop": ["", [""], [1], 7, {"a": 1}],
@@ -25,6 +25,11 @@ NONSENSE = {
     "presence_penalty": [2.1],
     "frequency_penalty": [-2.1],
     "logprobs": [-1, 1025, True],
+    "prompt_logprobs": [-1, 1025, True],
+    "logit_bias": [
+        *([[5, 1]], "5=1", {1024: 1}, {"-1": 1}, {"five": 1}, {5.0: 1}, {True: 1}, {5: 1, "05": 2}),
+        *({5: bias} for bias in (101, -101, float("nan"), float("-inf"), "1", True, None)),
+    ],
     "chain": [-1, 17, 1.5, "long"],
     "chat_template_kwargs": ["a=b", {"a": object()}],
     "json_schema": [[1], "{", {"type": "banana"}, {"const": {1, 2}}],

@@ -168,7 +168,7 @@ def test_bad_requests_do_not_harm_the_good_ones_among_them(engine, expected):
         ([2, 1024], "id 1024"),
         ([2] * 4096, "4096 tokens"),
         ("\ud800", "Unicode"),
-        ({"prompt": "Hi", "top_p": 0}, "top_p"),
+        ({"prompt": "Hi", "top_p": 2}, "top_p"),
         ({"prompt": "Hi", "stop": "\ud800"}, "stop"),
         ({"prompt": "Hi", "chat_template_kwargs": {"tools": [lambda: 0]}}, "chat_template_kwargs"),
         ([{"role": "user", "content": "Hi", "lock": threading.Lock()}], "message 1"),

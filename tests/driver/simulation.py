@@ -21,6 +21,7 @@ from dist_specdec.driver.scheduler import Scheduler
 from dist_specdec.planning.memory import with_kv_memory
 from dist_specdec.planning.planner import lay_out
 from dist_specdec.protocol import ROOT, Outcome, StepResult
+from dist_specdec.results import Logprob
 from dist_specdec.text.stream import TextStream
 from tests.driver.simulated_search import VOCAB, Beam, next_token, search
 
@@ -77,6 +78,17 @@ def plain_output(prompt, seed, max_tokens, ignore_eos=False):
         output.append(next_token(hashes[-1], seed))
         _extend(hashes, output[-1:])
     return output
+
+
+def _score(hashes, position):
+    """Stands for the log-probability of the token at `position`, by a hash of all up to it."""
+    return Logprob(position, hashes[position + 1], {})
+
+
+def plain_scores(prompt):
+    """The simulated target's `prompt_logprobs`."""
+    hashes = _extend([0], prompt)
+    return [None, *(_score(hashes, position) for position in range(1, len(prompt)))]
 
 
 @dataclass
@@ -165,7 +177,9 @@ class SimulatedRanks:
 
     def _begin(self, work, slot):
         known = len(_extend(slot.hashes, work.new_tokens)) - 1
-        assert work.start < work.end <= known and work.samples == (work.end == known)
+        assert work.start < work.end <= known
+        assert work.samples == (work.end == known) or known == 1  # which may only be read
+        assert all(work.start <= row < work.end for row in work.scored), "a row without logits"
         assert work.search or not (work.chain and work.given)
         assert work.end + work.drafts < self.plan.max_seq_len
         return Beam(work, slot.hashes[work.end], slot.seed, self.accuracy)
@@ -195,6 +209,7 @@ class SimulatedRanks:
             tokens=[next_token(node.prefix, slot.seed) for node in nodes if work.samples],
             parents=[numbers[node.text[:-1]] for node in nodes[1:]],
             drafting=beam.drafting() if work.search else None,
+            prompt_logprobs=[_score(slot.hashes, row + 1) for row in work.scored],
         )
 
     def _draft(self, work, slot, hashes):

@@ -18,7 +18,12 @@ from dist_specdec.kernels.tree import BANNED, IN_OUTPUT, IN_PROMPT, NO_MASK, NO_
 from dist_specdec.parallel.group import Group
 from dist_specdec.protocol import NO_DRAFT
 from dist_specdec.tools.gpu_check.kernels import sampling as checks
-from dist_specdec.tools.gpu_check.kernels.trees import make_tree, random_round, stream_that_favours
+from dist_specdec.tools.gpu_check.kernels.trees import (
+    make_tree,
+    random_round,
+    stream_that_favours,
+    with_biases,
+)
 from tests.kernels.test_kernels import NATIVE, make
 from tests.parallel.test_all_reduce import on_one_host
 
@@ -138,6 +143,35 @@ def test_the_token_is_the_argmax_of_transformers_scores_plus_noise(drafter, trun
         return chosen.tolist()
 
     for backends in *([backend] for backend in BACKENDS), NATIVE, BACKENDS, [*BACKENDS, "torch"]:
+        assert on_ranks(backends, logits[:, ids], ids, call) == expected
+
+
+@pytest.mark.parametrize("truncates", [False, True], ids=["whole", "truncated"])
+def test_a_bias_is_added_before_the_penalties_and_only_where_a_node_has_one(truncates):
+    """As a drafter samples, with only some of the ids."""
+    vocab, likely = 83, [3, 41, 82]
+    torch.manual_seed(0)
+    tree, tallies = random_round(random.Random(1), 12, vocab, likely, truncates)
+    tree, biases = with_biases(tree, 12, vocab)
+    ids = torch.tensor([id_ for id_ in range(vocab) if id_ % 7 != 5])
+    logits = torch.full((60, vocab), -torch.inf)
+    logits[:, ids] = 2 * torch.randn(60, len(ids))
+    logits[:, likely] += 6
+    expected = []
+    for node, row in enumerate(logits):
+        if slot := settings_of(tree, node)["slot"]:
+            pairs = {(token,): bias for token, bias in enumerate(biases[slot].tolist())}
+            add = transformers.SequenceBiasLogitsProcessor(pairs)
+            row = add(torch.zeros(1, 1, dtype=torch.int64), row[None])[0]
+        expected.append(expected_token(row, tree, node, tallies))
+
+    def call(kernels, own, columns):
+        before, arguments = own.clone(), (own, columns, tree, None, tallies, biases)
+        chosen, choices = kernels.sampling.sample(*arguments), kernels.sampling.best(*arguments)
+        assert torch.equal(own, before) and torch.equal(chosen, choices[:, 0])
+        return chosen.tolist()
+
+    for backends in *([backend] for backend in BACKENDS), BACKENDS:
         assert on_ranks(backends, logits[:, ids], ids, call) == expected
 
 

@@ -53,6 +53,8 @@ def on_ranks(size, logits, call):
 def processed(logits, sampling, prompt=(0,), output=()):
     """transformers' scores. It lacks OpenAI's two penalties, which follow their definition."""
     ids, scores = torch.tensor([[*prompt, *output]]), logits[None].clone()
+    for token, bias in sampling.logit_bias:
+        scores[0, token] += bias
     penalise = transformers.RepetitionPenaltyLogitsProcessor(float(sampling.repetition_penalty))
     scores = penalise(ids, scores)
     for token in set(output):
@@ -81,6 +83,9 @@ def random_case(rng, vocab):
         repetition_penalty=rng.choice([1, 0.5, 1.8]),
         presence_penalty=rng.choice([0, -1, 1.5]),
         frequency_penalty=rng.choice([0, -0.5, 2]),
+        logit_bias=tuple(
+            (token, rng.uniform(-4, 4)) for token in rng.sample(range(vocab), rng.choice([0, 9]))
+        ),
         banned=tuple(rng.sample(range(vocab), rng.choice([0, 9]))),
         banned_until=rng.randint(0, 30),
     )
@@ -103,6 +108,7 @@ def test_the_token_is_the_argmax_of_transformers_scores_plus_noise():
 
     state = SlotState(len(cases), vocab, CPU)
     state.tallies.fill_(77)  # as if from each slot's last holder
+    state.biases.normal_(0, 77)
     state.update(step)
     layout = Layout(step, state)
     last_nodes = layout.table([nodes[-1] for nodes in layout.nodes.values()], 1)
@@ -110,11 +116,15 @@ def test_the_token_is_the_argmax_of_transformers_scores_plus_noise():
     assert sampler.sample(logits, layout.tree(), last_nodes).tolist() == expected
 
 
-@pytest.mark.parametrize(("ranks", "count"), [(1, 0), (2, 3), (4, 99)])
-def test_logprobs_are_those_of_the_whole_row(ranks, count):
-    logits = torch.randn(23, generator=torch.Generator().manual_seed(0))
-    found = on_ranks(ranks, logits, lambda sampler, own: sampler.logprobs(own, 17, count))
-    expected = logits.log_softmax(-1)
-    assert (found.token_id, found.logprob) == (17, expected[17].item())
-    order = expected.argsort(descending=True)[:count].tolist()
-    assert list(found.top.items()) == [(token, expected[token].item()) for token in order]
+@pytest.mark.parametrize("ranks", [1, 2, 4])
+@pytest.mark.parametrize("counts", [[0, 0, 0], [3, 0, 99]])
+def test_logprobs_are_those_of_the_whole_row(ranks, counts):
+    logits, tokens = torch.randn(3, 23, generator=torch.Generator().manual_seed(0)), [17, 0, 22]
+    found = on_ranks(
+        ranks, logits, lambda sampler, own: sampler.logprobs(own.contiguous(), tokens, counts)
+    )
+    for entry, row, token, count in zip(found, logits, tokens, counts, strict=True):
+        expected = row.log_softmax(-1)
+        assert (entry.token_id, entry.logprob) == (token, expected[token].item())
+        order = expected.argsort(descending=True)[:count].tolist()
+        assert list(entry.top.items()) == [(id_, expected[id_].item()) for id_ in order]

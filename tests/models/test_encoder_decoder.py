@@ -194,6 +194,8 @@ def nllb():
         ("", {}, "the prompt is empty"),
         ([{"role": "system", "content": "a"}], {}, "one user message"),
         ("a", {"json_schema": {"type": "object"}}, "json_schema is not implemented"),
+        ("a", {"choice": ["a"]}, "choice is not implemented"),
+        ("a", {"prompt_logprobs": 0}, "cannot score its prompt"),
     ],
 )
 def test_a_bad_request_is_refused(prompt, changes, words, nllb):

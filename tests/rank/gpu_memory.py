@@ -73,6 +73,9 @@ def traced_gpu(tp):
     def nothing(*_, **__):
         """In place of a mock, which would keep its arguments alive."""
 
+    def blank_logprobs(sampler, logits, tokens, counts):
+        return [None] * len(tokens)
+
     heaps, group = Heaps(), Group(0, tp, mock.Mock())
     if tp > 1:
         group.peer_memory = PeerMemory(torch.empty(tp, dtype=torch.int64, device=META))
@@ -83,7 +86,7 @@ def traced_gpu(tp):
             "dist_specdec.rank.runner.download", lambda words: np.zeros(len(words), np.int32)
         ),
         mock.patch("dist_specdec.rank.runner.read_report", read_blank_report),
-        mock.patch("dist_specdec.layers.sampler.Sampler.logprobs", nothing),
+        mock.patch("dist_specdec.layers.sampler.Sampler.logprobs", blank_logprobs),
         mock.patch("dist_specdec.rank.loading.form_groups", return_value={range(tp): group}),
         mock.patch("dist_specdec.parallel.group._all_gather", nothing),
         mock.patch("torch.distributed.all_to_all_single", nothing),

@@ -12,7 +12,7 @@ from tests.rank.gpu_memory import META, traced_gpu
 
 pytestmark = pytest.mark.slow
 
-COSTLY = {"temperature": 1, "top_p": 0.9, "logprobs": 1}
+COSTLY = {"temperature": 1, "top_p": 0.9, "logprobs": 1, "prompt_logprobs": 1}
 
 
 @pytest.mark.parametrize(
@@ -36,8 +36,8 @@ def test_the_costliest_steps_stay_within_the_reserve_and_come_near_it(drafter, o
     with traced_gpu(plan.options.tp) as heaps:
         engine = InlineEngine(plan, META)
         tap_width = len(plan.draft.taps) * model.hidden
-        tallies_and_ring = 4 * (batch + 2) * (model.vocab + TAP_ROWS * tap_width)
-        weights_and_kv = heaps.eager.live - tallies_and_ring
+        slot_tables = 4 * (batch + 2) * (2 * model.vocab + TAP_ROWS * tap_width)
+        weights_and_kv = heaps.eager.live - slot_tables  # the tallies, the biases and the ring
         heaps.eager.peak = 0  # loading is over
 
         # Every draft is accepted. Rounds of each size leave their graphs and buffers behind.

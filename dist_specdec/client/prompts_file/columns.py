@@ -22,8 +22,11 @@ _TEXT_NAMES = ("prompt", "question", "instruction", "input", "text", "query", "p
 _LONGER_NAMES = ("user_prompt", "prompt_text", "user_message")
 PLURAL_NAMES = ("prompts", "questions")
 PROMPT_NAMES = (*_TEXT_NAMES, *_LONGER_NAMES, *PLURAL_NAMES, *_LIST_NAMES)
+# In a dataset these are the expected answer more often than a wish to constrain the output.
+_ANSWER_NAMES = ("regex", "choice")
+_PARAMETER_NAMES = [name for name in Params.model_fields if name not in _ANSWER_NAMES]
 # The other columns that are read, each with its key in an item.
-_KEYS = {name: name for name in (*ID_NAMES, "category", "system", *Params.model_fields)}
+_KEYS = {name: name for name in (*ID_NAMES, "category", "system", *_PARAMETER_NAMES)}
 _KEYS |= {"system_prompt": "system", "system_message": "system"}
 _KEYS |= {"max_new_tokens": "max_tokens", "max_completion_tokens": "max_tokens"}
 KNOWN_NAMES = {*PROMPT_NAMES, *_KEYS}

@@ -21,9 +21,10 @@ typedef struct {
   Tree tree;
   Picks picks;
   int64_t *keys;  // [rows, count], holding ids, for other ranks; may be NULL
-  int64_t *scratch;  // [parts, 2 x width]
+  int64_t *scratch;  // [parts, 2 x width]: top-k's keys, and then two rows of floats
   const float *logits;
   const int64_t *ids;
+  const float *biases;  // [slots, vocab]; may be NULL
   const uint32_t *masks;
   int64_t mask_words, width;
 } Sample;
@@ -71,7 +72,16 @@ static void apply_tallies(float *scores, Row row, const Tree *tree, int32_t node
   }
 }
 
-// The row after all that comes before truncation. It is in `scores`, unless nothing applies.
+// The row after the node's bias. It is in `sums`, unless there is none.
+static Row biased(float *sums, Row row, const Sample *a, const Settings *s) {
+  if (!a->biases || !s->biased) return row;
+  const float *biases = a->biases + s->slot * a->tree.vocab;
+  for (int64_t i = 0; i < row.width; i++) sums[i] = row.scores[i] + biases[row.ids[i]];
+  row.scores = sums;
+  return row;
+}
+
+// The row after all else that comes before truncation. It is in `scores`, unless nothing applies.
 static Row adjusted(float *scores, Row row, const Sample *a, int32_t node) {
   const Settings *s = a->tree.settings + node;
   if (penalises(s) || s->bans) {
@@ -118,12 +128,13 @@ static void write_picks(const Picks *picks, int64_t row, const int64_t *keys, co
 // Each row's picks among these columns, which must be all of them if a node truncates.
 void sample(const Sample *a, Part *part) {
   int64_t *scratch = a->scratch + part->index * 2 * a->width, keys[CHOICES];
+  float *scores = (float *)(scratch + a->width), *sums = scores + a->width;
   const Leaders leaders = {keys, a->picks.count};
   FOR_MY_SHARE(r, a->picks.rows, part) {
     const int32_t node = node_of(&a->picks, r);
     const Settings *s = a->tree.settings + node;
     const Row logits = {a->logits + r * a->width, a->ids, a->width};
-    const Row row = adjusted((float *)(scratch + a->width), logits, a, node);
+    const Row row = adjusted(scores, biased(sums, logits, a, s), a, node);
     if (s->temperature == 0) find_leaders(leaders, row);
     else if (s->top_k || s->top_p < 1 || s->min_p > 0)
       find_truncated_leaders(leaders, row, s, scratch);

@@ -9,7 +9,7 @@ from dist_specdec.kernels.native.calls import Caller
 from dist_specdec.kernels.sampling import Columns, SamplingKernels, gather_logits
 from dist_specdec.kernels.tree import DraftTree
 
-_SCRATCH_FLOATS = 4  # for each column: its score, an int64 key for top-k, and one for alignment
+_SCRATCH_FLOATS = 4  # for each column: an int64 key for top-k, its score, and its biased logit
 
 
 class NativeSampling(SamplingKernels):
@@ -26,9 +26,10 @@ class NativeSampling(SamplingKernels):
         tree: DraftTree,
         nodes: Tensor | None,
         tallies: Tensor,
+        biases: Tensor | None = None,
     ) -> Tensor:
         tokens = torch.empty(len(logits), dtype=torch.int32)
-        self._pick(tokens, 1, logits, columns, tree, nodes, tallies)
+        self._pick(tokens, 1, logits, columns, tree, nodes, tallies, biases)
         return tokens
 
     def best(
@@ -38,9 +39,10 @@ class NativeSampling(SamplingKernels):
         tree: DraftTree,
         nodes: Tensor | None,
         tallies: Tensor,
+        biases: Tensor | None = None,
     ) -> Tensor:
         choices = torch.empty(len(logits), 2 * CHOICES, dtype=torch.int32)
-        self._pick(choices, CHOICES, logits, columns, tree, nodes, tallies)
+        self._pick(choices, CHOICES, logits, columns, tree, nodes, tallies, biases)
         return choices
 
     def accept(self, tree: DraftTree, chosen: Tensor, tallies: Tensor) -> None:
@@ -55,6 +57,7 @@ class NativeSampling(SamplingKernels):
         tree: DraftTree,
         nodes: Tensor | None,
         tallies: Tensor,
+        biases: Tensor | None,
     ) -> None:
         """Fill in `sample`'s result if `count` is 1, and `best`'s if it is `CHOICES`."""
         group, ids, rows = columns.group, columns.ids, len(logits)
@@ -69,7 +72,8 @@ class NativeSampling(SamplingKernels):
         scratch = self._call.empty(parts, _SCRATCH_FLOATS * width)
         masks = tree.masks, 0 if tree.masks is None else tree.masks.shape[1]
         picks = *_tree(tree, tallies), result, nodes, rows, count
-        self._call("sample", *picks, keys, scratch, logits, ids, *masks, width, parts=parts)
+        inputs = logits, ids, biases, *masks, width
+        self._call("sample", *picks, keys, scratch, *inputs, parts=parts)
         if keys is not None:
             gathered = self._kernels.all_gather(keys, group)
             self._call("best_of_ranks", *picks, gathered, group.size, parts=1)

@@ -14,8 +14,7 @@ typedef struct {
   uint64_t stream;
   double top_p, min_p;
   float temperature, repetition_penalty, presence_penalty, frequency_penalty;
-  int32_t top_k, slot, bans, mask;
-  int64_t position;
+  int32_t top_k, slot, bans, mask, position, biased;
 } Settings;
 
 // A row of `SamplingKernels.best`'s result.

@@ -36,6 +36,7 @@ SLOT = _field("slot")
 BANS = _field("bans")
 MASK = _field("mask")
 POSITION = _field("position")
+BIASED = _field("biased")
 
 
 @triton.jit

@@ -5,7 +5,7 @@ import triton.language as tl
 
 from dist_specdec.config import options
 from dist_specdec.kernels.triton.launching import power_of_two
-from dist_specdec.kernels.triton.nodes import NO_PARENT, POSITION, SLOT, read, row_node, settings_of
+from dist_specdec.kernels.triton.nodes import NO_PARENT, POSITION, SLOT, row_node, settings_of
 from dist_specdec.kernels.triton.selecting import CANDIDATES
 
 _MAX_CHAIN = tl.constexpr(options.MAX_CHAIN)
@@ -48,7 +48,7 @@ def place_nodes(
             root = parent
             parent = tl.load(parents + root)
         settings = settings_of(all_settings, root)
-        anchor = tl.maximum(read(settings + POSITION, tl.int64).to(tl.int32) - lookahead, 0)
+        anchor = tl.maximum(tl.load(settings + POSITION) - lookahead, 0)
         tl.store(row_tokens + row, tl.load(tokens + node))
         tl.store(positions + row, anchor + depth)
         tl.store(slots + row, tl.load(settings + SLOT))

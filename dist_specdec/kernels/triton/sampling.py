@@ -34,10 +34,11 @@ class TritonSampling(SamplingKernels):
         tree: DraftTree,
         nodes: Tensor | None,
         tallies: Tensor,
+        biases: Tensor | None = None,
     ) -> Tensor:
         chosen = logits.new_empty(len(logits), dtype=torch.int32)
         pick = self._pick_from_whole_rows if tree.truncates else self._pick
-        pick(chosen, 1, logits, columns, tree, nodes, tallies)
+        pick(chosen, 1, logits, columns, tree, nodes, tallies, biases)
         return chosen
 
     def best(
@@ -47,10 +48,11 @@ class TritonSampling(SamplingKernels):
         tree: DraftTree,
         nodes: Tensor | None,
         tallies: Tensor,
+        biases: Tensor | None = None,
     ) -> Tensor:
         choices = logits.new_empty(len(logits), 2 * CHOICES, dtype=torch.int32)
         pick = self._pick_from_whole_rows if tree.truncates else self._pick
-        pick(choices, CHOICES, logits, columns, tree, nodes, tallies)
+        pick(choices, CHOICES, logits, columns, tree, nodes, tallies, biases)
         return choices
 
     def accept(self, tree: DraftTree, chosen: Tensor, tallies: Tensor) -> None:
@@ -65,10 +67,11 @@ class TritonSampling(SamplingKernels):
         tree: DraftTree,
         nodes: Tensor | None,
         tallies: Tensor,
+        biases: Tensor | None,
     ) -> None:
         """Fill in `sample`'s result if `count` is 1, and `best`'s if it is `CHOICES`."""
         group, ids = columns.group, columns.local_ids
-        keys = self._score(count, logits[None], (len(ids),), ids, tree, nodes, tallies)
+        keys = self._score(count, logits[None], (len(ids),), ids, tree, nodes, tallies, biases)
         rows, row_blocks, _ = keys.shape
         leaders = keys.new_empty(rows, count)
         settings = nodes, tree.settings
@@ -97,6 +100,7 @@ class TritonSampling(SamplingKernels):
         tree: DraftTree,
         nodes: Tensor | None,
         tallies: Tensor,
+        biases: Tensor | None,
     ) -> None:
         """`_pick` with truncation, for which every rank works on all the columns."""
         ids, rows = columns.ids, len(logits)
@@ -104,7 +108,7 @@ class TritonSampling(SamplingKernels):
         scores = logits.new_empty(rows, row_blocks * _BLOCK)
         histograms = logits.new_empty(rows, HISTOGRAM_WORDS.value, dtype=torch.int64)
         parts = gather_logits(self._kernels, logits, columns), columns.widths
-        keys = self._score(count, *parts, ids, tree, nodes, tallies, scores, histograms)
+        keys = self._score(count, *parts, ids, tree, nodes, tallies, biases, scores, histograms)
 
         grid = rows, row_blocks
         options = _OPTIONS | {"ROOM": power_of_two(row_blocks), "COUNT": count}
@@ -127,6 +131,7 @@ class TritonSampling(SamplingKernels):
         tree: DraftTree,
         nodes: Tensor | None,
         tallies: Tensor,
+        biases: Tensor | None,
         scores: Tensor | None = None,
         histograms: Tensor | None = None,
     ) -> Tensor:
@@ -136,7 +141,7 @@ class TritonSampling(SamplingKernels):
         self._launch(
             scoring.score_blocks,
             grid,
-            *(keys, scores, histograms, parts, ids, len(ids), nodes),
+            *(keys, scores, histograms, parts, ids, len(ids), nodes, biases),
             *_tree(tree, tallies),
             *(tree.masks, 0 if tree.masks is None else tree.masks.shape[1]),
             WIDTHS=tuple(widths),

@@ -11,6 +11,7 @@ from dist_specdec.kernels.triton.keys import LEAST_KEY, greatest, key_index, key
 from dist_specdec.kernels.triton.nodes import (
     BANNED,
     BANS,
+    BIASED,
     FREQUENCY_PENALTY,
     IN_OUTPUT,
     MASK,
@@ -139,6 +140,7 @@ def score_blocks(
     ids: tl.tensor,
     width: tl.tensor,
     nodes: tl.tensor,
+    biases: tl.tensor,
     tallies: tl.tensor,
     vocab: tl.tensor,
     tokens: tl.tensor,
@@ -154,7 +156,7 @@ def score_blocks(
     """The best keys in one block of a row, with noise unless the row is greedy or truncates.
 
     For a row that truncates it also saves the scores, `[rows, blocks x BLOCK]`, and clears the
-    histograms. Those two are None if no row does.
+    histograms. Those two are None if no row does, as `biases` and `masks` are if no row has any.
     """
     row, block = tl.program_id(0).to(tl.int64), tl.program_id(1)
     node = row_node(nodes)
@@ -163,6 +165,10 @@ def score_blocks(
     inside = column < width
     scores = _load_logits(logits, column, inside, WIDTHS)
 
+    if biases is not None:  # noqa: SIM102, since only this test is settled while compiling
+        if tl.load(settings + BIASED) != 0:
+            slot_biases = biases + tl.load(settings + SLOT).to(tl.int64) * vocab
+            scores += tl.load(slot_biases + tl.load(ids + column, inside, 0))
     bans = tl.load(settings + BANS) != 0
     if penalises(settings) | bans:
         tallied = tl.load(ids + column, inside, 0)

@@ -27,6 +27,7 @@ from dist_specdec.tools.gpu_check.kernels.trees import (
     make_tree,
     random_round,
     stream_that_favours,
+    with_biases,
 )
 
 # A threshold is put beside no smaller a chance, which the rounding of a sum of them could hide.
@@ -55,6 +56,8 @@ def cases(device: torch.device, full: bool) -> Iterator[Case]:
     yield case("sample ties, infinities and NaN", odd_logits, 11)
     yield case("runners-up on 3 ranks", random_settings, 1, 23, 3, False, True)
     yield case("runners-up, truncated", random_settings, 2, 2100, 1, True, True)
+    yield case("biased runners-up on 2 ranks", random_settings, 3, 23, 2, False, True, True)
+    yield case("biased sample, truncated", random_settings, 3, 23, 1, True, False, True)
     yield case("distant runners-up", distant_runners_up, 300, 0.15)
     yield case("accept", acceptance, 12)
     yield case("tree search, deep", whole_search, 1, MAX_CHAIN)
@@ -67,6 +70,7 @@ def cases(device: torch.device, full: bool) -> Iterator[Case]:
         where = f"on {ranks} ranks, 31B" + (", truncated" if truncates else "")
         yield case(f"sample {where}", random_settings, 13, VOCAB, ranks, truncates)
         yield case(f"runners-up {where}", random_settings, 13, VOCAB, ranks, truncates, True)
+    yield case("biased sample on 3 ranks, 31B", random_settings, 13, VOCAB, 3, False, False, True)
     for spread in SPREADS:
         yield case(f"thresholds, {spread}, 31B", thresholds, spread, VOCAB, [1, 64, 1000, 200_000])
     yield case("sample ties, infinities and NaN, 31B", odd_logits, VOCAB)
@@ -97,6 +101,7 @@ def _sample(
     ids: Tensor | None = None,
     nodes: Tensor | None = None,
     tallies: Tensor | None = None,
+    biases: Tensor | None = None,
     ranks: int = 1,
     runners_up: bool = False,
 ) -> Tensor:
@@ -108,7 +113,7 @@ def _sample(
     sent: list[Tensor] = []
     for rank, own in enumerate(logits.split(list(widths), 1)):
         columns = Columns(ids, widths, _RankInTurn(rank, ranks, sent))
-        chosen = pick(own.contiguous(), columns, tree, nodes, tallies)
+        chosen = pick(own.contiguous(), columns, tree, nodes, tallies, biases)
     return chosen
 
 
@@ -119,10 +124,11 @@ def random_settings(
     ranks: int,
     truncates: bool,
     runners_up: bool = False,
+    biased: bool = False,
 ) -> None:
     """Check every setting in one call. On several ranks it is a drafter's: some nodes and ids.
 
-    With `runners_up` the call is `best`, and otherwise `sample`.
+    With `runners_up` the call is `best`, and otherwise `sample`. With `biased` it gets biases.
     """
     rng = random.Random(vocab)
     ids = torch.arange(vocab)
@@ -133,7 +139,10 @@ def random_settings(
     nodes = torch.randperm(len(tree.tokens))[1:].int() if ranks > 1 else None
     logits = 2 * torch.randn(len(tree.tokens if nodes is None else nodes), len(ids))
     logits[:, likely] = logits.amax(1, keepdim=True) + torch.rand(len(logits), len(likely))
-    arguments = logits, tree, ids, nodes, tallies
+    biases = None
+    if biased:
+        tree, biases = with_biases(tree, sequences, vocab)
+    arguments = logits, tree, ids, nodes, tallies, biases
     found = _sample(kernels, *arguments, ranks, runners_up)
     exact = _sample(reference(kernels), *arguments, 1, runners_up)
     if runners_up:

@@ -78,6 +78,15 @@ def random_round(
     return make_tree(nodes, tokens, parents, torch.tensor(masks)), torch.tensor(tallies)
 
 
+def with_biases(tree: DraftTree, slots: int, vocab: int) -> tuple[DraftTree, Tensor]:
+    """The tree with every slot but the first biased, and the biases. The first's row is garbage."""
+    settings = tree.settings.cpu().numpy().copy().view(SETTINGS)
+    settings["biased"] = settings["slot"] > 0
+    biases = 4 * torch.randn(slots, vocab) * (torch.rand(slots, vocab) < 0.5)
+    biases[0] = torch.nan
+    return tree._replace(settings=torch.tensor(settings.view(np.int32)), biased=True), biases
+
+
 def stream_that_favours(token: int) -> int:
     """The stream in which `token` has the greatest noise there is, by running SplitMix64 backward.
 
