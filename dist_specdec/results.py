@@ -78,6 +78,7 @@ class Delta:
     finish_reason: FinishReason | None = None
     result: Result | None = None
     prompt_logprobs: list[Logprob | None] | None = None  # as in `Result`, in the first delta only
+    fingerprint: str = ""  # the engine's when this was computed; see `Status.fingerprint`
 
 
 @dataclass(slots=True)

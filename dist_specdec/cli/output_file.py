@@ -8,6 +8,7 @@ import json
 import os
 import re
 from collections.abc import Iterable, Sequence
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -54,7 +55,10 @@ def fingerprints(plan: Plan, requests: Iterable[Request]) -> list[str]:
         params = request.params.model_dump(
             exclude_defaults=True, exclude={"chain", "tree", "trace"}
         )
-        content = json.dumps([model.hexdigest(), _stored_form(request), params], sort_keys=True)
+        parts = [model.hexdigest(), _stored_form(request), params]
+        if request.calls:  # the tool calls that a batch line enforces
+            parts.append(asdict(request.calls))
+        content = json.dumps(parts, sort_keys=True)
         digests.append(hashlib.sha256(content.encode()).hexdigest()[:_FINGERPRINT_DIGITS])
     return digests
 

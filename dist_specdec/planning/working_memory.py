@@ -11,10 +11,10 @@ from dist_specdec.config.plan import SAMPLED_AT_ONCE, TAP_ROWS, Plan
 _WORD = 4  # bytes of an activation, a logit, a tally or a table's entry
 _ATTENTION_SCRATCH = 512 << 20  # the most that the attention kernel takes
 _SAMPLER_ROW_BYTES = 64 << 10  # a row's histograms and keys
-_COPIES_FOR_TOP_TOKENS = 12  # of one row: its log-probabilities, and what makes their sort keys
 _STATES_IN_A_LAYER = 6  # the residual, its norm and its update, and an all-reduce's buffers
 _STATES_FOR_MORE_PARTS = 4  # at a degree that is no power of two, a rank sends several parts
-# These two are outside torch's tensors, so they are reasoned and not traced.
+# These are reasoned and not traced. The last two are outside torch's tensors.
+_COPIES_FOR_TOP_TOKENS = 12  # of one row: its log-probabilities, and what makes their sort keys
 _CUDA_BYTES = 384 << 20  # kernels' code, graphs' nodes and cuBLAS's workspace
 _NCCL_BYTES = 512 << 20  # the buffers that it opens at a collective's first use
 

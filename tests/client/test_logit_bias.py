@@ -5,11 +5,13 @@ import random
 import pytest
 import torch
 import transformers
+from tokenizers import Tokenizer
 
 from tests.builders import local, threaded
 from tests.client.engines import PROMPTS, token_ids
 from tests.support import GEMMA
 
+THOUGHT = Tokenizer.from_file(str(GEMMA / "tokenizer.json")).token_to_id("<|channel>")
 _RNG = random.Random(0)
 BIASES = {token: _RNG.uniform(-6, 6) for token in _RNG.sample(range(200, 1024), 600)}
 PARAMS = {"max_tokens": 20, "ignore_eos": True, "repetition_penalty": 1.5, "seed": 1}
@@ -46,6 +48,7 @@ def test_min_tokens_and_a_grammar_overrule_a_bias(gemma):
     forced = {"logit_bias": {300: 100}, "max_tokens": 20}
     ended = gemma.generate(PROMPTS[0], stop_token_ids=[300], min_tokens=5, **forced)
     assert ended.token_ids.index(300) == 5
+    forced["logit_bias"][THOUGHT] = -100  # in which the grammar would allow anything
     assert gemma.generate(PROMPTS[0], json_schema={"const": 7}, **forced).text == "7"
 
 

@@ -86,8 +86,8 @@ def test_the_bits_are_the_same_in_other_arithmetic(options):
 
 
 def test_preemption_changes_no_score(outputs):
-    with local(GEMMA, draft=GEMMA_HEAD, kv_cache_memory="1.3MB", max_batch_tokens=24) as engine:
-        results = assert_rescored_alike(engine, 2 * outputs, max_tokens=40, ignore_eos=True)
+    with local(GEMMA, draft=GEMMA_HEAD, kv_cache_memory="1.3MB", max_batch_tokens=64) as engine:
+        results = assert_rescored_alike(engine, outputs, max_tokens=100, ignore_eos=True)
     assert preemptions(results)
 
 
@@ -98,6 +98,13 @@ def test_scoring_leaves_the_output_alone_and_fills_the_prefix_cache(gemma):
     assert token_ids([scored]) == token_ids([plain])
     assert plain.stats.cached_tokens and plain.prompt_logprobs is None
     assert [entry.top for entry in scored.prompt_logprobs[1:]] == [{}] * 49
+
+
+def test_a_prompt_that_was_only_read_is_cached_for_the_target_but_not_for_its_head(gemma):
+    prompt = random_ids(50, 98)
+    assert gemma.generate(prompt, max_tokens=0).token_ids == []
+    hits = [gemma.generate(prompt, max_tokens=8, chain=n).stats.cached_tokens for n in (0, 3)]
+    assert hits == [48, 0]
 
 
 def test_a_round_in_halves_scores_its_batch_mates_prompts(gemma, outputs):

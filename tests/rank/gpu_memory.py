@@ -11,6 +11,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
+from dist_specdec.kernels.sampling import gather_logits
 from dist_specdec.parallel.group import Group
 from dist_specdec.parallel.peer_memory import PeerMemory
 from dist_specdec.rank.graphs import GraphPool
@@ -74,6 +75,7 @@ def traced_gpu(tp):
         """In place of a mock, which would keep its arguments alive."""
 
     def blank_logprobs(sampler, logits, tokens, counts):
+        gather_logits(sampler._kernels, logits, sampler._columns)  # all else is a row at a time
         return [None] * len(tokens)
 
     heaps, group = Heaps(), Group(0, tp, mock.Mock())
