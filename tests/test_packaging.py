@@ -29,6 +29,14 @@ def test_the_public_names_are_these_and_are_documented():
     assert [name for name in dist_specdec.__all__ if not re.search(rf"[`.]{name}\b", page)] == []
 
 
+def test_the_handles_methods_are_these_and_are_documented():
+    generating = {"generate", "agenerate", "stream", "astream", "generate_many", "live"}
+    methods = {name for name in vars(dist_specdec.Engine) if not name.startswith("_")}
+    assert methods == {*generating, "update_weights", "status", "close"}
+    page = (ROOT / "docs" / "python.md").read_text()
+    assert [name for name in methods if f"`{name}" not in page] == []
+
+
 @pytest.mark.parametrize("requirement", RUNTIME, ids=lambda requirement: requirement.name)
 def test_every_runtime_dependency_has_a_floor_and_a_ceiling(requirement):
     assert {bound.operator for bound in requirement.specifier} == {">=", "<"}

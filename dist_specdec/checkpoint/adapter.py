@@ -107,7 +107,7 @@ class Adapter:
 
     def _tensors(self) -> list[StoredTensor]:
         tensors = [
-            StoredTensor(self.folder.source, path, name, entry.shape, entry.dtype)
+            StoredTensor(self.folder.source, path, name, entry.shape, entry.dtype, stamp=file.stamp)
             for path, file in self.weights.open().items()
             for name, entry in file.entries.items()
         ]

@@ -57,7 +57,9 @@ class Folder(Location):
         files = self.weights.open()
         for path, file in files.items():
             for name, entry in file.entries.items():
-                tensor = StoredTensor(self.source, path, name, entry.shape, entry.dtype)
+                tensor = StoredTensor(
+                    self.source, path, name, entry.shape, entry.dtype, stamp=file.stamp
+                )
                 key = mistral_layout.tensor_name(name) if self.in_mistrals_layout else name
                 if key and found.setdefault(key, tensor) is not tensor:
                     raise self.error(f"tensor {name} is stored twice")

@@ -5,11 +5,14 @@ order. The safetensors library maps a whole file, which fails for one that is la
 and its `pread` backend reads a whole tensor for any slice of it, on every rank.
 """
 
+import hashlib
 import json
 import math
 import os
+import socket
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import cached_property
 from io import BufferedReader
 from itertools import zip_longest
 from pathlib import Path
@@ -17,13 +20,15 @@ from pathlib import Path
 import numpy as np
 from pydantic import BaseModel, NonNegativeInt, TypeAdapter
 
-from dist_specdec.config.tensors import BITS, StoredTensor
+from dist_specdec.config.tensors import BITS, FileStamp, StoredTensor
 from dist_specdec.errors import CheckpointError
 
 _LENGTH_BYTES = 8
 _LONGEST_HEADER = 100_000_000  # the format's own limit
 _ALIGNMENT = 64
 _BYTES_AT_ONCE = 1 << 22  # of rows that are read only to be cut or compared
+_SAMPLES = 64  # of each kind in a file's stamp. Each is a read, at every start and on every rank
+_SAMPLE_BYTES = 4096
 # A tensor of any other type can be listed, and so be refused by name.
 _ITEM_BYTES = {dtype: bits // 8 for dtype, bits in BITS.items() if bits >= 8}
 
@@ -61,6 +66,38 @@ class TensorFile:
                 raise self._damaged("its header is not a list of tensors") from None
         self.entries = dict(sorted(entries.items(), key=lambda item: item[1].data_offsets))
         self._check_offsets(size)
+
+    @cached_property
+    def stamp(self) -> FileStamp | None:
+        """What identifies this save of the file, from its header and under a megabyte of samples.
+
+        Some are evenly spread. The others are the ends of the largest tensors, where an embedding
+        has a fine-tune's added tokens, and of the smallest, such as norms, which the first miss.
+        """
+        if self._version is None:  # it is on the hub, and not downloaded yet
+            return None
+        size, modified_ns = self._version
+        listed = [(name, entry.dtype, entry.shape) for name, entry in self.entries.items()]
+        digest = hashlib.sha256(json.dumps(listed).encode())
+        spans = [entry.data_offsets for entry in self.entries.values()]
+        spans.sort(key=lambda span: span[1] - span[0])
+        ends = {end for _, end in spans[:_SAMPLES] + spans[-_SAMPLES:]}
+        ends |= {(size - self._start) * n // _SAMPLES for n in range(_SAMPLES)}
+        with self._opened() as file:
+            for end in sorted(ends):
+                length = min(end, _SAMPLE_BYTES)
+                digest.update(os.pread(file.fileno(), length, self._start + end - length))
+        return FileStamp(digest.hexdigest(), modified_ns, socket.gethostname())
+
+    def check_holds(self, tensor: StoredTensor) -> None:
+        """Raise a `CheckpointError` if the file was saved over since `tensor` was listed in it."""
+        then, now = tensor.stamp, self.stamp
+        if not (then and now):
+            return
+        # A hub commit's files never change, but they may be downloaded again.
+        time_counts = then.host == now.host and os.path.isabs(tensor.source)
+        if then.digest != now.digest or (time_counts and then.modified_ns != now.modified_ns):
+            raise CheckpointError(f"{self.path} has changed since the engine checked it")
 
     def read(
         self, name: str, rows: range | None = None, columns: range | None = None

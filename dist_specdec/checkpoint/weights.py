@@ -2,7 +2,7 @@
 
 import os
 import socket
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import partial
 from pathlib import Path
 
@@ -127,7 +127,17 @@ class Weights:
                 with announced_if_slow(f"{socket.gethostname()} is downloading {stored.source}"):
                     path = fetch_planned(stored.source, path.name)
             self._files[stored.file] = TensorFile(path)
-        return self._files[stored.file]
+        file = self._files[stored.file]
+        file.check_holds(stored)
+        return file
+
+
+def check_files_unchanged(tensors: Iterable[StoredTensor]) -> None:
+    """Raise a `CheckpointError` unless these tensors could be read again, with the same values."""
+    parts = (part for tensor in tensors for part in tensor.with_parts())
+    for (path, _), part in {(part.file, part.stamp): part for part in parts}.items():
+        if path and os.path.isabs(part.source):  # a hub commit can always be fetched again
+            TensorFile(path).check_holds(part)
 
 
 def _ordered(order: tuple[int, ...], rows: int) -> Tensor:

@@ -1,18 +1,20 @@
 """The handle on a running engine."""
 
 import atexit
+import os
 from collections.abc import Iterable, Mapping
 from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
 from typing import Any, Self
 
+from dist_specdec.checkpoint.location import is_folder
 from dist_specdec.client.batch import Job, as_finished
 from dist_specdec.client.live import LiveSession
 from dist_specdec.client.streams import AsyncStream, Stream, Submit
 from dist_specdec.config.request import Prompt, make_params, make_request
 from dist_specdec.driver.interfaces import DriverApi
-from dist_specdec.errors import RequestError
+from dist_specdec.errors import ConfigError, RequestError
 from dist_specdec.results import Result, Status
 
 
@@ -89,6 +91,23 @@ class Engine:
         """
         return LiveSession(self._driver, prefix, params)
 
+    def update_weights(
+        self,
+        target: str | os.PathLike[str] | None = None,
+        draft: str | os.PathLike[str] | None = None,
+    ) -> None:
+        """Load other weights of the same shapes, for the target, the drafter or both.
+
+        Each is a folder or a hub id. Open requests finish on the old weights, later ones wait for
+        the new, and this returns once those serve. docs/weights.md has the rules and the limits.
+
+        Raises `ConfigError`, usually a `CheckpointError`, if the weights are refused, and the old
+        ones then go on serving. Raises `EngineError` if a rank is lost or the engine is closed.
+        """
+        if target is None and draft is None:
+            raise ConfigError("update_weights needs a target, a draft or both")
+        self._driver.update_weights(_source("target", target), _source("draft", draft))
+
     def status(self) -> Status:
         """The engine's state, ranks and load at this moment."""
         return self._driver.status()
@@ -110,3 +129,13 @@ class Engine:
     def _submitter(self, prompt: Prompt, params: Mapping[str, Any], streams: bool) -> Submit:
         """Check a request, and return the function with which a stream submits it."""
         return partial(self._driver.submit, replace(make_request(prompt, params), streams=streams))
+
+
+def _source(name: str, given: object) -> str | None:
+    """A folder or a hub id for a driver, whose working folder and home may not be the caller's."""
+    if given is None:
+        return None
+    source = os.fspath(given) if isinstance(given, os.PathLike) else given
+    if not (isinstance(source, str) and source):
+        raise ConfigError(f"{name} must be a folder or a hub id, not {given!r:.80}", param=name)
+    return os.path.abspath(os.path.expanduser(source)) if is_folder(source) else source

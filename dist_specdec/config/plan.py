@@ -2,8 +2,8 @@
 
 import os
 from collections import defaultdict
-from collections.abc import Hashable
-from dataclasses import dataclass, field
+from collections.abc import Hashable, Mapping
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any, Generic, NamedTuple, TypeVar
@@ -46,6 +46,15 @@ class Checkpoint:
     has_drafter: bool = False  # its files also hold modules for multi-token prediction
     tied_copy: StoredTensor | None = None  # a stored head that equals the embedding; never loaded
     base_dtype: str | None = None  # of its embedding before an adapter or `quantize` changes that
+
+    def substituting(self, substitutes: Mapping[StoredTensor, StoredTensor]) -> "Checkpoint":
+        """This checkpoint, with the substitute of each tensor that has one."""
+        tensors = {name: substitutes.get(each, each) for name, each in self.tensors.items()}
+        return replace(self, tensors=tensors)
+
+    def paired_with(self, other: "Checkpoint") -> dict[StoredTensor, StoredTensor]:
+        """For each of its tensors, the one of the same name in a checkpoint of the same shape."""
+        return {tensor: other.tensors[name] for name, tensor in self.tensors.items()}
 
     @cached_property
     def alike_tensors(self) -> list[AlikeTensors]:
@@ -91,6 +100,9 @@ class Draft(Generic[SettingsT]):
     wiring: dict[str, str] = field(default_factory=dict)
     rewirings: dict[str, dict[str, Any]] = field(default_factory=dict)
 
+    def substituting(self, substitutes: Mapping[StoredTensor, StoredTensor]) -> "Draft[SettingsT]":
+        return replace(self, checkpoint=self.checkpoint.substituting(substitutes))
+
     @property
     def reads_target(self) -> bool:
         """Whether it reads the target's hidden states, so that only a target pass can feed it."""
@@ -124,7 +136,8 @@ class Plan:
     """An engine as it will run: the checked checkpoints, who holds what, and the KV pools' sizes.
 
     The planner makes it before any process starts. The driver and every rank get the same one.
-    Only the KV pools may change after that: on GPUs they grow to fill the memory that is free.
+    Two things may change after that. On GPUs, the KV pools grow to fill the memory that is free.
+    And `update_weights` replaces the checkpoints, though `options` still name the first ones.
     """
 
     options: Options
@@ -140,11 +153,29 @@ class Plan:
     # The tokenizer's files in the planner's hub cache. A host that sees them needs no download.
     tokenizer_files: tuple[Path, ...] = ()
     commits: dict[str, str] = field(default_factory=dict)  # each hub id's `id@commit`
+    adapter_source: str | None = None  # the option `adapter`, in the form of `tokenizer_source`
     suffix: SuffixMatching | None = None  # set if suffix matches may be proposed
     teacher_forcing: bool = False  # for `check`: the ranks obey `Sampling.forced_tokens`
     # Plans with the same target and placement but other drafters, which the ranks load as well.
     # `bench` and `check` switch between them, and so compare drafters on one copy of the target.
     alternatives: tuple["Plan", ...] = ()
+
+    def with_weights_of(self, other: "Plan") -> "Plan":
+        """This plan with another's checkpoints. All that a runtime or a rank has settled stays."""
+        return replace(
+            self,
+            target=other.target,
+            draft=other.draft,
+            adapter_source=other.adapter_source,
+            tokenizer_source=other.tokenizer_source,
+            tokenizer_files=other.tokenizer_files,
+        )
+
+    @property
+    def stored_tensors(self) -> set[StoredTensor]:
+        """The tensors of the target and of the drafter."""
+        drafted = self.draft.checkpoint.tensors.values() if self.draft else ()
+        return {*self.target.tensors.values(), *drafted}
 
     @property
     def variants(self) -> tuple["Plan", ...]:

@@ -1,8 +1,8 @@
 """Tensors, without their values: what a model expects of each, and how a checkpoint stores it."""
 
 import math
-from collections.abc import Callable
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Literal
 
@@ -132,6 +132,15 @@ class LowRankUpdate:
 
 
 @dataclass(frozen=True)
+class FileStamp:
+    """What tells one save of a weight file from another at the same path."""
+
+    digest: str  # of its list of tensors and of samples of their values: the same for any copy
+    modified_ns: int  # notices what the samples miss, but a copy on another host has its own
+    host: str = field(compare=False)  # where that time was read
+
+
+@dataclass(frozen=True)
 class StoredTensor:
     """A tensor in a checkpoint's files.
 
@@ -145,6 +154,18 @@ class StoredTensor:
     dtype: str
     quantization: Quantization | None = None
     update: LowRankUpdate | None = None  # merged into it as it is loaded
+    stamp: FileStamp | None = None  # of `file`, when its header was read
+
+    def with_parts(self) -> Iterator["StoredTensor"]:
+        """This tensor, and all that are read to load it: scales, zeros and an adapter's."""
+        yield self
+        parts: list[StoredTensor | None] = []
+        if how := self.quantization:
+            parts += [how.scales, how.zeros, how.original]
+        if update := self.update:
+            parts += [update.a, update.b, update.magnitude]
+        for part in filter(None, parts):
+            yield from part.with_parts()
 
     @property
     def nbytes(self) -> int:

@@ -8,5 +8,6 @@ Read `dist_specdec/protocol.py` first, for what a step is. Then, in this order:
     draft_cursor.py    the same for the drafter's KV cache
     generation.py      acceptance, stop rules and the output
     speculation/       how many drafts a sequence gets, and from where
+    update.py          a change of weights, and the requests that wait for it
     block_table.py     a sequence's pages, from the pool and prefix cache of page_pool.py
 """

@@ -6,7 +6,7 @@ from typing import Protocol
 from dist_specdec.config.plan import Plan
 from dist_specdec.config.request import Request
 from dist_specdec.driver.generation import Deliver
-from dist_specdec.errors import EngineError
+from dist_specdec.errors import EngineError, Error
 from dist_specdec.protocol import Step, StepResult
 from dist_specdec.results import RankInfo, Status
 
@@ -38,6 +38,18 @@ class Ranks(Protocol):
     def use_variant(self, index: int) -> None:
         """Run the steps that follow under this one of `Plan.variants`."""
 
+    def stage_weights(self, served: Plan, updated: Plan) -> Error | None:
+        """Have every rank read the weights that `updated` changes. Returns the first refusal.
+
+        `switch_weights` must follow either way. Both report to `start`'s `progress`.
+        """
+
+    def switch_weights(self, to_staged: bool) -> None:
+        """Have every rank serve the staged weights, or else the old ones, with empty caches."""
+
+    def restart_on(self, plan: Plan) -> None:
+        """Have any later `start` load this plan's weights."""
+
     def check(self) -> None:
         """Raise `RankLost` if a rank has gone. The driver asks while it is idle."""
 
@@ -62,6 +74,9 @@ class DriverApi(Protocol):
 
     def use_variant(self, index: int) -> None:
         """Run later requests under this one of `Plan.variants`. None may be open."""
+
+    def update_weights(self, target: str | None, draft: str | None) -> None:
+        """Serve other weights, each an absolute folder or a hub id. See `Engine.update_weights`."""
 
     def wait_until_ready(self, timeout: float) -> bool:
         """Whether the ranks loaded within `timeout` seconds. Raises what made the start fail."""

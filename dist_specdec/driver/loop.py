@@ -5,21 +5,21 @@ import queue
 import threading
 import time
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from functools import partial
 
 from dist_specdec.config.plan import Plan
 from dist_specdec.config.request import Request
-from dist_specdec.driver.deadline import tokens_per_step
 from dist_specdec.driver.generation import Deliver, Generation
 from dist_specdec.driver.interfaces import Cancel, RankLost, Ranks
 from dist_specdec.driver.rounds import run_round
 from dist_specdec.driver.scheduler import Scheduler
-from dist_specdec.errors import EngineError, Error, QueueFullError, RequestError
-from dist_specdec.planning.memory import as_settled
+from dist_specdec.driver.update import WeightUpdate
+from dist_specdec.driver.variant import Variant
+from dist_specdec.errors import CheckpointError, EngineError, Error, QueueFullError, RequestError
+from dist_specdec.planning.updating import plan_update
 from dist_specdec.results import Delta, RankInfo, State, Status
 from dist_specdec.text.grammar import Grammars
-from dist_specdec.text.prompts import PromptEncoder
 from dist_specdec.text.stream import TextStream, special_ids
 
 log = logging.getLogger(__name__)
@@ -28,27 +28,11 @@ _IDLE_CHECK_S = 0.5  # between checks on idle ranks, so that a lost one is repla
 _SHUTDOWN_GRACE_S = 30  # for stopping the ranks, after the last step has had its time
 
 
-class _Closing(Exception):
-    """Unwinds the driver's thread, from wherever it waits, once `close` has been called."""
+class _Closing(BaseException):
+    """Unwinds the driver's thread, from wherever it waits, once `close` has been called.
 
-
-class _Variant:
-    """What the driver keeps for one of `Plan.variants`. An engine that serves has only one."""
-
-    def __init__(self, index: int, plan: Plan) -> None:
-        self.index = index
-        self.plan = plan
-        self.encoder = PromptEncoder(plan)
-        self.scheduler = Scheduler(plan)
-
-    def fit_to(self, ranks: Sequence[RankInfo]) -> None:
-        """Adopt the KV pools that these ranks settled on, and size steps for their speed."""
-        if (settled := as_settled(self.plan, ranks[0].kv_cache_memory)) is not self.plan:
-            self.plan = settled
-            self.encoder = PromptEncoder(settled)
-            self.scheduler.forget_ranks(settled)
-        self.scheduler.tokens_per_step = tokens_per_step(self.plan, ranks)
-        self.scheduler.stop_within_rounds(ranks[0].device == "cpu")
+    It is no `Exception`, so that a rank in this process does not take it for a failed load.
+    """
 
 
 class Driver:
@@ -61,7 +45,7 @@ class Driver:
     def __init__(self, plan: Plan, ranks: Ranks) -> None:
         self._options = plan.options
         self._ranks = ranks
-        self._variants = [_Variant(index, variant) for index, variant in enumerate(plan.variants)]
+        self._variants = [Variant(index, variant) for index, variant in enumerate(plan.variants)]
         self._active = self._variants[0]
         self._special = special_ids(self._active.encoder.tokenizer)
         self._grammars = Grammars(self._active.encoder.tokenizer, plan.target)
@@ -77,6 +61,9 @@ class Driver:
         self._infos: list[RankInfo] = []
         self._loaded = 0.0  # the share of loading that is done
         self._restarts = 0
+        self._update: WeightUpdate | None = None  # the one that new requests wait for
+        self._update_turn = threading.Lock()  # each update is planned on the last one's outcome
+        self._last_update: WeightUpdate | None = None  # which may still be in the inbox
         self._thread = threading.Thread(target=self._run, name="dist-specdec-driver", daemon=True)
         self._thread.start()
 
@@ -92,16 +79,15 @@ class Driver:
         scheduler = self._active.scheduler
         generation = self._make_generation(request, deliver_and_count)
         with self._lock:
-            if self._state in ("failed", "closed"):
-                raise EngineError(self._reason())
+            self._refuse_if_ended()
             if self._open >= self._options.max_batch + self._options.max_queue:
                 raise QueueFullError(
                     f"the queue is full: {self._open} requests are open (max_batch "
                     f"{self._options.max_batch} + max_queue {self._options.max_queue}); retry later"
                 )
             self._open += 1
-            self._inbox.put(partial(scheduler.waiting.append, generation))
-        return partial(self._inbox.put, partial(scheduler.end, generation, "cancelled"))
+            self._inbox.put(partial(self._enqueue, scheduler, generation))
+        return partial(self._inbox.put, partial(self._cancel, scheduler, generation))
 
     def status(self) -> Status:
         running = len(self._active.scheduler.running)
@@ -118,6 +104,8 @@ class Driver:
             max_batch=self._options.max_batch,
             error=str(self._failure) if self._failure else None,
             silent_ranks=self._ranks.silent(),
+            fingerprint=self._active.fingerprint,
+            updating=self._update is not None,
         )
 
     def plan(self) -> Plan:
@@ -129,6 +117,21 @@ class Driver:
                 raise RequestError("the drafter cannot be switched while requests are open")
             self._active = self._variants[index]
             self._inbox.put(self._announce_variant)
+
+    def update_weights(self, target: str | None, draft: str | None) -> None:
+        """Check the checkpoints in the caller's thread, and wait for the driver's to load them."""
+        with self._update_turn:
+            if self._last_update:  # it goes on even if its caller was interrupted
+                self._last_update.over.wait()
+            self._refuse_if_ended()
+            plan = plan_update(self._active.plan, self._active.encoder, target, draft)
+            with self._lock:
+                self._refuse_if_ended()
+                update = self._last_update = WeightUpdate(plan, self._active, self._ranks)
+                self._inbox.put(partial(self._begin_update, update))
+        update.over.wait()
+        if update.error:
+            raise update.error
 
     def wait_until_ready(self, timeout: float) -> bool:
         started = self._started.wait(timeout)
@@ -159,6 +162,23 @@ class Driver:
         postpone = self._postponed.append
         return Generation(request, prompt, plan, text, deliver, grammar, start, postpone)
 
+    def _enqueue(self, scheduler: Scheduler, generation: Generation) -> None:
+        (self._update.held if self._update else scheduler.waiting).append(generation)
+
+    def _cancel(self, scheduler: Scheduler, generation: Generation) -> None:
+        if self._update and generation in self._update.held:
+            self._update.held.remove(generation)
+            generation.finish("cancelled")
+        else:
+            scheduler.end(generation, "cancelled")
+
+    def _begin_update(self, update: WeightUpdate) -> None:
+        self._update = update
+
+    def _end_update(self, update: WeightUpdate) -> None:
+        self._update = None
+        update.end()
+
     def _run(self) -> None:
         """The thread's whole life: start the ranks and serve, and do so again if one is lost."""
         try:
@@ -179,12 +199,22 @@ class Driver:
             self._shut_down()
 
     def _start_ranks(self) -> None:
-        self._infos = self._ranks.start(self._on_progress)
+        try:
+            self._infos = self._ranks.start(self._on_progress)
+        except CheckpointError as error:
+            self._drain_inbox()
+            if not (self._update and self._started.is_set()):
+                raise
+            self._ranks.stop()
+            self._update.abandon_old_weights(error)
+            self._infos = self._ranks.start(self._on_progress)
         for variant in self._variants:
             variant.fit_to(self._infos)
         self._state = "ready"
         self._announce_variant()
         self._started.set()
+        if self._update and self._update.decided:
+            self._end_update(self._update)
 
     def _announce_variant(self) -> None:
         if self._state == "ready":  # ranks that are still loading hear of it when they are done
@@ -208,6 +238,11 @@ class Driver:
                 ended = time.perf_counter()
                 scheduler.complete(step, result, ended - began)
                 began = ended  # so the time that `complete` took counts towards the next step
+            elif self._update:
+                self._update.load()
+                self._loaded = 1.0  # weights that stayed as they were have not been read
+                self._end_update(self._update)
+                began = time.perf_counter()
             else:
                 self._run_postponed()
                 try:
@@ -239,10 +274,10 @@ class Driver:
             self._state = "failed" if self._failure else "closed"
         self._started.set()
         self._drain_inbox()
-        scheduler = self._active.scheduler
-        running = [sequence.generation for sequence in scheduler.running]
-        for generation in [*running, *scheduler.waiting]:
-            scheduler.end(generation, "error", EngineError(self._reason()))
+        if self._update:
+            self._update.error = EngineError(self._reason())
+            self._end_update(self._update)
+        self._active.fail_requests(self._reason())
         self._ranks.stop()
 
     def _run_postponed(self) -> None:
@@ -259,8 +294,12 @@ class Driver:
         if self._closing:
             raise _Closing
         self._loaded = share
-        if self._state != "ready":  # no step is in flight, so a cancellation need not wait
-            self._drain_inbox()
+        if self._state != "ready" or (self._update and self._update.loading):
+            self._drain_inbox()  # no step is in flight, so a cancellation need not wait
+
+    def _refuse_if_ended(self) -> None:
+        if self._state in ("failed", "closed"):
+            raise EngineError(self._reason())
 
     def _reason(self) -> str:
         return str(self._failure or "the engine is closed")

@@ -2,14 +2,14 @@
 
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from dist_specdec.checkpoint.weights import Weights
 from dist_specdec.config.summation import PartialSums, Reduction, divide_sum, in_rank_order
-from dist_specdec.config.tensors import TensorSpec
+from dist_specdec.config.tensors import StoredTensor, TensorSpec
 from dist_specdec.kernels.batch import Batch
 from dist_specdec.kernels.interface import Kernels, Pass
 from dist_specdec.kernels.quantized import Quantized
@@ -19,16 +19,26 @@ from dist_specdec.parallel.group import Group
 Forward = Callable[..., tuple[Tensor, ...]]
 
 
+class WeightKey(NamedTuple):
+    """The name of a weight in a rank's memory: the tensors that it was made from, and how."""
+
+    tensors: tuple[StoredTensor, ...]
+    form: Hashable
+
+
 @dataclass
 class Shard:
-    """What every layer is built from. It reads this rank's slices, as the manifest splits them."""
+    """What every layer is built from. It reads this rank's slices, as the manifest splits them.
+
+    All that it reads stays in `loaded`, so a model can be built again when its files are gone.
+    """
 
     kernels: Kernels
     group: Group  # the ranks that hold this model
     weights: Weights
     recorder: Callable[[Pass], Pass] | None = None  # see `replayable`
     quantize: bool = False  # the kernels may keep bf16 matrices in 8 bits
-    packed: dict[Hashable, Any] = field(default_factory=dict)  # shared by a rank's shards
+    loaded: dict[WeightKey, Any] = field(default_factory=dict)  # shared by a rank's shards
     tp_invariant: bool = True  # sums follow one order at every TP degree
     bytes_per_pass: float = 0  # of the matrices loaded so far, what decoding one row reads
     allows_recorded_rounds: bool = True  # if it has a `recorder` too
@@ -61,10 +71,13 @@ class Shard:
 
     def tensor(self, name: str, dtype: torch.dtype = torch.float32) -> Tensor:
         """This rank's part of a tensor that is not packed, such as a bias; sections are joined."""
-        parts = [self.weights.read(name, dtype, *spans) for spans in self.slices(name)]
-        joined = parts[0] if len(parts) == 1 else torch.cat(parts)
-        offset = self.weights.manifest[name].offset
-        return joined + offset if offset else joined
+        key = self._key([name], dtype)
+        if key not in self.loaded:
+            parts = [self.weights.read(name, dtype, *spans) for spans in self.slices(name)]
+            joined = parts[0] if len(parts) == 1 else torch.cat(parts)
+            offset = self.weights.manifest[name].offset
+            self.loaded[key] = joined + offset if offset else joined
+        return self.loaded[key]
 
     def scalar(self, name: str) -> float:
         value = self.tensor(name)
@@ -86,17 +99,15 @@ class Shard:
 
         So models that take the same slices of the same tensors share one copy.
         """
-        names = [f"{module}.weight" for module in modules]
-        sources = tuple((self.weights.stored(name), *self.slices(name)) for name in names)
-        key = self.kernels.name, sources, form
-        if key not in self.packed:
+        key = self._key([f"{module}.weight" for module in modules], form)
+        if key not in self.loaded:
             before = self.kernels.weight_bytes
-            self.packed[key] = load()
+            self.loaded[key] = load()
             added = self.kernels.weight_bytes - before
             self.bytes_per_pass += added * self.spec(modules[0]).read_share
             # Else the next matrix is carved from this one's temporaries, and strands their rest.
             torch.cuda.empty_cache()
-        return self.packed[key]
+        return self.loaded[key]
 
     def forbid_replay(self) -> None:
         """A layer that computes with torch's own operations calls this when it is built."""
@@ -116,3 +127,7 @@ class Shard:
             return forward
         replay = self.recorder(lambda *inputs: forward(Batch(inputs[-1]), *inputs[:-1]))
         return lambda batch, *states: replay(*states, batch.data)
+
+    def _key(self, names: Sequence[str], form: Hashable) -> WeightKey:
+        slices = tuple(tuple(self.slices(name)) for name in names)
+        return WeightKey(tuple(map(self.weights.stored, names)), (self.kernels.name, slices, form))

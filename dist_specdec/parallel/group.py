@@ -22,7 +22,7 @@ from dist_specdec.parallel.shared_memory import SharedMemory
 
 _all_gather = getattr(dist, "all_gather_single", dist.all_gather_into_tensor)  # the older name
 SLICED_BYTES = 1 << 20  # beyond this, a sum's traffic matters more than its latency
-_LOADING = timedelta(hours=1)  # the driver notices a stalled load sooner
+LOADING_S = 3600  # the driver notices a stalled load sooner
 _ARRIVAL = timedelta(minutes=2)  # ranks may arrive far apart, however short a step must be
 
 
@@ -186,9 +186,11 @@ def form_groups(
         backend, store=store, rank=rank, world_size=len(members[0]), timeout=patience
     )
     dist.barrier(device_ids=gpus)
+    if gpus:
+        limit = timedelta(seconds=LOADING_S)
     groups = {}
     for ranks in dict.fromkeys(ranks for ranks in members if ranks):
-        processes = dist.new_group(list(ranks), timeout=_LOADING if gpus else limit)
+        processes = dist.new_group(list(ranks), timeout=limit)
         if rank in ranks:
             assert isinstance(processes, dist.ProcessGroup)
             index = ranks.index(rank)

@@ -1,11 +1,12 @@
 """From options to a checked plan, before any process is started."""
 
 import logging
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 
 from tokenizers import Tokenizer
 
+from dist_specdec.checkpoint.folder import Folder
 from dist_specdec.checkpoint.quantization.slicing import check_slices
 from dist_specdec.config.caches import CacheGroup, declare_groups
 from dist_specdec.config.options import MAX_CHAIN, MAX_TREE, Options
@@ -24,7 +25,12 @@ from dist_specdec.models.reading import read_decoder, read_shape
 from dist_specdec.notices import unlogged
 from dist_specdec.planning.quantizing import quantized
 from dist_specdec.planning.sources import Sources
-from dist_specdec.text.tokenizer import check_same_tokens, has_tokenizer, load_tokenizer
+from dist_specdec.text.tokenizer import (
+    LoadedTokenizer,
+    check_same_tokens,
+    has_tokenizer,
+    load_tokenizer,
+)
 
 log = logging.getLogger(__name__)
 
@@ -40,6 +46,7 @@ def make_plan(
     has_drafter = registry.draft_ranks(options) > 0
     method = registry.named_method(options)
     sources = Sources(options, commits or {})
+    sources.open_target()
     shape = read_shape(sources.target)
     _check_target(options, shape)
     if method:
@@ -50,25 +57,42 @@ def make_plan(
         sources.open_draft(options.draft)
 
     def read_and_lay_out() -> Plan:
-        target = quantized(read_decoder(sources.target, sources.adapter), options.quantize)
-        if loaded:  # a fine-tune may name its end of turn nowhere else
-            target = replace(target, stop_ids=target.stop_ids | loaded.eos_ids(target.shape.vocab))
+        target = read_target(options, sources, loaded)
         matching = suffix.read(options, beside_drafter=has_drafter)
-        draft = _read_draft(options, sources, target, loaded.tokenizer if loaded else None)
+        draft = read_draft(options, sources, target, loaded.tokenizer if loaded else None)
         plan = replace(lay_out(options, target, draft, tokenizer_folder.source), suffix=matching)
         if options.tree and plan.why_no_trees:
             raise ConfigError(f"tree cannot be used: {plan.why_no_trees}")
         return plan
 
+    plan = with_tokenizer_in(tokenizer_folder, check_then_download(sources, read_and_lay_out))
+    return replace(plan, commits=sources.commits, adapter_source=sources.adapter_source)
+
+
+def check_then_download(sources: Sources, read: Callable[[], Plan]) -> Plan:
+    """The plan that `read` makes of downloaded sources. It first rehearses on their headers."""
     if sources.pending:
-        with unlogged():  # a rehearsal on the files' headers, to refuse what it can
-            read_and_lay_out()
+        with unlogged():
+            read()
         sources.download()
-    cached = tuple(tokenizer_folder.small_files()) if tokenizer_folder.snapshot else ()
-    return replace(read_and_lay_out(), tokenizer_files=cached, commits=sources.commits)
+    return read()
 
 
-def _read_draft(
+def with_tokenizer_in(folder: Folder, plan: Plan) -> Plan:
+    """The plan, for whose drivers and servers this folder has the tokenizer."""
+    cached = tuple(folder.small_files()) if folder.snapshot else ()
+    return replace(plan, tokenizer_source=folder.source, tokenizer_files=cached)
+
+
+def read_target(options: Options, sources: Sources, loaded: LoadedTokenizer | None) -> Checkpoint:
+    """The target as the ranks hold it: with its adapter, and rounded if `quantize` is set."""
+    target = quantized(read_decoder(sources.target, sources.adapter), options.quantize)
+    if loaded:  # a fine-tune may name its end of turn nowhere else
+        target = replace(target, stop_ids=target.stop_ids | loaded.eos_ids(target.shape.vocab))
+    return target
+
+
+def read_draft(
     options: Options, sources: Sources, target: Checkpoint, tokenizer: Tokenizer | None
 ) -> Draft | None:
     """The drafter that runs on ranks, if there is one."""

@@ -25,13 +25,28 @@ class Sources:
     this one read the same files. Only small files are fetched until `download` is called.
     """
 
+    target: Folder  # once `open_target` has been called, which an update of the drafter skips
+
     def __init__(self, options: Options, commits: Mapping[str, str]) -> None:
         self.commits = dict(commits)
         self._options = options
         self._random = options.load_format == "random"
+        self._models: list[Folder] = []  # whose weights are to be read
+        self.adapter: Adapter | None = None
+        self.adapter_source: str | None = None  # of the option `adapter`, if that is applied
+        self.draft: Folder | None = None
+        self.draft_adapter: Adapter | None = None
+
+    def open_target(self, own_adapter_wins: bool = False) -> None:
+        """Open the target and its adapter. One of its own, beside the option, is a mistake.
+
+        In an update it is not: with `own_adapter_wins`, it takes the option's place.
+        """
+        options = self._options
         named = self._open(_at(options.target, options.revision, "revision"))
         self.target, self.adapter = self._base_and_adapter(named)
-        if options.adapter:
+        self._models.append(self.target)
+        if options.adapter and not (self.adapter and own_adapter_wins):
             adapter = Adapter(self._open(options.adapter))
             if self.adapter and self.adapter.folder.source != adapter.folder.source:
                 raise ConfigError(
@@ -39,10 +54,9 @@ class Sources:
                     "name its base as the target, or leave adapter unset"
                 )
             self.adapter = adapter
+            self.adapter_source = adapter.folder.source
         if read_shape(self.target).encoder:  # NLLB is published only as a pickle
             self.target.pickles = True
-        self.draft: Folder | None = None
-        self.draft_adapter: Adapter | None = None
 
     def open_tokenizer(self) -> Folder:
         """The folder of the tokenizer. An adapter's comes first, since it may add tokens."""
@@ -64,6 +78,7 @@ class Sources:
         pinned = _at(source, self._options.draft_revision, "draft_revision")
         named = self._open(pinned, pickles=True)
         self.draft, self.draft_adapter = self._base_and_adapter(named, pickles=True)
+        self._models.insert(0, self.draft)
 
     @property
     def pending(self) -> bool:
@@ -76,7 +91,7 @@ class Sources:
             weights.download()
 
     def _weights(self) -> list[WeightFiles]:
-        holders = [self.adapter, self.draft_adapter, self.draft, self.target]
+        holders = [self.adapter, self.draft_adapter, *self._models]
         return [] if self._random else [each.weights for each in holders if each]
 
     def _open(self, source: str, pickles: bool = False) -> Folder:

@@ -40,6 +40,11 @@ def free_memory(device: torch.device) -> int:
     return psutil.virtual_memory().available + psutil.swap_memory().free
 
 
+def host_number() -> int:
+    """This host's name as a number, by which ranks find out which of them share its memory."""
+    return zlib.crc32(socket.gethostname().encode())
+
+
 def await_memory(plan: Plan, rank: int, device: torch.device, waiting: Callable[[], None]) -> None:
     """Wait for a GPU's memory, which a killed rank may still hold as its replacement starts.
 
@@ -70,8 +75,7 @@ def fit(plan: Plan, world: Group, device: torch.device, loaded: int = 0) -> Plan
     """
     if device.type == "meta":
         return plan
-    host = zlib.crc32(socket.gethostname().encode())
-    local = torch.tensor([free_memory(device) + loaded, host])
+    local = torch.tensor([free_memory(device) + loaded, host_number()])
     free, hosts = world.all_gather(local.to(device)).T.tolist()
     if device.type == "cuda":
         return fit_gpus(plan, free)

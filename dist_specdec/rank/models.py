@@ -2,7 +2,8 @@
 
 import ctypes
 import math
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -15,12 +16,13 @@ from dist_specdec.cache.taps import TapBuffer
 from dist_specdec.checkpoint.weights import Weights
 from dist_specdec.config.caches import SPARE_SLOTS
 from dist_specdec.config.plan import Checkpoint, Draft, Plan
+from dist_specdec.config.shapes import ModelShape
 from dist_specdec.config.tensors import StoredTensor
 from dist_specdec.drafters.interface import Drafter, DrafterSetup
 from dist_specdec.drafters.registry import METHODS
 from dist_specdec.kernels.interface import Kernels
 from dist_specdec.kernels.selection import choose_kernels
-from dist_specdec.layers.shard import Shard
+from dist_specdec.layers.shard import Shard, WeightKey
 from dist_specdec.models.common.decoder import Decoder
 from dist_specdec.models.registry import FAMILIES
 from dist_specdec.parallel.group import Group
@@ -40,8 +42,25 @@ _TRIMS = 32
 _SMALL_PASS_ROWS = 256
 
 
+@dataclass
+class Resident:
+    """The weights in a rank's memory, and the kernels that packed them. Models are built on these.
+
+    A weight is known by the save that it came from, so old and new ones can lie side by side.
+    """
+
+    weights: dict[WeightKey, Any] = field(default_factory=dict)
+    kernels: dict[ModelShape, Kernels] = field(default_factory=dict)  # by the model that uses them
+
+    def keep_only(self, plan: Plan) -> None:
+        """Let go of the weights that this plan has no use for."""
+        used = plan.stored_tensors
+        for key in [key for key in self.weights if not used.issuperset(key.tensors)]:
+            del self.weights[key]
+
+
 class Loader:
-    """Reads one rank's shards, and gives its runners their models, caches and rounds."""
+    """Gives one rank's runners their models, caches and rounds. It reads what is not `resident`."""
 
     def __init__(
         self,
@@ -50,13 +69,13 @@ class Loader:
         groups: dict[range, Group],
         device: torch.device,
         progress: Progress,
+        resident: Resident,
     ) -> None:
         self._plan = plan
         self._rank = rank
         self._groups = groups
         self._device = device
-        self._packed: dict[Hashable, Any] = {}
-        self._kernels: dict[str, Kernels] = {}  # by name; a recording is of one backend's calls
+        self._resident = resident
         self._recorder = Recorder(plan.options, device)
         self._target: Decoder | None = None
         self._waited = np.zeros(1)
@@ -78,6 +97,21 @@ class Loader:
 
     def equip(self, runner: Runner) -> None:
         """Add the runner's drafter and caches, and make its round. All ranks call this alike."""
+        shards = self._assemble(runner)
+        world = self._groups[runner.plan.placement.world]
+        runner.recorded = self._recorded(runner.round, shards, world)
+
+    def read_weights(self) -> None:
+        """Make all of the plan's weights resident, with no collective and next to no KV memory.
+
+        Layers read their weights as they are built, so this builds a runner and drops it.
+        """
+        no_blocks = tuple(replace(pool, blocks=0) for pool in self._plan.kv_pools)
+        self.load_target()
+        self._assemble(Runner(replace(self._plan, kv_pools=no_blocks), self._device))
+
+    def _assemble(self, runner: Runner) -> list[Shard]:
+        """Give the runner all but its recordings, and return the shards that its round runs."""
         plan, placement = runner.plan, runner.plan.placement
         slots = plan.options.max_batch + SPARE_SLOTS
         shards = [self._target.shard] if self._target else []
@@ -96,11 +130,10 @@ class Loader:
             taps = TapBuffer(shards[-1].kernels, slots, len(draft.taps) * plan.target.shape.hidden)
             drafter = self._drafter(runner, draft, shards[-1], taps)
 
-        world = self._groups[placement.world]
-        relay = Relay(plan, kernels, world)
+        relay = Relay(plan, kernels, self._groups[placement.world])
         tallies = runner.state.tallies
         runner.round = Round(kernels, drafter, verifier, relay, taps, tallies, self._waited)
-        runner.recorded = self._recorded(runner.round, shards, world)
+        return shards
 
     def _verifier(self, runner: Runner, model: Decoder) -> Verifier:
         shape = self._plan.target.shape
@@ -128,14 +161,19 @@ class Loader:
         kernels = self._kernels_for(checkpoint)
         weights = Weights(checkpoint, self._device, self._on_read)
         recorder = self._recorder.of_passes(kernels, group, rows) if options.graphs else None
-        shard = Shard(kernels, group, weights, recorder, quantize, self._packed, options.exact)
+        loaded = self._resident.weights
+        shard = Shard(kernels, group, weights, recorder, quantize, loaded, options.exact)
         self.shards.append(shard)
         return shard
 
     def _kernels_for(self, checkpoint: Checkpoint) -> Kernels:
-        dtype = getattr(torch, self._plan.dtype)
-        kernels = choose_kernels(self._plan.options, checkpoint.shape, self._device, dtype)
-        return self._kernels.setdefault(kernels.name, kernels)
+        """A model's kernels. Models on one backend share them: a recording is of one's calls."""
+        known, shape = self._resident.kernels, checkpoint.shape
+        if shape not in known:
+            dtype = getattr(torch, self._plan.dtype)
+            chosen = choose_kernels(self._plan.options, shape, self._device, dtype)
+            known[shape] = next((k for k in known.values() if k.name == chosen.name), chosen)
+        return known[shape]
 
     def _recorded(self, round_: Round, shards: list[Shard], world: Group) -> RecordedRounds | None:
         """What records the round of these shards whole, if anything can."""

@@ -28,6 +28,7 @@ from dist_specdec.runtime.messages import (
     SelectVariant,
     Submit,
     ToClient,
+    UpdateWeights,
     WaitUntilReady,
 )
 from dist_specdec.runtime.outbox import SILENCE_S, Outbox
@@ -126,6 +127,9 @@ class _Session:
                 self._answer(call_id, self._driver.plan)
             case SelectVariant(call_id, index):
                 self._answer(call_id, self._driver.use_variant, index)
+            case UpdateWeights(call_id, target, draft):  # too long for other calls to wait behind
+                call = call_id, self._driver.update_weights, target, draft
+                threading.Thread(target=self._answer, args=call, daemon=True).start()
             case WaitUntilReady(call_id, timeout):
                 self._answer(call_id, self._driver.wait_until_ready, timeout)
             case _:

@@ -8,10 +8,11 @@ import logging
 import selectors
 import time
 from collections.abc import Callable, Iterable, Sequence
-from typing import assert_never
+from typing import TypeVar, assert_never
 
+from dist_specdec.config.plan import Plan
 from dist_specdec.driver.interfaces import RankLost
-from dist_specdec.errors import ConfigError
+from dist_specdec.errors import ConfigError, Error
 from dist_specdec.protocol import Step, StepResult
 from dist_specdec.results import RankInfo
 from dist_specdec.runtime.handshake import ReleaseMismatch
@@ -25,6 +26,9 @@ from dist_specdec.runtime.messages import (
     Ping,
     Ready,
     Refused,
+    Staged,
+    StageWeights,
+    SwitchWeights,
     ToRank,
     UseVariant,
 )
@@ -37,6 +41,8 @@ _GRACE_S = 1.5  # for the peers of a lost rank to show life, which tells them ap
 _MIN_PATIENCE_S = 20  # for a sign of life from a starting rank, however short `step_timeout` is
 _LOADING_STALL_S = 1800  # alive but reading nothing, which a download on a new host can be
 _DIED = "died or was cut off"
+
+Loaded = TypeVar("Loaded", Ready, Staged)  # how a rank says that a load is over
 
 
 class LinkedRanks:
@@ -72,7 +78,7 @@ class LinkedRanks:
             link = self._dial(rank, endpoint)
             self._links.append(link)
             self._selector.register(link, selectors.EVENT_READ, rank)
-        self._infos = self._await_loading()
+        self._infos = [ready.info for ready in self._await_loading(Ready)]
         self._healthy = True
         return self._infos
 
@@ -102,6 +108,19 @@ class LinkedRanks:
     def use_variant(self, index: int) -> None:
         for rank in range(len(self._links)):
             self._send(rank, UseVariant(index))
+
+    def stage_weights(self, served: Plan, updated: Plan) -> Error | None:
+        for rank in range(len(self._links)):
+            self._ask(rank, StageWeights(served, updated))
+        return next((each.refusal for each in self._await_loading(Staged) if each.refusal), None)
+
+    def switch_weights(self, to_staged: bool) -> None:
+        for rank in range(len(self._links)):
+            self._ask(rank, SwitchWeights(to_staged))
+        self._await_loading(Ready, share=1.0)
+
+    def restart_on(self, plan: Plan) -> None:
+        """Only `replaceable` ranks start again."""
 
     def check(self) -> None:
         """Ping the ranks between steps, and give up on those that have not answered in time.
@@ -141,7 +160,7 @@ class LinkedRanks:
         except ConnectionError as error:
             raise self._lost([rank], f"could not be reached: {error}") from None
 
-    def _ask(self, rank: int, message: Step | Ping) -> None:
+    def _ask(self, rank: int, message: ToRank) -> None:
         """Send a message that the rank must answer."""
         self._awaited.setdefault(rank, time.monotonic())
         self._send(rank, message)
@@ -157,32 +176,37 @@ class LinkedRanks:
         before = time.monotonic() - seconds
         return sorted(rank for rank, since in self._awaited.copy().items() if since < before)
 
-    def _await_loading(self) -> list[RankInfo]:
-        """Wait until every rank is ready, and report their mean progress meanwhile."""
-        infos: dict[int, RankInfo] = {}
+    def _await_loading(self, kind: type[Loaded], share: float = 0.0) -> list[Loaded]:
+        """Wait for each rank's answer of this kind, and report their mean progress from `share`.
+
+        A load may take far longer than a step, so only silence or a long stall ends the wait.
+        """
+        answers: dict[int, Loaded] = {}
         last_progress = time.monotonic()
         last_heard = dict.fromkeys(range(len(self._links)), last_progress)  # those still loading
-        shares = [0.0] * len(self._links)
+        shares = [share] * len(self._links)
         while last_heard:
             for rank, message in self._receive(POLL_S):
                 last_heard[rank] = time.monotonic()
-                match message:
-                    case Heartbeat(loaded) if loaded > shares[rank]:
-                        shares[rank] = loaded
+                if isinstance(message, kind):
+                    answers[rank] = message
+                    shares[rank] = 1.0
+                    del last_heard[rank]
+                elif isinstance(message, Crashed):
+                    raise self._blame(set(answers), {rank: message.reason}, overdue=False)
+                elif isinstance(message, Heartbeat):
+                    if self._healthy:  # in an update, a frozen rank counts as `silent`
+                        self._awaited[rank] = time.monotonic()
+                    if message.loaded != shares[rank]:
+                        shares[rank] = message.loaded
                         last_progress = time.monotonic()
-                    case Ready(info):
-                        infos[rank] = info
-                        shares[rank] = 1.0
-                        del last_heard[rank]
-                    case Crashed(reason):
-                        raise self._blame(set(infos), {rank: reason}, overdue=False)
             self._progress(sum(shares) / len(shares))
             since = time.monotonic() - self._patience
             if silent := [rank for rank, heard in last_heard.items() if heard < since]:
                 raise self._lost(silent, f"fell silent for {self._patience:g} s while loading")
             if time.monotonic() > last_progress + _LOADING_STALL_S:
                 raise self._lost(last_heard, f"loaded nothing for {_LOADING_STALL_S} s")
-        return [infos[rank] for rank in sorted(infos)]
+        return [answers[rank] for rank in sorted(answers)]
 
     def _receive(self, timeout: float) -> list[tuple[int, FromRank]]:
         """Wait for signs of life, and return at most one from each rank, as (rank, message).
@@ -197,7 +221,7 @@ class LinkedRanks:
             except ConnectionError:
                 raise self._lost([rank], _DIED) from None
             match message:
-                case StepResult() | Heartbeat() | Ready() | Crashed():
+                case StepResult() | Heartbeat() | Ready() | Staged() | Crashed():
                     messages.append((rank, message))
                     self._awaited.pop(rank, None)
                 case Refused(error):

@@ -8,6 +8,7 @@ import torch
 from dist_specdec.config.plan import Plan
 from dist_specdec.driver.interfaces import DriverApi
 from dist_specdec.driver.loop import Driver
+from dist_specdec.errors import Error
 from dist_specdec.protocol import Step, StepResult
 from dist_specdec.rank.loading import Rank, choose_device
 from dist_specdec.results import RankInfo
@@ -40,6 +41,17 @@ class LocalRanks:
     def use_variant(self, index: int) -> None:
         assert self._rank
         self._rank.use_variant(index)
+
+    def stage_weights(self, served: Plan, updated: Plan) -> Error | None:
+        assert self._rank
+        return self._rank.stage_weights(served, updated)
+
+    def switch_weights(self, to_staged: bool) -> None:
+        assert self._rank
+        self._rank.switch_weights(to_staged)
+
+    def restart_on(self, plan: Plan) -> None:
+        pass
 
     def check(self) -> None:
         pass

@@ -12,7 +12,7 @@ from dist_specdec.errors import Error
 from dist_specdec.protocol import Step, StepResult
 from dist_specdec.results import Delta, RankInfo, Status
 
-LINK_FORMAT = 5
+LINK_FORMAT = 6
 
 
 # On both links, towards the user.
@@ -36,6 +36,21 @@ class UseVariant:
 
 
 @dataclass(frozen=True)
+class StageWeights:
+    """Read the weights that `updated` changes, and answer `Staged`. `SwitchWeights` comes next."""
+
+    served: Plan
+    updated: Plan
+
+
+@dataclass(frozen=True)
+class SwitchWeights:
+    """Serve the staged weights, or else the old ones, and answer `Ready`."""
+
+    to_staged: bool
+
+
+@dataclass(frozen=True)
 class Ping:
     """Asks an idle rank for a `Heartbeat`."""
 
@@ -45,7 +60,7 @@ class Goodbye:
     """The driver is closing in good order. A link that ends without this has lost its driver."""
 
 
-ToRank = Step | UseVariant | Ping | Goodbye
+ToRank = Step | UseVariant | StageWeights | SwitchWeights | Ping | Goodbye
 
 
 # From a rank to the driver.
@@ -66,6 +81,13 @@ class Ready:
 
 
 @dataclass(frozen=True)
+class Staged:
+    """The rank has read the new weights, or else says why not. It can still go back to the old."""
+
+    refusal: Error | None
+
+
+@dataclass(frozen=True)
 class Refused:
     """The rank raised one of the package's errors. The user must mend it; a restart would not."""
 
@@ -79,7 +101,7 @@ class Crashed:
     reason: str
 
 
-FromRank = StepResult | Heartbeat | Ready | Refused | Crashed | Notice
+FromRank = StepResult | Heartbeat | Ready | Staged | Refused | Crashed | Notice
 
 
 # From a client to the driver: a call for each method of `DriverApi`. The client numbers its calls,
@@ -117,6 +139,15 @@ class SelectVariant:
 
 
 @dataclass(frozen=True)
+class UpdateWeights:
+    """Returns once the engine serves these weights, each an absolute folder or a hub id."""
+
+    call_id: int
+    target: str | None
+    draft: str | None
+
+
+@dataclass(frozen=True)
 class WaitUntilReady:
     """Returns whether the engine became ready within `timeout` seconds."""
 
@@ -131,7 +162,7 @@ class CancelRequest:
     call_id: int
 
 
-Call = Submit | GetStatus | GetPlan | SelectVariant | WaitUntilReady
+Call = Submit | GetStatus | GetPlan | SelectVariant | UpdateWeights | WaitUntilReady
 FromClient = Call | CancelRequest
 
 

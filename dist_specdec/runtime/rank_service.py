@@ -24,6 +24,9 @@ from dist_specdec.runtime.messages import (
     Ping,
     Ready,
     Refused,
+    Staged,
+    StageWeights,
+    SwitchWeights,
     ToRank,
     UseVariant,
 )
@@ -133,6 +136,15 @@ def _serve_until_goodbye(
                 _answer(link, result)
             case UseVariant(index):
                 rank.use_variant(index)
+            case StageWeights(served, updated):
+                heart.set_progress(0.0)
+                with heart:
+                    refusal = rank.stage_weights(served, updated)
+                _answer(link, Staged(refusal))
+            case SwitchWeights(to_staged):
+                with heart:
+                    rank.switch_weights(to_staged)
+                _answer(link, Ready(rank.info))
             case Ping():
                 _answer(link, Heartbeat(loaded=1.0))
             case Goodbye():

@@ -29,6 +29,7 @@ from dist_specdec.runtime.messages import (
     SelectVariant,
     Submit,
     ToClient,
+    UpdateWeights,
     WaitUntilReady,
 )
 from dist_specdec.runtime.outbox import SILENCE_S, Outbox
@@ -80,6 +81,9 @@ class RemoteDriver:
 
     def use_variant(self, index: int) -> None:
         self._call(SelectVariant(next(self._call_ids), index))
+
+    def update_weights(self, target: str | None, draft: str | None) -> None:
+        self._call(UpdateWeights(next(self._call_ids), target, draft))
 
     def wait_until_ready(self, timeout: float) -> bool:
         return self._call(WaitUntilReady(next(self._call_ids), timeout))

@@ -28,10 +28,10 @@ class ChatTemplate:
         config = folder.json("tokenizer_config.json", required=False)
         self._named_tokens = named_tokens
         self._sanitizes = config.get("sanitize_control_tokens")
-        self._texts = _read_templates(folder, config)
-        self.is_built_in = not self._texts  # such a template leaves BOS to its caller
+        self.texts = _read_templates(folder, config)
+        self.is_built_in = not self.texts  # such a template leaves BOS to its caller
         if self.is_built_in and (fallback or folder.random):
-            self._texts = {"default": fallback or _CONTENTS_ONLY}
+            self.texts = {"default": fallback or _CONTENTS_ONLY}
 
     def render(self, messages: list[Any], variables: dict[str, Any]) -> str:
         """The prompt for `messages`, ending with the opening of the model's turn by default."""
@@ -61,16 +61,16 @@ class ChatTemplate:
 
     def _choose(self, name: Any, tools: Any) -> str:
         """The text of the template called `name`, or of the one that suits the request."""
-        if not self._texts:
+        if not self.texts:
             raise RequestError("the target has no chat template; use --raw-prompt (raw=True)")
         if name is None:
-            name = "tool_use" if tools is not None and "tool_use" in self._texts else "default"
-        if not (isinstance(name, str) and name in self._texts):
+            name = "tool_use" if tools is not None and "tool_use" in self.texts else "default"
+        if not (isinstance(name, str) and name in self.texts):
             raise RequestError(
                 f"the target has no chat template named {name!r:.80}; set chat_template in "
-                f"chat_template_kwargs to one of: {', '.join(sorted(self._texts))}"
+                f"chat_template_kwargs to one of: {', '.join(sorted(self.texts))}"
             )
-        return self._texts[name]
+        return self.texts[name]
 
 
 def _normalized(message: Message) -> Message:

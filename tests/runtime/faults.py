@@ -27,6 +27,7 @@ DEDICATED = {"draft_placement": "dedicated", "draft_tp": 1}
 STEP_TIMEOUT = 4
 SLACK = 10  # what a busy machine may add to a deadline
 PROMPTLY = 10  # far below the default step_timeout
+SCAN_PAUSE = 0.05  # between scans of the process table, which take the core from starting ranks
 
 TOKENS = 300
 SAMPLINGS = [
@@ -92,12 +93,12 @@ def endless(engine):
     return stream
 
 
-def eventually(probe, seconds=60):
+def eventually(probe, seconds=60, pause=0.01):
     """The first true value that `probe` returns."""
     deadline = time.monotonic() + seconds
     while not (value := probe()):
         assert time.monotonic() < deadline, f"still waiting after {seconds} s"
-        time.sleep(0.01)
+        time.sleep(pause)
     return value
 
 
@@ -154,4 +155,4 @@ class Newcomers:
         return [process for process in actors(self._me, name) if process not in self._known]
 
     def first(self, name):
-        return eventually(lambda: self.named(name))[0]
+        return eventually(lambda: self.named(name), pause=SCAN_PAUSE)[0]

@@ -16,6 +16,7 @@ from dist_specdec.drafters.external.config import ExternalSettings
 from dist_specdec.drafters.interface import DrafterSetup
 from dist_specdec.errors import ConfigError
 from dist_specdec.kernels.tree import DraftTree
+from dist_specdec.layers.shard import WeightKey
 from dist_specdec.protocol import Work
 from dist_specdec.results import DraftRequest
 
@@ -43,9 +44,16 @@ class External:
         self._states: WeakKeyDictionary[SequenceState, dict[str, Any]] = WeakKeyDictionary()
         self._name = f"{settings.module}:{settings.name}"
         self._warned = False
+        key = WeightKey((), repr(settings))  # it is made once, and outlasts the target's weights
+        if key not in setup.shard.loaded:
+            setup.shard.loaded[key] = self._make(settings)
+        self._propose = setup.shard.loaded[key]
+
+    def _make(self, settings: ExternalSettings) -> Any:
+        """The `propose` method of a new instance of the user's class."""
         try:
             kind = getattr(importlib.import_module(settings.module), settings.name)
-            self._propose = kind(device=self._kernels.device, **settings.arguments).propose
+            return kind(device=self._kernels.device, **settings.arguments).propose
         except torch.OutOfMemoryError:
             raise
         except Exception as error:

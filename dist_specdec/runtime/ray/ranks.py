@@ -55,6 +55,9 @@ class RayRanks(LinkedRanks):
         self._plan = as_settled(self._plan, infos[0].kv_cache_memory)  # a restart keeps its pools
         return infos
 
+    def restart_on(self, plan: Plan) -> None:
+        self._plan = self._plan.with_weights_of(plan)
+
     def spawn(self, progress: Callable[[float], None]) -> list[Endpoint]:
         """Create the actors, wait until all of them listen, and have them start loading."""
         group = self._place(progress)
