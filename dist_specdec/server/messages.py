@@ -54,6 +54,7 @@ class Message(_HasRole):
 
     content: Content
     name: str | None = None
+    cache_control: Any = None  # has no effect, since every prefix is cached
 
     @classmethod
     def check_keys(cls, fields: Json) -> None:
@@ -73,9 +74,31 @@ class AssistantMessage(Message):
     reasoning_content: str | None = None
     reasoning: str | None = None  # other servers' name for it
     tool_calls: list[MessageToolCall] = Field(default_factory=list)
-    # OpenAI's client sends these back with a reply. They have no effect.
+    refusal: str | None = None  # what the model said in place of content
+    # Clients and gateways send these back with a reply. They have no effect.
     annotations: Any = None
     parsed: Any = None
+    id: Any = None
+    provider_specific_fields: Any = None
+    reasoning_details: Any = None
+    thinking_blocks: Any = None
+
+    @classmethod
+    def check_keys(cls, fields: Json) -> None:
+        """A reply's other keys, such as `audio`, may come back too, as long as they are empty."""
+        super().check_keys({key: value for key, value in fields.items() if value})
+
+    @field_validator("content", mode="before")
+    @classmethod
+    def _take_refusals_as_text(cls, content: Any) -> Any:
+        if not isinstance(content, list):
+            return content
+        return [
+            {"type": "text", "text": part.get("refusal")}
+            if isinstance(part, dict) and part.get("type") == "refusal"
+            else part
+            for part in content
+        ]
 
     @field_validator("tool_calls", mode="plain")
     @classmethod
@@ -84,6 +107,7 @@ class AssistantMessage(Message):
 
     def for_template(self) -> Json:
         optional = {
+            "content": None if self.content else self.refusal,
             "reasoning_content": self.reasoning_content,
             "reasoning": self.reasoning,
             "tool_calls": [call.for_template() for call in self.tool_calls] or None,
@@ -108,6 +132,7 @@ def parse_messages(given: Any) -> list[Message]:
     if not (isinstance(given, list) and 1 <= len(given) <= MAX_MESSAGES):
         raise InvalidField(f"must be a list of 1 to {MAX_MESSAGES} messages")
     messages = []
+    call_count = 0
     unanswered: dict[str, str] = {}  # the last assistant message's calls: names by id
     for index, fields in enumerate(given):
         role = parse(_HasRole, fields, index).role
@@ -117,6 +142,9 @@ def parse_messages(given: Any) -> list[Message]:
             if message.name is None:
                 raise InvalidField("must name a call of the message before", index, "tool_call_id")
         elif isinstance(message, AssistantMessage):
+            call_count += len(message.tool_calls)
+            if call_count > MAX_MESSAGES:
+                raise InvalidField(f"has more than {MAX_MESSAGES} tool calls")
             unanswered = {call.id: call.function.name for call in message.tool_calls}
         else:
             unanswered = {}

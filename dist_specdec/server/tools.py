@@ -2,28 +2,32 @@
 
 import json
 import re
+from dataclasses import dataclass
+from functools import partial
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
     Field,
+    PlainValidator,
     StrictBool,
+    ValidationInfo,
     ValidatorFunctionWrapHandler,
     field_validator,
     model_validator,
 )
 
 from dist_specdec.server.options import MAX_TOOLS
+from dist_specdec.server.tool_formats.interface import FUNCTION_NAME
 from dist_specdec.server.validation import (
     ApiObject,
     InvalidField,
     Json,
-    UnsupportedField,
     only,
+    parse,
     parse_list,
     without_nulls,
 )
 
-_FUNCTION_NAME = re.compile(r"[\w.-]{1,128}", re.ASCII)
 _FunctionType = Annotated[Literal["function"], only("function", why="only functions are")]
 
 
@@ -33,7 +37,7 @@ class _Function(ApiObject):
     @field_validator("name")
     @classmethod
     def _check_name(cls, name: str) -> str:
-        if not _FUNCTION_NAME.fullmatch(name):
+        if not re.fullmatch(FUNCTION_NAME, name):
             raise InvalidField("must be 1 to 128 letters, digits, dots, _ or -")
         return name
 
@@ -41,17 +45,10 @@ class _Function(ApiObject):
 class FunctionDefinition(_Function):
     """A function that the model may call."""
 
-    strict: Any = False
+    strict: StrictBool = False
     description: str | None = None
     parameters: Json | None = None
     _as_sent: Json
-
-    @field_validator("strict")
-    @classmethod
-    def _refuse_strict(cls, strict: Any) -> bool:
-        if strict:
-            raise UnsupportedField("arguments are not held to their schema")
-        return False
 
     @model_validator(mode="wrap")
     @classmethod
@@ -75,14 +72,30 @@ class Tool(ApiObject):
         return {"type": self.type, "function": self.function.for_template()}
 
 
+@dataclass(frozen=True)
+class ToolChoice:
+    """A body's `tool_choice`, in whichever of its forms it came."""
+
+    mode: Literal["auto", "none", "required"] = "auto"
+    names: tuple[str, ...] | None = None  # the functions that may be called; None is all
+    is_named: bool = False  # it asks for exactly one call
+
+
+class _NamedChoice(ApiObject):
+    type: _FunctionType = "function"
+    function: _Function
+
+
+class _AllowedTools(ApiObject):
+    mode: Literal["auto", "required"]
+    tools: Annotated[list[_NamedChoice], PlainValidator(partial(parse_list, _NamedChoice))]
+
+
 class ToolFields(ApiObject):
     """The fields of a chat's body that concern tools."""
 
     tools: list[Tool] = Field(default_factory=list)
-    tool_choice: Annotated[
-        Literal["auto", "none"],
-        only("auto", "none", why="a call cannot be forced; use 'auto' or 'none'"),
-    ] = "auto"
+    tool_choice: ToolChoice = ToolChoice()
     parallel_tool_calls: StrictBool = True
 
     @field_validator("tools", mode="plain")
@@ -91,6 +104,26 @@ class ToolFields(ApiObject):
         if not (isinstance(given, list) and len(given) <= MAX_TOOLS):
             raise InvalidField(f"must be a list of at most {MAX_TOOLS} tools")
         return parse_list(Tool, given)
+
+    @field_validator("tool_choice", mode="plain")
+    @classmethod
+    def _parse_choice(cls, given: Any, info: ValidationInfo) -> ToolChoice:
+        if given in ("auto", "none", "required"):
+            choice = ToolChoice(given)
+        elif not isinstance(given, dict):
+            raise InvalidField("must be auto, none, required, or an object that names functions")
+        elif given.get("type") == "allowed_tools":
+            allowed = parse(_AllowedTools, given.get("allowed_tools"), "allowed_tools")
+            choice = ToolChoice(allowed.mode, tuple(tool.function.name for tool in allowed.tools))
+        else:
+            name = parse(_NamedChoice, given).function.name
+            choice = ToolChoice("required", (name,), is_named=True)
+        offered = {tool.function.name for tool in info.data.get("tools", ())}
+        if unknown := set(choice.names or ()) - offered:
+            raise InvalidField(f"names the function {min(unknown)}, which is not among the tools")
+        if choice.names == () or (choice.mode == "required" and not offered):
+            raise InvalidField("leaves no tool to call")
+        return choice
 
 
 class FunctionCall(_Function):
@@ -101,11 +134,15 @@ class FunctionCall(_Function):
     @field_validator("arguments", mode="before")
     @classmethod
     def _decode(cls, text: Any) -> Json:
-        """Decode the JSON text. A template would print it as it is, not in the model's syntax."""
+        """Decode the JSON text. A template would print it as it is, not in the model's syntax.
+
+        A reply may have had a broken object. Agents send that back with an error as its result, so
+        that the model can try again.
+        """
         try:
             arguments = json.loads(text or "{}") if isinstance(text, str) else None
         except ValueError:
-            arguments = None
+            arguments = {"INVALID_JSON": text} if text.startswith("{") else None
         if not isinstance(arguments, dict):
             raise InvalidField("must be a JSON object, as text")
         return arguments

@@ -2,8 +2,12 @@
 
 import json
 import random
+import re
+from pathlib import Path
+from typing import Annotated, Literal
 
 import jsonschema
+import pydantic
 import pytest
 
 from dist_specdec import RequestError
@@ -125,7 +129,7 @@ def test_a_thought_and_the_grammar_both_end_in_the_middle_of_a_chain(chain, monk
 def test_a_grammar_that_fails_midway_ends_its_own_request_alone(gemma, monkeypatch):
     mask = grammar.Grammar._mask
     monkeypatch.setattr(
-        grammar.Grammar, "_mask", lambda self, phase: None if self._answer else mask(self, phase)
+        grammar.Grammar, "_mask", lambda self, place: None if self._answer else mask(self, place)
     )
     schema = {"type": "array", "minItems": 3}
     failed, free = gemma.generate_many([{"prompt": "A", "json_schema": schema}, "A"], max_tokens=9)
@@ -159,9 +163,18 @@ def test_a_long_chain_of_references_does_not_overflow_the_drivers_stack(gemma):
         ({"json_schema": nested(70)}, "nested more than 64 deep"),
         ({"json_schema": {"const": "x" * 2**17}}, "longer than"),
         ({"json_schema": {}, "min_tokens": 2}, "min_tokens"),
+        ({"json_schema": {"format": "phone"}}, "format: phone"),
+        ({"json_schema": {"oneOf": [{"type": "object"}, {"properties": {}}]}}, "oneOf"),
+        ({"regex": "(a"}, "regex cannot be used: .*unclosed group"),
+        ({"regex": r"(a)\1"}, "backreferences"),
+        ({"regex": "a\\"}, "ends with a backslash"),
+        ({"regex": "a", "choice": ["a"]}, "together"),
+        ({"choice": []}, "choice"),
+        ({"choice": ["a", ""]}, "choice"),
+        ({"choice": ["x" * 2**16] * 3}, "longer than"),
     ],
 )
-def test_a_schema_that_cannot_be_kept_is_refused(params, words, gemma):
+def test_a_constraint_that_cannot_be_kept_is_refused(params, words, gemma):
     with pytest.raises(RequestError, match=words):
         gemma.generate("A", **params)
 
@@ -169,3 +182,47 @@ def test_a_schema_that_cannot_be_kept_is_refused(params, words, gemma):
 def test_a_schema_may_be_text_or_empty(gemma):
     assert gemma.generate("A", json_schema='{"const": [1, "a"]}').text == '[1, "a"]'
     assert gemma.generate("A", json_schema={}, max_tokens=1).text.strip()[0] in '{["-0123456789tfn'
+
+
+PATTERNS = [r"\d{3}-\d{4}", "^(yes|no)$", r"[a-z]{1,9}/\w\.py\n", '(?i)"é{2}" #%json']
+CHOICES = [["yes", "no"], ["a", "a b", "a b c"], ['"/\\\n\x7f', "é😀.*"], ["<|channel>?"]]
+
+
+def test_patterns_and_choices_hold_and_speculation_changes_nothing(gemma):
+    forms = [*({"regex": each} for each in PATTERNS), *({"choice": each} for each in CHOICES)]
+    requests = [form | {"prompt": "Which?", "seed": seed} for form in forms for seed in range(3)]
+    plain, drafted = (gemma.generate_many(requests, temperature=1, chain=n) for n in (0, 3))
+    assert [r.token_ids for r in drafted] == [r.token_ids for r in plain]
+    for request, result in zip(requests, drafted, strict=True):
+        assert result.finish_reason == "stop"
+        if "regex" in request:
+            assert re.fullmatch(request["regex"], result.text)
+        else:
+            assert result.text in request["choice"]
+
+
+class Cat(pydantic.BaseModel):
+    model_config = pydantic.ConfigDict(extra="forbid")  # or this model never stops adding keys
+    kind: Literal["cat"] = "cat"
+
+
+class Dog(Cat):
+    kind: Literal["dog"] = "dog"
+
+
+@pytest.mark.parametrize(
+    "kind",
+    [
+        Annotated[Path, pydantic.Field(json_schema_extra={"maxLength": 9})],
+        pydantic.UUID4,
+        Annotated[int, pydantic.Field(ge=-(2**63), le=2**63 - 1)],
+        Annotated[Cat | Dog, pydantic.Field(discriminator="kind")],
+    ],
+    ids=["path", "uuid4", "int64", "tagged union"],
+)
+def test_pydantic_accepts_what_its_own_schemas_give(kind, gemma):
+    adapter = pydantic.TypeAdapter(kind)
+    result = gemma.generate("A", json_schema=adapter.json_schema(), temperature=1, seed=0)
+    assert result.finish_reason == "stop"
+    adapter.validate_json(result.text)
+    jsonschema.validate(json.loads(result.text), adapter.json_schema())

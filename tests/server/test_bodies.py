@@ -79,7 +79,7 @@ REFUSED = [
     (called(type=1), UNSUPPORTED, "messages[0].tool_calls[0].type"),
     (declared(name="f\n"), INVALID, "tools[0].function.name"),
     (declared(parameters=[]), INVALID, "tools[0].function.parameters"),
-    (declared(strict="yes") | {"tool_choice": "none"}, UNSUPPORTED, "tools[0].function.strict"),
+    (declared(strict="yes") | {"tool_choice": "none"}, INVALID, "tools[0].function.strict"),
     # Of two faults, the same one is always named.
     ({"n": 0, "model": "other"}, "model_not_found", "model"),
     ({"other": 1, "top_p": 2}, INVALID, "top_p"),

@@ -12,11 +12,12 @@ import pytest
 from tokenizers import Tokenizer
 
 from dist_specdec import EngineError, QueueFullError
+from dist_specdec.config.request import make_request
 from dist_specdec.server import handler, service
 from dist_specdec.server.lifecycle import listen
 from dist_specdec.server.model import ServedModel
 from dist_specdec.server.options import KEY_VARIABLE, ServerOptions
-from dist_specdec.text.grammar import Grammar, Grammars
+from dist_specdec.text.grammar import Grammars
 from tests.runtime.faults import eventually
 from tests.server.servers import (
     CHAT,
@@ -222,7 +223,7 @@ def test_a_schema_that_fails_midway_is_the_requests_fault(plain):
     endless = {"type": "object", "properties": {"a": {"$ref": "#/$defs/a"}}, "required": ["a"]}
     endless["$defs"] = {"a": {"$ref": "#/$defs/a"}}
     shared = Grammars(plain.driver.tokenizer, plain.driver.plan().target)
-    grammar = Grammar(shared, endless, [shared.thought_end])
+    grammar = shared.for_request(make_request("", {"json_schema": endless}), [shared.thought_end])
     with ThreadPoolExecutor() as pool:
         answer = pool.submit(plain.ask, CHAT, body_for(CHAT, json_schema=endless))
         (generation,) = eventually(lambda: plain.driver.open)

@@ -9,11 +9,13 @@ from dist_specdec.server.errors import ApiError
 from dist_specdec.server.model import ServedModel
 from dist_specdec.server.parsing import parse_request
 from tests.server.servers import tool_tokenizer
+from tests.server.tool_models import tool_folder
 from tests.support import ROOT
 from tests.text.tokenizer_folders import Ours, Theirs, plain_folder, plan_for_tokenizer
 
 # Models' own templates are not ours to distribute, so only a copy beside the checkout is tried.
 PUBLISHED = sorted((ROOT.parent / "shared/reference/published").glob("*/chat_template*.jinja"))
+WITH_TOOLS = ("gemma-4", "Qwen2.5", "Qwen3-", "Llama-3.1")
 PARTS = [{"type": "text", "text": "Add 12"}, {"type": "text", "text": "34 more "}]
 JOINED = "Add 12\n34 more "
 LOOP = "{% for part in m.content %}[{{ part.text }}]{% endfor %}"
@@ -108,10 +110,12 @@ def or_none(function, *arguments, **variables):
 
 @pytest.mark.parametrize("file", PUBLISHED, ids=lambda file: f"{file.parent.name}/{file.stem}")
 def test_a_published_template_renders_as_in_transformers(file, tmp_path):
-    (tool_tokenizer(tmp_path) / "chat_template.jinja").write_bytes(file.read_bytes())
+    is_gemma = "gemma-4" in file.parent.name
+    tmp_path = tool_tokenizer(tmp_path) if is_gemma else tool_folder(tmp_path / "tags", "qwen")
+    (tmp_path / "chat_template.jinja").write_bytes(file.read_bytes())
     ours, theirs = Ours(tmp_path), Theirs(tmp_path)
     model = ServedModel(plan_for_tokenizer(tmp_path), "m")
-    assert bool(model.tool_format) == ("gemma-4" in file.parent.name)
+    assert bool(model.tool_format) == any(name in file.parent.name for name in WITH_TOOLS)
 
     cases = [(chat, chat) for chat in chats(JOINED).values()]
     thought = [said("user", "Why?"), said("assistant", "So.", reasoning="Hm."), said("user", "Oh?")]
@@ -135,3 +139,20 @@ def test_a_published_template_renders_as_in_transformers(file, tmp_path):
                     with pytest.raises(ApiError, match="tool calls"):
                         served(model, chat, **variables)
     assert rendered >= 6 * (len(cases) - 2)
+
+
+@pytest.mark.parametrize("thinks", [False, True])
+@pytest.mark.parametrize(
+    "file",
+    [file for file in PUBLISHED if "gemma-4" in file.parent.name],
+    ids=lambda file: file.stem,
+)
+def test_gemmas_turn_is_open_after_a_result_that_followed_text(file, thinks, tmp_path):
+    (tool_tokenizer(tmp_path) / "chat_template.jinja").write_bytes(file.read_bytes())
+    model = ServedModel(plan_for_tokenizer(tmp_path), "m")
+    question, calling, result = chats("Rain.")["tool"]
+    chat = [question, calling | {"content": "Let me look."}, result]
+    prompt = model.tokenizer.decode(served(model, chat, TOOLS, enable_thinking=thinks), False)
+    last_turn = prompt.rpartition("<turn|>\n")[2]
+    assert last_turn.startswith("<|turn>model\n") and last_turn.count("<|turn>") == 1
+    assert last_turn.endswith("<channel|>") != thinks

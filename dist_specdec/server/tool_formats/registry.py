@@ -2,13 +2,17 @@
 
 from collections.abc import Callable
 
-from dist_specdec.server.tool_formats import gemma4
+from dist_specdec.server.tool_formats.gemma4 import Gemma4Tools
 from dist_specdec.server.tool_formats.interface import ToolFormat
+from dist_specdec.server.tool_formats.llama3 import Llama3Tools
+from dist_specdec.server.tool_formats.tagged_json import TaggedJsonTools
 from dist_specdec.text.prompts import PromptEncoder
 
 # By the name that a refusal shows. The first that detects its format is used.
 TOOL_FORMATS: dict[str, Callable[[PromptEncoder], ToolFormat | None]] = {
-    "Gemma 4": gemma4.detect,
+    "Gemma 4": Gemma4Tools.detect,
+    "Qwen and SmolLM3": TaggedJsonTools.detect,
+    "Llama 3": Llama3Tools.detect,
 }
 
 

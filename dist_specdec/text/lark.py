@@ -1,0 +1,149 @@
+"""Writing grammars in llguidance's dialect of Lark, and having llguidance compile them.
+
+llguidance comes with the `serve` extra, so it is imported only when a request needs it.
+"""
+
+import json
+import re
+import threading
+from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from typing import Any
+
+from dist_specdec.text.schemas import enforceable
+
+_STACK_BYTES = 256 << 20  # several times what the longest schema that is allowed can use
+_stack_lock = threading.Lock()
+_LONGEST_PROBLEM = 300  # characters
+_PLACE = re.compile(r"^(at \d+\(\d+\): |failed to compile JSON schema: )+")
+# On one line, because a weak model can spend all of its tokens on optional white space.
+_LAYOUT = {
+    "whitespace_flexible": False,
+    "whitespace_pattern": None,
+    "item_separator": ", ",
+    "key_separator": ": ",
+    "lenient": False,
+    "coerce_one_of": False,
+}
+
+
+class GrammarError(ValueError):
+    """Something cannot be enforced. Its catcher knows which parameter or tool to name."""
+
+
+def literal(text: str) -> str:
+    """The expression for exactly `text`."""
+    return json.dumps(text)
+
+
+def token(number: int) -> str:
+    """The expression for one token, which no spelling of its text can stand in for."""
+    return f"<[{number}]>"
+
+
+def regex(pattern: str) -> str:
+    r"""The expression for what `pattern` matches whole. Its `\d` and `\w` are ASCII's."""
+    if (len(pattern) - len(pattern.rstrip("\\"))) % 2:  # which llguidance would drop
+        raise GrammarError("a regular expression has a fault: it ends with a backslash")
+    try:
+        return f"/{_llguidance().regex_to_lark(pattern, 'dw')}/"
+    except UnicodeEncodeError:
+        raise GrammarError("it is not valid Unicode") from None
+
+
+def one_of(expressions: Sequence[str]) -> str:
+    return f"({' | '.join(expressions)})"
+
+
+def json_value(schema: Mapping[str, Any]) -> str:
+    """The expression for JSON text that fits `schema`."""
+    own_options = schema.get("x-guidance")  # llguidance's keyword for them
+    options = (own_options if isinstance(own_options, dict) else {}) | _LAYOUT
+    return "%json " + json.dumps(enforceable(schema) | {"x-guidance": options})
+
+
+class Rules:
+    """A grammar that is being written: its rules and terminals, under names that it makes up."""
+
+    def __init__(self) -> None:
+        self._definitions: dict[str, str] = {}  # by name
+        self._names: dict[tuple[str, str], str] = {}  # by kind and definition
+
+    def rule(self, definition: str) -> str:
+        """The name of a rule for `definition`."""
+        return self._named("rule", definition)
+
+    def terminal(self, definition: str) -> str:
+        """The name of a terminal, which has only regular expressions and may intersect them."""
+        return self._named("TERMINAL", definition)
+
+    def declare(self) -> str:
+        """The name of a rule to `define` later, so that its definition can refer to it."""
+        name = f"rule_{len(self._definitions)}"
+        self._definitions[name] = ""
+        return name
+
+    def define(self, name: str, definition: str) -> None:
+        self._definitions[name] = definition
+
+    def grammar(self, start: str) -> str:
+        """The whole text, in which `start` is the expression for the output."""
+        definitions = {"start": start} | self._definitions
+        return "".join(f"{name}: {definition}\n" for name, definition in definitions.items())
+
+    def _named(self, kind: str, definition: str) -> str:
+        name = self._names.setdefault((kind, definition), f"{kind}_{len(self._definitions)}")
+        self._definitions[name] = definition
+        return name
+
+
+def make_tokenizer(saved: str, vocab: int, ends: list[int]) -> Any:
+    """An `LLTokenizer`, from the text of a tokenizer.json."""
+    return _llguidance().LLTokenizer(saved, vocab, ends or None)
+
+
+def make_matcher(tokenizer: Any, grammar: str) -> Any:
+    """An `LLMatcher` at the start of `grammar`. It reports a faulty grammar by `is_error`."""
+    return _compile(partial(_llguidance().LLMatcher, tokenizer, grammar, log_level=0))
+
+
+def check(grammar: str) -> None:
+    """Raise `GrammarError` unless `grammar` compiles."""
+    if error := _compile(partial(_llguidance().LLMatcher.validate_grammar, grammar)):
+        raise GrammarError(problem(error))
+
+
+def problem(error: str) -> str:
+    """One of llguidance's errors in a line, without the places in a grammar that no user wrote."""
+    first, *rest = error.split("\n")
+    first = _PLACE.sub("", first)
+    if causes := [line.removeprefix("error: ") for line in rest if line.startswith("error: ")]:
+        first = f"a regular expression has a fault: {causes[0]}"
+    return "it allows no token" if first in ("", "NoExtensionBias") else first[:_LONGEST_PROBLEM]
+
+
+def _llguidance() -> Any:
+    try:
+        import llguidance
+    except ImportError:
+        raise GrammarError("it needs llguidance; install the `serve` extra") from None
+    return llguidance
+
+
+def _compile(call: Callable[[], Any]) -> Any:
+    """Run `call` on a thread with a large stack.
+
+    llguidance follows `$ref`s by recursion, and an overflow would end the whole process.
+    """
+    with ThreadPoolExecutor(1) as pool:
+        with _stack_lock:
+            usual = threading.stack_size(_STACK_BYTES)
+            try:
+                future = pool.submit(call)
+            finally:
+                threading.stack_size(usual)
+        try:
+            return future.result()
+        except ValueError as error:
+            raise GrammarError(problem(str(error))) from None
