@@ -5,9 +5,10 @@ import torch
 
 from dist_specdec import RequestError
 from dist_specdec.config.plan import SAMPLED_AT_ONCE
+from dist_specdec.driver.interfaces import RankLost
 from dist_specdec.layers.vocabulary import Vocabulary
-from tests.builders import local, random_ids, threaded
-from tests.client.engines import PROMPTS, SAMPLINGS, preemptions, token_ids
+from tests.builders import ThreadRanks, local, random_ids, threaded
+from tests.client.engines import PROMPTS, SAMPLINGS, token_ids
 from tests.rank.requests import DRAFTS
 from tests.support import GEMMA, GEMMA_HEAD
 
@@ -85,10 +86,24 @@ def test_the_bits_are_the_same_in_other_arithmetic(options):
         assert_rescored_alike(engine, sample(engine))
 
 
-def test_preemption_changes_no_score(outputs):
-    with local(GEMMA, draft=GEMMA_HEAD, kv_cache_memory="1.3MB", max_batch_tokens=64) as engine:
-        results = assert_rescored_alike(engine, outputs, max_tokens=100, ignore_eos=True)
-    assert preemptions(results)
+class LostInMidPrefill(ThreadRanks):
+    """Ranks that are lost once, with the answer to a prompt's second chunk."""
+
+    replaceable = True
+
+    def step(self, step, meanwhile):
+        result = super().step(step, meanwhile)
+        if len(self.steps) == 2:
+            raise RankLost("rank 0 died")
+        return result
+
+
+@pytest.mark.native
+def test_a_restart_in_mid_prefill_changes_no_score(gemma):
+    with threaded(GEMMA, LostInMidPrefill, max_batch_tokens=24) as (engine, ranks):
+        result = engine.generate(PROMPTS[5], **SCORE)
+    assert result.prompt_logprobs == gemma.generate(PROMPTS[5], **SCORE).prompt_logprobs
+    assert [len(step.work[0].scored) for step in ranks.steps] == [24, 24, 0, 24, 13]
 
 
 def test_scoring_leaves_the_output_alone_and_fills_the_prefix_cache(gemma):
