@@ -49,6 +49,17 @@ class Grammars:
         return lark.make_tokenizer(self.tokenizer.to_str(), self._vocab, ends)
 
     @cached_property
+    def _control_texts(self) -> list[str]:
+        """The texts of the tokens that llguidance never takes as text, such as `<code>`.
+
+        Where a grammar leaves no choice of text, it allows only the tokenizer's own cut of that.
+        Such a token would then be the only one allowed, and yet be wrong.
+        """
+        added = self.tokenizer.get_added_tokens_decoder()
+        is_control = self._llguidance_tokenizer.is_special_token
+        return [token.content for number, token in added.items() if is_control(number)]
+
+    @cached_property
     def free_text(self) -> FreeText:
         return FreeText(self.tokenizer, self._vocab, self.stop_ids)
 
@@ -65,6 +76,9 @@ class Grammars:
 
     def matcher(self, grammar: str) -> Any:
         """A new llguidance `LLMatcher`, at the start of `grammar`."""
+        unescaped = grammar.replace("\\", "")
+        if any(text in unescaped for text in self._control_texts):
+            grammar = lark.ANY_TOKENIZATION + grammar
         return lark.make_matcher(self._llguidance_tokenizer, grammar)
 
 

@@ -13,6 +13,9 @@ from typing import Any
 
 from dist_specdec.text.schemas import enforceable
 
+# A grammar's first line, if text that it dictates may be cut into tokens in any way.
+ANY_TOKENIZATION = '%llguidance {"no_forcing": true}\n'
+
 _STACK_BYTES = 256 << 20  # several times what the longest schema that is allowed can use
 _stack_lock = threading.Lock()
 _LONGEST_PROBLEM = 300  # characters

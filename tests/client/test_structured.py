@@ -181,6 +181,7 @@ def test_a_constraint_that_cannot_be_kept_is_refused(params, words, gemma):
 
 def test_a_schema_may_be_text_or_empty(gemma):
     assert gemma.generate("A", json_schema='{"const": [1, "a"]}').text == '[1, "a"]'
+    assert gemma.generate("A", json_schema={"const": "<pad>"}).text == '"<pad>"'  # a token's text
     assert gemma.generate("A", json_schema={}, max_tokens=1).text.strip()[0] in '{["-0123456789tfn'
 
 

@@ -175,7 +175,7 @@ class ValueRules:
             if schema["format"] not in STANDARD_FORMATS:
                 raise _not_implemented(f"the format {schema['format']!r:.80}")
             patterns.append(STANDARD_FORMATS[schema["format"]])
-        with_quote = lark.regex(_ANY_TEXT + QUOTE.replace("|", r"\|") + _ANY_TEXT)
+        with_quote = lark.regex(_ANY_TEXT + QUOTE.replace("|", "[|]") + _ANY_TEXT)
         text = self._rules.terminal(" & ".join([*map(lark.regex, patterns), f"~{with_quote}"]))
         return f"{self._quote} {text} {self._quote}"
 
