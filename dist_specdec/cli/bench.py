@@ -28,11 +28,12 @@ from dist_specdec.results import RankInfo
 from dist_specdec.text.prompts import PromptEncoder
 from dist_specdec.tools.bench import display, report
 from dist_specdec.tools.bench.sweep import PLAIN, Arm, spread, sweep
+from dist_specdec.tools.bench.winner import Winner, find_winners
 
 _PLOT_TYPES = (".png", ".svg", ".pdf")
 
 
-@flags_of(Params, "params", "Request", omit=["chain", "tree", "trace"])
+@flags_of(Params, "params", "Request", omit=["chain", "prompt_logprobs", "tree", "trace"])
 @flags_of(Options, "engine", "Engine", omit=["chain", "draft", "prefix_cache"])
 def bench(
     engine: Values,
@@ -50,14 +51,12 @@ def bench(
     config: Config = None,
 ) -> None:
     """Time drafters and chain lengths against plain decoding, on one load of the target."""
-    options = load_options(
-        config, {**engine, "draft": draft[0] if draft else None, "prefix_cache": False}
-    )
+    options = load_options(config, {**engine, "draft": draft[0] if draft else None})
     chains = dict.fromkeys(make_params({"chain": c.strip()}).chain for c in chain.split(","))
     sizes = _concurrencies(concurrency, options)
     _check_destinations(output, plot)
     drafters = _drafters(options, draft)
-    make_plans = cache(partial(_plans, options, drafters))
+    make_plans = cache(partial(_plans, list(drafters.values())))
     entries = read_entries(prompts, prompt_column, params, lambda: make_plans()[0])
     entries = spread(entries, num_prompts)
     plans = make_plans()
@@ -65,6 +64,8 @@ def bench(
     for entry in entries:
         try:
             encoder.encode(entry.request)
+            if not entry.request.params.max_tokens:
+                raise RequestError("max_tokens is 0, so there would be no decoding to time")
         except RequestError as error:
             raise ConfigError(f"{prompts}, {entry.place}: {error}") from None
     arms = [PLAIN]
@@ -80,6 +81,8 @@ def bench(
         with progress_bar("Measuring") as progress:
             trials = list(sweep(driver, entries, arms, sizes, repeats, progress))
     rows = report.summarise(trials, sum(rank.weight_bytes for rank in ranks))
+    real_drafts = options.load_format != "random"  # random ones are rejected, whatever the drafter
+    winners = find_winners(trials, list(drafters.values())) if real_drafts else []
     ceiling = _ceiling(ranks)
     document = {
         "format": report.FORMAT,
@@ -88,18 +91,26 @@ def bench(
         "params": params,
         "ranks": [asdict(rank) for rank in ranks],
         "rows": [asdict(row) for row in rows],
+        "winners": [winner.as_json() for winner in winners],
         "trials": report.raw_trials(trials),
     }
     text = json.dumps(document, indent=1, default=str)
     with ExitStack() as destinations:  # each gets the results, whichever of the others fails
         if plot:
-            destinations.callback(_save, plot, partial(display.plot, rows, options.tree))
+            destinations.callback(_save, plot, partial(_plot, rows, winners, options))
         if output:
             destinations.callback(_save, output, lambda path: path.write_text(text + "\n"))
         if as_json:
             print(text)
         else:
             display.print_tables(rows, options.tree, ceiling)
+            display.print_winners(winners, rows, options.tree)
+
+
+def _plot(rows: list[report.Row], winners: list[Winner], options: Options, path: Path) -> None:
+    from dist_specdec.tools.bench.plot import draw  # loads matplotlib
+
+    draw(rows, winners, options.target, options.tree).savefig(path)
 
 
 def _save(path: Path, write: Callable[[Path], object]) -> None:
@@ -109,7 +120,7 @@ def _save(path: Path, write: Callable[[Path], object]) -> None:
         raise ConfigError(f"cannot write {path}: {error.strerror}") from None
 
 
-def _drafters(options: Options, drafts: list[str] | None) -> dict[str, Values]:
+def _drafters(options: Options, drafts: list[str] | None) -> dict[str, Options]:
     """Each drafter's options, by name. With `boost`, every one runs both with it and without."""
     plain = {key: value for key, value in options.draft_option.items() if key != "min_match"}
     found: dict[str, Values] = {}
@@ -120,14 +131,15 @@ def _drafters(options: Options, drafts: list[str] | None) -> dict[str, Values]:
         if options.boost and draft_ranks(options):
             found[name] |= {"boost": False, "draft_option": plain}
             found[f"{name}+boost"] = {"draft": draft}
-    return found
+    return {name: options.model_copy(update=changes) for name, changes in found.items()}
 
 
-def _plans(options: Options, drafters: dict[str, Values]) -> list[Plan]:
-    """A plan for each drafter. They share the KV memory, if that is given."""
-    memory = options.kv_cache_memory
-    share = {"kv_cache_memory": memory and ByteSize(memory // len(drafters))}
-    return [plan_to_run(options.model_copy(update=each | share)) for each in drafters.values()]
+def _plans(variants: list[Options]) -> list[Plan]:
+    """A plan for each drafter, with no prefix cache. They share the KV memory, if that is given."""
+    memory = variants[0].kv_cache_memory
+    share = memory and ByteSize(memory // len(variants))
+    changes = {"kv_cache_memory": share, "prefix_cache": False}
+    return [plan_to_run(options.model_copy(update=changes)) for options in variants]
 
 
 def _concurrencies(text: str, options: Options) -> list[int]:

@@ -2,7 +2,9 @@ import json
 from statistics import median
 
 import pytest
+import yaml
 
+from dist_specdec.config.options import load_options
 from tests.support import GEMMA, GEMMA_HEAD
 
 
@@ -44,6 +46,45 @@ def test_a_sweep_reports_every_arm_by_category_and_concurrency(cli, prompts, tmp
         for arm in arms[:2]
     ]
     assert head["speedup"] == pytest.approx(rates[1] / rates[0])
+    assert (head["paired"]["samples"], plain["paired"]) == (2, None)
+    assert rows[*arms[1], 4, "all"]["paired"]["verdict"] == "unknown"
+
+    assert [winner["concurrency"] for winner in report["winners"]] == [1, 4]
+    for winner in report["winners"]:
+        assert {(each["draft"], each["chain"]) for each in [winner, *winner["leads"]]} == set(arms)
+        assert all(lead["ratio"] >= 1 for lead in winner["leads"])
+    printed = [yaml.safe_load(f"#{each}") for each in run.out.split("# Fastest")[1:]]
+    assert printed == [winner["config"] for winner in report["winners"]]
+
+
+@pytest.mark.parametrize("variant", ["plain", "unboosted", "boosted"])
+def test_the_printed_config_runs_the_winner_with_the_users_own_options(
+    cli, prompts, tmp_path, monkeypatch, variant
+):
+    """The bench's own changes stay out of it: no prefix cache, and a share of the KV memory."""
+    fast = {"plain": (0, 0), "unboosted": (0, 2), "boosted": (1, 2)}[variant]
+    rate = property(lambda trial: 20 if (trial.arm.variant, trial.arm.chain) == fast else 10)
+    monkeypatch.setattr("dist_specdec.tools.bench.sweep.Trial.tokens_per_s", rate)
+    monkeypatch.setattr("dist_specdec.cli.bench._ceiling", lambda ranks: None)
+    sweep = ["--prompts", prompts, "--chain", "2,3", "--num-prompts", 1, "--repeats", 2]
+    engine = ["--boost", "--draft-option", "min_match=3", "--kv-cache-memory", "32MiB"]
+    run = cli("bench", *sweep, *engine, "--max-tokens", 2)
+    (saved := tmp_path / "engine.yaml").write_text(run.out[run.out.index("# Fastest") :])
+
+    expected = {"target": GEMMA, "runtime": "local", "dtype": "fp32", "kv_cache_memory": "32MiB"}
+    if variant != "plain":
+        expected |= {"draft": GEMMA_HEAD, "chain": 2}
+    if variant == "boosted":
+        expected |= {"boost": True, "draft_option": {"min_match": 3}}
+    assert load_options(saved, {}).model_dump() == load_options(None, expected).model_dump()
+    assert "beyond noise" in run.out and "kv_cache_memory: 32.0MiB" in run.out
+
+
+def test_random_weights_have_no_winner(cli, prompts, monkeypatch):
+    monkeypatch.setattr("dist_specdec.cli.bench._ceiling", lambda ranks: None)
+    sweep = ["--prompts", prompts, "--chain", 2, "--num-prompts", 1, "--max-tokens", 3]
+    report = json.loads(cli("bench", *sweep, "--load-format", "random", "--json").out)
+    assert report["winners"] == [] and not report["options"]["prefix_cache"]
 
 
 def test_chains_beyond_a_drafters_block_are_one_arm_under_the_length_that_ran(cli, prompts):
@@ -60,6 +101,7 @@ def test_chains_beyond_a_drafters_block_are_one_arm_under_the_length_that_ran(cl
         (["--output", "absent/bench.json"], "cannot write absent/bench.json"),
         (["--plot", "bench.doc"], "--plot must end in"),
         (["--max-seq-len", 8], "line 1: the prompt has"),
+        (["--max-tokens", 0], "line 1: max_tokens is 0"),
     ],
 )
 def test_a_mistake_is_found_before_the_measuring(cli, prompts, arguments, message):

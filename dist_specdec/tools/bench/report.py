@@ -3,9 +3,10 @@
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass
-from statistics import median
+from statistics import median, quantiles
 from typing import Any
 
+from dist_specdec.tools.bench.pairing import Comparison, compare
 from dist_specdec.tools.bench.pooling import pooled_alpha, pooled_tau
 from dist_specdec.tools.bench.sweep import PLAIN, Arm, Trial
 
@@ -23,7 +24,11 @@ class Row:
     concurrency: int
     category: str
     tokens_per_s: float  # alone, of decoding; concurrent, of the whole set, prefill included
-    speedup: float | None  # over plain decoding
+    quartiles: (
+        tuple[float, float] | None
+    )  # the lower and upper of those rates, if there are several
+    speedup: float | None  # over plain decoding, as a ratio of medians
+    paired: Comparison | None  # with plain decoding, trial by trial
     ttft_s: float
     tau: float  # tokens emitted per round
     alpha: list[float]  # acceptance rates, by depth
@@ -46,7 +51,7 @@ def summarise(trials: Sequence[Trial], weight_bytes: int) -> list[Row]:
         for name in dict.fromkeys([ALL, category] if size == 1 and category else [ALL]):
             cells[size, name][trial.arm].append(trial)
     return [
-        _row(arm_trials, _rate(by_arm[PLAIN]), category, weight_bytes)
+        _row(arm_trials, by_arm[PLAIN], category, weight_bytes)
         for (_, category), by_arm in cells.items()
         for arm_trials in by_arm.values()
     ]
@@ -76,15 +81,21 @@ def raw_trials(trials: Sequence[Trial]) -> list[dict[str, Any]]:
     ]
 
 
-def _rate(trials: Sequence[Trial]) -> float:
-    """The median tokens a second, as `Row.tokens_per_s` defines it."""
-    if len(trials[0].entries) > 1:
-        return median(sum(len(r.token_ids) for r in t.results) / t.seconds for t in trials)
-    stats = [trial.results[0].stats for trial in trials]
-    return median([request.decode_tokens_per_s for request in stats if request.rounds] or [0])
+def _rates(trials: Sequence[Trial]) -> list[float]:
+    """The tokens a second of the trials that have a rate."""
+    return [trial.tokens_per_s for trial in trials if trial.tokens_per_s is not None]
 
 
-def _row(trials: Sequence[Trial], plain_rate: float, category: str, weight_bytes: int) -> Row:
+def _quartiles(rates: Sequence[float]) -> tuple[float, float] | None:
+    if len(rates) < 2:
+        return None
+    lower, _, upper = quantiles(rates, method="inclusive")
+    return lower, upper
+
+
+def _row(trials: Sequence[Trial], plain: Sequence[Trial], category: str, weight_bytes: int) -> Row:
+    rate = median(_rates(trials) or [0])
+    plain_rate = median(_rates(plain) or [0])
     stats = [result.stats for trial in trials for result in trial.results]
     round_ms = {
         part: median([1e3 * getattr(s, f"{part}_s") / s.rounds for s in stats if s.rounds] or [0])
@@ -96,8 +107,10 @@ def _row(trials: Sequence[Trial], plain_rate: float, category: str, weight_bytes
         chain=trials[0].arm.chain,
         concurrency=len(trials[0].entries),
         category=category,
-        tokens_per_s=_rate(trials),
-        speedup=_rate(trials) / plain_rate if plain_rate else None,
+        tokens_per_s=rate,
+        quartiles=_quartiles(_rates(trials)),
+        speedup=rate / plain_rate if plain_rate else None,
+        paired=None if trials[0].arm == PLAIN else compare(trials, plain),
         ttft_s=median(request.ttft_s for request in stats),
         tau=pooled_tau(stats),
         alpha=pooled_alpha(stats),

@@ -36,6 +36,15 @@ class Trial:
     results: list[Result]
     seconds: float
     identical: list[bool]  # to plain decoding of the same set
+    first: int  # the place of the set's first prompt among all, which its repeats share
+
+    @property
+    def tokens_per_s(self) -> float | None:
+        """A lone request's decoding rate, if it had a round; a set's rate with prefill included."""
+        if len(self.results) > 1:
+            return sum(len(result.token_ids) for result in self.results) / self.seconds
+        stats = self.results[0].stats
+        return stats.decode_tokens_per_s if stats.rounds else None
 
 
 def spread(entries: Sequence[Entry], count: int) -> list[Entry]:
@@ -60,21 +69,21 @@ def sweep(
     `arms` includes `PLAIN`. A set that the prompts cannot fill starts over with the first.
     """
     sets = [
-        list(islice(cycle(entries), first, first + size))
+        (first, list(islice(cycle(entries), first, first + size)))
         for size in concurrencies
         for _ in range(repeats)
         for first in range(0, len(entries), size)
     ]
     for arm in arms:
         _run(driver, arm, entries[:1], {"max_tokens": _WARM_UP_TOKENS, "min_tokens": 0})
-    for number, members in enumerate(sets):
+    for number, (first, members) in enumerate(sets):
         turn = number % len(arms)
         runs = {arm: _run(driver, arm, members, {}) for arm in [*arms[turn:], *arms[:turn]]}
         for arm in arms:
             results, seconds = runs[arm]
             pairs = zip(results, runs[PLAIN][0], strict=True)
             identical = [result.token_ids == plain.token_ids for result, plain in pairs]
-            yield Trial(arm, entries=members, results=results, seconds=seconds, identical=identical)
+            yield Trial(arm, members, results, seconds, identical, first)
         progress((number + 1) / len(sets))
 
 
