@@ -71,6 +71,7 @@ class Driver:
         """Tokenize and check a request in the caller's thread, and queue it for the driver's."""
 
         def deliver_and_count(delta: Delta) -> None:
+            delta.fingerprint = self._active.fingerprint
             if delta.result:
                 with self._lock:
                     self._open -= 1

@@ -116,6 +116,7 @@ class Rank:
         plan = self._plan = self._staged = fitted
 
         self._make_runner = make_runner or (ForcingRunner if plan.teacher_forcing else Runner)
+        self._runners: list[Runner] = []  # by variant; none while an update is staged
         self._variant = 0
         self._build_runners(loader)
         self.info = RankInfo(

@@ -46,7 +46,7 @@ def _shortage(old: Plan, new: Plan, world: Group, device: torch.device) -> str |
     if device.type == "cuda":  # the KV pool is freed first
         memory = [world.rank, free_memory(device) + kv_bytes(old, world.rank)]
     else:  # a host's ranks share its memory, of which KV takes little until it fills
-        memory = [host_number(), min(free_memory(device), _left_in_container())]
+        memory = [host_number(), _within_container(free_memory(device))]
     local = torch.tensor([*memory, bytes_to_read(old, new, world.rank)], device=device)
     places, free, needed = world.all_gather(local).T.tolist()
     for rank, place in enumerate(places):
@@ -69,11 +69,11 @@ def bytes_to_read(old: Plan, new: Plan, rank: int) -> int:
     return size + _LOADING_BYTES * max(math.prod(tensor.shape) for tensor in changed)
 
 
-def _left_in_container() -> float:
-    """The memory below a container's limit, past which a rank is killed and not told."""
+def _within_container(free: int) -> int:
+    """A host's free memory, or less below a container's limit, past which a rank is killed."""
     try:
         limit = int((_CGROUP / "memory.max").read_text())
         used = dict(line.split() for line in (_CGROUP / "memory.stat").read_text().splitlines())
-        return limit - int(used["anon"]) - int(used["shmem"])
+        return min(free, limit - int(used["anon"]) - int(used["shmem"]))
     except (OSError, ValueError, KeyError):  # no limit is written as "max"
-        return math.inf
+        return free

@@ -22,7 +22,7 @@ from tests.runtime.updates import (
     Gate,
     answers,
     begin_update,
-    finished,
+    came_from,
     linked,
     open_streams,
     quick_collections,  # noqa: F401
@@ -89,8 +89,8 @@ def test_open_requests_finish_on_the_old_weights_and_later_ones_wait_for_the_new
             ranks.gate.await_arrival()
             update = begin_update(engine, target=save(new, tmp_path))
             later = open_streams(engine)
-        assert finished(earlier) == old.answers
-        assert finished(later) == new.answers
+        assert came_from(old, earlier)
+        assert came_from(new, later)
         assert later[0].result.stats.cached_tokens == 0
         update.result(PATIENCE)
         assert engine.generate(**REQUESTS[0], **PARAMS).stats.cached_tokens > 0
@@ -107,8 +107,8 @@ def test_a_restart_before_the_switch_keeps_to_the_old_weights_and_one_after_it_t
             update = begin_update(engine, target=new.folder)
             later = open_streams(engine)
             ranks.kill(1)
-        assert finished(earlier) == old.answers
-        assert finished(later) == new.answers
+        assert came_from(old, earlier)
+        assert came_from(new, later)
         update.result(PATIENCE)
         ranks.kill(0)
         assert answers(engine) == new.answers
@@ -129,7 +129,7 @@ def test_a_restart_whose_weights_were_saved_over_takes_the_update_and_fails_open
         for stream in earlier:
             with pytest.raises(EngineError, match=r"old weights are gone.*has changed"):
                 list(stream)
-        assert finished(later) == new.answers
+        assert came_from(new, later)
         update.result(PATIENCE)
         assert serves(engine, new)
 
@@ -210,7 +210,7 @@ def test_a_slow_load_is_no_hang_and_a_second_update_waits_its_turn(saves, monkey
             status = engine.status()
             assert (status.state, status.updating, status.silent_ranks) == ("ready", True, [])
             assert 0 < status.loaded < 1 and status.fingerprint == old.id
-        assert finished(waiting) == new.answers
+        assert came_from(new, waiting)
         first.result(PATIENCE)
         second.result(PATIENCE)
         assert serves(engine, old)
@@ -250,7 +250,7 @@ def test_on_ray_an_update_keeps_the_rank_and_outlasts_its_death(saves, tmp_path,
         save(new, tmp_path / "save")
         monkeypatch.chdir(tmp_path)  # which is not the driver's working folder
         engine.update_weights("save", draft=tuned(GEMMA_HEAD, tmp_path / "head"))
-        assert finished(earlier) == old.answers
+        assert came_from(old, earlier)
         assert serves(engine, new) and rank_processes(engine) == [rank]
         inflict("kill", rank)
         assert answers(engine) == new.answers

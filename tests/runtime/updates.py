@@ -61,8 +61,10 @@ def open_streams(engine):
     return [engine.stream(**request, **PARAMS) for request in REQUESTS]
 
 
-def finished(streams):
-    return outputs([list(stream)[-1].result for stream in streams])
+def came_from(checkpoint, streams):
+    """Whether the streams give this checkpoint's answers, each delta under its fingerprint."""
+    assert {delta.fingerprint for stream in streams for delta in stream} == {checkpoint.id}
+    return outputs([stream.result for stream in streams]) == checkpoint.answers
 
 
 def begin_update(engine, **sources):
