@@ -32,7 +32,7 @@ class _Query(NamedTuple):
 
     row: int
     token: int
-    count: int  # of top tokens
+    top: int  # the number of likeliest tokens
 
 
 def target_tables(layout: Layout) -> TargetTables:

@@ -47,3 +47,8 @@ def test_a_bias_is_a_repeated_flag(cli):
     for bad, cause in ("1024=1", "has id 1024"), ("the=1", "keys are token ids"), ("3", "KEY="):
         run = cli("generate", "--prompt", "Hi", "--logit-bias", bad)
         assert run.code == 2 and cause in run.err
+
+
+def test_a_choice_is_a_repeated_flag(cli):
+    run = cli("generate", "--prompt", "Hi", "--choice", "yes, sir", "--choice", "no")
+    assert run.out in ("yes, sir\n", "no\n")

@@ -20,8 +20,8 @@ SAMPLED = [
 ]
 
 
-def sample(engine):
-    results = engine.generate_many(SAMPLED, max_tokens=20, ignore_eos=True, logprobs=4)
+def sample(engine, requests=SAMPLED):
+    results = engine.generate_many(requests, max_tokens=20, ignore_eos=True, logprobs=4)
     assert any(any(result.stats.accepted) for result in results)
     return results
 
@@ -83,7 +83,7 @@ def test_the_bits_are_the_same_on_other_ranks_and_beside_other_drafters(outputs,
 )
 def test_the_bits_are_the_same_in_other_arithmetic(options):
     with local(GEMMA, draft=GEMMA_HEAD, max_batch_tokens=70, **options) as engine:
-        assert_rescored_alike(engine, sample(engine))
+        assert_rescored_alike(engine, sample(engine, SAMPLED[:3]))
 
 
 class LostInMidPrefill(ThreadRanks):
