@@ -124,7 +124,7 @@ class Grammar:
         self._after_thought = _Phase.BEFORE_CALLS if form.after_text else _Phase.ANSWERING
         thought_ids = (shared.thought_start, shared.thought_end)
         self._delimiters = [
-            shared.tokenizer.id_to_token(token).encode()
+            str(shared.tokenizer.id_to_token(token)).encode()
             for token in (*thought_ids, form.opening)
             if token is not None
         ]

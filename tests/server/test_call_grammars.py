@@ -340,7 +340,8 @@ def test_nested_mappings_do_not_multiply(speaker):
     assert not speaker.admits(speaker.call("f", x={"k": {}}), **taking(schema))
 
 
-def test_128_functions_compile(speaker):
+def test_128_functions_compile(speakers):
+    speaker = speakers["gemma4"]  # whose grammar has the most parts
     tools = [tool(f"f{n}", CLOSED | {"properties": {"x": {"maximum": n}}}) for n in range(128)]
     fields = {"tools": tools, "tool_choice": "required"}
     assert speaker.admits(speaker.call("f127", x=127), **fields)

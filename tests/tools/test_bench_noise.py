@@ -37,7 +37,9 @@ def sweep_of(rates):
 CLOSE_RACE = {PLAIN: BASE, SHORT: 1.5 * BASE * JITTER, LONG: 0.8 * BASE, AUTO: 1.49 * BASE}
 
 
-@pytest.mark.parametrize(("repeats", "prompts"), [(1, 2), (1, 3), (3, 13), (1, 500), (6, 1), (5, 3), (2, 4)])
+@pytest.mark.parametrize(
+    ("repeats", "prompts"), [(1, 2), (1, 3), (3, 13), (1, 500), (6, 1), (5, 3), (2, 4)]
+)
 def test_the_interval_is_that_of_scipys_paired_t_test(repeats, prompts):
     ours, theirs = np.random.default_rng(0).normal(3, 0.2, (2, repeats, prompts))
     found = compare(timed(SHORT, np.exp(ours)), timed(PLAIN, np.exp(theirs)))

@@ -76,9 +76,7 @@ class Gemma4Tools(ToolFormat):
         return Gemma4Syntax()
 
     def grammar(self, rules: lark.Rules, wanted: CallRules) -> str:
-        opens, closes, quote = (
-            lark.token(self.tokenizer.token_to_id(name)) for name in Gemma4Syntax().delimiters
-        )
+        opens, closes, quote = map(self.token, Gemma4Syntax().delimiters)
         functions = [
             f"{lark.literal(_CALL + name)} {ValueRules(rules, schema, quote).expression()}"
             for name, schema in wanted.functions.items()

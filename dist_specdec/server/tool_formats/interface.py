@@ -6,7 +6,7 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 
 from dist_specdec.server.validation import Json
-from dist_specdec.text.lark import Rules
+from dist_specdec.text import lark
 from dist_specdec.text.prompts import PromptEncoder
 from dist_specdec.text.schemas import Schema
 
@@ -80,8 +80,14 @@ class ToolFormat(ABC):
         """How to read the output of a request that offers the functions with these `names`."""
 
     @abstractmethod
-    def grammar(self, rules: Rules, wanted: CallRules) -> str:
+    def grammar(self, rules: lark.Rules, wanted: CallRules) -> str:
         """The expression for the output, less any thought, and any text before `opens`."""
+
+    def token(self, name: str) -> str:
+        """The expression for one of the tokens by which the format was detected."""
+        number = self.tokenizer.token_to_id(name)
+        assert number is not None
+        return lark.token(number)
 
     def declare(self, tools: list[Json]) -> Json:
         """The template variables that offer `tools`."""

@@ -90,7 +90,7 @@ class TaggedJsonTools(ToolFormat):
         return TaggedJsonSyntax()
 
     def grammar(self, rules: lark.Rules, wanted: CallRules) -> str:
-        opens, closes = (lark.token(self.tokenizer.token_to_id(tag)) for tag in (_OPENS, _CLOSES))
+        opens, closes = map(self.token, (_OPENS, _CLOSES))
         newline = lark.literal("\n") + "?"
         body = json_calls.call_expression(rules, wanted, "arguments")
         call = f"{opens} {newline} {body} {newline} {closes}"
