@@ -32,6 +32,33 @@ def _dot(a: Any, b: Any, total: Any, *precision: Any) -> Any:
     return TensorHandle(sums, tl.float32)
 
 
+def _describe_each_type_once() -> None:
+    """Remember what follows from a type, which the interpreter works out for every operation."""
+    block_type: Any = tl.block_type
+    tensor: Any = tl.tensor
+    init_block, init_tensor = block_type.__init__, tensor.__init__
+    blocks: dict[tuple[Any, ...], dict[str, Any]] = {}
+    tensors: dict[str, dict[str, Any]] = {}
+
+    def init_block_once(self: Any, element_ty: Any, shape: Any) -> None:
+        key = element_ty.name, type(shape), *[getattr(size, "value", size) for size in shape]
+        if key not in blocks:
+            init_block(self, element_ty, shape)
+            blocks[key] = dict(vars(self))
+        vars(self).update(blocks[key])
+
+    def init_tensor_once(self: Any, handle: Any, type: Any) -> None:
+        if type.name not in tensors:
+            init_tensor(self, None, type)
+            tensors[type.name] = dict(vars(self))
+        vars(self).update(tensors[type.name], handle=handle)
+
+    numpy_type = cache(interpreter._get_np_dtype)
+    pointer = np.dtype(np.uint64)
+    block_type.__init__, tensor.__init__ = init_block_once, init_tensor_once
+    interpreter._get_np_dtype = lambda of: pointer if of.scalar.is_ptr() else numpy_type(of.scalar)
+
+
 @cache
 def mend() -> None:
     """Patch the interpreter's casts and dot, and spare it needless work, once in a process."""
@@ -59,5 +86,6 @@ def mend() -> None:
     builder.cast_impl = cast
     builder.create_dot = _dot
     interpreter._patch_lang = patch_once
+    _describe_each_type_once()
     # It would compute an overflow check for each integer operation, and then drop it.
     builder.options = replace(builder.options, sanitize_overflow=False)
