@@ -8,10 +8,21 @@ import pytest
 from benchmarks import fidelity
 
 
+def score_each_once(model, dtype, results):
+    """`fidelity.score` in this process. Both degrees give the same tokens, which it reads once."""
+    questions = [
+        repr((each.prompt_token_ids, each.token_ids, [list(step.top) for step in each.logprobs]))
+        for each in results
+    ]
+    distinct = dict(zip(questions, results, strict=True))
+    answers = dict(zip(distinct, fidelity.score(model, dtype, [*distinct.values()]), strict=True))
+    return np.stack([answers[question] for question in questions])
+
+
 @pytest.mark.hub
 @pytest.mark.cluster
 def test_smollm2_passes_at_both_degrees(smol, embedded_ray, monkeypatch, capsys):
-    monkeypatch.setattr(fidelity, "score_apart", fidelity.score)  # saves two imports of torch
+    monkeypatch.setattr(fidelity, "score_apart", score_each_once)
     assert fidelity.main(str(smol))
     printed = capsys.readouterr().out
     assert "TP 1: passes" in printed

@@ -34,12 +34,15 @@ read -r
 """
 
 
-def wait_for(condition, what, seconds=PATIENCE_S):
-    """`what` describes the wait, or is a function that says what there is instead."""
+def wait_for(condition, what, seconds=PATIENCE_S, pause=0.05):
+    """`what` describes the wait, or is a function that says what there is instead.
+
+    A costly condition needs a longer `pause`, since it shares a core with what it waits for.
+    """
     deadline = time.monotonic() + seconds
     while not (value := condition()):
         assert time.monotonic() < deadline, what() if callable(what) else f"timed out: {what}"
-        time.sleep(0.05)
+        time.sleep(pause)
     return value
 
 

@@ -130,7 +130,13 @@ class TestNamedEngine:
         assert all(f"on n2, pid {rank['pid']}," in shown for rank in before)
 
     def test_a_rank_is_replaced_after_the_job_that_started_the_engine_is_over(self, lab):
+        def serving():
+            return {each for each, line in lab.n2.processes().items() if "RankActor.serve" in line}
+
+        before = serving()
         lab.n2.run("sh", "-c", 'kill -KILL "$0"', status(lab)["ranks"][0]["pid"])
+        # Asking for the status starts a program, which would take the core from the new ranks.
+        wait_for(lambda: serving() - before, "a new rank", pause=0.4)
 
         def recovered():
             asked = lab.n1.run("sh", "-c", '"$@" || true', "sh", *CLI, "status", "chat")

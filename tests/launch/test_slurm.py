@@ -83,7 +83,7 @@ class Job:
         return self.field("JobState") not in ("PENDING", "RUNNING", "COMPLETING")
 
     def until(self, condition):
-        wait_for(lambda: condition() or self.over, lambda: self.log)
+        wait_for(lambda: condition() or self.over, lambda: self.log, pause=0.4)
         assert condition(), self.log
 
     def ends(self, state):

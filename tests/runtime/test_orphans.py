@@ -10,7 +10,7 @@ from pathlib import Path
 import psutil
 import pytest
 
-from tests.runtime.faults import PROMPTLY, actors, alive, eventually, title, within
+from tests.runtime.faults import PROMPTLY, SCAN_PAUSE, actors, alive, eventually, title, within
 from tests.support import ROOT
 
 pytestmark = pytest.mark.cluster
@@ -70,7 +70,7 @@ class Owner:
             found = actors(self.process, "RankActor")
             return len(found) == 2 and [p for p in found if "libtorch" in mappings(p)]
 
-        eventually(ranks)[0].suspend()
+        eventually(ranks, pause=SCAN_PAUSE)[0].suspend()
 
     def take_stock(self, spared=()):
         processes = self._descendants()
