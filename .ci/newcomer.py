@@ -4,7 +4,7 @@ The dev extra narrows what gets installed, so the test suite cannot see what a u
 This runs the main job with no extra, then a server with only `serve`, a plot and a Parquet file. It
 does so with the newest versions that pyproject.toml allows, and with exactly the oldest.
 
-Usage: python .ci/newcomer.py [newest] [oldest]     It needs uv, and 6 GB of temporary space.
+Usage: python .ci/newcomer.py [newest] [oldest]     Each needs 6 GB of temporary space.
 """
 
 import json
@@ -15,6 +15,9 @@ import sys
 import tempfile
 import tomllib
 import urllib.request
+import venv
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[1]
@@ -27,13 +30,15 @@ TINY = ["--target", CHECKPOINTS / "gemma4-tiny", "--draft", TINY_HEAD]
 PATIENCE_S = 600
 # Variables through which the checkout, its environment or a developer's cluster could show.
 HIDDEN = ("PYTHONPATH", "VIRTUAL_ENV", "RAY_ADDRESS", "HF_HUB_CACHE", "DIST_SPECDEC_API_KEY")
+# uv installs no bytecode, so with this one every process would compile torch's sources again.
+HIDDEN += ("PYTHONDONTWRITEBYTECODE",)
 
 
 class Newcomer:
     """A user with an empty environment, an empty hub cache and an empty working folder."""
 
-    def __init__(self, folder: Path, wheel: Path, pins: list[str]) -> None:
-        self.folder, self._wheel = folder, wheel
+    def __init__(self, folder: Path, wheel: Path, pins: list[str], uv: Callable[..., None]) -> None:
+        self.folder, self._wheel, self._uv = folder, wheel, uv
         self._program = folder / "env" / "bin" / "dist-specdec"
         self._environment = {k: v for k, v in os.environ.items() if k not in HIDDEN}
         self._environment["HF_HOME"] = str(folder / "hub")
@@ -43,7 +48,7 @@ class Newcomer:
     def install(self, extra: str = "") -> None:
         wanted = f"{self._wheel}[{extra}]" if extra else self._wheel
         pins = self.folder / "pins.txt"
-        uv("pip", "install", "--python", self.folder / "env", "--constraints", pins, wanted)
+        self._uv("pip", "install", "--python", self.folder / "env", "--constraints", pins, wanted)
 
     def start(self, *arguments: object) -> subprocess.Popen:
         words = [self._program, *map(str, arguments)]
@@ -61,9 +66,20 @@ class Newcomer:
         return output
 
 
-def uv(*arguments: object) -> None:
-    command = [sys.executable, "-m", "uv", "--quiet", "--no-cache", *map(str, arguments)]
-    subprocess.run(command, check=True)
+def install_uv(folder: Path) -> Callable[..., None]:
+    """A function that runs the dev extra's uv, from an environment of its own in `folder`.
+
+    So this script need not wait for the checkout's environment.
+    """
+    (wanted,) = (each for each in PROJECT["optional-dependencies"]["dev"] if each.startswith("uv>"))
+    venv.create(folder, symlinks=True, with_pip=True)
+    subprocess.run([folder / "bin/python", "-m", "pip", "install", "--quiet", wanted], check=True)
+
+    def uv(*arguments: object) -> None:
+        command = [folder / "bin/uv", "--quiet", "--no-cache", *map(str, arguments)]
+        subprocess.run(command, check=True)
+
+    return uv
 
 
 def expect(found: object, wanted: object, what: str) -> None:
@@ -157,20 +173,34 @@ def check_parquet(user: Newcomer) -> None:
     expect(json.loads(user.run("generate", *TINY, *job, "--json"))["id"], 7, "the row's id")
 
 
+def walk(end: str, wheel: Path, uv: Callable[..., None]) -> None:
+    """Run every check in a new environment with the newest or the oldest versions."""
+    pins = {"newest": [], "oldest": floors()}[end]
+    with tempfile.TemporaryDirectory() as name:
+        user = Newcomer(Path(name), wheel, pins, uv)
+        user.install()
+        check_main_job(user)
+        check_server(user)
+        check_plot(user)
+        check_parquet(user)
+        installed = sorted(path.stem for path in Path(name).glob("env/lib/*/*/*.dist-info"))
+        print(f"== The {end} versions passed: {' '.join(installed)}", flush=True)
+
+
 def main() -> None:
-    ends = {"newest": [], "oldest": floors()}
-    for end in sys.argv[1:] or ends:
-        with tempfile.TemporaryDirectory() as name:
-            print(f"== A newcomer with the {end} versions", flush=True)
-            uv("build", "--wheel", "--out-dir", name, ROOT)
-            user = Newcomer(Path(name), next(Path(name).glob("*.whl")), ends[end])
-            user.install()
-            check_main_job(user)
-            check_server(user)
-            check_plot(user)
-            check_parquet(user)
-            installed = sorted(path.stem for path in Path(name).glob("env/lib/*/*/*.dist-info"))
-            print("Passed with", " ".join(installed), flush=True)
+    """Walk at both ends at once, since each spends much of its time waiting for the disk."""
+    ends = sys.argv[1:] or ["newest", "oldest"]
+    with tempfile.TemporaryDirectory() as name:
+        uv = install_uv(Path(name, "uv"))
+        uv("build", "--wheel", "--python", sys.executable, "--out-dir", name, ROOT)
+        (wheel,) = Path(name).glob("*.whl")
+        with ThreadPoolExecutor() as pool:
+            walks = {end: pool.submit(walk, end, wheel, uv) for end in ends}
+    for end, walked in walks.items():
+        if walked.exception():
+            print(f"== The {end} versions failed", file=sys.stderr)
+    for walked in walks.values():
+        walked.result()
 
 
 if __name__ == "__main__":
