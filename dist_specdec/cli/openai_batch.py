@@ -18,6 +18,7 @@ from dist_specdec.errors import RequestError
 from dist_specdec.server.bodies import ENGINE_PARAMETERS
 from dist_specdec.server.errors import ApiError
 from dist_specdec.server.model import ServedModel
+from dist_specdec.server.output_forms import OutputFormFields
 from dist_specdec.server.parsing import parse_request
 from dist_specdec.server.validation import Json, without_nulls
 
@@ -50,6 +51,9 @@ class OpenAiBatch:
         """A request for each choice: one, unless the body has `n` or a list of prompts."""
         body, chat = _unwrap(line)
         body.pop("model", None)  # the target runs, whatever model the file was written for
+        if body.get("echo") is True:  # a result line has only the output's text
+            message = "echo is not supported in a batch file; use prompt_logprobs"
+            raise RequestError(message, param="echo")
         data = json.dumps(self._flags_for(body, chat) | body).encode()
         try:
             requests = parse_request(data, chat, self._model).requests
@@ -62,7 +66,7 @@ class OpenAiBatch:
         names = self._flags.model_fields_set & ENGINE_PARAMETERS
         if "max_completion_tokens" in body:
             names.discard("max_tokens")
-        if body.keys() & {"response_format", *CONSTRAINTS}:
+        if body.keys() & OutputFormFields.model_fields:
             names -= set(CONSTRAINTS)
         if not chat:
             names.discard("chat_template_kwargs")

@@ -1,6 +1,7 @@
 """`dist-specdec serve`: the HTTP server, in front of a new engine or a named one."""
 
 import importlib.util
+import logging
 import signal
 import sys
 from collections.abc import Callable
@@ -45,6 +46,7 @@ def serve(
         from dist_specdec.server.lifecycle import Server, base_url, listen
 
         options = validate(ServerOptions, http, ConfigError, "option")
+        logging.getLogger("dist_specdec").setLevel(options.log_level.upper())
         key = read_api_key()
         listener = stack.enter_context(listen(options, key))
         driver = _open(engine, config, attach, stack)

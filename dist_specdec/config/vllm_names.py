@@ -38,6 +38,14 @@ _OPTIONS = {
     "tool_call_parser": "leave it out: the server chooses the parser for the model",
     "reasoning_parser": "leave it out: the server chooses the parser for the model",
     "api_key": "set the environment variable DIST_SPECDEC_API_KEY",
+    "uvicorn_log_level": "give `serve` a --log-level",
+    "disable_uvicorn_access_log": "give `serve` --log-level warning",
+    "disable_log_requests": "leave it out: users' text is never logged",
+    "enable_request_id_headers": "leave it out: every response has an X-Request-Id",
+    "enable_prompt_tokens_details": "leave it out: usage always has them",
+    "guided_decoding_backend": "leave it out: grammars always run on llguidance",
+    "structured_outputs_config": "leave it out: grammars always run on llguidance",
+    "chat_template": "name a folder with the tokenizer and that template in {tokenizer_path}",
 }
 _NO_FLOAT16 = "use 'bfloat16', which also runs float16 files"
 _VALUES = {

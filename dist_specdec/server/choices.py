@@ -107,4 +107,6 @@ def _joined(deltas: list[Delta]) -> Delta:
         logprobs=[logprob for delta in deltas for logprob in delta.logprobs or ()],
         finish_reason=deltas[-1].finish_reason,
         result=deltas[-1].result,
+        prompt_logprobs=deltas[0].prompt_logprobs,
+        fingerprint=deltas[-1].fingerprint,
     )

@@ -1,22 +1,18 @@
-"""Handling one chat or completion request, from its body to its last chunk."""
+"""Handling a request that has a body: its limits, its errors, and a client that stalls."""
 
 import asyncio
 import contextlib
 import json
-import time
-from collections.abc import AsyncIterator, Iterable
-from functools import partial
+from collections.abc import AsyncIterator, Callable, Iterable
 
 from starlette.datastructures import Headers
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
-from dist_specdec.results import Delta
-from dist_specdec.server.answers import Answer
-from dist_specdec.server.choices import Choices
+from dist_specdec.server.access import entry_of
 from dist_specdec.server.errors import ApiError, as_api_error
+from dist_specdec.server.model import ServedModel
 from dist_specdec.server.options import STALL_S
-from dist_specdec.server.parsing import parse_request
 from dist_specdec.server.service import Service
 from dist_specdec.server.validation import Json
 
@@ -44,16 +40,14 @@ def error_response(error: ApiError) -> Response:
     return Response(encode_json(error.body), error.status, error.headers, "application/json")
 
 
-class CompletionHandler:
-    """An ASGI application that reads, submits and answers one request. Its route makes it.
+class Handler:
+    """An ASGI application that reads one request's body, for a subclass to answer.
 
-    However the request ends, its choices are cancelled.
+    Its route makes it. It holds a place in the queue's count, and a drain waits for it.
     """
 
-    def __init__(self, service: Service, chat: bool) -> None:
+    def __init__(self, service: Service) -> None:
         self._service = service
-        self._chat = chat
-        self._arrived = time.monotonic()
         self._reserved = 0  # this request's share of `Service.open_choices`
         self._headers_sent = False
         self._streams = False
@@ -62,66 +56,41 @@ class CompletionHandler:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         self._receive = receive
         self._send = send
-        status = 200
+        self._entry = entry_of(scope)
+        headers = Headers(scope=scope)
         try:
             async with self._interruptible():
-                await self._answer(Headers(scope=scope))
+                self._service.authorize(headers)
+                model = self._service.ready_model()
+                self._reserve(1, model.capacity)
+                await self._answer(await self._read_body(headers), model)
         except Exception as cause:
-            error = as_api_error(cause)
-            status = error.status
+            error = self._entry.error = as_api_error(cause)
             with contextlib.suppress(TimeoutError):
                 async with asyncio.timeout(_SEND_ERROR_S):
                     if not self._headers_sent:
                         await error_response(error)(scope, receive, send)
                     elif self._streams:
-                        await self._write(_events([error.body]) + _DONE, last=True)
+                        await self._send_events(encode_events([error.body]), last=True)
         finally:
             self._service.open_choices -= self._reserved
-            self._service.metrics.responses.labels(status).inc()
 
-    async def _answer(self, headers: Headers) -> None:
-        service = self._service
-        service.authorize(headers)
-        model = service.ready_model()
-        self._reserve(1, model.capacity)
-        parsed = await service.in_thread(
-            parse_request, await self._read_body(headers), self._chat, model
-        )
-        self._reserve(len(parsed.requests), model.capacity)
-        choices = Choices(parsed.requests, partial(service.metrics.count, self._arrived))
-        watcher = asyncio.create_task(self._watch_for_disconnect())
-        try:
-            await service.in_thread(choices.submit, service.driver)
-            answer = Answer(parsed, model)
-            if parsed.streams:
-                await self._send_stream(choices, answer, parsed.include_usage)
-            else:
-                await self._send_whole(choices, answer)
-        finally:
-            watcher.cancel()
-            choices.close()
+    async def _answer(self, body: bytearray, model: ServedModel) -> None:
+        raise NotImplementedError
 
-    async def _send_stream(self, choices: Choices, answer: Answer, include_usage: bool) -> None:
-        self._streams = True
-        await self._send_headers(_STREAM_HEADERS)
-        while True:
-            deltas = await choices.take()
-            chunks = [chunk for index in deltas for chunk in answer.chunks(index, deltas[index])]
-            if not choices.unfinished:
-                if include_usage:
-                    chunks.append(answer.usage_chunk())
-                return await self._write(_events(chunks) + _DONE, last=True)
-            await self._write(_events(chunks))
-            await choices.pause(self._service.options.stream_interval)
-
-    async def _send_whole(self, choices: Choices, answer: Answer) -> None:
-        deltas: dict[int, Delta] = {}
-        while choices.unfinished:
-            deltas |= await choices.take()
-        data = await self._service.in_thread(lambda: encode_json(answer.whole(deltas)))
+    async def _send_json(self, render: Callable[[], Json]) -> None:
+        """Send a whole response, which a worker thread renders."""
+        data = await self._service.in_thread(lambda: encode_json(render()))
         length = (b"content-length", b"%d" % len(data))
         await self._send_headers([(b"content-type", b"application/json"), length])
         await self._write(data, last=True)
+
+    async def _start_stream(self) -> None:
+        self._streams = True
+        await self._send_headers(_STREAM_HEADERS)
+
+    async def _send_events(self, events: bytes, last: bool = False) -> None:
+        await self._write(events + _DONE if last else events, last)
 
     def _reserve(self, count: int, capacity: int) -> None:
         """Count this request as `count` open choices, or refuse it if there is no room.
@@ -187,6 +156,17 @@ class CompletionHandler:
             self._deadline.reschedule(0)
 
 
+class JsonHandler(Handler):
+    """A `Handler` whose response is a function of the body, and needs nothing of the engine."""
+
+    def __init__(self, service: Service, respond: Callable[[bytearray, ServedModel], Json]) -> None:
+        super().__init__(service)
+        self._respond = respond
+
+    async def _answer(self, body: bytearray, model: ServedModel) -> None:
+        await self._send_json(lambda: self._respond(body, model))
+
+
 @contextlib.asynccontextmanager
 async def _stall_timeout(problem: str) -> AsyncIterator[None]:
     """A block that waits on the client, and ends in a 408 if the client stalls."""
@@ -197,6 +177,6 @@ async def _stall_timeout(problem: str) -> AsyncIterator[None]:
         raise ApiError(408, f"{problem} within {STALL_S} s", "timeout") from None
 
 
-def _events(chunks: Iterable[Json]) -> bytes:
+def encode_events(chunks: Iterable[Json]) -> bytes:
     """The chunks as server-sent events."""
     return b"".join(b"data: %b\n\n" % encode_json(chunk) for chunk in chunks)

@@ -74,7 +74,7 @@ class Server:
             http="h11",  # httptools, if installed, drops the body of a request that offers h2c
             ws="none",
             log_config=None,
-            access_log=False,  # a path is a user's text
+            access_log=False,  # it would show paths, which are users' text; see `access`
             server_header=False,
             timeout_keep_alive=_KEEP_ALIVE_S,
             timeout_graceful_shutdown=_CLOSE_S,

@@ -1,8 +1,9 @@
 """The server's own options, and its fixed limits."""
 
 import os
+from typing import Annotated, Literal
 
-from pydantic import ByteSize, Field
+from pydantic import BeforeValidator, ByteSize, Field
 
 from dist_specdec.config.validation import Settings
 from dist_specdec.errors import ConfigError
@@ -14,7 +15,12 @@ MAX_PROMPTS = 64
 MAX_MESSAGES = 2048  # some templates take time that grows with the square of this
 MAX_TOOLS = 128
 MAX_TOP_LOGPROBS = 20
+MAX_PROMPT_LOGPROBS = 1 << 20  # in one response; they take some hundreds of MB to render
 STALL_S = 60  # for a body to arrive, and for a reader to take anything
+
+_LogLevel = Annotated[
+    Literal["debug", "info", "warning", "error"], BeforeValidator(lambda name: str(name).lower())
+]
 
 
 class ServerOptions(Settings):
@@ -36,6 +42,9 @@ class ServerOptions(Settings):
     )
     drain_timeout: float = Field(
         20, ge=0, le=86400, description="Seconds that open requests get after SIGTERM."
+    )
+    log_level: _LogLevel = Field(
+        "info", description="debug, info, warning or error. From info down, requests are logged."
     )
 
 

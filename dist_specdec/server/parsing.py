@@ -5,12 +5,15 @@ import json
 from dataclasses import dataclass, replace
 from typing import NoReturn
 
-from dist_specdec.config.request import Request, make_params, make_request
+from dist_specdec.config.request import Params, Request, make_params
 from dist_specdec.server.bodies import ENGINE_PARAMETERS, Body, ChatBody, CompletionBody
 from dist_specdec.server.chat import chat_request
 from dist_specdec.server.errors import ApiError, invalid
 from dist_specdec.server.model import ServedModel
-from dist_specdec.server.validation import InvalidField, Json, parse, without_nulls
+from dist_specdec.server.options import MAX_PROMPT_LOGPROBS
+from dist_specdec.server.other_fields import refuse_other_fields
+from dist_specdec.server.validation import InvalidField, Json, M, parse, without_nulls
+from dist_specdec.text.tokenizer import tokenize
 
 # OpenAI's defaults, where they are not the engine's.
 _TEMPERATURE = 1
@@ -27,7 +30,10 @@ class ParsedRequest:
     n: int
     streams: bool
     include_usage: bool  # at the end of a stream
+    continuous_usage: bool  # in every chunk
     return_token_ids: bool
+    prompt_logprobs: int | None  # how many top tokens the field of that name shows
+    echoes: list[str]  # with `echo`, each prompt's text
 
 
 def parse_request(data: bytes | bytearray, chat: bool, model: ServedModel) -> ParsedRequest:
@@ -35,36 +41,60 @@ def parse_request(data: bytes | bytearray, chat: bool, model: ServedModel) -> Pa
 
     Prompts are tokenized here, so that a long one never holds up the link to the driver.
     """
-    fields = _decode_json(data)
-    if isinstance(name := fields.get("model"), str):
-        model.check_name(name)
-    try:
-        body = parse(ChatBody, fields) if chat else parse(CompletionBody, fields)
-    except InvalidField as error:
-        raise error.as_api_error() from None
-    body.refuse_other_fields(fields)
-    values = _engine_parameters(fields, body)
-    if isinstance(body, ChatBody):
-        per_prompt = [_chat_request(body, values, model)]
-    else:
-        per_prompt = _completion_requests(body, values, model)
-
+    body, per_prompt = read_prompts(decode_json(data), chat, model)
     per_choice = []
     for request in per_prompt:
-        prompt = request.prompt if chat else model.encoder.encode(request)
-        encoded = replace(request, prompt=prompt, streams=body.stream)
-        per_choice += [_seed_choice(encoded, number) for number in range(body.n)]
+        checked = replace(request, prompt=model.encoder.encode(request), streams=body.stream)
+        per_choice += [_seed_choice(checked, number) for number in range(body.n)]
+    _check_prompt_logprobs(per_choice, body)
+    prompts = body.prompt if isinstance(body, CompletionBody) and body.echo else []
     return ParsedRequest(
         chat=chat,
         requests=per_choice,
         n=body.n,
         streams=body.stream,
         include_usage=body.stream_options.include_usage,
+        continuous_usage=body.stream_options.continuous_usage_stats,
         return_token_ids=body.return_token_ids,
+        prompt_logprobs=body.prompt_logprobs,
+        echoes=[text_of(prompt, model) for prompt in prompts],
     )
 
 
-def _decode_json(data: bytes | bytearray) -> Json:
+def read_prompts(
+    fields: Json, chat: bool, model: ServedModel
+) -> tuple[ChatBody | CompletionBody, list[Request]]:
+    """A checked body, and a request for each of its prompts, whose length is not yet checked."""
+    body: ChatBody | CompletionBody
+    body = read_body(ChatBody, fields, model) if chat else read_body(CompletionBody, fields, model)
+    values = _engine_parameters(fields, body, model)
+    params = make_params(values)
+    refuse_other_fields(fields, type(body).model_fields.keys() | ENGINE_PARAMETERS)
+    if isinstance(body, ChatBody):
+        values["chat_template_kwargs"] = body.template_variables(params.chat_template_kwargs)
+        return body, [chat_request(body.messages, body, values, model)]
+    return body, [_completion_request(prompt, body, params, model) for prompt in body.prompt]
+
+
+def read_body(kind: type[M], fields: Json, model: ServedModel) -> M:
+    """The fields as a body of this kind, unless they are for another model."""
+    if isinstance(name := fields.get("model"), str):
+        model.check_name(name)
+    try:
+        return parse(kind, fields)
+    except InvalidField as error:
+        raise error.as_api_error() from None
+
+
+def text_of(prompt: str | list[int], model: ServedModel) -> str:
+    """A prompt as text, in which token ids keep their special tokens."""
+    if isinstance(prompt, str):
+        return prompt
+    # The batch call releases the GIL, so a long prompt does not stall other requests.
+    return model.tokenizer.decode_batch([prompt], skip_special_tokens=False)[0]
+
+
+def decode_json(data: bytes | bytearray) -> Json:
     """The body's fields, without those that are null."""
     try:
         fields = json.loads(data, parse_constant=_refuse_constant)
@@ -79,41 +109,51 @@ def _refuse_constant(name: str) -> NoReturn:
     raise ValueError(f"{name} is not a number")
 
 
-def _engine_parameters(fields: Json, body: Body) -> Json:
-    """The values for `Params` that both routes share, not yet checked."""
+def _engine_parameters(fields: Json, body: ChatBody | CompletionBody, model: ServedModel) -> Json:
+    """The values for `Params`, not yet checked."""
     # The trace is what counts the drafts behind a rejected one.
     values: Json = {"temperature": _TEMPERATURE, "trace": True}
     values |= {key: fields[key] for key in ENGINE_PARAMETERS & fields.keys()}
+    values |= body.output_form()
     if values.get("stop") == "":
         del values["stop"]
-    if (schema := body.response_format.output_schema()) is not None:
-        values["json_schema"] = schema
+    if isinstance(body, ChatBody):
+        limits = {body.max_tokens, body.max_completion_tokens}
+        given = [limit for limit in limits if limit is not None]
+        values["max_tokens"] = min(given, default=model.max_seq_len)
+        values["logprobs"] = body.top_logprobs if body.logprobs else None
+    else:
+        values.setdefault("max_tokens", _COMPLETION_MAX_TOKENS)
+        values |= {"raw": True, "logprobs": body.logprobs}
+        if body.echo and body.logprobs is not None:
+            values["prompt_logprobs"] = max(body.logprobs, body.prompt_logprobs or 0)
     return values
 
 
-def _chat_request(body: ChatBody, values: Json, model: ServedModel) -> Request:
-    limits = [limit for limit in (body.max_tokens, body.max_completion_tokens) if limit]
-    values = values | {
-        "max_tokens": min(limits, default=model.max_seq_len),
-        "logprobs": body.top_logprobs if body.logprobs else None,
-    }
-    params = make_params(values)
-    if taken := params.chat_template_kwargs.keys() & {"messages", "tools"}:
-        raise invalid("chat_template_kwargs", f"cannot set {min(taken)}; it is a field of its own")
-
-    return chat_request(body.messages, body, values, model)
+def _completion_request(
+    prompt: str | list[int], body: CompletionBody, params: Params, model: ServedModel
+) -> Request:
+    if isinstance(prompt, str) and not body.add_special_tokens:
+        prompt = tokenize(model.tokenizer, prompt)
+    # A grammar lets the model think first, and the thought must stay out of what it constrains.
+    return Request(
+        prompt, params, kept_tokens=model.thought_delimiters if params.constrains else ()
+    )
 
 
-def _completion_requests(body: CompletionBody, values: Json, model: ServedModel) -> list[Request]:
-    values = {
-        "max_tokens": _COMPLETION_MAX_TOKENS,
-        **values,
-        "raw": True,
-        "logprobs": body.logprobs,
-    }
-    # A schema lets the model think first, and the thought must stay out of the JSON.
-    delimiters = model.thought_delimiters if "json_schema" in values else ()
-    return [replace(make_request(prompt, values), kept_tokens=delimiters) for prompt in body.prompt]
+def _check_prompt_logprobs(requests: list[Request], body: Body) -> None:
+    """Refuse a response that would be too large to hold, since a short body can ask for one."""
+    count = sum(
+        len(request.prompt) * (1 + request.params.prompt_logprobs)
+        for request in requests
+        if request.params.prompt_logprobs is not None
+    )
+    if count > MAX_PROMPT_LOGPROBS:
+        raise invalid(
+            "echo" if body.prompt_logprobs is None else "prompt_logprobs",
+            f"asks for {count:,} log-probabilities, and the limit is {MAX_PROMPT_LOGPROBS:,}; "
+            "send fewer prompts at once, or ask for fewer top tokens",
+        )
 
 
 def _seed_choice(request: Request, number: int) -> Request:

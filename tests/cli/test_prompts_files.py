@@ -120,10 +120,12 @@ def test_what_a_batch_line_cannot_have_is_named_before_loading(cli, write):
         batch_line("b", messages=MESSAGES, audio={"voice": "alloy"}),
         batch_line("c", messages=MESSAGES, temperature=-1),
         batch_line("d", messages=MESSAGES) | {"method": "GET"},
+        batch_line("e", "completions", prompt="a", echo=True),
     )
     run = cli("generate", "--prompts", prompts)
     assert run.code == 2 and "Loading" not in run.err
-    for line, cause in enumerate(["the url '/v1/embeddings'", "audio", "parameter 'temp", "'meth"]):
+    causes = ["the url '/v1/embeddings'", "audio", "parameter 'temp", "'meth", "echo"]
+    for line, cause in enumerate(causes):
         assert f"line {line + 1}: {cause}" in run.err
 
 

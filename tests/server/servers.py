@@ -80,10 +80,10 @@ class Client:
         with warnings.catch_warnings(action="ignore", category=DeprecationWarning):
             return self.api.completions.create(model=MODEL, prompt=prompt, **fields)
 
-    def send(self, path, body=None, key=KEY):
+    def send(self, path, body=None, key=KEY, headers=()):
         """The open connection. A body that is an iterator goes in chunks."""
         connection = http.client.HTTPConnection("127.0.0.1", self.port, timeout=120)
-        headers = {"authorization": f"Bearer {key}"} if key else {}
+        headers = dict(headers) | ({"authorization": f"Bearer {key}"} if key else {})
         data = json.dumps(body) if isinstance(body, dict) else body
         connection.request("GET" if body is None else "POST", path, data, headers)
         return connection
@@ -153,9 +153,12 @@ class ScriptedDriver:
         return [each for each in self.generations if not each.finished]
 
     def submit(self, request, deliver):
+        def stamp(delta):
+            deliver(replace(delta, fingerprint=self.current.fingerprint))
+
         special = special_ids(self.tokenizer)
         text = TextStream(self.tokenizer, special, request.params.stop, request.kept_tokens)
-        generation = Generation(request, request.prompt, self._plan, text, deliver)
+        generation = Generation(request, request.prompt, self._plan, text, stamp)
         self.requests.append(request)
         self.generations.append(generation)
         if self.script:
@@ -186,11 +189,16 @@ class ScriptedDriver:
         return True
 
 
-@contextlib.contextmanager
 def scripted(plan, load=True, **options):
+    """A context that yields a client of a server around a `ScriptedDriver`."""
+    return in_process(ScriptedDriver(plan), load, **options)
+
+
+@contextlib.contextmanager
+def in_process(driver, load=True, **options):
     """Yields a client that also has the `driver` and the `server`."""
     defaults = {"port": 0, "served_model_name": MODEL, "stream_interval": 0}
-    driver, options = ScriptedDriver(plan), ServerOptions(**defaults | options)
+    options = ServerOptions(**defaults | options)
     with listen(options, KEY) as listener, Server(driver, listener, options, KEY) as server:
         client = Client(base_url(listener))
         client.driver, client.server = driver, server

@@ -36,9 +36,9 @@ pytestmark = pytest.mark.timeout(60)
 DEEP = functools.reduce(lambda inner, _: {"items": inner}, range(70), {})
 IMAGE = {"role": "user", "content": [{"type": "image_url", "image_url": {"url": "x"}}]}
 REFUSED = [
-    (CHAT, {"logit_bias": {"5": 1}}, "logit_bias"),
+    (CHAT, {"logit_bias": {"five": 1}}, "logit_bias"),
     (CHAT, {"store": True}, "store"),
-    (CHAT, {"reasoning_effort": "low"}, "reasoning_effort"),
+    (CHAT, {"reasoning_effort": "much"}, "reasoning_effort"),
     (CHAT, {"modalities": ["text", "audio"]}, "modalities"),
     (CHAT, {"temprature": 0}, "temprature"),
     (CHAT, {"raw": True}, "raw"),
@@ -59,7 +59,7 @@ REFUSED = [
     (CHAT, {"response_format": {"type": "text", "json_schema": {"schema": {}}}}, "response_format"),
     (CHAT, {"stream_options": {"include_usage": "false"}}, "stream_options.include_usage"),
     (CHAT, {"json_schema": DEEP}, "json_schema"),
-    (COMPLETIONS, {"echo": True}, "echo"),
+    (CHAT, {"echo": True}, "echo"),
     (COMPLETIONS, {"best_of": 2}, "best_of"),
     (COMPLETIONS, {"suffix": "."}, "suffix"),
     (COMPLETIONS, {"tools": []}, "tools"),
@@ -112,9 +112,10 @@ def test_bad_bodies_and_routes_get_openais_errors(plain):
     )
 
 
-def test_every_route_but_health_needs_the_key(plain):
+def test_every_route_but_the_probes_needs_the_key(plain):
+    posts = [(path, {}) for path in (CHAT, COMPLETIONS, "/tokenize", "/detokenize")]
     for key in (None, "wrong", KEY[:-1], "é"):
-        for path, body in [(CHAT, {}), (COMPLETIONS, {}), ("/v1/models", None), ("/metrics", None)]:
+        for path, body in [*posts, ("/v1/models", None), ("/metrics", None)]:
             assert code(plain.ask(path, body, key)) == (401, "invalid_api_key")
     assert plain.health() == "ready"
 
@@ -315,6 +316,7 @@ def test_byte_level_tokens_have_their_bytes_too(plan_with, smol):
 def test_health_names_what_is_wrong(plan_with, monkeypatch):
     with scripted(plan_with(), load=False) as client:
         assert client.health() == "loading"
+        assert client.ask("/live", key=None) == (200, {"status": "alive"})
         assert code(client.ask(CHAT, body_for(CHAT))) == (503, "model_loading")
         client.server.load(lambda share: None)
         client.driver.become(state="recovering")
@@ -324,6 +326,7 @@ def test_health_names_what_is_wrong(plan_with, monkeypatch):
         monkeypatch.setattr(client.driver, "status", thawed.wait)
         try:
             assert client.health() == "unreachable"
+            assert client.ask("/live", key=None)[0] == 200
             assert "kv_usage_ratio" not in client.metrics()
         finally:
             thawed.set()

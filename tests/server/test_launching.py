@@ -2,6 +2,7 @@
 
 import importlib.util
 import json
+import logging
 import socket
 import sys
 import tempfile
@@ -44,11 +45,18 @@ def test_mistakes_exit_2_before_anything_loads(run, monkeypatch):  # noqa: F811
         port = taken.getsockname()[1]
         assert f"port {port} on 127.0.0.1 is taken" in error("--target=/missing", "--port", port)
     assert "'port' cannot be '70000'" in error("--target=/missing", "--port=70000")
+    assert "'log_level' cannot be 'loud'" in error("--target=/missing", "--log-level=loud")
     assert "leave out --max-batch" in error("--attach=chat", "--max-batch=2")
     monkeypatch.setenv(KEY_VARIABLE, "")
     assert f"{KEY_VARIABLE} is empty" in error("--target=/missing")
     monkeypatch.setattr(importlib.util, "find_spec", lambda name: name != "uvicorn")
     assert "needs uvicorn; install this package's `serve` extra" in error("--target=/missing")
+
+
+def test_the_log_level_is_set_before_anything_loads(run, caplog):  # noqa: F811
+    caplog.set_level(logging.INFO, "dist_specdec")  # so that it is restored
+    assert run("serve", "--target=/missing", "--port=0", "--log-level=WARNING").code == 2
+    assert logging.getLogger("dist_specdec.server.access").getEffectiveLevel() == logging.WARNING
 
 
 @pytest.fixture(scope="module")

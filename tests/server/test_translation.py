@@ -1,22 +1,13 @@
-from dist_specdec.server.lifecycle import Server, base_url, listen
-from dist_specdec.server.options import ServerOptions
 from tests.builders import local
 from tests.models import seq2seq_models as small
 from tests.models.seq2seq_models import LANGUAGES
-from tests.server.servers import CHAT, COMPLETIONS, KEY, MODEL, Client
+from tests.server.servers import CHAT, COMPLETIONS, MODEL, in_process
 
 
 def test_both_routes_translate_and_a_missing_language_is_a_bad_request():
-    options = ServerOptions(port=0, served_model_name=MODEL)
     fields = {"model": MODEL, "temperature": 0, "max_tokens": 12}
     turn = {"role": "user", "content": "a cat"}
-    with (
-        local(small.folder("m2m_100")) as engine,
-        listen(options, KEY) as listener,
-        Server(engine._driver, listener, options, KEY) as server,
-    ):
-        server.load(lambda share: None)
-        client = Client(base_url(listener))
+    with local(small.folder("m2m_100")) as engine, in_process(engine._driver) as client:
         text = engine.generate("a cat", max_tokens=12, **LANGUAGES).text
         _, completion = client.ask(COMPLETIONS, {"prompt": "a cat", **fields, **LANGUAGES})
         _, chat = client.ask(CHAT, {"messages": [turn], **fields, **LANGUAGES})
