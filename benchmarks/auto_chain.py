@@ -11,6 +11,7 @@ emitted the fewest tokens steps next. Times include the scheduler and prefill, e
 import argparse
 import time
 from dataclasses import replace
+from operator import truediv
 from pathlib import Path
 from statistics import median
 
@@ -98,13 +99,14 @@ def main() -> None:
         outputs = [[each.tokens for each in arm.generations] for arm in arms]
         assert all(output == outputs[0] for output in outputs), "the outputs differ"
 
-    print("   chain  seconds  speed: decoding overall  median  least   most")
+    print("   chain  seconds  speed: decoding overall  median  least   most  least decoding")
     first = arms[0].seconds[1:]
     for chain, arm in zip(chains, arms, strict=True):
         own = arm.seconds[1:]
         ratios = [theirs / ours for theirs, ours in zip(first, own, strict=True)]
         decoding = sum(arms[0].decoding[1:]) / sum(arm.decoding[1:])
-        figures = decoding, sum(first) / sum(own), median(ratios), min(ratios), max(ratios)
+        worst = min(map(truediv, arms[0].decoding[1:], arm.decoding[1:]))
+        figures = decoding, sum(first) / sum(own), median(ratios), min(ratios), max(ratios), worst
         print(f"{chain:>8}  {sum(own):7.1f}" + " " * 9 + "".join(f"{x:8.3f}" for x in figures))
 
 
