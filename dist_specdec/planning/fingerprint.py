@@ -4,11 +4,11 @@ import hashlib
 from collections.abc import Sequence
 
 from dist_specdec.config.plan import Plan
+from dist_specdec.config.sharding import MIN_GRAIN
 from dist_specdec.results import RankInfo
 from dist_specdec.version import __version__
 
 _DIGITS = 12
-_LEAF_MULTIPLE = 16  # of the inputs in a leaf of a sum, for its order to be fixed
 
 
 def fingerprint(plan: Plan, ranks: Sequence[RankInfo]) -> str:
@@ -44,5 +44,5 @@ def _degree_matters(plan: Plan, kernels: str) -> bool:
     widths = [layer.head_dim for layer in shape.layers]
     if shape.mamba:
         widths.append(shape.mamba.inner // shape.mamba.groups)
-    has_odd_width = any(width % _LEAF_MULTIPLE for width in widths)
+    has_odd_width = any(width % MIN_GRAIN for width in widths)
     return not plan.options.exact or kernels == "torch" or any(shape.experts) or has_odd_width
