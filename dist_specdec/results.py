@@ -122,22 +122,28 @@ class RankInfo:
     threads: int
     weight_bytes: int  # that a pass reads of its target shard, or else of its draft shard
     kv_cache_memory: int | None = None  # as given, or as a GPU's free memory settled it
+    replica: int = 0  # the copy of the engine that it belongs to; each counts its ranks from 0
 
 
 @dataclass(frozen=True, slots=True)
 class Status:
-    """An engine's state and load at one moment, as `Engine.status` returns it."""
+    """An engine's state and load at one moment, as `Engine.status` returns it.
+
+    With several replicas it sums them up, and the engine is `ready` while any of them is.
+    """
 
     state: State
     ranks: list[RankInfo]
     loaded: float  # share of the weights read so far
-    restarts: int  # times that the ranks were started again after one was lost
+    restarts: int  # times that a lost rank or driver was replaced
     running: int  # requests in the batch
     waiting: int  # requests in the queue
     kv_usage: float  # of the fullest pool; pages that are merely cached count as free
     max_seq_len: int  # the most tokens in a sequence, prompt included
     max_batch: int  # the most requests that run at once
     error: str | None  # why the engine failed
-    silent_ranks: list[int] = field(default_factory=list)  # no sign of life for a few seconds
+    silent_ranks: list[int] = field(default_factory=list)  # places in `ranks`; they seem frozen
     fingerprint: str = ""  # a digest of what determines outputs; empty until the ranks have loaded
     updating: bool = False  # new requests wait for `update_weights`
+    driver_pids: list[int] = field(default_factory=list)  # one for each replica
+    replicas: list["Status"] = field(default_factory=list)  # each one's own; these list no others

@@ -69,6 +69,7 @@ class Options(Settings):
         None, description="Drafts per round as a tree, no deeper than --chain; 0 for a chain."
     )
     tp: int = Field(1, ge=1, description="The target's tensor-parallel degree.")
+    replicas: int = Field(1, ge=1, le=64, description="Whole engines behind one handle, on Ray.")
     draft_tp: int | None = Field(None, ge=1, description="The draft's degree; --tp by default.")
     draft_placement: Literal["colocated", "dedicated"] = Field(
         "colocated", description="colocated, or dedicated for draft ranks of their own."
@@ -110,6 +111,9 @@ class Options(Settings):
         120, gt=0, le=86400, description="Seconds until a rank counts as hung."
     )
     max_restarts: int = Field(3, ge=0, description="Rebuilds allowed after a rank fails.")
+    placement_timeout: float | None = Field(
+        None, gt=0, description="Seconds to wait for Ray's resources; 15, or 600 in a restart."
+    )
     tokenizer_path: FolderOrHubId | None = Field(
         None, description="For a target with no tokenizer."
     )

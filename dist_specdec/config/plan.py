@@ -33,6 +33,13 @@ class AlikeTensors(NamedTuple):
     number: int
 
 
+class Edition(NamedTuple):
+    """Which of an engine's weights a plan has. Of two editions, the greater is the newer."""
+
+    updates: int = 0  # since the engine started
+    tag: str = ""  # random, since two replicas may be updated at once with different weights
+
+
 @dataclass(frozen=True)
 class Checkpoint:
     """A model's weights on disk, checked against its shape and under the names that layers use."""
@@ -154,6 +161,7 @@ class Plan:
     tokenizer_files: tuple[Path, ...] = ()
     commits: dict[str, str] = field(default_factory=dict)  # each hub id's `id@commit`
     adapter_source: str | None = None  # the option `adapter`, in the form of `tokenizer_source`
+    edition: Edition = field(default_factory=Edition)
     suffix: SuffixMatching | None = None  # set if suffix matches may be proposed
     teacher_forcing: bool = False  # for `check`: the ranks obey `Sampling.forced_tokens`
     # Plans with the same target and placement but other drafters, which the ranks load as well.
@@ -166,6 +174,7 @@ class Plan:
             self,
             target=other.target,
             draft=other.draft,
+            edition=other.edition,
             adapter_source=other.adapter_source,
             tokenizer_source=other.tokenizer_source,
             tokenizer_files=other.tokenizer_files,

@@ -143,6 +143,15 @@ class Params(Settings):
 
 
 @dataclass(frozen=True)
+class Progress:
+    """How far a request had come under another driver, from where it is to go on."""
+
+    prompt: list[int]  # as that driver tokenized it; a template may write today's date
+    tokens: Sequence[int] = ()  # the output that the client has received
+    characters: int = 0  # and the length of the text
+
+
+@dataclass(frozen=True)
 class Request:
     """A checked prompt with its parameters, as a client submits it to the driver."""
 
@@ -153,6 +162,7 @@ class Request:
     forced_tokens: tuple[int, ...] = ()  # for `check`: the output, dictated
     guess: tuple[int, ...] = ()  # a likely output, whose tokens serve as free drafts
     calls: Calls | None = None  # the tool calls that a grammar is to enforce
+    progress: Progress | None = None  # set if it was accepted before, by a driver that was lost
 
 
 def make_params(values: Mapping[str, Any]) -> Params:

@@ -67,7 +67,7 @@ class Generation:
         self.stats = self.recorder.stats
         self.finished = False
 
-        self._prompt = list(prompt)
+        self.prompt = list(prompt)
         self._text = text
         self._unread: list[int] = []  # tokens that `_text` has yet to get
         self._deliver = deliver
@@ -141,7 +141,7 @@ class Generation:
             finish_reason=reason,
             text="".join(self._pieces),
             token_ids=output,
-            prompt_token_ids=self._prompt,
+            prompt_token_ids=self.prompt,
             seed=self.sampling.seed,
             logprobs=None if self.sampling.logprobs is None else self._logprobs,
             error=str(error) if error else None,

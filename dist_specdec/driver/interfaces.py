@@ -1,6 +1,7 @@
 """The driver's two sides: what clients may ask of it, and what it asks of a runtime's ranks."""
 
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Protocol
 
 from dist_specdec.config.plan import Plan
@@ -11,6 +12,17 @@ from dist_specdec.protocol import Step, StepResult
 from dist_specdec.results import RankInfo, Status
 
 Cancel = Callable[[], None]  # ends a submitted request; harmless once it has finished
+
+
+@dataclass(frozen=True)
+class Ticket:
+    """What a `Driver` gives for a request that it accepts. Calling it cancels the request."""
+
+    cancel: Cancel
+    prompt: list[int]  # as token ids
+
+    def __call__(self) -> None:
+        self.cancel()
 
 
 class RankLost(EngineError):

@@ -1,17 +1,22 @@
 """The driver's thread: it takes requests, steps the ranks and outlives their failures."""
 
 import logging
+import os
 import queue
 import threading
 import time
+import uuid
 from collections import deque
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 
-from dist_specdec.config.plan import Plan
+from dist_specdec.config.plan import Edition, Plan
 from dist_specdec.config.request import Request
 from dist_specdec.driver.generation import Deliver, Generation
-from dist_specdec.driver.interfaces import Cancel, RankLost, Ranks
+from dist_specdec.driver.interfaces import RankLost, Ranks, Ticket
+from dist_specdec.driver.ledger import Ledger
+from dist_specdec.driver.restarts import Restarts
 from dist_specdec.driver.rounds import run_round
 from dist_specdec.driver.scheduler import Scheduler
 from dist_specdec.driver.update import WeightUpdate
@@ -42,7 +47,8 @@ class Driver:
     is lost, all are restarted, and open requests go on from the tokens that they have emitted.
     """
 
-    def __init__(self, plan: Plan, ranks: Ranks) -> None:
+    def __init__(self, plan: Plan, ranks: Ranks, ledger: Ledger | None = None) -> None:
+        self._ledger = ledger or Ledger()
         self._options = plan.options
         self._ranks = ranks
         self._variants = [Variant(index, variant) for index, variant in enumerate(plan.variants)]
@@ -60,14 +66,16 @@ class Driver:
         self._failure: Error | None = None
         self._infos: list[RankInfo] = []
         self._loaded = 0.0  # the share of loading that is done
-        self._restarts = 0
+        inherited = self._ledger.inherited_restarts()
+        self._replaces_a_driver = inherited is not None
+        self._restarts = inherited or Restarts()
         self._update: WeightUpdate | None = None  # the one that new requests wait for
         self._update_turn = threading.Lock()  # each update is planned on the last one's outcome
         self._last_update: WeightUpdate | None = None  # which may still be in the inbox
         self._thread = threading.Thread(target=self._run, name="dist-specdec-driver", daemon=True)
         self._thread.start()
 
-    def submit(self, request: Request, deliver: Deliver) -> Cancel:
+    def submit(self, request: Request, deliver: Deliver) -> Ticket:
         """Tokenize and check a request in the caller's thread, and queue it for the driver's."""
 
         def deliver_and_count(delta: Delta) -> None:
@@ -81,23 +89,25 @@ class Driver:
         generation = self._make_generation(request, deliver_and_count)
         with self._lock:
             self._refuse_if_ended()
-            if self._open >= self._options.max_batch + self._options.max_queue:
+            is_full = self._open >= self._options.max_batch + self._options.max_queue
+            if is_full and not request.progress:  # one that was accepted once stays so
                 raise QueueFullError(
                     f"the queue is full: {self._open} requests are open (max_batch "
                     f"{self._options.max_batch} + max_queue {self._options.max_queue}); retry later"
                 )
             self._open += 1
             self._inbox.put(partial(self._enqueue, scheduler, generation))
-        return partial(self._inbox.put, partial(self._cancel, scheduler, generation))
+        cancel = partial(self._inbox.put, partial(self._cancel, scheduler, generation))
+        return Ticket(cancel, generation.prompt)
 
     def status(self) -> Status:
         running = len(self._active.scheduler.running)
         pools = self._active.scheduler.pools
-        return Status(
+        status = Status(
             state=self._state,
             ranks=self._infos,
             loaded=self._loaded,
-            restarts=self._restarts,
+            restarts=self._restarts.total,
             running=running,
             waiting=max(0, self._open - running),
             kv_usage=max(1 - pool.free / pool.size for pool in pools),
@@ -107,7 +117,9 @@ class Driver:
             silent_ranks=self._ranks.silent(),
             fingerprint=self._active.fingerprint,
             updating=self._update is not None,
+            driver_pids=[os.getpid()],
         )
+        return replace(status, replicas=[status])
 
     def plan(self) -> Plan:
         return self._active.plan
@@ -121,11 +133,23 @@ class Driver:
 
     def update_weights(self, target: str | None, draft: str | None) -> None:
         """Check the checkpoints in the caller's thread, and wait for the driver's to load them."""
+
+        def planned(served: Plan) -> Plan:
+            plan = plan_update(served, self._active.encoder, target, draft)
+            return replace(plan, edition=Edition(served.edition.updates + 1, uuid.uuid4().hex))
+
+        self._update_to(planned)
+
+    def follow_update(self, updated: Plan) -> None:
+        """Load the weights that another replica has checked and switched to, and wait for that."""
+        self._update_to(lambda served: served.with_weights_of(updated))
+
+    def _update_to(self, planned: Callable[[Plan], Plan]) -> None:
         with self._update_turn:
             if self._last_update:  # it goes on even if its caller was interrupted
                 self._last_update.over.wait()
             self._refuse_if_ended()
-            plan = plan_update(self._active.plan, self._active.encoder, target, draft)
+            plan = planned(self._active.plan)
             with self._lock:
                 self._refuse_if_ended()
                 update = self._last_update = WeightUpdate(plan, self._active, self._ranks)
@@ -155,7 +179,7 @@ class Driver:
         text = TextStream(
             encoder.tokenizer, self._special, request.params.stop, request.kept_tokens
         )
-        prompt = encoder.encode(request)
+        prompt = request.progress.prompt if request.progress else encoder.encode(request)
         if request.params.tree and plan.why_no_trees:
             raise RequestError(f"tree cannot be used: {plan.why_no_trees}")
         grammar = self._grammars.for_request(request, prompt)
@@ -183,6 +207,9 @@ class Driver:
     def _run(self) -> None:
         """The thread's whole life: start the ranks and serve, and do so again if one is lost."""
         try:
+            self._ledger.save_restarts(self._restarts)
+            if self._replaces_a_driver:
+                self._prepare_restart(RankLost("the driver was lost"))
             while True:
                 try:
                     self._start_ranks()
@@ -214,6 +241,9 @@ class Driver:
         self._state = "ready"
         self._announce_variant()
         self._started.set()
+        self._restarts.was_ready = True
+        self._ledger.save_restarts(self._restarts)
+        self._ledger.note_change()
         if self._update and self._update.decided:
             self._end_update(self._update)
 
@@ -259,12 +289,14 @@ class Driver:
             raise _Closing
         if not self._ranks.replaceable:
             raise lost
-        if self._restarts >= self._options.max_restarts:
+        if self._restarts.total >= self._options.max_restarts:
             raise EngineError(f"{lost}; max_restarts ({self._options.max_restarts}) is used up")
-        self._restarts += 1
-        log.warning("%s; restart %d of %d", lost, self._restarts, self._options.max_restarts)
-        self._state = "recovering" if self._started.is_set() else "loading"
+        self._restarts.total += 1
+        self._state = "recovering" if self._restarts.was_ready else "loading"
         self._run_postponed()
+        self._ledger.note_change()
+        self._ledger.save_restarts(self._restarts)
+        log.warning("%s; restart %d of %d", lost, self._restarts.total, self._options.max_restarts)
         self._ranks.stop()
         for variant in self._variants:
             variant.scheduler.forget_ranks()
@@ -274,6 +306,7 @@ class Driver:
         with self._lock:
             self._state = "failed" if self._failure else "closed"
         self._started.set()
+        self._ledger.note_change()
         self._drain_inbox()
         if self._update:
             self._update.error = EngineError(self._reason())

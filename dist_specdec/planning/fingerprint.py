@@ -10,6 +10,8 @@ from dist_specdec.version import __version__
 
 _DIGITS = 12
 
+Identity = dict[str, str]  # what determines outputs, each fact under a name that an error can give
+
 
 def fingerprint(plan: Plan, ranks: Sequence[RankInfo]) -> str:
     """A digest of the release, the arithmetic and the target's weights. It reads no file.
