@@ -1,6 +1,6 @@
 """The driver's two sides: what clients may ask of it, and what it asks of a runtime's ranks."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -26,22 +26,31 @@ class Ticket:
 
 
 class RankLost(EngineError):
-    """A rank died, hung or raised. The message names it."""
+    """A rank died, hung or raised. The message names it.
+
+    `ranks` are those at fault, or none if that is unknown. `raised` says that one raised an
+    exception in a step, and neither died nor fell silent.
+    """
+
+    def __init__(self, message: str, ranks: Iterable[int] = (), raised: bool = False) -> None:
+        super().__init__(message)
+        self.ranks = frozenset(ranks)
+        self.raised = raised
 
 
 class Ranks(Protocol):
     """All of an engine's ranks, as a runtime provides them to the `Driver`.
 
-    Any call but `stop` may raise `RankLost`.
+    Any call but `drop` and `stop` may raise `RankLost`.
     """
 
-    replaceable: bool  # `start` works again after `stop`
+    replaceable: bool  # `start` works again after `drop` or `stop`
 
     def start(self, progress: Callable[[float], None]) -> list[RankInfo]:
-        """Start the ranks and wait for them to load, telling `progress` the share that is done.
+        """Start whichever ranks are missing, and wait until all are ready, with empty caches.
 
-        `progress` raises once the driver is closing, so every long wait calls it, a step's
-        included.
+        `progress` hears the share of loading that is done. It raises once the driver is closing,
+        so every long wait calls it, a step's included.
         """
 
     def step(self, step: Step, meanwhile: Callable[[], None]) -> StepResult:
@@ -65,7 +74,11 @@ class Ranks(Protocol):
     def check(self) -> None:
         """Raise `RankLost` if a rank has gone. The driver asks while it is idle."""
 
-    def stop(self) -> None: ...
+    def drop(self, lost: RankLost) -> None:
+        """End the lost ranks, or all if that is not enough. `start` or `stop` comes next."""
+
+    def stop(self) -> None:
+        """End all ranks."""
 
     def silent(self) -> list[int]:
         """Ranks that seem frozen but are not yet given up. Any thread may ask."""

@@ -297,7 +297,7 @@ class Driver:
         self._ledger.note_change()
         self._ledger.save_restarts(self._restarts)
         log.warning("%s; restart %d of %d", lost, self._restarts.total, self._options.max_restarts)
-        self._ranks.stop()
+        self._ranks.drop(lost)
         for variant in self._variants:
             variant.scheduler.forget_ranks()
 

@@ -7,7 +7,7 @@ import contextlib
 import logging
 import selectors
 import time
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import TypeVar, assert_never
 
 from dist_specdec.config.plan import Plan
@@ -102,7 +102,7 @@ class LinkedRanks:
             if len(results) == len(self._links):
                 return results[0]
             if (overdue := time.monotonic() > deadline) or crashes:
-                raise self._blame(set(results), crashes, overdue)
+                raise self._blame(set(results), crashes, overdue, in_step=True)
             self._progress(1.0)
 
     def use_variant(self, index: int) -> None:
@@ -136,6 +136,9 @@ class LinkedRanks:
 
     def silent(self) -> list[int]:
         return self._quiet_for(_SILENCE_S)
+
+    def drop(self, lost: RankLost) -> None:
+        self.stop()
 
     def stop(self) -> None:
         """Close the links, with a goodbye unless a rank was lost or the start did not finish."""
@@ -234,7 +237,9 @@ class LinkedRanks:
                     assert_never(message)
         return messages
 
-    def _blame(self, done: set[int], crashes: dict[int, str], overdue: bool) -> RankLost:
+    def _blame(
+        self, done: set[int], crashes: dict[int, str], overdue: bool, in_step: bool = False
+    ) -> RankLost:
         """Find the rank at fault, after a crash or a missed deadline.
 
         A lost rank makes its peers stall or crash too, so this listens a little longer, and blames
@@ -254,9 +259,9 @@ class LinkedRanks:
         rank, reason = next(iter(crashes.items()))
         if silent:
             return self._lost(silent, f"fell silent, and a peer failed: {reason}")
-        return self._lost([rank], f"failed: {reason}")
+        return self._lost([rank], f"failed: {reason}", raised=in_step)
 
-    def _lost(self, ranks: Iterable[int], what: str) -> RankLost:
+    def _lost(self, ranks: Collection[int], what: str, raised: bool = False) -> RankLost:
         """Mark the engine unhealthy, and make the error that says what these ranks did."""
 
         def name(rank: int) -> str:
@@ -266,4 +271,4 @@ class LinkedRanks:
             return f"rank {rank} ({info.role}, pid {info.pid} on {info.host})"
 
         self._healthy = False
-        return RankLost(f"{' and '.join(map(name, sorted(ranks)))} {what}")
+        return RankLost(f"{' and '.join(map(name, sorted(ranks)))} {what}", ranks, raised)

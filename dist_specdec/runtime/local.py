@@ -6,7 +6,7 @@ from contextlib import ExitStack
 import torch
 
 from dist_specdec.config.plan import Plan
-from dist_specdec.driver.interfaces import DriverApi
+from dist_specdec.driver.interfaces import DriverApi, RankLost
 from dist_specdec.driver.loop import Driver
 from dist_specdec.errors import Error
 from dist_specdec.protocol import Step, StepResult
@@ -58,6 +58,9 @@ class LocalRanks:
 
     def silent(self) -> list[int]:
         return []
+
+    def drop(self, lost: RankLost) -> None:
+        self.stop()
 
     def stop(self) -> None:
         self._rank = None

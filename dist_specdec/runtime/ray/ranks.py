@@ -1,5 +1,6 @@
 """Placing, starting and replacing the rank actors."""
 
+import contextlib
 import os
 import time
 import uuid
@@ -28,12 +29,16 @@ _TOKEN_CPU = 0.001  # an embedded rank's reservation: next to nothing, but a bun
 class RayRanks(LinkedRanks):
     """The driver's `Ranks` on Ray: an actor for each, in a placement group that outlasts restarts.
 
-    `scratch` is a folder that all ranks see, given for an embedded cluster only.
+    `scratch` is a folder that all ranks see, given for an embedded cluster only. The placement
+    group is found by `group_name`, or else made with it. `replacing` says that this driver replaces
+    a lost one.
     """
 
     replaceable = True
 
-    def __init__(self, plan: Plan, scratch: str | None) -> None:
+    def __init__(
+        self, plan: Plan, scratch: str | None, group_name: str = "", replacing: bool = False
+    ) -> None:
         options = plan.options
         super().__init__(options.step_timeout)
         device = options.device
@@ -43,10 +48,14 @@ class RayRanks(LinkedRanks):
         self._world = plan.placement.world
         self._scratch = scratch
         # On a shared cluster a rank uses what it reserves. Embedded, the ranks share the machine.
-        self._threads = options.threads or (default_threads(options.tp) if scratch else 1)
+        self._threads = options.threads or (
+            default_threads(options.tp * options.replicas) if scratch else 1
+        )
         self._bundle = {"CPU": _TOKEN_CPU if scratch else self._threads}
         if device == "cuda":
             self._bundle["GPU"] = 1
+        self._group_name = group_name
+        self._replacing = replacing
         self._group: PlacementGroup | None = None
         self._actors: list[Any] = []
 
@@ -108,12 +117,18 @@ class RayRanks(LinkedRanks):
                 try:
                     answers[rank] = ray.get(call)
                 except ray.exceptions.RayError as error:
-                    raise RankLost(f"rank {rank} died while starting: {error}") from None
+                    raise RankLost(f"rank {rank} died while starting: {error}", [rank]) from None
         return answers
+
+    def _find_or_make_group(self) -> PlacementGroup:
+        if self._group_name:
+            with contextlib.suppress(ValueError):  # no group has that name
+                return ray.util.get_placement_group(self._group_name)
+        return placement_group([self._bundle] * len(self._world), "PACK", self._group_name)
 
     def _place(self, progress: Callable[[float], None]) -> PlacementGroup:
         """Reserve a bundle of resources for each rank, on few nodes, or say what is lacking."""
-        self._group = self._group or placement_group([self._bundle] * len(self._world), "PACK")
+        self._group = self._group or self._find_or_make_group()
         deadline = time.monotonic() + _PLACEMENT_S
         while not self._group.wait(POLL_S):
             progress(0)
