@@ -222,6 +222,9 @@ class ThreadRanks:
     def silent(self):
         return []
 
+    def drop(self, lost):
+        self.stop()
+
     def stop(self):
         self._pool.shutdown()
 
