@@ -123,6 +123,11 @@ class RankInfo:
     weight_bytes: int  # that a pass reads of its target shard, or else of its draft shard
     kv_cache_memory: int | None = None  # as given, or as a GPU's free memory settled it
     replica: int = 0  # the copy of the engine that it belongs to; each counts its ranks from 0
+    # A rank of the target that replaces another, or has its place in another replica, must match
+    # it in `kernels` and in these two.
+    arithmetic: str = ""  # what else may change its bits, such as the instruction set
+    checksum: str = ""  # of all the bytes that it read for its shard
+    draft_checksum: str = ""  # of the tensors that every rank of the drafter holds whole
 
 
 @dataclass(frozen=True, slots=True)

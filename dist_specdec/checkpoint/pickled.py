@@ -40,7 +40,8 @@ def converted(files: list[Path], copy_name: str) -> Path:
     first = files[0].name
     if absent := [file.name for file in files if not file.is_file()]:
         raise CheckpointError(f"{absent[0]} is missing")
-    versions = [(str(f.resolve()), f.stat().st_size, f.stat().st_mtime_ns) for f in files]
+    # The time of the last change cannot be set back, as that of the last modification can.
+    versions = [(str(f.resolve()), f.stat().st_size, f.stat().st_ctime_ns) for f in files]
     key = hashlib.sha256(repr(versions).encode())
     name = Path(f"weights-{key.hexdigest()[:20]}", copy_name)
     try:

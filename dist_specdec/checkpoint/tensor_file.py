@@ -79,6 +79,7 @@ class TensorFile:
         size, modified_ns = self._version
         listed = [(name, entry.dtype, entry.shape) for name, entry in self.entries.items()]
         digest = hashlib.sha256(json.dumps(listed).encode())
+        layout = hashlib.sha256(json.dumps(sorted(listed)).encode()).hexdigest()
         spans = [entry.data_offsets for entry in self.entries.values()]
         spans.sort(key=lambda span: span[1] - span[0])
         ends = {end for _, end in spans[:_SAMPLES] + spans[-_SAMPLES:]}
@@ -87,17 +88,28 @@ class TensorFile:
             for end in sorted(ends):
                 length = min(end, _SAMPLE_BYTES)
                 digest.update(os.pread(file.fileno(), length, self._start + end - length))
-        return FileStamp(digest.hexdigest(), modified_ns, socket.gethostname())
+            changed_ns = os.fstat(file.fileno()).st_ctime_ns
+        return FileStamp(digest.hexdigest(), layout, modified_ns, changed_ns, socket.gethostname())
+
+    def check_lists(self, tensor: StoredTensor) -> None:
+        """Raise a `CheckpointError` unless the file has the tensors that it had beside `tensor`."""
+        if tensor.stamp and self.stamp and tensor.stamp.layout != self.stamp.layout:
+            raise self._changed()
 
     def check_holds(self, tensor: StoredTensor) -> None:
-        """Raise a `CheckpointError` if the file was saved over since `tensor` was listed in it."""
+        """Raise a `CheckpointError` if samples show other values than when `tensor` was listed.
+
+        That is a quick refusal, and no proof: see `checksums.py`.
+        """
+        if tensor.stamp and self.stamp and tensor.stamp.digest != self.stamp.digest:
+            raise self._changed()
+
+    def check_untouched(self, tensor: StoredTensor) -> None:
+        """Like `check_holds`, but a new modification time on the same host is a change too."""
+        self.check_holds(tensor)
         then, now = tensor.stamp, self.stamp
-        if not (then and now):
-            return
-        # A hub commit's files never change, but they may be downloaded again.
-        time_counts = then.host == now.host and os.path.isabs(tensor.source)
-        if then.digest != now.digest or (time_counts and then.modified_ns != now.modified_ns):
-            raise CheckpointError(f"{self.path} has changed since the engine checked it")
+        if then and now and then.host == now.host and then.modified_ns != now.modified_ns:
+            raise self._changed()
 
     def read(
         self, name: str, rows: range | None = None, columns: range | None = None
@@ -165,6 +177,9 @@ class TensorFile:
                 yield file
         except OSError as error:
             raise CheckpointError(f"cannot read {self.path}: {error.strerror}") from None
+
+    def _changed(self) -> CheckpointError:
+        return CheckpointError(f"{self.path} has changed since the engine checked it")
 
     def _damaged(self, reason: str) -> CheckpointError:
         return CheckpointError(

@@ -2,7 +2,9 @@
 
 import os
 import socket
-from collections.abc import Callable, Iterable
+import zlib
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 
@@ -10,6 +12,7 @@ import torch
 from torch import Tensor
 
 from dist_specdec.checkpoint import random_values
+from dist_specdec.checkpoint.checksums import Checksums
 from dist_specdec.checkpoint.merging import merged
 from dist_specdec.checkpoint.quantization.repacking import read_parts
 from dist_specdec.checkpoint.quantization.rounding import rounded_parts
@@ -34,17 +37,28 @@ _TYPES = random_values.FLOAT_TYPES | {
 class Weights:
     """The values of one checkpoint's tensors, read on demand. A `Shard` chooses the slices.
 
-    `on_read` is called before each read. On the meta device, no file is opened.
+    `on_read` is called before each read. On the meta device, no file is opened. What is read is
+    noted in `checksums`. The files of a model that only `drafts` may have been saved over with
+    other values, since those change no output.
     """
 
     def __init__(
-        self, checkpoint: Checkpoint, device: torch.device, on_read: Callable[[StoredTensor], None]
+        self,
+        checkpoint: Checkpoint,
+        device: torch.device,
+        on_read: Callable[[StoredTensor], None],
+        checksums: Checksums | None = None,
+        drafts: bool = False,
     ) -> None:
         self.manifest = checkpoint.manifest
         self._tensors = checkpoint.tensors
         self._device = device
         self._on_read = on_read
         self._files: dict[Path, TensorFile] = {}
+        self._drafts = drafts
+        checksums = checksums or Checksums()
+        self._reads = checksums.draft if drafts else checksums.target
+        self._crc = 0  # of the bytes that have been read for the present slice
 
     def __contains__(self, name: str) -> bool:
         return name in self._tensors
@@ -57,8 +71,8 @@ class Weights:
         stored = self._tensors[name]
         if stored.quantization:
             raise ConfigError(f"{stored.source}: a quantized {name} is not implemented")
-        self._on_read(stored)
-        part = self._plain(stored, dtype, *spans)
+        with self._reading(stored, spans):
+            part = self._plain(stored, dtype, *spans)
         order = self.manifest[name].row_order
         return part[_ordered(order, len(part))] if order else part
 
@@ -71,10 +85,7 @@ class Weights:
         if (group := group_within(stored, inputs)) is None:
             raise ConfigError(f"this many ranks would cut the quantized {name} inside a group")
         groups = covering(inputs, how.group)
-        self._on_read(stored)
-        if self._invents(stored):
-            codes, scales, zeros = random_values.parts(stored, self._device, rows, inputs, groups)
-        else:
+        with self._reading(stored, spans):
             codes, scales, zeros = self._parts(stored, rows, inputs, groups)
         starts = range(inputs.start, inputs.stop, group)
         if len(starts) > len(groups):
@@ -83,6 +94,14 @@ class Weights:
         matrix = Quantized(codes, scales, zeros, group)
         order = self.manifest[name].row_order
         return matrix[_ordered(order, len(rows))] if order else matrix
+
+    @contextmanager
+    def _reading(self, stored: StoredTensor, spans: tuple[range, ...]) -> Iterator[None]:
+        """Announce the read of a slice, and note the checksum of all that is read for it."""
+        self._on_read(stored)
+        self._crc = 0
+        yield
+        self._reads.setdefault(stored, {})[spans] = self._crc
 
     def _plain(self, stored: StoredTensor, dtype: torch.dtype, *spans: range) -> Tensor:
         """A part of an unquantized tensor, with any adapter merged into it."""
@@ -98,6 +117,8 @@ class Weights:
     ) -> tuple[Tensor, Tensor, Tensor | None]:
         """Codes, scales and zeros, arranged as `Quantized` has them."""
         assert stored.quantization
+        if self._invents(stored):
+            return random_values.parts(stored, self._device, rows, inputs, groups)
         if original := stored.quantization.original:
             read = partial(self._plain, original, torch.float32)
             return *rounded_parts(stored, read, rows, inputs, groups, self._device), None
@@ -112,8 +133,9 @@ class Weights:
     def _slice(self, stored: StoredTensor, *spans: range) -> Tensor:
         """A part of a tensor as its file has it: on the CPU, and in the stored type."""
         file = self._file(stored)
-        values = torch.from_numpy(file.read(stored.name, *spans))
-        return values.view(_TYPES[file.entries[stored.name].dtype])
+        values = file.read(stored.name, *spans)
+        self._crc = zlib.crc32(values.data, self._crc)
+        return torch.from_numpy(values).view(_TYPES[file.entries[stored.name].dtype])
 
     def _place(self, values: Tensor, dtype: torch.dtype) -> Tensor:
         """On the device, with row-major strides. It is copied only if it has to be."""
@@ -128,7 +150,10 @@ class Weights:
                     path = fetch_planned(stored.source, path.name)
             self._files[stored.file] = TensorFile(path)
         file = self._files[stored.file]
-        file.check_holds(stored)
+        if self._drafts:
+            file.check_lists(stored)
+        else:
+            file.check_holds(stored)
         return file
 
 
@@ -137,7 +162,7 @@ def check_files_unchanged(tensors: Iterable[StoredTensor]) -> None:
     parts = (part for tensor in tensors for part in tensor.with_parts())
     for (path, _), part in {(part.file, part.stamp): part for part in parts}.items():
         if path and os.path.isabs(part.source):  # a hub commit can always be fetched again
-            TensorFile(path).check_holds(part)
+            TensorFile(path).check_untouched(part)
 
 
 def _ordered(order: tuple[int, ...], rows: int) -> Tensor:

@@ -17,7 +17,8 @@ from dataclasses import dataclass
 from functools import cache
 from typing import NamedTuple
 
-from dist_specdec.config.sharding import MAX_GRAIN, MIN_GRAIN, Split, nested_share
+from dist_specdec.config.sharding import INPUTS, MAX_GRAIN, MIN_GRAIN, Split, nested_share
+from dist_specdec.config.tensors import Manifest
 
 
 class Term(NamedTuple):
@@ -105,6 +106,16 @@ def sum_tree(split: Split, inputs: int) -> Sum | None:
         return node(2 * index, 2 * siblings) + node(2 * index + 1, 2 * siblings)
 
     return node(0, 1)
+
+
+def has_fixed_order(manifest: Manifest) -> bool:
+    """Whether each of a model's row-parallel matrices has a tree, and so rounds alike at any TP."""
+    sums = {
+        (spec.split, spec.shape[INPUTS])
+        for spec in manifest.values()
+        if spec.split and spec.split.axis == INPUTS
+    }
+    return all(sum_tree(split, inputs) for split, inputs in sums)
 
 
 @cache

@@ -136,8 +136,10 @@ class FileStamp:
     """What tells one save of a weight file from another at the same path."""
 
     digest: str  # of its list of tensors and of samples of their values: the same for any copy
+    layout: str  # a digest of that list alone
     modified_ns: int  # notices what the samples miss, but a copy on another host has its own
-    host: str = field(compare=False)  # where that time was read
+    changed_ns: int  # the same for a save that keeps that time, as `rsync -t` does
+    host: str = field(compare=False)  # where those times were read
 
 
 @dataclass(frozen=True)

@@ -4,7 +4,7 @@ import hashlib
 from collections.abc import Sequence
 
 from dist_specdec.config.plan import Plan
-from dist_specdec.config.sharding import MIN_GRAIN
+from dist_specdec.config.summation import has_fixed_order
 from dist_specdec.results import RankInfo
 from dist_specdec.version import __version__
 
@@ -22,15 +22,15 @@ def fingerprint(plan: Plan, ranks: Sequence[RankInfo]) -> str:
     options, target = plan.options, plan.target
     tensors = target.tensors.values()
     parts = [part for tensor in tensors for part in tensor.with_parts()]
+    computing = [rank for rank in ranks if rank.rank in plan.placement.target]
     facts = [
         __version__,
-        ranks[0].kernels,
-        ranks[0].device.partition(":")[0],
+        sorted({(rank.kernels, rank.arithmetic) for rank in computing}),
         plan.dtype,
         options.kv_cache_dtype,
         options.quantize,
         options.exact,
-        options.tp if _degree_matters(plan, ranks[0].kernels) else None,
+        options.tp if _degree_matters(plan, computing) else None,
         target.shape,
         sorted(target.stop_ids),
         sorted({part.stamp.digest for part in parts if part.stamp}),
@@ -40,11 +40,7 @@ def fingerprint(plan: Plan, ranks: Sequence[RankInfo]) -> str:
     return hashlib.sha256(repr(facts).encode()).hexdigest()[:_DIGITS]
 
 
-def _degree_matters(plan: Plan, kernels: str) -> bool:
-    """Whether this is one of the cases in docs/architecture.md that round by TP degree."""
-    shape = plan.target.shape
-    widths = [layer.head_dim for layer in shape.layers]
-    if shape.mamba:
-        widths.append(shape.mamba.inner // shape.mamba.groups)
-    has_odd_width = any(width % MIN_GRAIN for width in widths)
-    return not plan.options.exact or kernels == "torch" or any(shape.experts) or has_odd_width
+def _degree_matters(plan: Plan, ranks: Sequence[RankInfo]) -> bool:
+    """Whether some sum of the target's is taken in an order that depends on the TP degree."""
+    kernels_keep_order = plan.options.exact and all(rank.kernels != "torch" for rank in ranks)
+    return not (kernels_keep_order and has_fixed_order(plan.target.manifest))

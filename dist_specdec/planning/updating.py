@@ -187,8 +187,14 @@ def _difference(new: LoadedTokenizer, old: LoadedTokenizer) -> str | None:
             return f"{role} is {token_now!r} here and {before!r} there"
     if (new.leading_ids, new.trailing_ids) != (old.leading_ids, old.trailing_ids):
         return "it puts other tokens around a text"
-    spread = range(0, len(old_ids), max(1, len(old_ids) // _PROBED_TOKENS))
-    text = _PROBE + old.tokenizer.decode(list(spread), skip_special_tokens=False)
+    text = probe_text(old)
     if tokenize(new.tokenizer, text) != tokenize(old.tokenizer, text):
         return "it splits text differently"
     return None
+
+
+def probe_text(loaded: LoadedTokenizer) -> str:
+    """A text that shows a tokenizer's rules at work, on tokens from all over its vocabulary."""
+    size = loaded.tokenizer.get_vocab_size()
+    spread = range(0, size, max(1, size // _PROBED_TOKENS))
+    return _PROBE + loaded.tokenizer.decode(list(spread), skip_special_tokens=False)

@@ -133,8 +133,8 @@ def test_a_restart_whose_weights_were_saved_over_takes_the_update_and_fails_open
         update.result(PATIENCE)
         assert serves(engine, new)
 
-        # With no update to turn to, it may serve nothing. Only the time gives this save away.
-        os.utime(tmp_path / "model.safetensors", ns=(0, 0))
+        # With no update to turn to, it may serve nothing.
+        save(old, tmp_path)
         ranks.kill(1)
         with pytest.raises(EngineError, match=r"model\.safetensors has changed"):
             engine.generate(**REQUESTS[0], **PARAMS)
