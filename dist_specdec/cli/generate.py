@@ -77,6 +77,7 @@ def generate(
                 say(f"{output} already has {len(file.finished)} of {len(entries)} results")
         if not todo and torchrun_rank() is None:  # under torchrun the other ranks are waiting
             return
+        summary.announce_replicas(plan)
         with progress_bar("Loading") as progress:
             driver = launch(plan, stack, progress)
         run = _Run(driver, file, as_json=as_json, compares=compare)

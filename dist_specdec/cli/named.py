@@ -9,6 +9,7 @@ import typer
 
 from dist_specdec.cli.console import progress_bar, say
 from dist_specdec.cli.flags import Config, Json, Values, flags_of
+from dist_specdec.cli.summary import announce_replicas
 from dist_specdec.client.starting import await_ready, connect, plan_to_run
 from dist_specdec.config.options import Options, load_options
 from dist_specdec.errors import ConfigError
@@ -30,6 +31,7 @@ def start(name: Name, engine: Values, config: Config = None) -> None:
     if settle_runtime(options).runtime != "ray" or not name:
         raise ConfigError("an engine that stays up needs a name and the ray runtime")
     plan = plan_to_run(options.model_copy(update={"address": options.address or "auto"}))
+    announce_replicas(plan)
     with ExitStack() as stack, ExitStack() as undo, progress_bar("Loading") as progress:
         await_ready(open_detached(plan, name, stack, undo), progress)
         undo.pop_all()
@@ -37,7 +39,7 @@ def start(name: Name, engine: Values, config: Config = None) -> None:
 
 
 def status(name: Name, address: Address = None, as_json: Json = False) -> None:
-    """Show a named engine's state and ranks. Exits 1 unless it is ready."""
+    """Show a named engine's state, replicas and ranks. Exits 1 unless it is ready."""
     with connect(name, address) as engine:
         current = engine.status()
     print(json.dumps(asdict(current)) if as_json else _describe(name, current))
@@ -54,14 +56,35 @@ def stop(name: Name, address: Address = None) -> None:
 
 
 def _describe(name: str, status: Status) -> str:
+    """The engine's state and load, then its driver and ranks, by replica if it has several."""
     lines = [
-        f"{name}: {status.state}" + (f" ({status.error})" if status.error else ""),
-        f"{status.running} running, {status.waiting} waiting, KV {status.kv_usage:.0%} full, "
-        f"{status.restarts} restarts, up to {status.max_seq_len} tokens a sequence",
+        f"{name}: {_state(status)}",
+        f"{_load(status)}, up to {status.max_seq_len} tokens a sequence",
     ]
-    lines += [
-        f"rank {info.rank}: {info.role} on {info.host}, pid {info.pid}, {info.device}"
-        for info in status.ranks
-    ]
-    lines += [f"rank {rank} is silent" for rank in status.silent_ranks]
+    if len(status.replicas) == 1:
+        return "\n".join(lines + _processes(status.replicas[0]))
+    for index, replica in enumerate(status.replicas):
+        lines.append(f"replica {index}: {_state(replica)}, {_load(replica)}")
+        lines += [f"  {line}" for line in _processes(replica)]
     return "\n".join(lines)
+
+
+def _state(status: Status) -> str:
+    return status.state + (f" ({status.error})" if status.error else "")
+
+
+def _load(status: Status) -> str:
+    return (
+        f"{status.running} running, {status.waiting} waiting, KV {status.kv_usage:.0%} full, "
+        f"{status.restarts} restarts"
+    )
+
+
+def _processes(replica: Status) -> list[str]:
+    """A line for each of one replica's ranks, and for its driver."""
+    lines = [
+        f"rank {info.rank}: {info.role} on {info.host}, pid {info.pid}, {info.device}"
+        for info in replica.ranks
+    ]
+    lines += [f"rank {rank} is silent" for rank in replica.silent_ranks]
+    return lines + [f"driver: pid {pid}" for pid in replica.driver_pids]

@@ -10,6 +10,7 @@ from pydantic import ByteSize, TypeAdapter, ValidationError
 
 from dist_specdec.checkpoint.location import is_folder
 from dist_specdec.cli.flags import Config, Json, Values, flags_of
+from dist_specdec.cli.summary import replicas_need
 from dist_specdec.client.starting import plan_for
 from dist_specdec.config.options import Options, load_options
 from dist_specdec.config.plan import Plan
@@ -45,9 +46,10 @@ def plan(
     caveats = _caveat(engine_plan), _embedding_caveat(engine_plan), _adapter_caveat(options)
     caveat = " ".join(filter(None, caveats)) or None
     if as_json:
-        print(json.dumps(asdict(found) | {"caveat": caveat}))
+        print(json.dumps(asdict(found) | {"replicas": options.replicas, "caveat": caveat}))
     else:
-        print(_describe(found, size, bandwidth) + (f"\n{caveat}" if caveat else ""))
+        parts = _describe(found, size, bandwidth), _describe_replicas(engine_plan, found), caveat
+        print("\n".join(filter(None, parts)))
     if not found.fits:
         raise typer.Exit(1)
 
@@ -98,6 +100,17 @@ def _adapter_caveat(options: Options) -> str | None:
         "The adapter is not checked or counted. It takes no memory, unless it changes a tied "
         "embedding or head, which are then held apart."
     )
+
+
+def _describe_replicas(engine_plan: Plan, found: Estimate) -> str | None:
+    """What several replicas take and run together. The other figures are one replica's."""
+    replicas = engine_plan.options.replicas
+    if replicas == 1:
+        return None
+    text = f"That is one replica. {replicas_need(engine_plan)}"
+    if found.fits:
+        text += f" They run {replicas * found.batch:,} sequences of that length at once."
+    return text
 
 
 def _describe(found: Estimate, memory: int, bandwidth: float) -> str:

@@ -13,6 +13,7 @@ import typer
 
 from dist_specdec.cli.console import progress_bar, say
 from dist_specdec.cli.flags import Config, Values, flags_of
+from dist_specdec.cli.summary import announce_replicas
 from dist_specdec.client.starting import launch, plan_to_run
 from dist_specdec.config.options import Options, load_options
 from dist_specdec.config.validation import validate
@@ -76,7 +77,9 @@ def _check_attach(engine: Values, config: Path | None) -> None:
 def _open(engine: Values, config: Path | None, name: str | None, stack: ExitStack) -> DriverApi:
     """Start loading an engine, or attach to the one with this name."""
     if name is None:
-        return open_driver(plan_to_run(load_options(config, engine)), stack)
+        plan = plan_to_run(load_options(config, engine))
+        announce_replicas(plan)
+        return open_driver(plan, stack)
     from dist_specdec.runtime.ray.launch import attach
 
     return attach(name, engine.get("address"), stack)
@@ -93,5 +96,9 @@ def _stay_for_the_drain() -> Callable[[int], None]:
 
 
 def _on_signals(handle: Callable[[int], None]) -> None:
-    for stop_signal in (signal.SIGTERM, signal.SIGINT):
+    """Handle the signals that stop a server.
+
+    Slurm signals every process of a job step. They can all ignore SIGUSR1, but for the server.
+    """
+    for stop_signal in (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1):
         signal.signal(stop_signal, lambda number, _: handle(number))

@@ -1,10 +1,36 @@
-"""The closing lines of a run."""
+"""The opening and closing lines of a run."""
 
 import math
 from collections.abc import Sequence
 
+from dist_specdec.cli.console import say
+from dist_specdec.config.plan import Plan
+from dist_specdec.planning.memory import gib, weight_bytes
 from dist_specdec.results import Result, Stats
 from dist_specdec.tools.bench.pooling import pooled_alpha, pooled_tau
+
+
+def replicas_need(plan: Plan) -> str:
+    """What all of a plan's replicas take together, in a sentence."""
+    options = plan.options
+    world = plan.placement.world
+    ranks = options.replicas * len(world)
+    weights = sum(weight_bytes(plan, rank, draft) for rank in world for draft in (False, True))
+    needs = [f"{ranks} ranks"]
+    if options.device == "cuda":
+        needs.append(f"{ranks} GPUs")
+    if options.threads:
+        needs.append(f"{ranks * options.threads} CPUs")
+    return (
+        f"{options.replicas} replicas need {', '.join(needs)} and "
+        f"{gib(options.replicas * weights)} for weights in all."
+    )
+
+
+def announce_replicas(plan: Plan) -> None:
+    """Before several replicas start, say what they take, since Ray may have to wait for it."""
+    if plan.options.replicas > 1:
+        say(replicas_need(plan))
 
 
 def speculation(stats: Sequence[Stats]) -> str:

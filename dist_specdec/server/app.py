@@ -12,6 +12,7 @@ from dist_specdec.server.access import AccessLog, entry_of
 from dist_specdec.server.completion_handler import CompletionHandler
 from dist_specdec.server.errors import ApiError, as_api_error
 from dist_specdec.server.handler import JsonHandler, encode_json, error_response
+from dist_specdec.server.health import replica_health
 from dist_specdec.server.metrics import CONTENT_TYPE
 from dist_specdec.server.service import Service
 from dist_specdec.server.validation import Json
@@ -45,7 +46,13 @@ def make_app(service: Service) -> ASGIApp:
     async def health(_: Request) -> Response:
         """Report readiness. This route needs no key, so it names no host, process or error."""
         state, status = await service.health()
-        body = {"status": state, "silent_ranks": status.silent_ranks if status else []}
+        body: Json = {"status": state, "silent_ranks": [], "replicas": []}
+        if status:
+            body["silent_ranks"] = status.silent_ranks
+            body["replicas"] = [
+                {"status": replica_health(replica), "silent_ranks": replica.silent_ranks}
+                for replica in status.replicas
+            ]
         return _json(body, 200 if state == "ready" else 503)
 
     async def live(_: Request) -> Response:

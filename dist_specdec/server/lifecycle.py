@@ -113,7 +113,7 @@ class Server:
         return None
 
     def run(self) -> None:
-        """Serve until stopped and drained. Raises `EngineError` if the engine ends first."""
+        """Serve until stopped and drained. Raises `EngineError` if every replica ends first."""
         service = self._service
         asked = service.ask_status()  # not awaited: a frozen driver must not hold up a stop
         while not self._stopped(_WATCH_S):

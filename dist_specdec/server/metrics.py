@@ -1,7 +1,7 @@
-"""Prometheus metrics: counts of this server's own requests, and the state of the whole engine."""
+"""Prometheus metrics: counts of this server's own requests, and the state of the engine."""
 
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 from prometheus_client import (
     CollectorRegistry,
@@ -15,11 +15,37 @@ from prometheus_client.registry import Collector
 
 from dist_specdec.results import Result, Status
 from dist_specdec.server.answers import proposed_by_depth
+from dist_specdec.server.health import REPLICA_HEALTHS, replica_health
 
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 _PREFIX = "dist_specdec_"
 # The histograms' buckets: 1, 2, 3, 5, 10, 20, ... ms, up to 500 s.
 _SECONDS = [step * 10**power / 1000 for power in range(6) for step in (1, 2, 3, 5)]
+
+_Family = type[GaugeMetricFamily] | type[CounterMetricFamily]
+# What is reported both for the whole engine and for each replica.
+_FIGURES: list[tuple[str, _Family, str, Callable[[Status], float]]] = [
+    ("running", GaugeMetricFamily, "Sequences in the batch.", lambda status: status.running),
+    ("waiting", GaugeMetricFamily, "Sequences in the queue.", lambda status: status.waiting),
+    (
+        "kv_usage_ratio",
+        GaugeMetricFamily,
+        "The share in use of the fullest KV pool.",
+        lambda status: status.kv_usage,
+    ),
+    (
+        "silent_ranks",
+        GaugeMetricFamily,
+        "Ranks that seem frozen.",
+        lambda status: len(status.silent_ranks),
+    ),
+    (
+        "restarts",
+        CounterMetricFamily,
+        "Rebuilds after a lost rank or driver.",
+        lambda status: status.restarts,
+    ),
+]
 
 
 class Metrics(Collector):
@@ -87,20 +113,35 @@ class Metrics(Collector):
             ("healthy", "1 if /health answers 200.", healthy),
             ("choices_open", "Choices that are running, queued or not yet read.", open_choices),
         ]
-        if status:
-            gauges += [
-                ("running", "Sequences in the batch.", status.running),
-                ("waiting", "Sequences in the queue.", status.waiting),
-                ("kv_usage_ratio", "The share in use of the fullest KV pool.", status.kv_usage),
-                ("silent_ranks", "Ranks that seem frozen.", len(status.silent_ranks)),
-            ]
         self._gauges = [
             GaugeMetricFamily(_PREFIX + name, meaning, value) for name, meaning, value in gauges
         ]
         if status:
-            meaning = "Rebuilds after a lost rank."
-            self._gauges.append(CounterMetricFamily(f"{_PREFIX}restarts", meaning, status.restarts))
+            self._gauges += [*_engine_figures(status), _replica_states(status)]
         return generate_latest(self._registry)
 
     def collect(self) -> Iterator[Metric]:
         yield from self._gauges
+
+
+def _engine_figures(status: Status) -> Iterator[Metric]:
+    """Each figure of the whole engine, and the same by replica.
+
+    Those have names of their own, so that a sum over labels counts nothing twice.
+    """
+    for name, family, meaning, figure in _FIGURES:
+        yield family(_PREFIX + name, meaning, figure(status))
+        by_replica = family(f"{_PREFIX}replica_{name}", meaning, labels=["replica"])
+        for index, replica in enumerate(status.replicas):
+            by_replica.add_metric([str(index)], figure(replica))
+        yield by_replica
+
+
+def _replica_states(status: Status) -> Metric:
+    """A series for every replica and state, so that none goes missing when the state changes."""
+    meaning = "1 for the state that /health shows for a replica, and 0 for the others."
+    states = GaugeMetricFamily(f"{_PREFIX}replica_state", meaning, labels=["replica", "state"])
+    for index, replica in enumerate(status.replicas):
+        for state in REPLICA_HEALTHS:
+            states.add_metric([str(index), state], state == replica_health(replica))
+    return states

@@ -22,7 +22,8 @@ class ServedModel:
         self.name = name or plan.options.target
         self.created = int(time.time())
         self.max_seq_len = plan.max_seq_len
-        self.capacity = plan.options.max_batch + plan.options.max_queue  # in open choices
+        options = plan.options
+        self.capacity = options.replicas * (options.max_batch + options.max_queue)  # open choices
         self.encoder = PromptEncoder(plan)
         self.tokenizer = self.encoder.tokenizer
         self.special_ids = special_ids(self.tokenizer)

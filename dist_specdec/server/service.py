@@ -13,6 +13,7 @@ from dist_specdec.driver.interfaces import DriverApi
 from dist_specdec.errors import EngineError
 from dist_specdec.results import Status
 from dist_specdec.server.errors import ApiError
+from dist_specdec.server.health import engine_health
 from dist_specdec.server.metrics import Metrics
 from dist_specdec.server.model import ServedModel
 from dist_specdec.server.options import ServerOptions
@@ -75,9 +76,8 @@ class Service:
             return "unreachable", None
         if self.draining:
             return "draining", status
-        if status.silent_ranks:
-            return "stuck", status
-        return (status.state if self.model else "loading"), status
+        health = engine_health(status)
+        return (health if self.model or health == "stuck" else "loading"), status
 
     def close(self) -> None:
         """Release the threads without waiting. One that waits on the driver ends with it."""

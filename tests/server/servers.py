@@ -180,7 +180,7 @@ class ScriptedDriver:
         self.current = replace(self.current, **changes)
 
     def status(self):
-        return self.current
+        return replace(self.current, replicas=self.current.replicas or [self.current])
 
     def plan(self):
         return self._plan
