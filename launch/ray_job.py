@@ -5,6 +5,8 @@ http://127.0.0.1:8265. This package, --config and --prompts are uploaded. Checkp
 --output are not: the cluster must have them at the same absolute paths.
 """
 
+import json
+import math
 import os
 import shutil
 import sys
@@ -19,12 +21,15 @@ import dist_specdec
 from dist_specdec.cli.console import say
 from dist_specdec.cli.main import app
 from dist_specdec.config.options import load_options
+from dist_specdec.config.validation import validate
 from dist_specdec.errors import ConfigError
 from dist_specdec.runtime.ray.preflight import check_job_server
 from dist_specdec.runtime.ray.private import run_command
+from dist_specdec.server.options import ServerOptions
 
 _COMMANDS = ("generate", "serve", "start", "status", "stop")
 _CHECKPOINTS = ("target", "adapter", "draft", "tokenizer_path")
+_CLOSE_S = 15  # for a server that has drained to close its connections and its engine
 _VENV = Path(__file__).resolve().parents[1] / ".venv" / "bin"
 # The checkout's environment if the head node has it too, else the python on Ray's PATH there.
 _ENTRYPOINT = ["sh", "-c", 'PATH=$0:$PATH exec python -m dist_specdec "$@"', str(_VENV)]
@@ -63,11 +68,21 @@ def _submit(command: str, /, **given: Any) -> None:
         # Of two equal flags the last wins. `ray job submit` quotes every word for its shell.
         flags = [f"--{key.replace('_', '-')}={value}" for key, value in overrides.items()]
         submit = ["job", "submit", "--address", server, "--working-dir", folder]
+        if command == "serve":
+            submit += ["--runtime-env-json", _time_to_drain(given)]
         try:
             check_job_server(server)
             run_command([*submit, "--", *_ENTRYPOINT, *sys.argv[1:], *flags])
         except ConnectionError as error:  # a refused token is one too
             raise ConfigError(f"cannot use Ray's job server at {server}: {error}") from None
+
+
+def _time_to_drain(given: dict[str, Any]) -> str:
+    """A runtime environment in which `ray job stop` waits for the drain, and not for only 3 s."""
+    flags = {key: given[key] for key in ServerOptions.model_fields if given[key] is not None}
+    drain_s = validate(ServerOptions, flags, ConfigError, "option").drain_timeout
+    wait_s = math.ceil(drain_s) + _CLOSE_S
+    return json.dumps({"env_vars": {"RAY_JOB_STOP_WAIT_TIME_S": str(wait_s)}})
 
 
 def _stage(folder: Path, given: dict[str, Any]) -> dict[str, str]:

@@ -4,10 +4,12 @@
 # Usage: sbatch [--gpus-per-node N] slurm/one-node.sbatch [serve] CONFIG [ARGUMENT...]
 #
 # With N GPUs a node, add --cpus-per-task of N + 2 and --mem of 4 x N + 8 GB. A job with less warns.
+# A server drains on Slurm's warning of the time limit: SIGUSR1 to this script, 60 to 90 s before.
 #SBATCH --job-name=dist-specdec
 #SBATCH --nodes=1
 #SBATCH --ntasks=1
 #SBATCH --cpus-per-task=4
+#SBATCH --signal=B:USR1@60
 #SBATCH --requeue
 #SBATCH --open-mode=append
 set -euo pipefail
@@ -15,6 +17,15 @@ command=generate
 [[ ${1-} != serve ]] || { command=serve; shift; }
 (($#)) || { echo "error: give a config file, then $command's arguments" >&2; exit 2; }
 [[ ! -x .venv/bin/python ]] || PATH=$PWD/.venv/bin:$PATH
+
+# At the limit itself Slurm ends the ranks too, so a server must drain before. `generate` goes on.
+drain() {
+  trap '' USR1
+  kill -USR1 "$engine"
+  wait "$engine"
+  exit $? # a bare `exit` in a trap would give the code of the `wait` that it interrupted
+}
+[[ $command == serve ]] || trap '' USR1
 
 TRITON_CACHE_DIR=$(python -m dist_specdec.runtime.slurm_node)
 export TRITON_CACHE_DIR
@@ -24,6 +35,8 @@ RAY_TMPDIR=$(mktemp -d "${RAY_TMPDIR:-/tmp}/job.XXXXXX")
 export RAY_AUTH_MODE=token RAY_AUTH_TOKEN RAY_TMPDIR
 
 setsid python -m dist_specdec "$command" --config "$@" &
+engine=$!
 # Results are on disk as they finish, and Ray's shutdown can outlast the time that Slurm allows.
-trap 'kill -KILL -- -$! 2>/dev/null || true; wait 2>/dev/null; rm -rf "$RAY_TMPDIR"' EXIT
-wait $!
+trap 'kill -KILL -- "-$engine" 2>/dev/null || true; wait 2>/dev/null; rm -rf "$RAY_TMPDIR"' EXIT
+[[ $command != serve ]] || trap drain USR1
+wait "$engine"

@@ -5,10 +5,12 @@
 # Usage: sbatch [--nodes N] [--gpus-per-node N] slurm/torchrun.sbatch [serve] CONFIG [ARGUMENT...]
 #
 # With N GPUs a node, add --cpus-per-task of N + 2 and --mem of 4 x N + 8 GB. A job with less warns.
+# A server drains on Slurm's warning of the time limit: SIGUSR1 to this script, 60 to 90 s before.
 #SBATCH --job-name=dist-specdec
 #SBATCH --nodes=2
 #SBATCH --ntasks-per-node=1
 #SBATCH --cpus-per-task=4
+#SBATCH --signal=B:USR1@60
 #SBATCH --requeue
 #SBATCH --open-mode=append
 set -euo pipefail
@@ -17,8 +19,18 @@ command=generate
 (($#)) || { echo "error: give a config file, then $command's arguments" >&2; exit 2; }
 [[ ! -x .venv/bin/python ]] || PATH=$PWD/.venv/bin:$PATH
 
+# At the limit itself Slurm ends the ranks too, so a server must drain before. `generate` goes on.
+drain() {
+  trap '' USR1
+  kill -USR1 "$engine"
+  wait "$engine"
+  exit $? # a bare `exit` in a trap would give the code of the `wait` that it interrupted
+}
+[[ $command == serve ]] || trap '' USR1
+
 # Runs torchrun on one node. Its arguments are the nodes in order, a line each, and then torchrun's.
 torchrun_node() {
+  trap '' USR1 # srun passes it on to every process here, and only the server is to act on it
   TRITON_CACHE_DIR=$(python -m dist_specdec.runtime.slurm_node) || exit
   export TRITON_CACHE_DIR
   line=$(grep --line-number --line-regexp --fixed-strings "$SLURMD_NODENAME" <<<"$1") || exit
@@ -43,4 +55,7 @@ read -r port <&"${holder[0]}"
 srun --kill-on-bad-exit --cpus-per-task "$SLURM_CPUS_PER_TASK" \
   bash -c "$(declare -f torchrun_node); torchrun_node \"\$@\"" bash "$nodes" \
   --nnodes "$SLURM_JOB_NUM_NODES" --master-addr "$HOSTNAME" --master-port "$port" \
-  -m -- dist_specdec "$command" --config "$@"
+  -m -- dist_specdec "$command" --config "$@" &
+engine=$!
+[[ $command != serve ]] || trap drain USR1
+wait "$engine"

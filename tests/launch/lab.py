@@ -141,10 +141,12 @@ class Lab:
             "PATH": path,
             "HOME": str(folder),
             "XDG_CACHE_HOME": os.environ.get("XDG_CACHE_HOME", str(Path.home() / ".cache")),
+            "PYTHONPATH": str(ROOT),  # this checkout, whichever one is installed
             "PYTHONUSERBASE": site.getuserbase(),
             "LANG": "C.UTF-8",
             "HF_HUB_OFFLINE": "1",
             "RAY_TMPDIR": "/run/tmp",
+            "RAY_worker_niceness": "0",  # by default any other process, such as a poll, comes first
         }
         self.token = secrets.token_hex()
         lines = ["127.0.0.1 localhost", *(f"{at} {name}" for name, at in ADDRESSES.items())]
