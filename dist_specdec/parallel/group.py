@@ -1,8 +1,10 @@
 """Groups of ranks, and the collectives between their members."""
 
+import contextlib
 import json
 import os
 import socket
+import threading
 import time
 from collections.abc import Callable
 from datetime import timedelta
@@ -17,6 +19,7 @@ import torch.nn.functional as F
 from dist_specdec.config.summation import Reduction
 from dist_specdec.errors import ConfigError
 from dist_specdec.parallel import peer_memory, shared_memory
+from dist_specdec.parallel.abort import Abort, Aborted
 from dist_specdec.parallel.peer_memory import PeerMemory
 from dist_specdec.parallel.shared_memory import SharedMemory
 
@@ -24,6 +27,7 @@ _all_gather = getattr(dist, "all_gather_single", dist.all_gather_into_tensor)  #
 SLICED_BYTES = 1 << 20  # beyond this, a sum's traffic matters more than its latency
 LOADING_S = 3600  # the driver notices a stalled load sooner
 _ARRIVAL = timedelta(minutes=2)  # ranks may arrive far apart, however short a step must be
+_ABORT_POLL = timedelta(milliseconds=100)  # how soon a wait for gloo notices an abort
 
 
 def add_parts(parts: torch.Tensor, reduction: Reduction) -> torch.Tensor:
@@ -42,7 +46,8 @@ class Group:
 
     `rank` counts within the group. CPU ranks on one host exchange data through `shared`, and others
     through `processes`. A group of one needs no transport. GPU ranks on one host may also have
-    `peer_memory`, in which the Triton kernels do small all-reduces themselves.
+    `peer_memory`, in which the Triton kernels do small all-reduces themselves. Setting `abort`
+    ends any wait for a peer, after which the group is of no use.
     """
 
     def __init__(
@@ -51,12 +56,14 @@ class Group:
         size: int = 1,
         processes: dist.ProcessGroup | None = None,
         shared: SharedMemory | None = None,
+        abort: Abort | None = None,
     ) -> None:
         self.rank = rank
         self.size = size
         self.shared = shared
         self.peer_memory: PeerMemory | None = None
         self._processes = processes
+        self._abort = abort or Abort()
         # Time in collectives, waiting included. An array, so that native code can add to it.
         self.seconds = np.zeros(1)
 
@@ -71,7 +78,7 @@ class Group:
             gathered = torch.from_numpy(raw.view(local.dtype).reshape(self.size, *local.shape))
         else:
             gathered = x.new_empty(self.size, *x.shape)
-            _all_gather(gathered.view(-1), x.reshape(-1), group=self._processes)
+            self._run(_all_gather, gathered.view(-1), x.reshape(-1))
         self.seconds[0] += time.perf_counter() - began
         return gathered
 
@@ -119,7 +126,7 @@ class Group:
         else:
             [total] = sent
             began = time.perf_counter()
-            dist.all_reduce(total, group=self._processes)
+            self._run(dist.all_reduce, total)
             self.seconds[0] += time.perf_counter() - began
         return total.view(parts.shape[1:])
 
@@ -133,7 +140,7 @@ class Group:
             parts = F.pad(parts, (0, spare))
         outgoing = parts.unflatten(1, (self.size, -1)).transpose(0, 1).contiguous()
         incoming = torch.empty_like(outgoing)
-        dist.all_to_all_single(incoming, outgoing, group=self._processes)
+        self._run(dist.all_to_all_single, incoming, outgoing)
         self.seconds[0] += time.perf_counter() - began
         return incoming
 
@@ -142,7 +149,7 @@ class Group:
         if self.size == 1 or self.shared:
             return self.all_gather(x)[source]
         began = time.perf_counter()
-        dist.broadcast(x, group=self._processes, group_src=source)
+        self._run(partial(dist.broadcast, group_src=source), x)
         self.seconds[0] += time.perf_counter() - began
         return x
 
@@ -151,11 +158,41 @@ class Group:
         if self._processes and device.type == "cuda":
             exchange = partial(self.exchange, device=device)
             self.peer_memory = peer_memory.connect(self._processes, device, exchange)
+            if memory := self.peer_memory:
+                self._abort.on_set(partial(memory.release, self.rank, self._abort.drained))
 
     def set_timeout(self, seconds: float) -> None:
         """Limit how long a collective of the process group waits for a peer."""
         if self._processes:
             self._processes.set_timeout(timedelta(seconds=seconds))
+
+    def _run(self, collective: Callable[..., Any], *tensors: torch.Tensor) -> None:
+        """Run one of torch's collectives in the process group.
+
+        gloo cannot abort one, so this waits for it a little at a time, and may leave it behind.
+        """
+        if tensors[0].device.type != "cpu":
+            collective(*tensors, group=self._processes)
+            return
+        work = collective(*tensors, group=self._processes, async_op=True)
+        while not work.is_completed():
+            try:
+                self._abort.check()
+            except Aborted:
+                threading.Thread(target=_outwait, args=(work, self._processes), daemon=True).start()
+                raise
+            with contextlib.suppress(RuntimeError):  # time is up, or the wait below raises it again
+                work.wait(_ABORT_POLL)
+        work.wait()
+
+
+def _outwait(work: dist.Work, processes: dist.ProcessGroup) -> None:
+    """Hold a group until its abandoned collective fails, since freeing it would wait for that.
+
+    It fails when the peer is killed, or else at the group's timeout.
+    """
+    with contextlib.suppress(RuntimeError):
+        work.wait()
 
 
 def form_groups(
@@ -165,6 +202,7 @@ def form_groups(
     device: torch.device,
     timeout: float,
     exact: bool = True,
+    abort: Abort | None = None,
 ) -> dict[range, Group]:
     """Join the groups that `rank` is in. `members[0]` is the world; all ranks call this alike.
 
@@ -173,6 +211,7 @@ def form_groups(
     """
     if len(members[0]) == 1:
         return {members[0]: Group()}
+    abort = abort or Abort()
     gpus = [device.index] if device.type == "cuda" else None
     if gpus and store:
         _refuse_shared_gpus(store, rank, members[0], device)
@@ -185,6 +224,8 @@ def form_groups(
     dist.init_process_group(
         backend, store=store, rank=rank, world_size=len(members[0]), timeout=patience
     )
+    if gpus and (world := dist.group.WORLD):
+        abort.on_set(world.abort)
     dist.barrier(device_ids=gpus)
     if gpus:
         limit = timedelta(seconds=LOADING_S)
@@ -196,11 +237,12 @@ def form_groups(
             index = ranks.index(rank)
             shared = None
             if gpus and len(ranks) > 1:
+                abort.on_set(processes.abort)
                 # NCCL connects on first use: do so before ranks drift apart or measure memory.
                 dist.barrier(processes, device_ids=gpus)
             elif len(ranks) > 1:
-                shared = _share_memory(processes, index, len(ranks), timeout)
-            groups[ranks] = Group(index, len(ranks), processes, shared)
+                shared = _share_memory(processes, index, len(ranks), timeout, abort)
+            groups[ranks] = Group(index, len(ranks), processes, shared, abort)
     return groups
 
 
@@ -229,7 +271,7 @@ def _refuse_shared_gpus(store: dist.Store, rank: int, world: range, device: torc
 
 
 def _share_memory(
-    processes: dist.ProcessGroup, rank: int, size: int, timeout: float
+    processes: dist.ProcessGroup, rank: int, size: int, timeout: float, abort: Abort
 ) -> SharedMemory | None:
     """A segment that every member has mapped, or None if they are not all on one host."""
 
@@ -246,7 +288,7 @@ def _share_memory(
         path = exchange(f"/proc/{os.getpid()}/fd/{descriptor}")[0]
         shared = None
         try:
-            shared = SharedMemory(path, rank, size, timeout)
+            shared = SharedMemory(path, rank, size, timeout, abort)
         finally:
             all_mapped = all(exchange(shared is not None))
         return shared if all_mapped else None

@@ -5,6 +5,7 @@ banks of floats. `kernels/triton/peer_reduce.py` takes turns on them.
 """
 
 import os
+import threading
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -19,6 +20,8 @@ MAX_RANKS = 16  # whose int64 flags fill one cache line
 FLAG_FLOATS = 2 * MAX_RANKS
 BANK_FLOATS = 8192
 CHANNEL_FLOATS = FLAG_FLOATS + 2 * BANK_FLOATS
+_PAST_ALL_TURNS = 1 << 62
+_RELEASE_PAUSE_S = 0.01
 
 
 @dataclass
@@ -34,6 +37,23 @@ class PeerMemory:
     # How often a wait polls before it gives NaN, after which the buffers are out of step for good.
     # 0 is for ever, as with NCCL in a graph: the driver's `step_timeout` then ends the ranks.
     patience: int = 0
+    own: torch.Tensor | None = None  # this rank's buffer
+
+    def release(self, rank: int, drained: threading.Event) -> None:
+        """Free this rank's kernels from their waits, until the device has `drained`. Sums go wrong.
+
+        This raises the peers' flags for them. It does so again and again, since a peer that still
+        runs writes its own. It only copies, on a stream of its own: a new kernel might not start.
+        """
+        assert self.own is not None
+        flags = self.own.view(torch.int64).view(self.channels, -1)[:, : len(self.addresses)]
+        raised = torch.full(flags.shape[1:], _PAST_ALL_TURNS)
+        stream = torch.cuda.Stream(flags.device) if flags.is_cuda else None
+        with torch.inference_mode(), torch.cuda.stream(stream):
+            while not drained.wait(_RELEASE_PAUSE_S):
+                for channel in flags:
+                    for peers in channel[:rank], channel[rank + 1 :]:
+                        peers.copy_(raised[: len(peers)])
 
 
 class Unreachable(Exception):
@@ -66,9 +86,13 @@ def connect(
     gpus = exchange((device.index, _uuid(device.index)))
     on_all_ranks(lambda: _require_access(device, gpus))
     buffer = on_all_ranks(lambda: _allocate(device))
+    # Through the store, torch would pair the members' calls by how many each process has made, and
+    # a rank that has outlived its peers has made more.
+    if hasattr(processes, "use_pg_for_symm_mem_rendezvous"):
+        processes.use_pg_for_symm_mem_rendezvous = True
     handle = on_all_ranks(lambda: _symmetric_memory().rendezvous(buffer, processes))
     addresses = torch.tensor(handle.buffer_ptrs, dtype=torch.int64, device=device)
-    return PeerMemory(addresses, (buffer, handle))
+    return PeerMemory(addresses, handle, own=buffer)
 
 
 def _uuid(gpu: int) -> str:

@@ -16,6 +16,8 @@ from pathlib import Path
 
 import numpy as np
 
+from dist_specdec.parallel.abort import Abort
+
 SLOT_BYTES = 1 << 20  # the most that a rank passes in one turn
 SLOT_FLOATS = SLOT_BYTES // 4
 LINE_WORDS = 16  # counters sit on cache lines of their own
@@ -46,13 +48,17 @@ def create_segment(size: int) -> int:
 class SharedMemory:
     """One rank's mapping of a segment. `Group` and the native all-reduce use it.
 
-    `counters` is `[size]`, and `banks` is `[2, size, SLOT_BYTES]`.
+    `counters` is `[size]`, and `banks` is `[2, size, SLOT_BYTES]`. A wait ends in an error after
+    `timeout` seconds, or as soon as `abort` is set.
     """
 
-    def __init__(self, path: str, rank: int, size: int, timeout: float) -> None:
+    def __init__(
+        self, path: str, rank: int, size: int, timeout: float, abort: Abort | None = None
+    ) -> None:
         self.rank = rank
         self.size = size
         self.timeout = timeout
+        self.abort = abort or Abort()
         with open(path, "r+b") as file:
             memory = np.frombuffer(mmap.mmap(file.fileno(), 0), np.uint8)
         header = size * 8 * LINE_WORDS
@@ -79,6 +85,7 @@ class SharedMemory:
             if waited > self.timeout:
                 raise self.timed_out()
             if waited > _NAP_AFTER_S:
+                self.abort.check()
                 time.sleep(_NAP_S)
             else:
                 os.sched_yield()

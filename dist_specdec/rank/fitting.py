@@ -2,16 +2,18 @@
 
 import gc
 import logging
+import math
 import socket
 import time
 import zlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Sequence, Set
 from dataclasses import replace
 
 import psutil
 import torch
 
-from dist_specdec.config.plan import Plan
+from dist_specdec.config.plan import Checkpoint, Plan
+from dist_specdec.config.tensors import StoredTensor
 from dist_specdec.errors import ConfigError
 from dist_specdec.parallel.group import Group
 from dist_specdec.planning.memory import (
@@ -75,19 +77,33 @@ def fit(plan: Plan, world: Group, device: torch.device, loaded: int = 0) -> Plan
     """
     if device.type == "meta":
         return plan
-    local = torch.tensor([free_memory(device) + loaded, host_number()])
-    free, hosts = world.all_gather(local.to(device)).T.tolist()
+    local = torch.tensor([free_memory(device), loaded, host_number()])
+    free, held, hosts = world.all_gather(local.to(device)).T.tolist()
     if device.type == "cuda":
-        return fit_gpus(plan, free)
+        return fit_gpus(plan, [sum(both) for both in zip(free, held, strict=True)])
     for host in dict.fromkeys(hosts):  # KV is not counted: it is taken only as it fills
         ranks = [rank for rank, place in enumerate(hosts) if place == host]
-        needed = sum(_least_on_cpu(plan, rank) for rank in ranks)
+        needed = sum(max(0, _least_on_cpu(plan, rank) - held[rank]) for rank in ranks)
         if needed > (most := max(free[rank] for rank in ranks)):
             raise ConfigError(
                 f"the weights need at least {gib(needed)} on rank {ranks[0]}'s host, which has "
                 f"{gib(most)} free; use a quantized checkpoint or more hosts"
             )
     return plan
+
+
+def bytes_held(plan: Plan, rank: int, held: Set[StoredTensor]) -> int:
+    """About how many bytes of its weights a rank has, if it holds its part of these tensors."""
+
+    def share(checkpoint: Checkpoint) -> float:
+        sizes = {tensor: math.prod(tensor.shape) for tensor in checkpoint.tensors.values()}
+        return sum(sizes[tensor] for tensor in held & sizes.keys()) / (sum(sizes.values()) or 1)
+
+    if not held:
+        return 0
+    target = weight_bytes(plan, rank, draft=False)
+    drafts = (_weights(plan, rank) - target) * share(plan.draft.checkpoint) if plan.draft else 0
+    return round(target * share(plan.target) + drafts)
 
 
 def fit_gpus(plan: Plan, free: Sequence[int]) -> Plan:

@@ -15,10 +15,11 @@ import torch.distributed as dist
 from dist_specdec.config.plan import Plan
 from dist_specdec.errors import ConfigError, Error
 from dist_specdec.notices import announced_if_slow
+from dist_specdec.parallel.abort import Abort
 from dist_specdec.parallel.group import LOADING_S, Group, form_groups
 from dist_specdec.planning.memory import weight_bytes
 from dist_specdec.protocol import Step, StepResult
-from dist_specdec.rank.fitting import await_memory, fit
+from dist_specdec.rank.fitting import await_memory, bytes_held, fit
 from dist_specdec.rank.forcing import ForcingRunner
 from dist_specdec.rank.models import Loader, Progress, Resident, return_freed_memory
 from dist_specdec.rank.room import can_keep_old_weights
@@ -72,7 +73,9 @@ def _checked(plan: Plan, groups: dict[range, Group], device: torch.device) -> Pl
 class Rank:
     """One tensor-parallel worker, with its slices of the target, the drafter or both.
 
-    Making one loads the weights. All ranks do that at once, since they form groups on the way.
+    Making one loads the weights, but for those that are `resident` from an earlier rank of this
+    process. All ranks do that at once, since they form groups on the way, which `abort` dissolves.
+
     Other weights replace them in two steps, `stage_weights` and `switch_weights`, so that no rank
     gives up the old ones until all have read the new.
     """
@@ -87,18 +90,28 @@ class Rank:
         store: dist.Store | None,
         progress: Progress,
         make_runner: RunnerFactory | None = None,
+        resident: Resident | None = None,
+        abort: Abort | None = None,
     ) -> None:
         placement = plan.placement
         members = [placement.world, placement.target, placement.draft]
-        await_memory(plan, rank, device, partial(progress, 0.0))  # NCCL needs some too
-        exact = plan.options.exact
-        groups = form_groups(store, rank, members, device, plan.options.step_timeout, exact)
+        resident = self._resident = resident or Resident()
+        if resident.pass_bytes is None:  # half a load saves no time, since a new rank reads it all
+            resident.clear()
+        resident.keep_only(plan)
+        if not resident.weights:
+            await_memory(plan, rank, device, partial(progress, 0.0))  # NCCL needs some too
+        timeout = plan.options.step_timeout
+        groups = form_groups(store, rank, members, device, timeout, plan.options.exact, abort)
         if device.type == "cuda":
             plan = _checked(plan, groups, device)
-        fitted = fit(plan, groups[placement.world], device)
+            backends = {kernels.name for kernels in resident.kernels.values()}
+            if plan.options.kernels == "torch" and backends - {"torch"}:
+                resident.clear()  # the kernels that passed the last check have failed this one
+        held = bytes_held(plan, rank, resident.tensors)
+        fitted = fit(plan, groups[placement.world], device, held)
         self._groups = groups
         self._device = device
-        self._resident = Resident()
         self._make_loader = partial(
             Loader,
             rank=rank,
@@ -111,7 +124,7 @@ class Rank:
         loader.load_target()
         if device.type == "cuda" and plan.options.kv_cache_memory is None:
             # The allocator rounds small tensors up, which costs a model with experts gigabytes.
-            loaded = weight_bytes(plan, rank, draft=False)
+            loaded = max(held, weight_bytes(plan, rank, draft=False))
             fitted = fit(plan, groups[placement.world], device, loaded)
         plan = self._plan = self._staged = fitted
 
@@ -119,6 +132,8 @@ class Rank:
         self._runners: list[Runner] = []  # by variant; none while an update is staged
         self._variant = 0
         self._build_runners(loader)
+        if resident.pass_bytes is None:
+            resident.pass_bytes = round(loader.shards[0].bytes_per_pass)
         self.info = RankInfo(
             rank=rank,
             role=placement.role(rank),
@@ -127,7 +142,7 @@ class Rank:
             device=str(device),
             kernels=loader.shards[0].kernels.name,
             threads=torch.get_num_threads(),
-            weight_bytes=round(loader.shards[0].bytes_per_pass),
+            weight_bytes=resident.pass_bytes,
             kv_cache_memory=plan.options.kv_cache_memory,
         )
 

@@ -51,12 +51,23 @@ class Resident:
 
     weights: dict[WeightKey, Any] = field(default_factory=dict)
     kernels: dict[ModelShape, Kernels] = field(default_factory=dict)  # by the model that uses them
+    pass_bytes: int | None = None  # `RankInfo.weight_bytes`, counted as the first load reads them
 
     def keep_only(self, plan: Plan) -> None:
         """Let go of the weights that this plan has no use for."""
-        used = plan.stored_tensors
+        used = set().union(*(variant.stored_tensors for variant in plan.variants))
         for key in [key for key in self.weights if not used.issuperset(key.tensors)]:
             del self.weights[key]
+
+    def clear(self) -> None:
+        self.weights.clear()
+        self.kernels.clear()
+        self.pass_bytes = None
+
+    @property
+    def tensors(self) -> set[StoredTensor]:
+        """The stored tensors of which this rank holds its part."""
+        return {tensor for key in self.weights for tensor in key.tensors}
 
 
 class Loader:

@@ -22,6 +22,7 @@ from dist_specdec.runtime.messages import (
     FromRank,
     Goodbye,
     Heartbeat,
+    Load,
     Notice,
     Ping,
     Ready,
@@ -43,6 +44,10 @@ _LOADING_STALL_S = 1800  # alive but reading nothing, which a download on a new 
 _DIED = "died or was cut off"
 
 Loaded = TypeVar("Loaded", Ready, Staged)  # how a rank says that a load is over
+
+
+class LoadCrashed(RankLost):
+    """A rank raised an exception while it joined its groups or loaded."""
 
 
 class LinkedRanks:
@@ -74,10 +79,9 @@ class LinkedRanks:
         self._infos = []
         self._progress = progress
         self._warned.clear()
-        for rank, endpoint in enumerate(self.spawn(progress)):
-            link = self._dial(rank, endpoint)
-            self._links.append(link)
-            self._selector.register(link, selectors.EVENT_READ, rank)
+        self._dial_all(self.spawn(progress))
+        for rank in range(len(self._links)):
+            self._send(rank, Load())
         self._infos = [ready.info for ready in self._await_loading(Ready)]
         self._healthy = True
         return self._infos
@@ -141,6 +145,9 @@ class LinkedRanks:
         self.stop()
 
     def stop(self) -> None:
+        self._close_links()
+
+    def _close_links(self) -> None:
         """Close the links, with a goodbye unless a rank was lost or the start did not finish."""
         for link in self._links:
             self._selector.unregister(link)
@@ -151,6 +158,22 @@ class LinkedRanks:
         self._links = []
         self._healthy = False
         self._awaited = {}
+
+    def _dial_all(self, endpoints: Sequence[Endpoint]) -> None:
+        """Dial every rank, even after a failure, so that none is left waiting for the driver."""
+        failures: list[RankLost] = []
+        for rank, endpoint in enumerate(endpoints):
+            try:
+                link = self._dial(rank, endpoint)
+            except RankLost as failure:
+                failures.append(failure)
+                self._progress(0)
+            else:
+                self._links.append(link)
+                self._selector.register(link, selectors.EVENT_READ, rank)
+        if failures:
+            unreached = [rank for failure in failures for rank in failure.ranks]
+            raise RankLost("; ".join(map(str, failures)), unreached)
 
     def _dial(self, rank: int, endpoint: Endpoint) -> Link[ToRank, FromRank]:
         try:
@@ -259,7 +282,8 @@ class LinkedRanks:
         rank, reason = next(iter(crashes.items()))
         if silent:
             return self._lost(silent, f"fell silent, and a peer failed: {reason}")
-        return self._lost([rank], f"failed: {reason}", raised=in_step)
+        lost = self._lost([rank], f"failed: {reason}", raised=in_step)
+        return lost if in_step else LoadCrashed(str(lost), lost.ranks)
 
     def _lost(self, ranks: Collection[int], what: str, raised: bool = False) -> RankLost:
         """Mark the engine unhealthy, and make the error that says what these ranks did."""

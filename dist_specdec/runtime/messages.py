@@ -29,6 +29,11 @@ class Notice:
 
 
 @dataclass(frozen=True)
+class Load:
+    """The first message: all ranks have been reached, so join them, load, and answer `Ready`."""
+
+
+@dataclass(frozen=True)
 class UseVariant:
     """Run the steps that follow under this one of `Plan.variants`. It gets no answer."""
 
@@ -60,7 +65,7 @@ class Goodbye:
     """The driver is closing in good order. A link that ends without this has lost its driver."""
 
 
-ToRank = Step | UseVariant | StageWeights | SwitchWeights | Ping | Goodbye
+ToRank = Load | Step | UseVariant | StageWeights | SwitchWeights | Ping | Goodbye
 
 
 # From a rank to the driver.

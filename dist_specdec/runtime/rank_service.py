@@ -2,6 +2,7 @@
 
 import contextlib
 import logging
+import select
 import threading
 from collections.abc import Callable
 from typing import assert_never
@@ -11,16 +12,19 @@ import torch.distributed as dist
 
 from dist_specdec.config.plan import Plan
 from dist_specdec.errors import Error
+from dist_specdec.parallel.abort import Abort
 from dist_specdec.parallel.group import leave_groups
 from dist_specdec.protocol import Step
 from dist_specdec.rank.graphs import release_graphs
 from dist_specdec.rank.loading import Rank, choose_device
+from dist_specdec.rank.survivor import Survivor
 from dist_specdec.runtime.link import Link, Listener
 from dist_specdec.runtime.messages import (
     Crashed,
     FromRank,
     Goodbye,
     Heartbeat,
+    Load,
     Ping,
     Ready,
     Refused,
@@ -37,13 +41,14 @@ LinkToDriver = Link[FromRank, ToRank]
 
 _DRIVER_WAIT_S = 600
 _HEARTBEAT_S = 0.2
+_HANG_UP = getattr(select, "POLLRDHUP", 0)  # where there is none, a heartbeat that fails tells
 
 # Set once this process's rank has loaded. From then on, the rank ends when its driver does.
 loaded = threading.Event()
 
 
 def accept_driver(listener: Listener) -> LinkToDriver:
-    """Wait for the driver to dial, and stop listening: a rank has one driver in its life."""
+    """Wait for the driver to dial, and stop listening: a listener serves one start."""
     with contextlib.closing(listener):
         return listener.accept(_DRIVER_WAIT_S)
 
@@ -55,17 +60,23 @@ def serve_rank(
     local_index: int,
     threads: int,
     open_store: Callable[[], dist.Store],
+    survivor: Survivor | None = None,
 ) -> bool:
     """Load rank `index`, then run steps until the driver leaves. True if it said goodbye.
 
     `local_index` chooses among this host's GPUs. `open_store` gives the store where ranks meet.
+    A `survivor` keeps the weights for a later call, and stops work as soon as the link ends.
     """
-    heart = _Heart(link)
+    resident, abort = (survivor.resident, survivor.abort) if survivor else (None, None)
+    heart = _Heart(link, abort)
     try:
+        link.receive()  # `Load`
         with heart:
             torch.set_num_threads(threads)
             device = choose_device(plan.options.device, local_index)
-            rank = Rank(plan, index, device, open_store(), heart.set_progress)
+            rank = Rank(
+                plan, index, device, open_store(), heart.set_progress, None, resident, abort
+            )
         loaded.set()
         link.send(Ready(rank.info))
         _serve_until_goodbye(link, rank, heart, sends_outcomes=index == 0)
@@ -79,19 +90,22 @@ def serve_rank(
         return False
     finally:
         heart.stop()
-    release_graphs()
-    leave_groups()
+    if not survivor:  # which has its own way to leave
+        release_graphs()
+        leave_groups()
     return True
 
 
 class _Heart:
     """A thread that sends heartbeats while the rank is inside `with heart`.
 
-    A rank that waits for a frozen peer thus shows life, and is not blamed.
+    A rank that waits for a frozen peer thus shows life, and is not blamed. The thread also sets
+    `abort` when the link ends, since the rank itself may be waiting for a peer that is lost.
     """
 
-    def __init__(self, link: LinkToDriver) -> None:
+    def __init__(self, link: LinkToDriver, abort: Abort | None) -> None:
         self._link = link
+        self._abort = abort
         self._progress = 0.0
         self._busy = False
         self._lock = threading.Lock()
@@ -106,17 +120,26 @@ class _Heart:
             self._busy = False
 
     def set_progress(self, share: float) -> None:
+        """Note how far a load is, or end the load if the driver has given it up."""
+        if self._abort:
+            self._abort.check()
         self._progress = share
 
     def stop(self) -> None:
         self._stopped.set()
 
     def _beat(self) -> None:
+        hang_up = select.poll()
+        hang_up.register(self._link, _HANG_UP)
         with contextlib.suppress(ConnectionError):
-            while not self._stopped.wait(_HEARTBEAT_S):
+            while not hang_up.poll(1000 * _HEARTBEAT_S):
+                if self._stopped.is_set():
+                    return
                 with self._lock:
                     if self._busy:
                         self._link.send(Heartbeat(self._progress))
+        if self._abort:
+            self._abort.set()
 
 
 def _serve_until_goodbye(
@@ -149,6 +172,8 @@ def _serve_until_goodbye(
                 _answer(link, Heartbeat(loaded=1.0))
             case Goodbye():
                 return
+            case Load():
+                raise RuntimeError("this rank has loaded already")
             case _:
                 assert_never(message)
 

@@ -1,7 +1,7 @@
 """Each transport finishes a sum in the tree's order. The ranks are threads."""
 
 import os
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, wait
 
 import pytest
 import torch
@@ -10,6 +10,7 @@ import torch.distributed as dist
 from dist_specdec.config.sharding import INPUTS, Split
 from dist_specdec.config.summation import divide_sum, in_rank_order
 from dist_specdec.parallel import shared_memory
+from dist_specdec.parallel.abort import Abort, Aborted
 from dist_specdec.parallel.group import Group
 from tests.kernels.test_kernels import make
 from tests.support import skip_unless
@@ -28,16 +29,16 @@ def pairwise(leaves):
     return leaves[0] if len(leaves) == 1 else pairwise(leaves[0::2] + leaves[1::2])
 
 
-def on_one_host(size):
+def on_one_host(size, abort=None):
     skip_unless(shared_memory.SUPPORTED, "ranks share memory on Linux x86-64 only")
     descriptor = shared_memory.create_segment(size)
     path = f"/proc/self/fd/{descriptor}"
-    mapped = [shared_memory.SharedMemory(path, rank, size, 60) for rank in range(size)]
+    mapped = [shared_memory.SharedMemory(path, rank, size, 60, abort) for rank in range(size)]
     os.close(descriptor)
     return [Group(rank, size, shared=shared) for rank, shared in enumerate(mapped)]
 
 
-def across_hosts(size):
+def across_hosts(size, abort=None):
     store, gloo = dist.HashStore(), dist.ProcessGroupGloo
 
     def join(rank):
@@ -45,7 +46,7 @@ def across_hosts(size):
         options._devices = [gloo.create_device(hostname="127.0.0.1")]
         processes, kind = dist.ProcessGroup(store, rank, size), dist.ProcessGroup.BackendType.GLOO
         processes._register_backend(torch.device("cpu"), kind, gloo(store, rank, size, options))
-        return Group(rank, size, processes)
+        return Group(rank, size, processes, abort=abort)
 
     with ThreadPoolExecutor(size) as pool:
         return list(pool.map(join, range(size)))
@@ -99,3 +100,18 @@ def test_one_dissenter_makes_every_rank_disagree(connect, flags):
 
     with ThreadPoolExecutor(3) as pool:
         assert list(pool.map(agree, connect(3))) == [all(flags)] * 3
+
+
+@pytest.mark.parametrize(("connect", "backends"), WAYS.values(), ids=WAYS)
+def test_an_abort_ends_the_wait_for_a_peer_that_is_frozen(connect, backends):
+    abort = Abort()
+    *waiting, _frozen = connect(3, abort)
+    with ThreadPoolExecutor(2) as pool:
+        sums = [
+            pool.submit(make(backend).all_reduce, torch.ones(1, 2, 50), group, in_rank_order(3))
+            for group, backend in zip(waiting, backends * 2, strict=False)
+        ]
+        assert not wait(sums, 0.3).done
+        abort.set()
+        assert not wait(sums, 20).not_done  # their own timeouts are a minute or more
+    assert all(isinstance(each.exception(), Aborted | TimeoutError) for each in sums)

@@ -2,6 +2,7 @@
 
 import random
 import re
+import threading
 import time
 from functools import partial
 
@@ -96,12 +97,30 @@ def a_wait_that_gives_up_leaves_no_number():
         on_forks(2, work)  # the third never comes
 
 
+def a_release_ends_waits_that_have_no_limit():
+    from dist_specdec.kernels.triton.peer_reduce import all_reduce
+
+    memory = host_peer_memory(3, CHANNELS)
+
+    def work(rank):
+        memory.own = memory.mapping[rank]
+        threading.Timer(0.2, memory.release, [rank, threading.Event()]).start()
+        for width in 50, 9001:
+            all_reduce(
+                launch, torch.ones(1, 1, width), (0,), member(rank, memory), in_rank_order(3)
+            )
+        return "free"
+
+    assert on_forks(2, work) == ["free", "free"]  # the third never comes
+
+
 SCENARIOS = {
     "2 ranks": partial(skewed_ranks_get_the_trees_bits, 2, 24),
     "3 ranks": partial(skewed_ranks_get_the_trees_bits, 3, 10),
     "8 ranks": partial(skewed_ranks_get_the_trees_bits, 8, 8),
     "a rank with no spans": a_rank_with_no_spans_adds_nothing,
     "a missing peer": a_wait_that_gives_up_leaves_no_number,
+    "a release": a_release_ends_waits_that_have_no_limit,
 }
 
 

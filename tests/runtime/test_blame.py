@@ -98,6 +98,8 @@ def test_only_the_rank_at_fault_is_named(script, phase, scripts, message):
         ranks.start(lambda share: None)
         ranks.step(Step(), lambda: None)
     assert str(caught.value).count("rank ") == 1
+    assert caught.value.ranks == {int(str(caught.value).split()[1])}
+    assert caught.value.raised == (scripts == ["wait", "raise", "wait"])
 
 
 def test_a_rank_that_freezes_while_idle_is_reported_and_then_given_up(script, monkeypatch):

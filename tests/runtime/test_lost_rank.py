@@ -84,7 +84,8 @@ class TestRecovery:
         assert named_ranks(caplog.text) == [str(victim)]
         assert f"({role}, pid {ranks[victim].pid} " in caplog.text
         assert capfd.readouterr().out == ""
-        eventually(lambda: not alive(ranks), PROMPTLY)
+        assert [rank for rank in ranks if rank not in rank_processes(engine)] == [ranks[victim]]
+        eventually(lambda: not alive([ranks[victim]]), PROMPTLY)
 
     def test_a_rank_that_dies_idle_is_replaced_while_callers_queue_and_cancel(self, engine):
         expected, restarts = undisturbed(), engine.status().restarts

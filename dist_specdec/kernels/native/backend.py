@@ -44,7 +44,8 @@ class Product(NamedTuple):
 def _segment(group: Group, shared: SharedMemory) -> tuple[np.ndarray | float, ...]:
     """The fields of collective.c's `Segment`."""
     layout = group.rank, group.size, SLOT_FLOATS, LINE_WORDS
-    return shared.banks, shared.counters, group.seconds, *layout, float(shared.timeout)
+    arrays = shared.banks, shared.counters, shared.abort.word, group.seconds
+    return *arrays, *layout, float(shared.timeout)
 
 
 def _cache(kv: PagedKv, batch: Batch, heads: Heads | None = None) -> tuple[Tensor | int, ...]:

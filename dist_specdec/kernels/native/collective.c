@@ -7,6 +7,7 @@
 typedef struct {
   float *banks;
   atomic_long *counters;
+  atomic_long *aborted;  // parallel/abort.py's word
   double *seconds;
   int64_t rank, size, slot_floats, line_words;
   double timeout;
@@ -33,11 +34,12 @@ static double now(void) {
   return time.tv_sec + 1e-9 * time.tv_nsec;
 }
 
-// Spins briefly, then yields, since the peer may need this core, then naps. False on a timeout.
-static int wait_for(atomic_long *counter, long turn, double timeout) {
+// Spins briefly, then yields, since the peer may need this core, then naps.
+// False on a timeout or an abort.
+static int wait_for(const Segment *s, atomic_long *counter, long turn) {
   for (double began = now(); atomic_load(counter) < turn;) {
     double waited = now() - began;
-    if (waited > timeout) return 0;
+    if (waited > s->timeout || atomic_load(s->aborted)) return 0;
     if (waited > 2e-3) nanosleep(&(struct timespec){0, 50000}, NULL);
     else if (waited > 5e-6) sched_yield();
   }
@@ -49,11 +51,11 @@ static float *next_bank(const Segment *s) {
   return s->banks + (s->counters[s->rank * s->line_words] + 1) % 2 * s->size * s->slot_floats;
 }
 
-// Announces that this rank has filled its slot, and waits until all have. False on a timeout.
+// Announces that this rank has filled its slot, and waits until all have. False if it gave up.
 static int take_turn(const Segment *s, Part *part) {
   const long turn = ++s->counters[s->rank * s->line_words];
   for (int64_t rank = 0; rank < s->size; rank++)
-    if (!wait_for(s->counters + rank * s->line_words, turn, s->timeout)) {
+    if (!wait_for(s, s->counters + rank * s->line_words, turn)) {
       *part->timed_out = 1;
       return 0;
     }

@@ -14,6 +14,7 @@ from dist_specdec.runtime.ray.private import die_with_parent
 
 if TYPE_CHECKING:
     from dist_specdec.parallel.rendezvous import StoreAddress
+    from dist_specdec.rank.survivor import Survivor
 
 # Keeps Ray from hiding the node's other GPUs from a rank, which maps their memory to sum over it.
 SHOW_ALL_GPUS = {"RAY_EXPERIMENTAL_NOSET_CUDA_VISIBLE_DEVICES": "1"}
@@ -47,14 +48,32 @@ class Listening:
 
 
 class RankActor:
-    """One rank's process. `RayRanks` calls `listen` on all of them, and then `serve`."""
+    """One rank's process. `RayRanks` calls `listen` on all of them, and then `serve`.
+
+    It does both again after another rank is lost, and this process then keeps its weights.
+    """
+
+    _survivor: "Survivor | None" = None
+    _listener: Listener | None = None
 
     def listen(self, rank: int, embedded: bool, timeout: float) -> Listening:
-        """Open a port for the driver. On a joined cluster, rank 0 also hosts the ranks' store."""
+        """Leave the groups of any earlier start, and open a port for the driver.
+
+        On a joined cluster, rank 0 also hosts the ranks' store, a new one for each start.
+        """
         if embedded:
             die_with_parent()
-        import dist_specdec.runtime.rank_service  # noqa: F401  (too slow for the handshake's wait)
         from dist_specdec.parallel.rendezvous import host_store
+        from dist_specdec.runtime import rank_service  # too slow for the handshake's wait
+
+        if self._listener:
+            self._listener.close()
+        if self._survivor:
+            self._survivor.leave()
+        else:
+            self._survivor = rank_service.Survivor()
+        # NCCL's watchdog would end a rank whose peer is lost. The driver has deadlines of its own.
+        os.environ.setdefault("TORCH_NCCL_ASYNC_ERROR_HANDLING", "0")
 
         host = listening_address(embedded)
         store_address = None
@@ -73,6 +92,9 @@ class RankActor:
         from dist_specdec.parallel.rendezvous import open_store
         from dist_specdec.runtime.rank_service import accept_driver, serve_rank
 
+        assert self._listener
         link = accept_driver(self._listener)
         with forward_warnings(link.send):
-            serve_rank(link, plan, rank, _own_gpu(), threads, lambda: open_store(store))
+            serve_rank(
+                link, plan, rank, _own_gpu(), threads, lambda: open_store(store), self._survivor
+            )

@@ -1,6 +1,6 @@
-"""Placing, starting and replacing the rank actors."""
+"""Starting and replacing the rank actors."""
 
-import contextlib
+import logging
 import os
 import time
 import uuid
@@ -9,25 +9,32 @@ from dataclasses import replace
 from typing import Any
 
 import ray
-from ray.util.placement_group import PlacementGroup, placement_group
+from ray._private.state import actors as actor_table
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from dist_specdec.config.plan import Plan
 from dist_specdec.driver.interfaces import RankLost
-from dist_specdec.errors import ConfigError
+from dist_specdec.errors import CheckpointError, ConfigError
 from dist_specdec.planning.memory import as_settled
 from dist_specdec.results import RankInfo
 from dist_specdec.runtime.host import default_threads
 from dist_specdec.runtime.link import Endpoint
-from dist_specdec.runtime.linked_ranks import POLL_S, LinkedRanks
+from dist_specdec.runtime.linked_ranks import POLL_S, LinkedRanks, LoadCrashed
 from dist_specdec.runtime.ray.rank_actor import SHOW_ALL_GPUS, Listening, RankActor
+from dist_specdec.runtime.ray.reservation import Reservation
 
-_PLACEMENT_S = 15  # Ray itself would wait for ever for resources that the cluster lacks
+log = logging.getLogger(__name__)
+
 _TOKEN_CPU = 0.001  # an embedded rank's reservation: next to nothing, but a bundle cannot be empty
+_LEAVING_S = 10  # for a survivor to end its layer or its tensor, and to leave its groups
+_PLACEMENT_POLL_S = 0.05
 
 
 class RayRanks(LinkedRanks):
-    """The driver's `Ranks` on Ray: an actor for each, in a placement group that outlasts restarts.
+    """The driver's `Ranks` on Ray: an actor for each, of which only the lost ones are replaced.
+
+    `drop` closes every link, at which the survivors leave their groups but keep their weights. The
+    next `start` treats them and the new actors alike: all listen, are dialled and form new groups.
 
     `scratch` is a folder that all ranks see, given for an embedded cluster only. The placement
     group is found by `group_name`, or else made with it. `replacing` says that this driver replaces
@@ -48,19 +55,26 @@ class RayRanks(LinkedRanks):
         self._world = plan.placement.world
         self._scratch = scratch
         # On a shared cluster a rank uses what it reserves. Embedded, the ranks share the machine.
-        self._threads = options.threads or (
-            default_threads(options.tp * options.replicas) if scratch else 1
-        )
+        shared = default_threads(options.tp * options.replicas)
+        self._threads = options.threads or (shared if scratch else 1)
         self._bundle = {"CPU": _TOKEN_CPU if scratch else self._threads}
         if device == "cuda":
             self._bundle["GPU"] = 1
-        self._group_name = group_name
-        self._replacing = replacing
-        self._group: PlacementGroup | None = None
-        self._actors: list[Any] = []
+        self._reservation = Reservation(plan, self._bundle, group_name, replacing)
+        self._actor_class = ray.remote(RankActor)
+        self._actors: dict[int, Any] = {}  # by rank
+        self._survivors: set[int] = set()  # the ranks whose actors are older than the last `drop`
 
     def start(self, progress: Callable[[float], None]) -> list[RankInfo]:
-        infos = super().start(progress)
+        """If the survivors and the new ranks fail to join, this starts all of them anew."""
+        try:
+            infos = super().start(progress)
+        except (RankLost, ConfigError) as error:
+            if not self._may_come_from_survivors(error):
+                raise
+            log.warning("Replacing all ranks, since the others could not rejoin: %s", error)
+            self.stop()
+            infos = super().start(progress)
         self._plan = as_settled(self._plan, infos[0].kv_cache_memory)  # a restart keeps its pools
         return infos
 
@@ -68,79 +82,116 @@ class RayRanks(LinkedRanks):
         self._plan = self._plan.with_weights_of(plan)
 
     def spawn(self, progress: Callable[[float], None]) -> list[Endpoint]:
-        """Create the actors, wait until all of them listen, and have them start loading."""
-        group = self._place(progress)
-        self._actors = [
-            ray.remote(RankActor)
-            .options(
-                num_cpus=self._bundle["CPU"],
-                num_gpus=self._bundle.get("GPU", 0),
-                runtime_env={"env_vars": SHOW_ALL_GPUS} if "GPU" in self._bundle else None,
-                scheduling_strategy=PlacementGroupSchedulingStrategy(group, rank),
-            )
-            .remote()
-            for rank in self._world
-        ]
+        """Create the missing actors, wait until all listen, and have them await the driver."""
         answers = self._await_listening(progress)
         store = os.path.join(self._scratch, uuid.uuid4().hex) if self._scratch else answers[0].store
-        for rank, actor in enumerate(self._actors):
+        for rank, actor in self._actors.items():
             actor.serve.remote(self._plan, rank, self._threads, store)
         return [answers[rank].endpoint for rank in self._world]
 
+    def drop(self, lost: RankLost) -> None:
+        self._reservation.replacing = True
+        self._healthy = False
+        for rank in lost.ranks or self._world:
+            self._kill(rank)
+        self._close_links()
+        self._survivors = set(self._actors)
+
     def stop(self) -> None:
         super().stop()
-        while self._actors:
-            ray.kill(self._actors.pop())
+        for rank in self._world:
+            self._kill(rank)
 
     def release(self) -> None:
         """Give the reserved resources back. They are kept across restarts."""
-        if self._group:
-            ray.util.remove_placement_group(self._group)
-            self._group = None
+        self._reservation.release()
+
+    def _may_come_from_survivors(self, error: RankLost | ConfigError) -> bool:
+        """Whether a start that failed with this error might succeed without any survivor."""
+        if not self._survivors:
+            return False
+        if isinstance(error, RankLost):  # a new rank that dies or freezes is a loss of its own
+            return isinstance(error, LoadCrashed) or not error.ranks.isdisjoint(self._survivors)
+        return not isinstance(error, CheckpointError) and error.param != "placement_timeout"
 
     def _await_listening(self, progress: Callable[[float], None]) -> dict[int, Listening]:
-        """Call `listen` on every actor, and return the answers by rank."""
-        calls = {
-            actor.listen.remote(rank, bool(self._scratch), self._timeout): rank
-            for rank, actor in enumerate(self._actors)
-        }
-        answers = {}
-        last_heard = time.monotonic()  # ranks share cores, so each answer buys the others time
-        while calls:
+        """Call `listen` on an actor for every rank, and return the answers by rank.
+
+        A survivor that fails to answer is replaced too. One that has answered waits with no limit.
+        """
+        calls = {rank: self._listen(rank) for rank in self._survivors}
+        answers: dict[int, Listening] = {}
+        # Ranks share cores, so each answer buys the new ones time. So does waiting for a process.
+        began = last_heard = time.monotonic()
+        self._reservation.begin_wait()
+        while len(answers) < len(self._world):
             progress(0)
-            if time.monotonic() > last_heard + self._patience:
-                raise self._lost(calls.values(), f"did not start within {self._patience:g} s")
-            finished, _ = ray.wait(list(calls), timeout=POLL_S)
-            for call in finished:
-                rank = calls.pop(call)
+            if (missing := self._missing()) and self._reservation.is_placed():
+                for rank in missing:
+                    self._actors[rank] = self._create(rank)
+                    calls[rank] = self._listen(rank)
+            for rank, call in self._finished(calls):
+                del calls[rank]
                 last_heard = time.monotonic()
                 try:
                     answers[rank] = ray.get(call)
                 except ray.exceptions.RayError as error:
-                    raise RankLost(f"rank {rank} died while starting: {error}", [rank]) from None
+                    self._on_failed_listen(rank, error)
+            if time.monotonic() > began + _LEAVING_S:
+                for rank in self._survivors & calls.keys():
+                    del calls[rank]
+                    self._give_up_on_survivor(rank, f"did not leave its groups in {_LEAVING_S} s")
+            new = calls.keys() - self._survivors
+            if unplaced := self._missing() + [rank for rank in new if not self._has_process(rank)]:
+                self._reservation.keep_waiting(unplaced, self._patience)
+                last_heard = time.monotonic()
+            elif new and time.monotonic() > last_heard + self._patience:
+                raise self._lost(new, f"did not start within {self._patience:g} s")
         return answers
 
-    def _find_or_make_group(self) -> PlacementGroup:
-        if self._group_name:
-            with contextlib.suppress(ValueError):  # no group has that name
-                return ray.util.get_placement_group(self._group_name)
-        return placement_group([self._bundle] * len(self._world), "PACK", self._group_name)
+    def _on_failed_listen(self, rank: int, error: ray.exceptions.RayError) -> None:
+        """Make way for another actor, unless this was a new process, whose death is a loss."""
+        died = isinstance(error, ray.exceptions.RayActorError)
+        if rank in self._survivors:
+            cause = getattr(error, "cause", None) or error
+            what = "died" if died else f"could not leave its groups: {cause}"
+            self._give_up_on_survivor(rank, what)
+        elif died and not self._has_process(rank):  # Ray had sent it to a node that was gone
+            self._kill(rank)
+        else:
+            raise RankLost(f"rank {rank} died while starting: {error}", [rank]) from None
 
-    def _place(self, progress: Callable[[float], None]) -> PlacementGroup:
-        """Reserve a bundle of resources for each rank, on few nodes, or say what is lacking."""
-        self._group = self._group or self._find_or_make_group()
-        deadline = time.monotonic() + _PLACEMENT_S
-        while not self._group.wait(POLL_S):
-            progress(0)
-            if time.monotonic() > deadline:
-                self.release()
-                free = ray.available_resources()
-                total = ray.cluster_resources()
-                counts = "; ".join(
-                    f"wanted {amount * len(self._world):g} {kind} ({amount:g} for each rank), "
-                    f"available {free.get(kind, 0):g} of {total.get(kind, 0):g}"
-                    for kind, amount in self._bundle.items()
-                )
-                remedy = "; lower tp, or use --device cpu" if "GPU" in self._bundle else ""
-                raise ConfigError(f"Ray cannot place {len(self._world)} ranks: {counts}{remedy}")
-        return self._group
+    def _finished(self, calls: dict[int, Any]) -> list[tuple[int, Any]]:
+        """Wait a little for any of these calls, and return the finished ones with their ranks."""
+        if not calls:
+            time.sleep(_PLACEMENT_POLL_S)
+            return []
+        finished, _ = ray.wait(list(calls.values()), timeout=POLL_S)
+        return [(rank, call) for rank, call in calls.items() if call in finished]
+
+    def _missing(self) -> list[int]:
+        return [rank for rank in self._world if rank not in self._actors]
+
+    def _create(self, rank: int) -> Any:
+        return self._actor_class.options(
+            num_cpus=self._bundle["CPU"],
+            num_gpus=self._bundle.get("GPU", 0),
+            runtime_env={"env_vars": SHOW_ALL_GPUS} if "GPU" in self._bundle else None,
+            scheduling_strategy=PlacementGroupSchedulingStrategy(self._reservation.group, rank),
+        ).remote()
+
+    def _listen(self, rank: int) -> Any:
+        return self._actors[rank].listen.remote(rank, bool(self._scratch), self._timeout)
+
+    def _has_process(self, rank: int) -> bool:
+        """Whether Ray has given a new actor its process. Until then it lacks a node, not life."""
+        return bool(actor_table(self._actors[rank]._actor_id.hex()).get("Pid"))
+
+    def _give_up_on_survivor(self, rank: int, what: str) -> None:
+        log.warning("Replacing rank %d too, which %s", rank, what)
+        self._kill(rank)
+
+    def _kill(self, rank: int) -> None:
+        self._survivors.discard(rank)
+        if actor := self._actors.pop(rank, None):
+            ray.kill(actor)
