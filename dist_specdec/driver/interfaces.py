@@ -65,8 +65,11 @@ class Ranks(Protocol):
         `switch_weights` must follow either way. Both report to `start`'s `progress`.
         """
 
-    def switch_weights(self, to_staged: bool) -> None:
-        """Have every rank serve the staged weights, or else the old ones, with empty caches."""
+    def switch_weights(self, to_staged: bool) -> list[RankInfo]:
+        """Have every rank serve the staged weights, or else the old ones, with empty caches.
+
+        Returns what they then say of themselves, as `start` does.
+        """
 
     def restart_on(self, plan: Plan) -> None:
         """Have any later `start` load this plan's weights."""

@@ -22,6 +22,7 @@ from dist_specdec.protocol import Step, StepResult
 from dist_specdec.rank.fitting import await_memory, bytes_held, fit
 from dist_specdec.rank.forcing import ForcingRunner
 from dist_specdec.rank.models import Loader, Progress, Resident, return_freed_memory
+from dist_specdec.rank.proof import with_proof
 from dist_specdec.rank.room import can_keep_old_weights
 from dist_specdec.rank.runner import Runner
 from dist_specdec.rank.self_check import checked_options
@@ -134,7 +135,7 @@ class Rank:
         self._build_runners(loader)
         if resident.pass_bytes is None:
             resident.pass_bytes = round(loader.shards[0].bytes_per_pass)
-        self.info = RankInfo(
+        info = RankInfo(
             rank=rank,
             role=placement.role(rank),
             host=socket.gethostname(),
@@ -145,6 +146,7 @@ class Rank:
             weight_bytes=resident.pass_bytes,
             kv_cache_memory=plan.options.kv_cache_memory,
         )
+        self.info = with_proof(info, plan, resident.checksums)
 
     @torch.inference_mode()
     def step(self, step: Step) -> StepResult:
@@ -206,6 +208,7 @@ class Rank:
         loader = self._make_loader(self._plan)
         loader.load_target()
         self._build_runners(loader)
+        self.info = with_proof(self.info, self._plan, self._resident.checksums)
 
     def _build_runners(self, loader: Loader) -> None:
         """Make a runner for each variant, around the target that `loader` has loaded."""

@@ -13,6 +13,7 @@ from dist_specdec.cache.kv import KvCache
 from dist_specdec.cache.pool import RankPool
 from dist_specdec.cache.slots import SlotState
 from dist_specdec.cache.taps import TapBuffer
+from dist_specdec.checkpoint.checksums import Checksums
 from dist_specdec.checkpoint.weights import Weights
 from dist_specdec.config.caches import SPARE_SLOTS
 from dist_specdec.config.plan import Checkpoint, Draft, Plan
@@ -51,6 +52,7 @@ class Resident:
 
     weights: dict[WeightKey, Any] = field(default_factory=dict)
     kernels: dict[ModelShape, Kernels] = field(default_factory=dict)  # by the model that uses them
+    checksums: Checksums = field(default_factory=Checksums)  # of the bytes read for the weights
     pass_bytes: int | None = None  # `RankInfo.weight_bytes`, counted as the first load reads them
 
     def keep_only(self, plan: Plan) -> None:
@@ -58,10 +60,12 @@ class Resident:
         used = set().union(*(variant.stored_tensors for variant in plan.variants))
         for key in [key for key in self.weights if not used.issuperset(key.tensors)]:
             del self.weights[key]
+        self.checksums.keep_only(used)
 
     def clear(self) -> None:
         self.weights.clear()
         self.kernels.clear()
+        self.checksums.keep_only(())
         self.pass_bytes = None
 
     @property
@@ -170,7 +174,8 @@ class Loader:
         """A shard with no layers yet, whose passes are captured up to so many `rows`."""
         options = self._plan.options
         kernels = self._kernels_for(checkpoint)
-        weights = Weights(checkpoint, self._device, self._on_read)
+        drafts = checkpoint is not self._plan.target
+        weights = Weights(checkpoint, self._device, self._on_read, self._resident.checksums, drafts)
         recorder = self._recorder.of_passes(kernels, group, rows) if options.graphs else None
         loaded = self._resident.weights
         shard = Shard(kernels, group, weights, recorder, quantize, loaded, options.exact)

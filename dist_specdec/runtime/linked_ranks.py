@@ -118,10 +118,11 @@ class LinkedRanks:
             self._ask(rank, StageWeights(served, updated))
         return next((each.refusal for each in self._await_loading(Staged) if each.refusal), None)
 
-    def switch_weights(self, to_staged: bool) -> None:
+    def switch_weights(self, to_staged: bool) -> list[RankInfo]:
         for rank in range(len(self._links)):
             self._ask(rank, SwitchWeights(to_staged))
-        self._await_loading(Ready, share=1.0)
+        self._infos = [ready.info for ready in self._await_loading(Ready, share=1.0)]
+        return self._infos
 
     def restart_on(self, plan: Plan) -> None:
         """Only `replaceable` ranks start again."""

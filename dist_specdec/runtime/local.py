@@ -46,9 +46,10 @@ class LocalRanks:
         assert self._rank
         return self._rank.stage_weights(served, updated)
 
-    def switch_weights(self, to_staged: bool) -> None:
+    def switch_weights(self, to_staged: bool) -> list[RankInfo]:
         assert self._rank
         self._rank.switch_weights(to_staged)
+        return [self._rank.info]
 
     def restart_on(self, plan: Plan) -> None:
         pass

@@ -7,7 +7,6 @@ import shutil
 from contextlib import ExitStack
 from types import SimpleNamespace
 
-import psutil
 import pytest
 import torch
 
@@ -51,7 +50,7 @@ class StrickenRanks(ray_ranks.RayRanks):
 
     def switch_weights(self, to_staged):
         self.strike("switch")
-        super().switch_weights(to_staged)
+        return super().switch_weights(to_staged)
 
 
 @pytest.fixture(scope="module")
@@ -130,12 +129,9 @@ class TestOnRay:
         eventually(lambda: all(map(int.__le__, holdings(before[1]), held)), PROMPTLY, pause=0.2)
         assert replaced(engine, before) == []
 
-    def test_ranks_lost_at_once_cost_one_restart_though_one_only_froze(
-        self, running, saves, monkeypatch
-    ):
+    def test_ranks_lost_at_once_cost_one_restart_though_one_only_froze(self, running, saves):
         engine, ranks = running
         before, restarts = rank_processes(engine), engine.status().restarts
-        monkeypatch.setattr(ray_ranks, "_LEAVING_S", 6)
         ranks.faults["step"] = lambda: (inflict("suspend", before[1]), inflict("kill", before[3]))
         assert finished(open_streams(engine)) == saves[0].answers
         assert (replaced(engine, before), engine.status().restarts) == ([1, 3], restarts + 1)
