@@ -50,7 +50,7 @@ def test_rays_range_is_the_release_whose_private_names_are_known():
 
 def test_rays_private_names_stand_in_one_module():
     sources = [*ROOT.glob("dist_specdec/**/*.py"), *ROOT.glob("launch/*"), *ROOT.glob("slurm/*")]
-    name = re.compile(r"\bray\.(?:_[a-z]|scripts)[\w.]*")
+    name = re.compile(r"\bray\.(?:_[a-z]|scripts|experimental)[\w.]*")
     found = {path.name: name.findall(path.read_text()) for path in sources if path.is_file()}
     assert [file for file, names in found.items() if names] == ["private.py"]
     assert set(found["private.py"]) - set(private.NAMES) == {"ray.scripts.scripts.cli"}

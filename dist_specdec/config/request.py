@@ -148,7 +148,6 @@ class Progress:
 
     prompt: list[int]  # as that driver tokenized it; a template may write today's date
     tokens: Sequence[int] = ()  # the output that the client has received
-    characters: int = 0  # and the length of the text
 
 
 @dataclass(frozen=True)
@@ -158,6 +157,7 @@ class Request:
     prompt: str | list[int] | list[dict[str, Any]]
     params: Params
     streams: bool = False  # deliver every round's delta, not only the last
+    stride: int = 1  # but wait until one would have so many tokens
     kept_tokens: tuple[str, ...] = ()  # special tokens kept in the text, for a server to parse
     forced_tokens: tuple[int, ...] = ()  # for `check`: the output, dictated
     guess: tuple[int, ...] = ()  # a likely output, whose tokens serve as free drafts

@@ -8,7 +8,7 @@ from dist_specdec.config.request import Request
 from dist_specdec.driver.encoder_source import split_prompt
 from dist_specdec.driver.request_stats import StatsRecorder
 from dist_specdec.driver.sampling import make_sampling
-from dist_specdec.errors import Error
+from dist_specdec.errors import Error, RequestError
 from dist_specdec.protocol import ROOT, Outcome, Work
 from dist_specdec.results import Delta, FailedDelta, FinishReason, Logprob, Result
 from dist_specdec.text.grammar import Grammar
@@ -77,6 +77,9 @@ class Generation:
         self._prompt_logprobs: list[Logprob] = []  # by row, so from the second token on
         self._pieces: list[str] = []  # the text of each delta so far
         self._delivered = 0  # output tokens in those deltas
+        self._inherited = 0  # those of them that another driver delivered
+        if request.progress and request.progress.tokens:
+            self._replay(list(request.progress.tokens))
 
     @property
     def output(self) -> list[int]:
@@ -131,7 +134,7 @@ class Generation:
         """Deliver the last delta, which carries the result."""
         self.finished = True
         output = self.output
-        self.recorder.finish(len(output))
+        self.recorder.finish(len(output) - self._inherited)
         delta = self._delta(final=True)
         if error := error or self._error:
             pieces = delta.text, delta.token_ids, delta.logprobs
@@ -150,6 +153,20 @@ class Generation:
             prompt_logprobs=self._scored_prompt(),
         )
         self._deliver(delta)
+
+    def _replay(self, tokens: list[int]) -> None:
+        """Go through the output of another driver, which the client has, up to where that stopped.
+
+        The request then resumes as a preempted one does, with a prefill of all its tokens.
+        """
+        room = self.limit - len(self.tokens)
+        if len(tokens) >= room or self._append_until_stop(Outcome([], tokens), len(tokens)):
+            raise self._error or RequestError(
+                f"the request cannot go on after {len(tokens)} tokens: its replica was lost, and "
+                "the one that took over has a lower max_seq_len or other weights"
+            )
+        self._delta(final=False)
+        self._inherited = len(tokens)
 
     def _append_until_stop(self, outcome: Outcome, count: int) -> FinishReason | None:
         """Take `count` of the target's tokens one at a time, up to one that ends the request."""
@@ -181,7 +198,8 @@ class Generation:
 
     def _report_now(self) -> None:
         self._detokenize()
-        if self.request.streams and not self.finished:  # it may have been cancelled since
+        is_due = len(self.tokens) - self.prompt_len - self._delivered >= self.request.stride
+        if self.request.streams and is_due and not self.finished:  # it may have been cancelled
             self._deliver(self._delta(final=False))
 
     def _delta(self, final: bool) -> Delta:
@@ -191,7 +209,8 @@ class Generation:
         self._delivered = len(self.tokens) - self.prompt_len
         scores = None if self._pieces else self._scored_prompt()  # in the first delta alone
         self._pieces.append(self._text.take(final))
-        logprobs = None if self.sampling.logprobs is None else self._logprobs[first:]
+        has_logprobs = self.sampling.logprobs is not None
+        logprobs = self._logprobs[first - self._inherited :] if has_logprobs else None
         token_ids = self.tokens[self.prompt_len + first :]
         return Delta(self._pieces[-1], token_ids, logprobs, prompt_logprobs=scores)
 

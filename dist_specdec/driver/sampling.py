@@ -14,12 +14,16 @@ _COLDEST = 1e-5  # below this, dividing by the temperature is greedy or overflow
 _SEED_BITS = 53  # so that a drawn seed is exact in JSON
 
 
+def draw_seed() -> int:
+    return secrets.randbits(_SEED_BITS)
+
+
 def make_sampling(request: Request, prompt_len: int, stop_ids: Collection[int]) -> Sampling:
     """How the ranks are to sample for `request`. A seed is drawn if it names none."""
     params = request.params
     is_greedy = params.temperature < _COLDEST or params.top_p == 0  # which keeps only the best
     return Sampling(
-        seed=secrets.randbits(_SEED_BITS) if params.seed is None else params.seed,
+        seed=draw_seed() if params.seed is None else params.seed,
         temperature=0 if is_greedy else params.temperature,
         top_k=max(0, params.top_k),
         top_p=params.top_p,

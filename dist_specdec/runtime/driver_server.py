@@ -19,47 +19,70 @@ from dist_specdec.runtime.messages import (
     FromClient,
     GetPlan,
     GetStatus,
-    KeepAlive,
     Notice,
     Output,
     Raised,
+    Report,
     Returned,
     ReturnValue,
     SelectVariant,
     Submit,
     ToClient,
     UpdateWeights,
-    WaitUntilReady,
 )
 from dist_specdec.runtime.outbox import SILENCE_S, Outbox
 
 log = logging.getLogger(__name__)
 
 _CLOSE_S = 2  # the driver's process ends next, so nothing is worth a longer wait
+_REPORT_S = 0.5  # between reports, by which clients also know that the driver is not frozen
 
 
 class DriverServer:
     """Serves a driver at `endpoint` to any number of clients. Ray's driver actor runs one."""
 
-    def __init__(self, driver: Driver, host: str) -> None:
-        self._driver = driver
+    def __init__(self, host: str) -> None:
+        """Open a port. Clients wait at it, and warnings are kept for them, until `serve`."""
         self._listener = Listener(host, SILENCE_S)
-        self._sessions: set[_Session] = set()
         self.endpoint = self._listener.endpoint
+        self._sessions: set[_Session] = set()
+        self._unheard: list[Notice] | None = []  # until the first client has come
+        self._lock = threading.RLock()  # so that no report overtakes a newer one
+        self._closed = threading.Event()
+
+    def serve(self, driver: Driver) -> None:
+        self._driver = driver
         threading.Thread(target=self._accept, daemon=True).start()
+        threading.Thread(target=self._report_regularly, daemon=True).start()
 
     def notify(self, notice: Notice) -> None:
         """Send a warning to every client."""
-        for session in list(self._sessions):
-            session.outbox.put(notice)
+        with self._lock:
+            if self._unheard is not None:
+                self._unheard.append(notice)
+            for session in self._sessions:
+                session.outbox.put(notice)
+
+    def report(self) -> None:
+        """Tell every client how the driver is."""
+        with self._lock:
+            if self._sessions:
+                report = _report_of(self._driver)
+                for session in self._sessions:
+                    session.outbox.put(report)
 
     def close(self) -> None:
         """Close the driver, and then the links, so that clients still get their last deltas."""
         self._driver.close(_CLOSE_S)
+        self._closed.set()
         self._listener.close()
         for session in list(self._sessions):
             session.outbox.close()
             session.outbox.join(_CLOSE_S)
+
+    def _report_regularly(self) -> None:
+        while not self._closed.wait(_REPORT_S):
+            self.report()
 
     def _accept(self) -> None:
         with contextlib.suppress(OSError):
@@ -69,18 +92,36 @@ class DriverServer:
 
     def _serve(self, link: Link[ToClient, FromClient]) -> None:
         session = _Session(self._driver, link)
-        self._sessions.add(session)
+        with self._lock:
+            for notice in self._unheard or ():
+                session.outbox.put(notice)
+            self._unheard = None
+            self._sessions.add(session)
+            self.report()
         try:
             session.run()
         finally:
-            self._sessions.remove(session)
+            with self._lock:
+                self._sessions.remove(session)
+
+
+def _report_of(driver: Driver) -> Report:
+    status = driver.status()  # first, so that a state of failure never comes without its cause
+    failure = None
+    try:
+        started = driver.wait_until_ready(0)
+    except Error as error:
+        started = True
+        failure = error.with_traceback(None)  # which would grow each time that it is raised
+    plan = driver.plan()
+    return Report(status, started, failure, plan.edition, plan.options.step_timeout)
 
 
 class _Session:
     """One client's link, and the requests that it has open."""
 
     def __init__(self, driver: Driver, link: Link[ToClient, FromClient]) -> None:
-        self.outbox: Outbox[ToClient] = Outbox(link, keep_alive=KeepAlive())
+        self.outbox: Outbox[ToClient] = Outbox(link)
         self._driver = driver
         self._link = link
         # Submissions and cancellations keep their order on a thread apart from the other calls. A
@@ -100,7 +141,7 @@ class _Session:
                 self.cancel(call_id)
             self.outbox.close()
 
-    def submit(self, call_id: int, request: Request) -> None:
+    def submit(self, call_id: int, request: Request) -> list[int]:
         self._cancels[call_id] = None
         try:
             cancel = self._driver.submit(request, partial(self._deliver, call_id))
@@ -110,6 +151,7 @@ class _Session:
         with self._lock:
             if call_id in self._cancels:  # it may have finished already
                 self._cancels[call_id] = cancel
+        return cancel.prompt
 
     def cancel(self, call_id: int) -> None:
         if cancel := self._cancels.get(call_id):
@@ -130,8 +172,6 @@ class _Session:
             case UpdateWeights(call_id, target, draft):  # too long for other calls to wait behind
                 call = call_id, self._driver.update_weights, target, draft
                 threading.Thread(target=self._answer, args=call, daemon=True).start()
-            case WaitUntilReady(call_id, timeout):
-                self._answer(call_id, self._driver.wait_until_ready, timeout)
             case _:
                 assert_never(message)
 

@@ -6,7 +6,7 @@ them or to the classes that they carry: two checkouts can differ and still name 
 
 from dataclasses import dataclass
 
-from dist_specdec.config.plan import Plan
+from dist_specdec.config.plan import Edition, Plan
 from dist_specdec.config.request import Request
 from dist_specdec.errors import Error
 from dist_specdec.protocol import Step, StepResult
@@ -109,13 +109,13 @@ class Crashed:
 FromRank = StepResult | Heartbeat | Ready | Staged | Refused | Crashed | Notice
 
 
-# From a client to the driver: a call for each method of `DriverApi`. The client numbers its calls,
+# From a client to the driver: calls of the methods of `DriverApi`. The client numbers its calls,
 # and each gets one `Returned` or `Raised` with the same `call_id`.
 
 
 @dataclass(frozen=True)
 class Submit:
-    """Start a request. Its `Output`s carry this `call_id`, and may overtake the `Returned`."""
+    """Start a request, and return its prompt's token ids. Its `Output`s may overtake those."""
 
     call_id: int
     request: Request
@@ -153,27 +153,19 @@ class UpdateWeights:
 
 
 @dataclass(frozen=True)
-class WaitUntilReady:
-    """Returns whether the engine became ready within `timeout` seconds."""
-
-    call_id: int
-    timeout: float
-
-
-@dataclass(frozen=True)
 class CancelRequest:
     """End the request that the `Submit` with this id started. It is no call, and gets no answer."""
 
     call_id: int
 
 
-Call = Submit | GetStatus | GetPlan | SelectVariant | UpdateWeights | WaitUntilReady
+Call = Submit | GetStatus | GetPlan | SelectVariant | UpdateWeights
 FromClient = Call | CancelRequest
 
 
 # From the driver to a client.
 
-ReturnValue = Status | Plan | bool | None
+ReturnValue = Status | Plan | list[int] | None
 
 
 @dataclass(frozen=True)
@@ -201,8 +193,14 @@ class Output:
 
 
 @dataclass(frozen=True)
-class KeepAlive:
-    """The driver is alive, and has had nothing else to send for a while."""
+class Report:
+    """How the driver is. It sends one to a new client, on any change of state, and regularly."""
+
+    status: Status
+    started: bool  # the replica's first start is over, for better or worse
+    failure: Error | None  # why it has failed or closed
+    edition: Edition  # of the weights that it serves
+    step_timeout: float
 
 
-ToClient = Output | Returned | Raised | KeepAlive | Notice
+ToClient = Output | Returned | Raised | Report | Notice

@@ -8,7 +8,6 @@ from typing import Any, Generic
 from dist_specdec.runtime.link import Link, Sent
 
 SILENCE_S = 60  # after which either end gives the other up
-_KEEP_ALIVE_S = 2
 
 
 class _End:
@@ -16,14 +15,10 @@ class _End:
 
 
 class Outbox(Generic[Sent]):
-    """A queue whose messages a thread sends, so that a slow peer stalls nobody else.
+    """A queue whose messages a thread sends, so that a slow peer stalls nobody else."""
 
-    `keep_alive`, if given, is sent whenever nothing else has been for a while.
-    """
-
-    def __init__(self, link: Link[Sent, Any], keep_alive: Sent | None = None) -> None:
+    def __init__(self, link: Link[Sent, Any]) -> None:
         self._link = link
-        self._keep_alive = keep_alive
         self._queue: queue.SimpleQueue[Sent | _End] = queue.SimpleQueue()
         self._sender = threading.Thread(target=self._send_all, daemon=True)
         self._sender.start()
@@ -42,13 +37,5 @@ class Outbox(Generic[Sent]):
 
     def _send_all(self) -> None:
         with contextlib.closing(self._link), contextlib.suppress(ConnectionError):
-            while not isinstance(message := self._next(), _End):
+            while not isinstance(message := self._queue.get(), _End):
                 self._link.send(message)
-
-    def _next(self) -> Sent | _End:
-        if self._keep_alive is None:
-            return self._queue.get()
-        try:
-            return self._queue.get(timeout=_KEEP_ALIVE_S)
-        except queue.Empty:
-            return self._keep_alive

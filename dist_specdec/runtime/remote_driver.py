@@ -3,47 +3,63 @@
 import itertools
 import logging
 import threading
+import time
+from collections.abc import Callable
 from concurrent.futures import Future
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, assert_never
 
-from dist_specdec.config.plan import Plan
 from dist_specdec.config.request import Request
 from dist_specdec.driver.generation import Deliver
 from dist_specdec.driver.interfaces import Cancel
-from dist_specdec.errors import ConfigError, EngineError
-from dist_specdec.results import FailedDelta, Result, Status
+from dist_specdec.errors import ConfigError, EngineError, Error
+from dist_specdec.results import Delta
 from dist_specdec.runtime.handshake import ReleaseMismatch
 from dist_specdec.runtime.link import Endpoint, Link, dial
 from dist_specdec.runtime.messages import (
     Call,
     CancelRequest,
     FromClient,
-    GetPlan,
-    GetStatus,
-    KeepAlive,
     Notice,
     Output,
     Raised,
+    Report,
     Returned,
-    SelectVariant,
     Submit,
     ToClient,
-    UpdateWeights,
-    WaitUntilReady,
 )
 from dist_specdec.runtime.outbox import SILENCE_S, Outbox
 
 log = logging.getLogger(__name__)
 
+MIN_PATIENCE_S = 20  # with a silent driver, however short `step_timeout` is
+
+# Takes a driver's answer to a submission: the prompt's token ids, or why it refused.
+Answer = Callable[[list[int] | Error], None]
+
+
+class DriverLost(EngineError):
+    """The link to a driver ended before it had answered a call."""
+
+
+@dataclass
+class _Submission:
+    """A request that the driver has yet to refuse or to finish."""
+
+    answer: Answer | None  # until it has been called
+    deliver: Deliver
+    early: list[Delta] = field(default_factory=list)  # deltas that overtook the answer
+
 
 class RemoteDriver:
-    """The `DriverApi` that a client of an engine on Ray holds: a proxy for a `DriverServer`.
+    """One link to one driver's `DriverServer`. A `Replica` dials it, and runs `listen`.
 
-    Closing it only disconnects, which cancels this client's requests.
+    No call waits for the driver, which may be frozen. Closing the link cancels its requests.
     """
 
     def __init__(self, endpoint: Endpoint) -> None:
+        """Raises `ConnectionError` if the driver is out of reach."""
         try:
             self._link: Link[FromClient, ToClient] = dial(endpoint, SILENCE_S)
         except ReleaseMismatch as mismatch:
@@ -51,101 +67,88 @@ class RemoteDriver:
                 f"cannot attach to the engine: {mismatch}; "
                 "use the same release, or stop the engine and start it again"
             ) from None
-        except ConnectionError as error:
-            raise EngineError(f"cannot attach to the driver: {error}") from None
+        self.heard_at = time.monotonic()
+        self._patience: float = SILENCE_S
         self._call_ids = itertools.count()
         self._lock = threading.Lock()  # so that no call begins to wait once the link has ended
         self._replies: dict[int, Future[Any]] = {}  # of unanswered calls, by call id
-        self._receivers: dict[int, Deliver] = {}  # of open requests, by call id
-        self._ended: str | None = None  # why the link is over
+        self._submissions: dict[int, _Submission] = {}  # likewise
+        self._ended = False
         self._outbox: Outbox[FromClient] = Outbox(self._link)
-        self._reader = threading.Thread(target=self._read, daemon=True)
-        self._reader.start()
 
-    def submit(self, request: Request, deliver: Deliver) -> Cancel:
+    def submit(self, request: Request, answer: Answer, deliver: Deliver) -> Cancel:
+        """Send a request. `answer` is called once, and then `deliver`, unless the link ends."""
         call_id = next(self._call_ids)
-        cancel = partial(self._outbox.put, CancelRequest(call_id))
-        try:
-            self._call(Submit(call_id, request), deliver)
-        except BaseException:
-            self._receivers.pop(call_id, None)
-            cancel()  # after Ctrl-C, the driver may have taken it
-            raise
-        return cancel
+        self._submissions[call_id] = _Submission(answer, deliver)
+        self._outbox.put(Submit(call_id, request))
+        return partial(self._outbox.put, CancelRequest(call_id))
 
-    def status(self) -> Status:
-        return self._call(GetStatus(next(self._call_ids)))
-
-    def plan(self) -> Plan:
-        return self._call(GetPlan(next(self._call_ids)))
-
-    def use_variant(self, index: int) -> None:
-        self._call(SelectVariant(next(self._call_ids), index))
-
-    def update_weights(self, target: str | None, draft: str | None) -> None:
-        self._call(UpdateWeights(next(self._call_ids), target, draft))
-
-    def wait_until_ready(self, timeout: float) -> bool:
-        return self._call(WaitUntilReady(next(self._call_ids), timeout))
-
-    def close(self) -> None:
-        self._ended = self._ended or "the engine is closed"
-        self._link.close()
-        self._reader.join(SILENCE_S)
-
-    def _call(self, call: Call, deliver: Deliver | None = None) -> Any:
-        """Send a call, and return or raise what the driver did. `deliver` gets its deltas."""
+    def call(self, kind: Callable[..., Call], *arguments: Any) -> Future[Any]:
+        """Send any other call. The future has the driver's answer, or else `DriverLost`."""
+        call = kind(next(self._call_ids), *arguments)
         reply: Future[Any] = Future()
         with self._lock:
             if self._ended:
-                raise EngineError(self._ended)
-            self._replies[call.call_id] = reply
-            if deliver:
-                self._receivers[call.call_id] = deliver
-        self._outbox.put(call)
-        return reply.result()  # the reader ends this wait if the driver falls silent
+                reply.set_exception(DriverLost("the driver was lost"))
+            else:
+                self._replies[call.call_id] = reply
+                self._outbox.put(call)
+        return reply
 
-    def _read(self) -> None:
+    def listen(self, on_report: Callable[[Report], None]) -> None:
+        """Handle the driver's messages until the link ends or stays silent, which is raised."""
         try:
             while True:
-                self._handle(self._link.receive(SILENCE_S))
-        except Exception as error:  # whatever ends this thread must end every wait
+                message = self._link.receive(self._patience)
+                self.heard_at = time.monotonic()
+                self._handle(message, on_report)
+        finally:
             with self._lock:
-                self._ended = self._ended or f"the driver was stopped or died: {error}"
-        self._outbox.close()
-        self._fail_all(self._ended)
+                self._ended = True
+            self.close()
+            self._outbox.close()
+            self._submissions.clear()
+            for reply in self._replies.values():
+                reply.set_exception(DriverLost("the driver was lost"))
 
-    def _handle(self, message: ToClient) -> None:
+    def close(self) -> None:
+        self._link.close()
+
+    def _handle(self, message: ToClient, on_report: Callable[[Report], None]) -> None:
         match message:
             case Output(call_id, delta):
-                if delta.result:
-                    deliver = self._receivers.pop(call_id, None)
-                else:
-                    deliver = self._receivers.get(call_id)
-                if deliver:
-                    deliver(delta)
+                self._deliver(call_id, delta)
+            case Returned(call_id, value) if call_id in self._submissions:
+                assert isinstance(value, list)
+                self._answer(call_id, value)
             case Returned(call_id, value):
                 self._replies.pop(call_id).set_result(value)
+            case Raised(call_id, error) if call_id in self._submissions:
+                self._answer(call_id, error)
+                self._submissions.pop(call_id, None)
             case Raised(call_id, error):
                 self._replies.pop(call_id).set_exception(error)
+            case Report():
+                self._patience = min(SILENCE_S, max(message.step_timeout, MIN_PATIENCE_S))
+                on_report(message)
             case Notice(text):
                 log.warning("%s", text)
-            case KeepAlive():
-                pass
             case _:
                 assert_never(message)
 
-    def _fail_all(self, reason: str) -> None:
-        """End every unanswered call and every open request with an error."""
-        for call_id, reply in self._replies.items():
-            self._receivers.pop(call_id, None)  # a request is refused or ended, never both
-            reply.set_exception(EngineError(reason))
-        for deliver in list(self._receivers.values()):
-            last = FailedDelta(
-                text="",
-                token_ids=[],
-                finish_reason="error",
-                result=Result("error", error=reason),
-                error=EngineError(reason),
-            )
-            deliver(last)
+    def _answer(self, call_id: int, outcome: list[int] | Error) -> None:
+        submission = self._submissions[call_id]
+        answer, submission.answer = submission.answer, None
+        assert answer
+        answer(outcome)
+        for delta in submission.early:
+            self._deliver(call_id, delta)
+
+    def _deliver(self, call_id: int, delta: Delta) -> None:
+        submission = self._submissions[call_id]
+        if submission.answer:
+            submission.early.append(delta)
+            return
+        if delta.result:
+            del self._submissions[call_id]
+        submission.deliver(delta)

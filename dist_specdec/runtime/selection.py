@@ -25,6 +25,8 @@ def settle_runtime(options: Options) -> Options:
     tp, draft_tp = options.tp, 1 if options.external else options.draft_tp
     if runtime == "local" and (tp > 1 or dedicated):
         raise ConfigError("the local runtime is one rank: use tp 1 and a colocated draft, or Ray")
+    if options.replicas > 1 and runtime != "ray":
+        raise ConfigError(f"replicas need the ray runtime, not {runtime}", param="replicas")
     if runtime == "torchrun":
         if not launched:
             raise ConfigError("runtime is torchrun, but torchrun did not start this process")

@@ -9,16 +9,15 @@ import re
 import socket
 from concurrent.futures import ThreadPoolExecutor
 from multiprocessing.connection import Client, Connection, answer_challenge, deliver_challenge
-from types import SimpleNamespace
 
 import pytest
 
 from dist_specdec import ConfigError, __version__
-from dist_specdec.runtime.driver_server import DriverServer
 from dist_specdec.runtime.link import LOOPBACK, Endpoint
 from dist_specdec.runtime.linked_ranks import LinkedRanks
 from dist_specdec.runtime.messages import LINK_FORMAT
 from dist_specdec.runtime.remote_driver import RemoteDriver
+from tests.runtime.fleets import InProcess, ScriptedDriver, fleet_of
 
 pytestmark = pytest.mark.timeout(60)
 
@@ -114,12 +113,10 @@ def test_a_rank_of_another_release_is_an_error_and_not_a_lost_rank(listening_pee
 
 @pytest.mark.parametrize("stranger", STRANGERS)
 def test_an_engine_drops_a_client_of_another_release_and_serves_the_next(stranger):
-    driver = SimpleNamespace(wait_until_ready=lambda timeout: True, close=lambda timeout: None)
-    server = DriverServer(driver, LOOPBACK)
+    process = InProcess(ScriptedDriver)
+    server = process.server
     with Client((LOOPBACK, server.endpoint.port), authkey=server.endpoint.key) as connection:
         connection.send_bytes(STRANGERS[stranger][0])
         assert read_to_the_end(connection) == [announcement()]
-    client = RemoteDriver(server.endpoint)
-    assert client.wait_until_ready(0)
-    client.close()
-    server.close()
+    with fleet_of(process) as fleet:
+        assert fleet.wait_until_ready(0)

@@ -88,6 +88,7 @@ def _greet(host: str | None, port: int) -> None:
 def _check_local_gpus(options: Options) -> None:
     gpus = private.local_gpus()
     ranks = options.tp + (draft_ranks(options) if options.draft_placement == "dedicated" else 0)
+    ranks *= options.replicas
     if not gpus and options.device == "cuda":
         raise ConfigError(
             "device is cuda, but this host shows no GPU; use --device cpu, "
@@ -96,5 +97,5 @@ def _check_local_gpus(options: Options) -> None:
     if 0 < gpus < ranks:
         raise ConfigError(
             f"{ranks} ranks need a GPU each, but this host shows {gpus}; "
-            "lower tp, or use --device cpu"
+            f"lower {'replicas or ' if options.replicas > 1 else ''}tp, or use --device cpu"
         )

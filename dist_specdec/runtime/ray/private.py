@@ -32,6 +32,11 @@ _DIE_WITH_PARENT = "ray._private.utils.set_kill_on_parent_death_linux"
 _FIND_ADDRESS = "ray._private.services.get_ray_address_from_environment"
 _LOCAL_NODES = "ray._private.services.find_node_ids"
 _ACCELERATORS = "ray._private.accelerators.get_accelerator_manager_for_resource"
+_WORKER = "ray._private.worker.global_worker"
+_KV_GET = "ray.experimental.internal_kv._internal_kv_get"
+_KV_PUT = "ray.experimental.internal_kv._internal_kv_put"
+_KV_LIST = "ray.experimental.internal_kv._internal_kv_list"
+_KV_DELETE = "ray.experimental.internal_kv._internal_kv_del"
 NAMES = (
     _API_SERVER,
     _CLIENT_SERVER,
@@ -47,8 +52,14 @@ NAMES = (
     _FIND_ADDRESS,
     _LOCAL_NODES,
     _ACCELERATORS,
+    _WORKER,
+    _KV_GET,
+    _KV_PUT,
+    _KV_LIST,
+    _KV_DELETE,
 )
 _COMMAND_LINE = "ray.scripts.scripts.cli"  # slow to import, so it is checked only where it is used
+_KV_NAMESPACE = "dist_specdec"
 
 # The longest socket that Ray makes under RAY_TMPDIR.
 LONGEST_SOCKET = "ray/session_2026-01-01_00-00-00_000000_4194304/sockets/plasma_store"
@@ -153,6 +164,29 @@ def local_gpus() -> int:
     count: int = manager.get_current_node_num_accelerators()
     visible = manager.get_current_process_visible_accelerator_ids()
     return count if visible is None else min(count, len(visible))
+
+
+def in_worker() -> bool:
+    """Whether this process runs an actor or a task, and is not a job's main program."""
+    return bool(_find(_WORKER).mode == ray.WORKER_MODE)
+
+
+def kv_get(key: str) -> bytes | None:
+    """A value from the key-value store in the cluster's head."""
+    return _find(_KV_GET)(key, namespace=_KV_NAMESPACE)
+
+
+def kv_put(key: str, value: bytes, overwrite: bool = True) -> None:
+    _find(_KV_PUT)(key, value, overwrite, namespace=_KV_NAMESPACE)
+
+
+def kv_keys(prefix: str) -> list[str]:
+    return [key.decode() for key in _find(_KV_LIST)(prefix, namespace=_KV_NAMESPACE)]
+
+
+def kv_delete(prefix: str) -> None:
+    """Delete every key that starts with this."""
+    _find(_KV_DELETE)(prefix, del_by_prefix=True, namespace=_KV_NAMESPACE)
 
 
 def _find(name: str) -> Any:
