@@ -195,7 +195,8 @@ def footprint() -> str:
             kind = "engine" if "Actor" in _title(process) else "Ray"
             sizes[kind] += process.memory_info().rss >> 20
     return (
-        f"client {me.memory_info().rss >> 20} MiB, {me.num_fds()} files, {me.num_threads()} threads; "
+        f"client {me.memory_info().rss >> 20} MiB, {me.num_fds()} files, "
+        f"{me.num_threads()} threads; "
         f"engine {sizes['engine']} MiB; Ray {sizes['Ray']} MiB; {len(family)} processes"
     )
 
