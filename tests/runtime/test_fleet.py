@@ -123,18 +123,22 @@ def test_a_link_that_breaks_is_dialled_again():
         assert next(stream).token_ids == [1]
 
 
-def test_a_request_that_may_be_crashing_ranks_moves_once_until_it_emits(pair, begun):
+def test_a_request_that_may_be_crashing_ranks_moves_once_until_it_is_well_past_the_place(
+    pair, begun
+):
     engine, first, second = pair
     first.driver.become(state="recovering")
     moved = arrival(second)
+    moved.emit(2)  # as any prefill does
     first.driver.become(state="ready")
     second.driver.become(state="recovering")
     settle(engine), settle(engine)
     assert moved.is_open and not first.driver.open
     second.driver.become(state="ready")
-    moved.emit(2)
+    for token in range(3, 40):
+        moved.emit(token)
     second.driver.become(state="recovering")
-    assert arrival(first).request.progress.tokens == (1, 2)
+    assert arrival(first).request.progress.tokens == tuple(range(1, 40))
 
 
 def test_a_request_that_waits_on_a_recovering_replica_goes_to_the_first_that_is_ready(pair):

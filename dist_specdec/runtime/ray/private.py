@@ -32,6 +32,7 @@ _DIE_WITH_PARENT = "ray._private.utils.set_kill_on_parent_death_linux"
 _FIND_ADDRESS = "ray._private.services.get_ray_address_from_environment"
 _LOCAL_NODES = "ray._private.services.find_node_ids"
 _ACCELERATORS = "ray._private.accelerators.get_accelerator_manager_for_resource"
+_ACTOR_TABLE = "ray._private.state.actors"
 _WORKER = "ray._private.worker.global_worker"
 _KV_GET = "ray.experimental.internal_kv._internal_kv_get"
 _KV_PUT = "ray.experimental.internal_kv._internal_kv_put"
@@ -52,6 +53,7 @@ NAMES = (
     _FIND_ADDRESS,
     _LOCAL_NODES,
     _ACCELERATORS,
+    _ACTOR_TABLE,
     _WORKER,
     _KV_GET,
     _KV_PUT,
@@ -164,6 +166,11 @@ def local_gpus() -> int:
     count: int = manager.get_current_node_num_accelerators()
     visible = manager.get_current_process_visible_accelerator_ids()
     return count if visible is None else min(count, len(visible))
+
+
+def has_process(actor: Any) -> bool:
+    """Whether Ray has ever given this actor a process, which no public call tells."""
+    return bool(_find(_ACTOR_TABLE)(actor._actor_id.hex()).get("Pid"))
 
 
 def in_worker() -> bool:

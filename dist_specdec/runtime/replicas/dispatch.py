@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import partial
 
+from dist_specdec.config.options import MAX_CHAIN
 from dist_specdec.driver.interfaces import Cancel
 from dist_specdec.errors import EngineError, Error, QueueFullError, RequestError
 from dist_specdec.results import Delta, FinishReason
@@ -14,6 +15,7 @@ from dist_specdec.runtime.replicas.flight import Flight
 from dist_specdec.runtime.replicas.replica import Replica
 from dist_specdec.runtime.replicas.routing import Router
 
+_PROBATION = 2 * MAX_CHAIN  # tokens, which take a request past all that its last round touched
 _SPARE_DRIVERS = 2  # beyond one a replica, that may die while they read a request
 
 
@@ -33,9 +35,9 @@ class _Route:
 
     leg: _Leg | None = None  # None while no driver can take it
     refusals: dict[Replica, Error] = field(default_factory=dict)  # since it was last accepted
-    # It has left ranks that were lost under it, and has emitted nothing since. It may be what
-    # crashes them, so next time it stays, for its driver to find out.
-    has_fled: bool = False
+    # A request may be what crashes the ranks that are lost under it. So once it has left such
+    # ranks, it stays with the next until its output is this long, for their driver to find out.
+    stays_until: int = 0
     drivers_lost: int = 0  # before any had accepted it
 
 
@@ -96,9 +98,11 @@ class Dispatcher:
                 self._move(flight, route)
         elif any(replica.is_healthy for replica in self._candidates(flight, route)):
             flees = leg.has_run and _report(leg.replica).status.state != "ready"
-            if not (flees and route.has_fled):
-                route.has_fled |= flees
-                self._move(flight, route)
+            if flees:
+                if flight.emitted < route.stays_until:
+                    return
+                route.stays_until = flight.emitted + _PROBATION
+            self._move(flight, route)
 
     def _move(self, flight: Flight, route: _Route) -> None:
         self._leave(route)
@@ -180,7 +184,6 @@ class Dispatcher:
                 cause = "its replica was lost, and the weights that it began on have been replaced"
                 self._end(flight, "error", EngineError(f"the request cannot go on: {cause}"))
                 return
-            route.has_fled = False
             flight.take(delta)
             if delta.result:
                 leg.replica.own_requests -= 1

@@ -36,6 +36,11 @@ class Flight:
         self._submitted_at = time.perf_counter()
         self._first_token_s = 0.0
 
+    @property
+    def emitted(self) -> int:
+        """The number of tokens received."""
+        return len(self._tokens)
+
     def remainder(self) -> Request:
         """The request that makes a driver send whatever has not yet been received."""
         changes: dict[str, int | None] = {"seed": self._seed}
