@@ -20,7 +20,10 @@ def brute_force(tokens, count):
     for length in range(len(tokens) - 1, 0, -1):
         for end in range(length, len(tokens)):
             if tokens[end - length : end] == tokens[-length:]:
-                return length, tokens[end : end + count]
+                copied = list(tokens)
+                for at in range(end, end + count):  # which may copy what it has just written
+                    copied.append(copied[at])
+                return length, copied[len(tokens) :]
     return 0, []
 
 
@@ -34,6 +37,13 @@ def test_the_match_is_the_longest_ending_at_its_earliest_place(alphabet):
             automaton.read_to(end)
             assert automaton.match(5) == brute_force(tokens[:end], 5)
             end += rng.choice([0, 1, 1, 4])
+
+
+@pytest.mark.parametrize("loop", [[7], [7, 8], [7, 8, 9]])
+def test_a_short_loop_is_drafted_at_full_length(loop):
+    automaton = SuffixAutomaton([1, 2, *loop * 3])
+    automaton.read_to(2 + 3 * len(loop))
+    assert automaton.match(16)[1] == (loop * 16)[:16]
 
 
 def fibonacci_word(length):

@@ -1,6 +1,7 @@
 """Drafts with no weights: what followed the text's ending the first time that it appeared."""
 
 from collections.abc import Sequence
+from itertools import cycle, islice
 
 _ROOT = 0  # the state of the empty string
 _NO_STATE = -1  # the root's link
@@ -34,14 +35,15 @@ class SuffixAutomaton:
     def match(self, count: int) -> tuple[int, list[int]]:
         """The length of the longest ending that came earlier, and what followed it first.
 
-        That is at most `count` tokens, all of which have been read.
+        That is `count` tokens. If they reach the end of what has been read, the text is in a loop,
+        and they go round it again.
         """
         state = self._link[self._whole]
         if state in (_ROOT, _NO_STATE):
             return 0, []
         start = self._first_end[state]
         end = min(start + count, self._length[self._whole])
-        return self._length[state], list(self._tokens[start:end])
+        return self._length[state], list(islice(cycle(self._tokens[start:end]), count))
 
     def _append(self, token: int) -> None:
         edges = self._edges
