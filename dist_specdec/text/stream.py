@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 from tokenizers import Tokenizer
 
+from dist_specdec.text.stops import StopStrings, as_bytes
 from dist_specdec.text.token_bytes import BYTE_TOKEN
 
 _FIRST_MARK = 0xD800  # surrogates, which no decoded text holds
@@ -39,11 +40,11 @@ class TextStream:
         self._text_of_mark = {
             ord(mark): name if name in kept_tokens else "" for name, mark in self._marks.items()
         }
-        self._stops = [*{*stops, *(_with_marks(stop, self._marks) for stop in stops)}]
+        self._stops = StopStrings([*stops, *(_with_marks(stop, self._marks) for stop in stops)])
         self._context: list[int] = []  # settled tokens, decoded again for their effect on spacing
         self._context_length = 0
         self._unsettled: list[int] = []
-        self._byte_run = bytearray()  # the byte tokens that `_unsettled` ends with
+        self._byte_run = bytearray()  # the held text, then the byte tokens that end `_unsettled`
         self._held = ""
         self._exempt = 0  # characters, from the first held one, that came too early to end a stop
         self._ready: list[str] = []
@@ -66,8 +67,10 @@ class TextStream:
             return False
         self._unsettled.append(token)
         if byte := BYTE_TOKEN.fullmatch(name):
+            if not self._byte_run:
+                self._byte_run += as_bytes(self._held)
             self._byte_run += bytes.fromhex(byte[1])
-            if not any(_may_end(stop, self._byte_run) for stop in self._stops):
+            if not self._stops.may_end(self._byte_run):
                 return False  # decoding a run again for each of its bytes would be quadratic
         else:
             self._byte_run.clear()
@@ -95,15 +98,16 @@ class TextStream:
         if not may_stop:
             self._exempt = max(self._exempt, len(text.rstrip("\ufffd")))
             return False
-        found = [text.find(stop, max(0, self._exempt - len(stop) + 1)) for stop in self._stops]
-        if starts := [start for start in found if start >= 0]:
-            self._held = text[: min(starts)]
-            self._unsettled = []
-        return bool(starts)
+        start = self._stops.first_match(text, searched=max(len(self._held), self._exempt))
+        if start is None:
+            return False
+        self._held = text[:start]
+        self._unsettled = []
+        return True
 
     def _release(self, text: str) -> None:
         """Make settled `text` ready, but hold an ending that could begin a stop string."""
-        safe = min([len(text), *(_partial_match(text, stop) for stop in self._stops)])
+        safe = self._stops.partial_match(text) if self._stops else len(text)
         self._ready.append(text[:safe])
         self._held = text[safe:]
         self._exempt = max(0, self._exempt - safe)
@@ -133,14 +137,3 @@ def _with_marks(stop: str, marks: dict[str, str]) -> str:
     """`stop` with each token that it spells replaced by its mark."""
     longest_first = "|".join(map(re.escape, sorted(marks, key=len, reverse=True)))
     return re.sub(longest_first, lambda name: marks[name[0]], stop) if marks else stop
-
-
-def _may_end(stop: str, run: bytearray) -> bool:
-    """Whether the last byte of `run` can complete `stop`. Any byte can make a U+FFFD."""
-    return "\ufffd" in stop or run.endswith(stop.encode(errors="surrogatepass")[-len(run) :])
-
-
-def _partial_match(text: str, stop: str) -> int:
-    """Where the longest ending of `text` that begins `stop` starts."""
-    starts = range(max(0, len(text) - len(stop) + 1), len(text))
-    return next((start for start in starts if stop.startswith(text[start:])), len(text))
