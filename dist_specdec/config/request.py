@@ -22,6 +22,7 @@ LABEL_KEYS = ("question_id", "category", "reference", "id")
 CONSTRAINTS = ("json_schema", "regex", "choice")  # parameters that give the output a grammar
 
 _DEEPEST = 64  # levels of nesting in a user's JSON data
+_SCALARS = frozenset([str, int, float, bool, type(None)])
 _MOST_BIAS = 100  # OpenAI's bound, at which a token is as good as forced or banned
 _TOKEN_ID = re.compile(r"-?[0-9]{1,18}")  # the vocabulary's range is checked with the prompt
 _Listed = BeforeValidator(lambda value: [value] if isinstance(value, str | int) else value)
@@ -31,6 +32,8 @@ def _plain(value: Any, *, depth: int = 0) -> Any:
     """A copy in built-in types. Anything else may break the link to a driver in another process."""
     if depth > _DEEPEST:
         raise ValueError(f"it is nested more than {_DEEPEST} deep")
+    if type(value) in _SCALARS:
+        return value
     if isinstance(value, Mapping):
         return {_plain(str(key)): _plain(each, depth=depth + 1) for key, each in value.items()}
     if isinstance(value, list | tuple):
@@ -197,8 +200,9 @@ def _checked(prompt: Any) -> str | list[int] | list[dict[str, Any]]:
     if isinstance(prompt, str):
         return _plain(prompt)
     if isinstance(prompt, list | tuple):
-        if all(isinstance(each, Integral) and not isinstance(each, bool) for each in prompt):
-            return [int(each) for each in prompt]
+        kinds = set(map(type, prompt))  # so that millions of ids take no time
+        if all(issubclass(kind, Integral) and kind is not bool for kind in kinds):
+            return list(map(int, prompt))
         if all(isinstance(each, Mapping) for each in prompt):
             return [_message(each, number) for number, each in enumerate(prompt, 1)]
     raise RequestError(

@@ -138,6 +138,4 @@ class CompletionBody(Body):
 
 
 def _is_prompt(value: Any) -> bool:
-    return isinstance(value, str) or (
-        isinstance(value, list) and all(type(token) is int for token in value)
-    )
+    return isinstance(value, str) or (isinstance(value, list) and set(map(type, value)) <= {int})

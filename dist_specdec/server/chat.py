@@ -14,9 +14,12 @@ from dist_specdec.server.validation import Json
 
 
 def chat_request(
-    history: list[Message], body: ToolFields, values: Json, model: ServedModel
+    history: list[Message], body: ToolFields, values: Json, model: ServedModel, spare: int = 0
 ) -> Request:
-    """The request for a chat, with its prompt encoded. `values` are those for `Params`."""
+    """The request for a chat, with its prompt encoded. `values` are those for `Params`.
+
+    For `spare`, see `Framing.encode`.
+    """
     messages = [message.for_template() for message in history]
     offers_tools = bool(body.tools) and body.tool_choice.mode != "none"
     tool_format = model.tool_format
@@ -31,7 +34,7 @@ def chat_request(
     request = replace(make_request(messages, values), kept_tokens=model.thought_delimiters)
     if offers_tools and tool_format:
         request = _with_tools(request, body, values, tool_format)
-    prompt = model.encoder.framing.encode(request)
+    prompt = model.encoder.framing.encode(request, spare)
     if tool_format:
         prompt = tool_format.finish_prompt(prompt, request.params.chat_template_kwargs)
     return replace(request, prompt=prompt)

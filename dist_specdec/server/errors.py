@@ -5,7 +5,7 @@ import traceback
 from typing import Any
 
 from dist_specdec.errors import EngineError, QueueFullError, RequestError
-from dist_specdec.text.framing import PromptTooLong
+from dist_specdec.text.length import PromptTooLong
 
 log = logging.getLogger(__name__)
 

@@ -33,11 +33,17 @@ class TextPart(ApiObject):
     text: str
 
 
+def _is_bare_text_part(part: Any) -> bool:
+    return isinstance(part, dict) and part.get("type") == "text" and type(part.get("text")) is str
+
+
 def _parse_content(content: Any) -> str | list[Json]:
     if isinstance(content, str):
         return content
     if not isinstance(content, list):
         raise InvalidField("must be a string or a list of text parts")
+    if all(map(_is_bare_text_part, content)):  # a body has room for 150,000, and pydantic is slow
+        return [{"type": "text", "text": part["text"]} for part in content]
     parse_list(ContentPart, content)
     return [{"type": "text", "text": part.text} for part in parse_list(TextPart, content)]
 

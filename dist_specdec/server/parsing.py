@@ -13,7 +13,6 @@ from dist_specdec.server.model import ServedModel
 from dist_specdec.server.options import MAX_PROMPT_LOGPROBS
 from dist_specdec.server.other_fields import refuse_other_fields
 from dist_specdec.server.validation import InvalidField, Json, M, parse, without_nulls
-from dist_specdec.text.tokenizer import tokenize
 
 # OpenAI's defaults, where they are not the engine's.
 _TEMPERATURE = 1
@@ -62,9 +61,12 @@ def parse_request(data: bytes | bytearray, chat: bool, model: ServedModel) -> Pa
 
 
 def read_prompts(
-    fields: Json, chat: bool, model: ServedModel
+    fields: Json, chat: bool, model: ServedModel, spare: int = 0
 ) -> tuple[ChatBody | CompletionBody, list[Request]]:
-    """A checked body, and a request for each of its prompts, whose length is not yet checked."""
+    """A checked body, and a request for each of its prompts, which may yet prove too long.
+
+    For `spare`, see `Framing.encode`.
+    """
     body: ChatBody | CompletionBody
     body = read_body(ChatBody, fields, model) if chat else read_body(CompletionBody, fields, model)
     values = _engine_parameters(fields, body, model)
@@ -72,8 +74,8 @@ def read_prompts(
     refuse_other_fields(fields, type(body).model_fields.keys() | ENGINE_PARAMETERS)
     if isinstance(body, ChatBody):
         values["chat_template_kwargs"] = body.template_variables(params.chat_template_kwargs)
-        return body, [chat_request(body.messages, body, values, model)]
-    return body, [_completion_request(prompt, body, params, model) for prompt in body.prompt]
+        return body, [chat_request(body.messages, body, values, model, spare)]
+    return body, [_completion_request(prompt, body, params, model, spare) for prompt in body.prompt]
 
 
 def read_body(kind: type[M], fields: Json, model: ServedModel) -> M:
@@ -131,10 +133,10 @@ def _engine_parameters(fields: Json, body: ChatBody | CompletionBody, model: Ser
 
 
 def _completion_request(
-    prompt: str | list[int], body: CompletionBody, params: Params, model: ServedModel
+    prompt: str | list[int], body: CompletionBody, params: Params, model: ServedModel, spare: int
 ) -> Request:
     if isinstance(prompt, str) and not body.add_special_tokens:
-        prompt = tokenize(model.tokenizer, prompt)
+        prompt = model.encoder.framing.guard.tokenize(prompt, spare)
     # A grammar lets the model think first, and the thought must stay out of what it constrains.
     return Request(
         prompt, params, kept_tokens=model.thought_delimiters if params.constrains else ()

@@ -11,6 +11,7 @@ from dist_specdec.server.parsing import decode_json, read_body, read_prompts, te
 from dist_specdec.server.validation import ApiObject, InvalidField, Json
 
 _ID_LIMIT = 1 << 32  # the tokenizer cannot even look up an id from here on
+_SPARE_TOKENS = 1 << 17  # beyond max_seq_len that are counted, for a client that trims its prompt
 
 
 class TokenizeOptions(ApiObject):
@@ -34,15 +35,16 @@ class DetokenizeBody(ApiObject):
 
 
 def tokenize(data: bytearray, model: ServedModel) -> Json:
-    """The ids that a chat or a completion with this body would run, however many they are."""
+    """The ids that a chat or a completion with this body would run, even if too many to run."""
     fields = decode_json(data)
     options = read_body(TokenizeOptions, fields, model)
     fields.pop("return_token_strs", None)
     chat = "messages" in fields
     if not (chat or isinstance(fields.get("prompt"), str)):
         raise invalid("prompt", "must be a string, unless messages is given")
-    _, (request,) = read_prompts(fields, chat, model)
-    ids = cast(list[int], request.prompt) if chat else model.encoder.framing.encode(request)
+    _, (request,) = read_prompts(fields, chat, model, _SPARE_TOKENS)
+    framing = model.encoder.framing
+    ids = cast(list[int], request.prompt) if chat else framing.encode(request, _SPARE_TOKENS)
     names = list(map(model.tokenizer.id_to_token, ids)) if options.return_token_strs else None
     return {
         "count": len(ids),

@@ -1,12 +1,13 @@
 """A checkpoint's Jinja chat template, which turns messages into the text of a prompt."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 from dist_specdec.checkpoint.folder import Folder
 from dist_specdec.errors import RequestError
 from dist_specdec.text.content_parts import Message, fit_parts
-from dist_specdec.text.jinja import compile_template
+from dist_specdec.text.jinja import render_template
+from dist_specdec.text.length import PromptTooLong
 
 # For random weights that come without a template: the messages' contents, one a line.
 _CONTENTS_ONLY = "{{ messages | map(attribute='content') | join('\\n') }}"
@@ -33,8 +34,16 @@ class ChatTemplate:
         if self.is_built_in and (fallback or folder.random):
             self.texts = {"default": fallback or _CONTENTS_ONLY}
 
-    def render(self, messages: list[Any], variables: dict[str, Any]) -> str:
-        """The prompt for `messages`, ending with the opening of the model's turn by default."""
+    def render(
+        self,
+        messages: list[Any],
+        variables: dict[str, Any],
+        watch: Callable[[str], None] = lambda part: None,
+    ) -> str:
+        """The prompt for `messages`, ending with the opening of the model's turn by default.
+
+        `watch` gets the prompt's parts as they are written, and may raise `PromptTooLong`.
+        """
         variables = dict(variables)
         text = self._choose(variables.pop("chat_template", None), variables.get("tools"))
         if variables.pop("sanitize_control_tokens", self._sanitizes):
@@ -50,12 +59,22 @@ class ChatTemplate:
         defaults = {"tools": None, "documents": None, "add_generation_prompt": not continues}
         variables = {**self._named_tokens, **defaults, **variables}
 
+        def parts_of(chat: list[Message]) -> Iterator[str]:
+            return render_template(text, variables | {"messages": chat})
+
         def render_chat(chat: list[Message]) -> str:
-            return compile_template(text).render(variables | {"messages": chat})
+            return "".join(parts_of(chat))
 
         try:
             chat = fit_parts([_normalized(message) for message in messages], render_chat)
-            return _render_unfinished(chat, render_chat) if continues else render_chat(chat)
+            parts = [_render_unfinished(chat, render_chat)] if continues else parts_of(chat)
+            written = []
+            for part in parts:
+                watch(part)
+                written.append(part)
+            return "".join(written)
+        except PromptTooLong:
+            raise
         except Exception as error:  # a template can raise whatever its expressions can
             raise RequestError(f"the chat template refused the prompt: {error}") from None
 

@@ -7,18 +7,20 @@ from dist_specdec.config.request import Params, Request
 from dist_specdec.errors import RequestError
 from dist_specdec.notices import warn_once
 from dist_specdec.text.chat_template import ChatTemplate
+from dist_specdec.text.length import LengthGuard, PromptTooLong
 from dist_specdec.text.tokenizer import LoadedTokenizer, tokenize
-
-
-class PromptTooLong(RequestError):
-    """The prompt leaves no room for a token of output."""
 
 
 class Framing(Protocol):
     """All that `PromptEncoder` does differently for decoder-only and encoder-decoder targets."""
 
-    def encode(self, request: Request) -> list[int]:
-        """The prompt's token ids. Refuses the parameters that this target cannot honour."""
+    guard: LengthGuard
+
+    def encode(self, request: Request, spare: int = 0) -> list[int]:
+        """The prompt's token ids. Refuses the parameters that this target cannot honour.
+
+        Raises `PromptTooLong` for a text with far more tokens than `max_seq_len` and `spare`.
+        """
 
     def check_length(self, ids: list[int], params: Params) -> None:
         """Raise `PromptTooLong` unless `ids` fit `max_seq_len`, with a token of any output."""
@@ -32,6 +34,7 @@ class DecoderOnlyFraming:
 
     def __init__(self, plan: Plan, loaded: LoadedTokenizer, template: ChatTemplate) -> None:
         self._tokenizer = loaded.tokenizer
+        self.guard = LengthGuard(loaded.tokenizer, plan.max_seq_len)
         self._template = template
         self._architecture = plan.target.shape.architecture
         self._max_seq_len = plan.max_seq_len
@@ -39,7 +42,7 @@ class DecoderOnlyFraming:
         self._leading = list(loaded.leading_ids or ([] if required_bos is None else [required_bos]))
         self._trailing = list(loaded.trailing_ids)
 
-    def encode(self, request: Request) -> list[int]:
+    def encode(self, request: Request, spare: int = 0) -> list[int]:
         """Token ids stay as they are. Text is a user's message, unless it is `raw`."""
         prompt = request.prompt
         params = request.params
@@ -48,10 +51,11 @@ class DecoderOnlyFraming:
                 raise no_language_codes(name, self._architecture)
         if isinstance(prompt, str):
             if params.raw:
-                return [*self._with_bos(tokenize(self._tokenizer, prompt)), *self._trailing]
+                return [*self._with_bos(self.guard.tokenize(prompt, spare)), *self._trailing]
             prompt = [{"role": "user", "content": prompt}]
         if prompt and isinstance(prompt[0], dict):
-            text = self._template.render(prompt, params.chat_template_kwargs)
+            count = self.guard.count(spare)
+            text = self._template.render(prompt, params.chat_template_kwargs, watch=count.add)
             ids = tokenize(self._tokenizer, text)
             if self._template.is_built_in:
                 return self._with_bos(ids)

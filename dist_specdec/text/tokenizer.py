@@ -142,7 +142,7 @@ def tokenize(tokenizer: Tokenizer, text: str) -> list[int]:
     except UnicodeEncodeError as error:
         raise RequestError(f"the prompt is not valid Unicode: {error.reason}") from None
     # The batch call releases the GIL, so a long prompt does not stall other requests.
-    return tokenizer.encode_batch([text], add_special_tokens=False)[0].ids
+    return tokenizer.encode_batch_fast([text], add_special_tokens=False)[0].ids
 
 
 def has_added_tokens(tokenizer: Tokenizer, names: Iterable[str]) -> bool:

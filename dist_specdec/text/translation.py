@@ -9,8 +9,8 @@ from dist_specdec.config.plan import Plan
 from dist_specdec.config.request import CONSTRAINTS, Params, Request
 from dist_specdec.errors import RequestError
 from dist_specdec.text.content_parts import joined
-from dist_specdec.text.framing import PromptTooLong, no_language_codes
-from dist_specdec.text.tokenizer import tokenize
+from dist_specdec.text.framing import no_language_codes
+from dist_specdec.text.length import LengthGuard, PromptTooLong
 
 _LANGUAGE_TOKEN = re.compile(r"([a-z]{3}_[A-Z][a-z]{3})|__([a-z]{2,3})__")  # NLLB's, or M2M-100's
 
@@ -25,7 +25,7 @@ class EncoderDecoderFraming:
     def __init__(self, plan: Plan, tokenizer: Tokenizer) -> None:
         shape = plan.target.shape
         assert shape.encoder
-        self._tokenizer = tokenizer
+        self.guard = LengthGuard(tokenizer, plan.max_seq_len)
         self._architecture = shape.architecture
         self._start_token = shape.encoder.start
         self._end_token = shape.encoder.end
@@ -36,7 +36,7 @@ class EncoderDecoderFraming:
             if (match := _LANGUAGE_TOKEN.fullmatch(token.content)) and token_id < shape.vocab
         }
 
-    def encode(self, request: Request) -> list[int]:
+    def encode(self, request: Request, spare: int = 0) -> list[int]:
         """Token ids are the whole source as they stand; text gets its language and its end."""
         self._check_params(request.params)
         prompt = request.prompt
@@ -48,7 +48,7 @@ class EncoderDecoderFraming:
                 raise RequestError("an encoder-decoder target takes one user message, not a chat")
             prompt = joined(messages[0].get("content") or "")
         language = self._language("source_lang", request.params.source_lang)
-        ids = tokenize(self._tokenizer, prompt)
+        ids = self.guard.tokenize(prompt, spare)
         return [*language, *ids, self._end_token] if ids else []
 
     def check_length(self, ids: list[int], params: Params) -> None:
