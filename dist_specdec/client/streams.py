@@ -11,8 +11,12 @@ from dist_specdec.driver.generation import Deliver
 from dist_specdec.driver.interfaces import Cancel
 from dist_specdec.errors import Error
 from dist_specdec.results import Delta, FailedDelta, Result
+from dist_specdec.runtime.workers import Workers
 
 Submit = Callable[[Deliver], Cancel]  # `DriverApi.submit`, with its request filled in
+
+# The event loop's own pool has few threads, which slow submissions would take from everyone.
+_SUBMITTERS = Workers(width=4)
 
 
 class _BaseStream:
@@ -119,7 +123,7 @@ class AsyncStream(_BaseStream):
         """
         deliver = _onto_loop(self._deltas)
         try:
-            await asyncio.to_thread(lambda: self._hold(submit(deliver)))
+            await asyncio.wrap_future(_SUBMITTERS.submit(lambda: self._hold(submit(deliver))))
         except Error as error:
             self.result = Result("error", error=str(error))
             raise

@@ -4,7 +4,6 @@ import contextlib
 import logging
 import threading
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from typing import Any, assert_never
 
@@ -31,6 +30,7 @@ from dist_specdec.runtime.messages import (
     UpdateWeights,
 )
 from dist_specdec.runtime.outbox import SILENCE_S, Outbox
+from dist_specdec.runtime.workers import Workers
 
 log = logging.getLogger(__name__)
 
@@ -124,16 +124,17 @@ class _Session:
         self.outbox: Outbox[ToClient] = Outbox(link)
         self._driver = driver
         self._link = link
-        # Submissions and cancellations keep their order on a thread apart from the other calls. A
-        # submission can take seconds to tokenize or compile, and a health check must not wait.
-        self._in_order = ThreadPoolExecutor(1)
+        # A submission can take seconds to tokenize or compile, and no other call must wait for
+        # that. They keep their order, except that such a slow one is overtaken.
+        self._submitters = Workers(width=1)
         self._lock = threading.Lock()
         self._cancels: dict[int, Cancel | None] = {}  # by call id; None while it is submitted
+        self._withdrawn: set[int] = set()  # calls that were cancelled while they were submitted
 
     def run(self) -> None:
         """Handle the client's messages until its link ends, then cancel what it left open."""
         try:
-            with self._in_order, contextlib.suppress(ConnectionError):
+            with contextlib.suppress(ConnectionError):
                 while True:
                     self._handle(self._link.receive())
         finally:
@@ -142,27 +143,36 @@ class _Session:
             self.outbox.close()
 
     def submit(self, call_id: int, request: Request) -> list[int]:
-        self._cancels[call_id] = None
+        """Submit a request to the driver, and return its prompt as token ids."""
         try:
-            cancel = self._driver.submit(request, partial(self._deliver, call_id))
+            ticket = self._driver.submit(request, partial(self._deliver, call_id))
         except Exception:
-            del self._cancels[call_id]
+            self._forget(call_id)
             raise
         with self._lock:
             if call_id in self._cancels:  # it may have finished already
-                self._cancels[call_id] = cancel
-        return cancel.prompt
+                self._cancels[call_id] = ticket
+            is_withdrawn = call_id in self._withdrawn
+        if is_withdrawn:
+            ticket.cancel()
+        return ticket.prompt
 
     def cancel(self, call_id: int) -> None:
-        if cancel := self._cancels.get(call_id):
+        """Cancel a request now, or else as soon as its submission is over."""
+        with self._lock:
+            cancel = self._cancels.get(call_id)
+            if not cancel and call_id in self._cancels:
+                self._withdrawn.add(call_id)
+        if cancel:
             cancel()
 
     def _handle(self, message: FromClient) -> None:
         match message:
             case Submit(call_id, request):
-                self._in_order.submit(self._answer, call_id, self.submit, call_id, request)
+                self._cancels[call_id] = None
+                self._submitters.submit(self._answer, call_id, self.submit, call_id, request)
             case CancelRequest(call_id):
-                self._in_order.submit(self.cancel, call_id)
+                self.cancel(call_id)
             case GetStatus(call_id):
                 self._answer(call_id, self._driver.status)
             case GetPlan(call_id):
@@ -188,6 +198,10 @@ class _Session:
 
     def _deliver(self, call_id: int, delta: Delta) -> None:
         if delta.result:
-            with self._lock:
-                del self._cancels[call_id]
+            self._forget(call_id)
         self.outbox.put(Output(call_id, delta))
+
+    def _forget(self, call_id: int) -> None:
+        with self._lock:
+            del self._cancels[call_id]
+            self._withdrawn.discard(call_id)

@@ -33,7 +33,7 @@ class CompletionHandler(Handler):
 
     async def _answer(self, body: bytearray, model: ServedModel) -> None:
         service = self._service
-        parsed = await service.in_thread(parse_request, body, self._chat, model)
+        parsed = await self._work_on(body, partial(parse_request, body, self._chat, model))
         body.clear()  # it may be large, and the request may be open for long
         self._reserve(len(parsed.requests), model.capacity)
         self._entry.prompt_tokens = sum(len(each.prompt) for each in parsed.requests[:: parsed.n])

@@ -4,11 +4,13 @@ import asyncio
 import contextlib
 import json
 from collections.abc import AsyncIterator, Callable, Iterable
+from typing import TypeVar
 
 from starlette.datastructures import Headers
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
+from dist_specdec.runtime.workers import Workers
 from dist_specdec.server.access import entry_of
 from dist_specdec.server.errors import ApiError, as_api_error
 from dist_specdec.server.model import ServedModel
@@ -16,6 +18,12 @@ from dist_specdec.server.options import STALL_S
 from dist_specdec.server.service import Service
 from dist_specdec.server.validation import Json
 
+T = TypeVar("T")
+
+# Parsing holds the GIL, and takes many times a body's size in memory. So large bodies take turns,
+# in the whole process, and small ones never wait for them.
+_LARGE_BODY_BYTES = 256 << 10
+_LARGE_BODY_WORKERS = Workers(width=1, patience=0.5)
 _CLIENT_LEFT = 499  # nginx's code for a client that left; it is counted and never seen
 _SEND_ERROR_S = 1  # for sending an error, to a client that may have stopped reading
 # A large response goes in parts, so that a slow reader is not taken as stalled.
@@ -78,6 +86,12 @@ class Handler:
     async def _answer(self, body: bytearray, model: ServedModel) -> None:
         raise NotImplementedError
 
+    async def _work_on(self, body: bytearray, work: Callable[[], T]) -> T:
+        """Await `work`, which parses `body`, on a worker thread."""
+        if len(body) < _LARGE_BODY_BYTES:
+            return await self._service.in_thread(work)
+        return await asyncio.wrap_future(_LARGE_BODY_WORKERS.submit(work))
+
     async def _send_json(self, render: Callable[[], Json]) -> None:
         """Send a whole response, which a worker thread renders."""
         data = await self._service.in_thread(lambda: encode_json(render()))
@@ -97,7 +111,7 @@ class Handler:
 
         The engine limits its queue too, but not bodies on their way in or answers unread.
         """
-        limit = f"max_batch + max_queue is {capacity}"
+        limit = f"max_batch + max_queue, over all replicas, is {capacity}"
         if count > capacity:
             raise ApiError(400, f"the request has {count} choices, but {limit}", "invalid_value")
         if self._service.open_choices - self._reserved + count > capacity:
@@ -164,7 +178,8 @@ class JsonHandler(Handler):
         self._respond = respond
 
     async def _answer(self, body: bytearray, model: ServedModel) -> None:
-        await self._send_json(lambda: self._respond(body, model))
+        response = await self._work_on(body, lambda: self._respond(body, model))
+        await self._send_json(lambda: response)
 
 
 @contextlib.asynccontextmanager
