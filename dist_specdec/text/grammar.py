@@ -1,6 +1,8 @@
 """Constrained output: which tokens a grammar allows next, also after drafts not yet accepted."""
 
+import contextlib
 from collections.abc import Sequence
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from enum import Enum, auto
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -14,7 +16,14 @@ from dist_specdec.errors import RequestError
 from dist_specdec.protocol import ROOT
 from dist_specdec.text import lark
 from dist_specdec.text.free_text import FreeText
+from dist_specdec.text.mask_budget import MaskBudget
+from dist_specdec.text.priority import lower_priority
 from dist_specdec.text.thoughts import PROMPT_TAIL, THOUGHT_SYNTAXES
+
+# llguidance holds the GIL while it reads a vocabulary, for about 0.7 s per 100,000 tokens.
+_LARGEST_VOCAB_READ_LATE = 100_000
+# A draft can break a matcher, and the step then waits while the grammar is compiled again.
+_SLOWEST_COMPILATION_WITH_DRAFTS_S = 0.25
 
 
 class _Phase(Enum):
@@ -34,7 +43,8 @@ class _Place(NamedTuple):
 class Grammars:
     """What all of a target's grammars share: its vocabulary, stop tokens and thought tokens.
 
-    The driver holds one. llguidance is loaded with the first constrained request.
+    The driver holds one. llguidance is loaded with the first constrained request, unless the
+    vocabulary is so large that this would stall the others.
     """
 
     def __init__(self, tokenizer: Tokenizer, target: Checkpoint) -> None:
@@ -42,6 +52,10 @@ class Grammars:
         self.stop_ids = target.stop_ids
         self._vocab = max(target.shape.vocab, tokenizer.get_vocab_size())
         self.thought_start, self.thought_end = _thought_ids(tokenizer)
+        self.slow_masks = ThreadPoolExecutor(1, "dist-specdec-masks", initializer=lower_priority)
+        if tokenizer.get_vocab_size() > _LARGEST_VOCAB_READ_LATE:
+            with contextlib.suppress(ValueError):  # then it is the constrained requests that fail
+                _ = self._llguidance_tokenizer
 
     @cached_property
     def _llguidance_tokenizer(self) -> Any:
@@ -74,8 +88,8 @@ class Grammars:
         except lark.GrammarError as error:
             raise RequestError(f"{name} cannot be used: {error}", param=name) from None
 
-    def matcher(self, grammar: str) -> Any:
-        """A new llguidance `LLMatcher`, at the start of `grammar`."""
+    def matcher(self, grammar: str) -> tuple[Any, float]:
+        """A new llguidance `LLMatcher` at the start of `grammar`, and the seconds that it cost."""
         unescaped = grammar.replace("\\", "")
         if any(text in unescaped for text in self._control_texts):
             grammar = lark.ANY_TOKENIZATION + grammar
@@ -112,6 +126,9 @@ class Grammar:
     The driver asks for a round's `masks`; the request's `Generation` then calls `push` for each
     accepted token, and `prepare`. A mask has a bit a token, lowest first. A model that thinks does
     so freely, and the grammar starts where the thought ends, or at a call's opening token.
+
+    While its `MaskBudget` is spent, drafts get no masks, and the next mask is worked out on another
+    thread. The scheduler leaves the request out of its steps until it `is_ready`.
     """
 
     def __init__(self, shared: Grammars, name: str, form: Calls, prompt: Sequence[int]) -> None:
@@ -119,7 +136,9 @@ class Grammar:
         self._shared = shared
         self._name = name
         self._form = form
-        self._matcher = shared.matcher(form.grammar)
+        self._matcher, self._compile_s = shared.matcher(form.grammar)
+        self._budget = MaskBudget()
+        self._pending: Future[bytes | None] | None = None  # the next mask, if it is slow
         self._answer: list[int] = []  # the committed tokens that the matcher has consumed
         self._after_thought = _Phase.BEFORE_CALLS if form.after_text else _Phase.ANSWERING
         thought_ids = (shared.thought_start, shared.thought_end)
@@ -135,21 +154,49 @@ class Grammar:
             self._place = _Place(_Phase.THINKING)
         elif shared.thought_start is not None and not in_prompt and not form.after_text:
             self._place = _Place(_Phase.MAY_THINK)
-        self.next_mask = b""
-        if self._mask(_Place(_Phase.ANSWERING)) is None or self.prepare():
+        self._next_mask = self._mask(_Place(_Phase.ANSWERING)) and self._mask(self._place)
+        if not self._next_mask:
             raise lark.GrammarError(self._problem())
+
+    @property
+    def next_mask(self) -> bytes:
+        """The mask after the committed tokens, which is empty if there is none. This may wait."""
+        self._settle()
+        return self._next_mask or b""
+
+    @property
+    def is_ready(self) -> bool:
+        """Whether there is a next mask, with no wait."""
+        return not self._is_pending() and bool(self.next_mask)
+
+    def wait(self, timeout: float) -> None:
+        """Wait until the next mask has been worked out, or for `timeout` seconds."""
+        if self._pending:
+            wait([self._pending], timeout)
+
+    def failure(self) -> RequestError | None:
+        """Why there is no next mask, once that is known."""
+        if self._is_pending() or self.next_mask:
+            return None
+        return RequestError(f"{self._name} failed: {self._problem()}")
 
     def push(self, token: int) -> bool:
         """Commit a token that its mask allowed. True if that completes the answer."""
+        self._settle()
+        self._budget.earn_for_token()
         self._place, consumed = self._advance(self._place, token)
         if consumed:
             self._answer.append(token)
         return self._complete(self._place)
 
     def prepare(self) -> RequestError | None:
-        """Work out the next mask, after a round's tokens. Returns why there is none, if so."""
-        self.next_mask = self._mask(self._place) or b""
-        return None if self.next_mask else RequestError(f"{self._name} failed: {self._problem()}")
+        """Work out the next mask after a round's tokens, or begin to. Returns its `failure`."""
+        self._settle()
+        if self._budget.is_spent:
+            self._pending = self._shared.slow_masks.submit(self._paid_mask, self._place)
+        else:
+            self._next_mask = self._paid_mask(self._place)
+        return self.failure()
 
     def masks(self, drafts: Sequence[int], parents: Sequence[int]) -> dict[int, bytes]:
         """The masks after `ROOT`, and after each draft of a tree that is legal and ends nothing.
@@ -157,23 +204,46 @@ class Grammar:
         The matcher is rolled back afterwards, since the drafts are not yet accepted.
         """
         masks = {ROOT: self.next_mask}
+        if self._compile_s > _SLOWEST_COMPILATION_WITH_DRAFTS_S:
+            return masks
 
         def visit(node: int, place: _Place, taken: list[int]) -> None:
             """`taken` has the drafts that the matcher has consumed on the way to `node`."""
             for child in (child for child, parent in enumerate(parents) if parent == node):
+                if self._budget.is_spent:
+                    return
                 token = drafts[child]
                 if token in self._shared.stop_ids or not _allows(masks[node], token):
                     continue
                 next_place, consumed = self._advance(place, token)
-                if not self._complete(next_place) and (mask := self._mask(next_place)):
+                if not self._complete(next_place) and (mask := self._paid_mask(next_place)):
                     masks[child] = mask
                     visit(child, next_place, [*taken, token] if consumed else taken)
                 if consumed and not self._matcher.rollback(1):  # it ran into one of its limits
-                    self._matcher = self._shared.matcher(self._form.grammar)
-                    self._matcher.consume_tokens(self._answer + taken)
+                    self._rebuild_matcher(self._answer + taken)
 
         visit(ROOT, self._place, [])
         return masks
+
+    def _rebuild_matcher(self, tokens: list[int]) -> None:
+        """Compile the grammar again. A copy of the matcher would share its broken lexer."""
+        self._matcher, seconds = self._shared.matcher(self._form.grammar)
+        self._budget.spend(seconds)
+        with self._budget.spending():
+            self._matcher.consume_tokens(tokens)
+
+    def _is_pending(self) -> bool:
+        return self._pending is not None and not self._pending.done()
+
+    def _settle(self) -> None:
+        """Wait for the other thread's mask, after which this one may use the matcher again."""
+        if self._pending:
+            self._next_mask = self._pending.result()
+            self._pending = None
+
+    def _paid_mask(self, place: _Place) -> bytes | None:
+        with self._budget.spending():
+            return self._mask(place)
 
     def _advance(self, place: _Place, token: int) -> tuple[_Place, bool]:
         """The place after `token`, and whether the token went to the matcher."""

@@ -6,18 +6,23 @@ llguidance comes with the `serve` extra, so it is imported only when a request n
 import json
 import re
 import threading
+import time
 from collections.abc import Callable, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, wait
 from functools import partial
 from typing import Any
 
-from dist_specdec.text.schemas import enforceable
+from dist_specdec.text.priority import lower_priority
+from dist_specdec.text.schemas import enforceable, multiples_overflow
 
 # A grammar's first line, if text that it dictates may be cut into tokens in any way.
 ANY_TOKENIZATION = '%llguidance {"no_forcing": true}\n'
 
 _STACK_BYTES = 256 << 20  # several times what the longest schema that is allowed can use
 _stack_lock = threading.Lock()
+_QUICK_COMPILATION_S = 0.1  # one that takes longer gives way to the ranks
+# A compilation cannot be interrupted, and may take some hundreds of MB.
+_compilations = threading.Semaphore(16)
 _LONGEST_PROBLEM = 300  # characters
 _PLACE = re.compile(r"^(at \d+\(\d+\): |failed to compile JSON schema: )+")
 # On one line, because a weak model can spend all of its tokens on optional white space.
@@ -63,7 +68,10 @@ def json_value(schema: Mapping[str, Any]) -> str:
     """The expression for JSON text that fits `schema`."""
     own_options = schema.get("x-guidance")  # llguidance's keyword for them
     options = (own_options if isinstance(own_options, dict) else {}) | _LAYOUT
-    return "%json " + json.dumps(enforceable(schema) | {"x-guidance": options})
+    rewritten = enforceable(schema)
+    if multiples_overflow(rewritten):
+        raise GrammarError("values of multipleOf that may apply together are too large to combine")
+    return "%json " + json.dumps(rewritten | {"x-guidance": options})
 
 
 class Rules:
@@ -106,14 +114,18 @@ def make_tokenizer(saved: str, vocab: int, ends: list[int]) -> Any:
     return _llguidance().LLTokenizer(saved, vocab, ends or None)
 
 
-def make_matcher(tokenizer: Any, grammar: str) -> Any:
-    """An `LLMatcher` at the start of `grammar`. It reports a faulty grammar by `is_error`."""
+def make_matcher(tokenizer: Any, grammar: str) -> tuple[Any, float]:
+    """An `LLMatcher` at the start of `grammar`, and the processor time that it took to compile.
+
+    The matcher reports a faulty grammar by `is_error`.
+    """
     return _compile(partial(_llguidance().LLMatcher, tokenizer, grammar, log_level=0))
 
 
 def check(grammar: str) -> None:
     """Raise `GrammarError` unless `grammar` compiles."""
-    if error := _compile(partial(_llguidance().LLMatcher.validate_grammar, grammar)):
+    error, _ = _compile(partial(_llguidance().LLMatcher.validate_grammar, grammar))
+    if error:
         raise GrammarError(problem(error))
 
 
@@ -134,18 +146,27 @@ def _llguidance() -> Any:
     return llguidance
 
 
-def _compile(call: Callable[[], Any]) -> Any:
-    """Run `call` on a thread with a large stack.
+def _compile(call: Callable[[], Any]) -> tuple[Any, float]:
+    """Run `call` on a thread with a large stack. Returns its value and its processor time.
 
-    llguidance follows `$ref`s by recursion, and an overflow would end the whole process.
+    llguidance follows `$ref`s by recursion, and an overflow would end the whole process. It
+    releases the GIL meanwhile.
     """
-    with ThreadPoolExecutor(1) as pool:
+
+    def timed() -> tuple[Any, float]:
+        began = time.thread_time()
+        return call(), time.thread_time() - began
+
+    with _compilations, ThreadPoolExecutor(1) as pool:
         with _stack_lock:
             usual = threading.stack_size(_STACK_BYTES)
             try:
-                future = pool.submit(call)
+                thread_id = pool.submit(threading.get_native_id)
             finally:
                 threading.stack_size(usual)
+        future = pool.submit(timed)
+        if wait([future], _QUICK_COMPILATION_S).not_done:
+            lower_priority(thread_id.result())
         try:
             return future.result()
         except ValueError as error:

@@ -7,6 +7,7 @@ rewriting is left as it is, for llguidance to refuse by name.
 import copy
 import math
 from collections.abc import Iterator, Mapping
+from decimal import Decimal
 from itertools import islice
 from typing import Any
 from urllib.parse import unquote
@@ -31,6 +32,8 @@ _BOUNDS = {
     "exclusiveMinimum": ("minimum", -1),
     "exclusiveMaximum": ("maximum", 1),
 }
+
+_LARGEST_MULTIPLE = 2**32 - 1  # llguidance lets a larger common multiple wrap round, silently
 
 # These bound the work that a short schema can cause. What exceeds them is not rewritten.
 _MOST_KEYS = 1024  # that are listed for all mappings together
@@ -71,6 +74,29 @@ def close_objects(root: Schema) -> None:
         has_others = part.keys() & {"patternProperties", "minProperties"}
         if not has_others and all(name in list(listed) for name in _list(part, "required")):
             part.setdefault("additionalProperties", False)
+
+
+def multiples_overflow(root: Schema) -> bool:
+    """Whether llguidance might combine values of `multipleOf` into one that it cannot hold.
+
+    If the schema intersects any of its parts, all its values are taken to meet.
+    """
+    parts = list(subschemas(root))
+    given = [part.get("multipleOf") for part in parts]
+    numbers = [each for each in given if isinstance(each, int | float) and 0 < each < math.inf]
+    multiples = {Decimal(str(number)) for number in numbers}
+    if len(multiples) < 2 or not any(map(_combines_multiples, parts)):
+        return False
+    places = max(0, *(-int(each.normalize().as_tuple().exponent) for each in multiples))
+    return math.lcm(*(int(each.scaleb(places)) for each in multiples)) > _LARGEST_MULTIPLE
+
+
+def _combines_multiples(schema: Schema) -> bool:
+    """Whether a number, at any depth, may have to fit two schemas because of this one."""
+    branches = schema.keys() & {"anyOf", "oneOf", "$ref"}
+    own = schema.keys() & {"multipleOf", "properties", *_HOLD_SCHEMAS}
+    sources = len(_list(schema, "allOf")) + len(branches) + bool(own)
+    return sources > 1 or "patternProperties" in schema
 
 
 def subschemas(schema: Any) -> Iterator[Schema]:
