@@ -1,6 +1,9 @@
 """What a driver leaves to its successor, and shares with the drivers of the other replicas."""
 
+from collections.abc import Collection
+
 from dist_specdec.config.plan import Edition
+from dist_specdec.driver.crashers import Crasher
 from dist_specdec.driver.restarts import Restarts
 from dist_specdec.planning.fingerprint import Identity
 
@@ -25,6 +28,13 @@ class Ledger:
     def first_identity(self, edition: Edition, identity: Identity) -> Identity:
         """The identity of the first ranks that loaded these weights: `identity`, if none had."""
         return self._identities.setdefault(edition, identity)
+
+    def add_crasher(self, crasher: Crasher) -> None:
+        """Tell other drivers of a request that crashes a rank, which spares them its trial."""
+
+    def crashers(self) -> Collection[Crasher]:
+        """What the engine's drivers have added. A driver asks only when it has lost a step."""
+        return ()
 
     def note_change(self) -> None:
         """The driver's state has changed, which its clients should hear at once."""

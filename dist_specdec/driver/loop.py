@@ -13,19 +13,16 @@ from functools import partial
 
 from dist_specdec.config.plan import Edition, Plan
 from dist_specdec.config.request import Request
-from dist_specdec.driver.generation import Deliver, Generation
+from dist_specdec.driver.generation import Deliver
 from dist_specdec.driver.interfaces import RankLost, Ranks, Ticket
 from dist_specdec.driver.ledger import Ledger
-from dist_specdec.driver.restarts import Restarts
+from dist_specdec.driver.recovery import Recovery
 from dist_specdec.driver.rounds import run_round
-from dist_specdec.driver.scheduler import Scheduler
-from dist_specdec.driver.update import WeightUpdate
+from dist_specdec.driver.update import Updates, WeightUpdate
 from dist_specdec.driver.variant import Variant
 from dist_specdec.errors import CheckpointError, EngineError, Error, QueueFullError, RequestError
 from dist_specdec.planning.updating import plan_update
 from dist_specdec.results import Delta, RankInfo, State, Status
-from dist_specdec.text.grammar import Grammars
-from dist_specdec.text.stream import TextStream, special_ids
 
 log = logging.getLogger(__name__)
 
@@ -44,7 +41,7 @@ class Driver:
     """The engine's control loop, on a thread of its own. A runtime makes one over its `Ranks`.
 
     Clients use it through `DriverApi`, from any thread. The loop itself is `_serve`. When a rank
-    is lost, all are restarted, and open requests go on from the tokens that they have emitted.
+    is lost, `Recovery` replaces it, and open requests go on from the tokens that they have emitted.
     """
 
     def __init__(self, plan: Plan, ranks: Ranks, ledger: Ledger | None = None) -> None:
@@ -53,25 +50,21 @@ class Driver:
         self._ranks = ranks
         self._variants = [Variant(index, variant) for index, variant in enumerate(plan.variants)]
         self._active = self._variants[0]
-        self._special = special_ids(self._active.encoder.tokenizer)
-        self._grammars = Grammars(self._active.encoder.tokenizer, plan.target)
         # Other threads reach the schedulers only through this. Its `put` is safe in a finaliser.
         self._inbox: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
         self._postponed: deque[Callable[[], None]] = deque()  # until the ranks are computing
         self._lock = threading.Lock()  # for `_open`, and for `_state` against `submit`
         self._open = 0  # requests that were submitted and have not finished
         self._state: State = "loading"
-        self._closing = False
+        self._closing = threading.Event()
         self._started = threading.Event()  # the first start is over, for better or worse
         self._failure: Error | None = None
         self._infos: list[RankInfo] = []
         self._loaded = 0.0  # the share of loading that is done
-        inherited = self._ledger.inherited_restarts()
-        self._replaces_a_driver = inherited is not None
-        self._restarts = inherited or Restarts()
-        self._update: WeightUpdate | None = None  # the one that new requests wait for
-        self._update_turn = threading.Lock()  # each update is planned on the last one's outcome
-        self._last_update: WeightUpdate | None = None  # which may still be in the inbox
+        self._updates = Updates()
+        self._recovery = Recovery(ranks, self._ledger, plan.options.max_restarts)
+        self._budget = self._recovery.budget
+        self._take_over()
         self._thread = threading.Thread(target=self._run, name="dist-specdec-driver", daemon=True)
         self._thread.start()
 
@@ -85,8 +78,10 @@ class Driver:
                     self._open -= 1
             deliver(delta)
 
-        scheduler = self._active.scheduler
-        generation = self._make_generation(request, deliver_and_count)
+        variant = self._active
+        scheduler = variant.scheduler
+        generation = variant.make_generation(request, deliver_and_count, self._postponed.append)
+        self._recovery.refuse_crasher(variant, generation)
         with self._lock:
             self._refuse_if_ended()
             is_full = self._open >= self._options.max_batch + self._options.max_queue
@@ -96,18 +91,18 @@ class Driver:
                     f"{self._options.max_batch} + max_queue {self._options.max_queue}); retry later"
                 )
             self._open += 1
-            self._inbox.put(partial(self._enqueue, scheduler, generation))
-        cancel = partial(self._inbox.put, partial(self._cancel, scheduler, generation))
+            self._inbox.put(partial(self._updates.enqueue, scheduler, generation))
+        cancel = partial(self._inbox.put, partial(self._updates.cancel, scheduler, generation))
         return Ticket(cancel, generation.prompt)
 
     def status(self) -> Status:
-        running = len(self._active.scheduler.running)
+        running = len(self._recovery.isolation.running(self._active.scheduler))
         pools = self._active.scheduler.pools
         status = Status(
             state=self._state,
             ranks=self._infos,
             loaded=self._loaded,
-            restarts=self._restarts.total,
+            restarts=self._budget.restarts.total,
             running=running,
             waiting=max(0, self._open - running),
             kv_usage=max(1 - pool.free / pool.size for pool in pools),
@@ -116,7 +111,7 @@ class Driver:
             error=str(self._failure) if self._failure else None,
             silent_ranks=self._ranks.silent(),
             fingerprint=self._active.fingerprint,
-            updating=self._update is not None,
+            updating=self._updates.current is not None,
             driver_pids=[os.getpid()],
         )
         return replace(status, replicas=[status])
@@ -145,15 +140,13 @@ class Driver:
         self._update_to(lambda served: served.with_weights_of(updated))
 
     def _update_to(self, planned: Callable[[Plan], Plan]) -> None:
-        with self._update_turn:
-            if self._last_update:  # it goes on even if its caller was interrupted
-                self._last_update.over.wait()
+        with self._updates.turn():
             self._refuse_if_ended()
             plan = planned(self._active.plan)
             with self._lock:
                 self._refuse_if_ended()
-                update = self._last_update = WeightUpdate(plan, self._active, self._ranks)
-                self._inbox.put(partial(self._begin_update, update))
+                update = self._updates.last = WeightUpdate(plan, self._active, self._ranks)
+                self._inbox.put(partial(self._updates.begin, update))
         update.over.wait()
         if update.error:
             raise update.error
@@ -169,48 +162,26 @@ class Driver:
 
         The default `timeout` waits out a step that runs in this process.
         """
-        self._closing = True
+        self._closing.set()
         self._inbox.put(lambda: None)  # wakes an idle driver
         self._thread.join(timeout or self._options.step_timeout + _SHUTDOWN_GRACE_S)
 
-    def _make_generation(self, request: Request, deliver: Deliver) -> Generation:
-        encoder = self._active.encoder
-        plan = self._active.plan
-        text = TextStream(
-            encoder.tokenizer, self._special, request.params.stop, request.kept_tokens
-        )
-        prompt = request.progress.prompt if request.progress else encoder.encode(request)
-        if request.params.tree and plan.why_no_trees:
-            raise RequestError(f"tree cannot be used: {plan.why_no_trees}")
-        grammar = self._grammars.for_request(request, prompt)
-        start = encoder.framing.start(request.params)
-        postpone = self._postponed.append
-        return Generation(request, prompt, plan, text, deliver, grammar, start, postpone)
-
-    def _enqueue(self, scheduler: Scheduler, generation: Generation) -> None:
-        (self._update.held if self._update else scheduler.waiting).append(generation)
-
-    def _cancel(self, scheduler: Scheduler, generation: Generation) -> None:
-        if self._update and generation in self._update.held:
-            self._update.held.remove(generation)
-            generation.finish("cancelled")
+    def _take_over(self) -> None:
+        """Settle what a driver that replaces another is, before any client can ask."""
+        try:
+            self._recovery.take_over(self._active)
+        except Error as error:
+            self._failure = error
+            self._state = "failed"
         else:
-            scheduler.end(generation, "cancelled")
-
-    def _begin_update(self, update: WeightUpdate) -> None:
-        self._update = update
-
-    def _end_update(self, update: WeightUpdate) -> None:
-        self._update = None
-        update.end()
+            if self._budget.restarts.was_ready:
+                self._state = "recovering"
+                self._started.set()
 
     def _run(self) -> None:
         """The thread's whole life: start the ranks and serve, and do so again if one is lost."""
         try:
-            self._ledger.save_restarts(self._restarts)
-            if self._replaces_a_driver:
-                self._prepare_restart(RankLost("the driver was lost"))
-            while True:
+            while not self._failure:
                 try:
                     self._start_ranks()
                     self._serve()
@@ -225,27 +196,34 @@ class Driver:
             self._failure = EngineError(f"the driver failed: {error!r}")
         finally:
             self._shut_down()
+        if self._ranks.replaceable and not self._closing.wait(self._budget.retry_after_s):
+            self._budget.allow_one_more()
 
     def _start_ranks(self) -> None:
+        start = partial(self._recovery.start_ranks, self._active, self._on_progress)
         try:
-            self._infos = self._ranks.start(self._on_progress)
+            infos = start()
         except CheckpointError as error:
             self._drain_inbox()
-            if not (self._update and self._started.is_set()):
+            if not ((update := self._updates.current) and self._started.is_set()):
                 raise
             self._ranks.stop()
-            self._update.abandon_old_weights(error)
-            self._infos = self._ranks.start(self._on_progress)
-        for variant in self._variants:
-            variant.fit_to(self._infos)
+            update.abandon_old_weights(error)
+            infos = start()
+        self._fit_to(infos)
+        self._budget.note_ready()
+        self._budget.save()
         self._state = "ready"
         self._announce_variant()
         self._started.set()
-        self._restarts.was_ready = True
-        self._ledger.save_restarts(self._restarts)
         self._ledger.note_change()
-        if self._update and self._update.decided:
-            self._end_update(self._update)
+        if (update := self._updates.current) and update.decided:
+            self._updates.end(update)
+
+    def _fit_to(self, infos: list[RankInfo]) -> None:
+        self._infos = infos
+        for variant in self._variants:
+            variant.fit_to(infos)
 
     def _announce_variant(self) -> None:
         if self._state == "ready":  # ranks that are still loading hear of it when they are done
@@ -254,49 +232,48 @@ class Driver:
     def _serve(self) -> None:
         """Schedule a step, run it and take in its result, over and over until the driver closes."""
         send = partial(self._ranks.step, meanwhile=self._run_postponed)
+        isolation = self._recovery.isolation
         began = time.perf_counter()
-        while not self._closing:
+        while not self._closing.is_set():
             self._drain_inbox()
-            scheduler = self._active.scheduler
-            if scheduler.busy:
-                step = scheduler.schedule()
-                grammars = {
-                    sequence.slot: sequence.generation.grammar
-                    for sequence in scheduler.running
-                    if sequence.generation.grammar
-                }
-                result = run_round(step, grammars, send)
+            variant = self._active
+            if step := isolation.schedule(variant):
+                result = run_round(step, variant.scheduler.grammars, send)
                 ended = time.perf_counter()
-                scheduler.complete(step, result, ended - began)
+                isolation.complete(variant.scheduler, result, ended - began)
                 began = ended  # so the time that `complete` took counts towards the next step
-            elif self._update:
-                self._update.load()
-                self._loaded = 1.0  # weights that stayed as they were have not been read
-                self._end_update(self._update)
+            elif update := self._updates.current:
+                self._load(update)
                 began = time.perf_counter()
             else:
-                self._run_postponed()
-                try:
-                    self._inbox.get(timeout=_IDLE_CHECK_S)()
-                except queue.Empty:
-                    self._ranks.check()
+                self._idle()
                 began = time.perf_counter()
+            self._budget.note_health()
         raise _Closing
 
-    def _prepare_restart(self, lost: RankLost) -> None:
-        """Stop the surviving ranks and requeue every request, or raise if no restart is allowed."""
-        if self._closing:
-            raise _Closing
-        if not self._ranks.replaceable:
-            raise lost
-        if self._restarts.total >= self._options.max_restarts:
-            raise EngineError(f"{lost}; max_restarts ({self._options.max_restarts}) is used up")
-        self._restarts.total += 1
-        self._state = "recovering" if self._restarts.was_ready else "loading"
+    def _load(self, update: WeightUpdate) -> None:
+        infos = update.load()
+        self._recovery.check_ranks(self._active, infos)
+        self._fit_to(infos)
+        self._loaded = 1.0  # weights that stayed as they were have not been read
+        self._updates.end(update)
+
+    def _idle(self) -> None:
         self._run_postponed()
+        try:
+            self._inbox.get(timeout=_IDLE_CHECK_S)()
+        except queue.Empty:
+            self._ranks.check()
+
+    def _prepare_restart(self, lost: RankLost) -> None:
+        """End the lost ranks and requeue every request, or raise if no restart is allowed."""
+        if self._closing.is_set():
+            raise _Closing
+        self._run_postponed()
+        self._recovery.note_loss(self._active, lost)
+        self._state = "recovering" if self._budget.restarts.was_ready else "loading"
         self._ledger.note_change()
-        self._ledger.save_restarts(self._restarts)
-        log.warning("%s; restart %d of %d", lost, self._restarts.total, self._options.max_restarts)
+        self._budget.save()
         self._ranks.drop(lost)
         for variant in self._variants:
             variant.scheduler.forget_ranks()
@@ -308,10 +285,12 @@ class Driver:
         self._started.set()
         self._ledger.note_change()
         self._drain_inbox()
-        if self._update:
-            self._update.error = EngineError(self._reason())
-            self._end_update(self._update)
+        if update := self._updates.current:
+            update.error = EngineError(self._reason())
+            self._updates.end(update)
         self._active.fail_requests(self._reason())
+        if self._failure:
+            self._budget.save()
         self._ranks.stop()
 
     def _run_postponed(self) -> None:
@@ -325,10 +304,11 @@ class Driver:
 
     def _on_progress(self, share: float) -> None:
         """Note how far loading is. Every long wait calls this, so that closing can end it."""
-        if self._closing:
+        if self._closing.is_set():
             raise _Closing
         self._loaded = share
-        if self._state != "ready" or (self._update and self._update.loading):
+        update = self._updates.current
+        if self._state != "ready" or (update and update.loading):
             self._drain_inbox()  # no step is in flight, so a cancellation need not wait
 
     def _refuse_if_ended(self) -> None:

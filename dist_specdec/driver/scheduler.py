@@ -1,6 +1,7 @@
 """Continuous batching: who runs in the next step, and what becomes of its result."""
 
 from collections import deque
+from collections.abc import Container
 
 from dist_specdec.config.plan import Plan
 from dist_specdec.driver.generation import Generation
@@ -10,6 +11,7 @@ from dist_specdec.driver.speculation.speculator import Speculator
 from dist_specdec.errors import Error
 from dist_specdec.protocol import Step, StepResult
 from dist_specdec.results import FinishReason
+from dist_specdec.text.grammar import Grammar
 
 
 class Scheduler:
@@ -37,34 +39,52 @@ class Scheduler:
     def busy(self) -> bool:
         return bool(self.waiting or self.running)
 
+    @property
+    def requests(self) -> list[Generation]:
+        """Those that are running, and then those that wait."""
+        return [*(sequence.generation for sequence in self.running), *self.waiting]
+
+    @property
+    def grammars(self) -> dict[int, Grammar]:
+        """The grammar of each running sequence that has one, by slot."""
+        return {s.slot: s.generation.grammar for s in self.running if s.generation.grammar}
+
     def stop_within_rounds(self, stops: bool) -> None:
         """Say whether the ranks can afford to decide between a round's passes how far to go."""
         self._speculator.drafter.stops_in_round = stops
 
-    def schedule(self) -> Step:
-        """The next step: running sequences, then waiting ones, until the token budget is spent."""
+    def schedule(self, allowed: Container[Generation] | None = None) -> Step:
+        """The next step: running sequences, then waiting ones, until the token budget is spent.
+
+        If only some are `allowed`, the others keep their places. The step may then have no work,
+        and is not to be sent.
+        """
         step = Step()
         budget = self.tokens_per_step
         draft_budget = self._plan.draft_budget
-        self._speculator.prepare(self.running, min(len(self.waiting), len(self._free_slots)))
+        arriving = min(len(self.waiting), len(self._free_slots))
+        self._speculator.prepare(self._batch(allowed), arriving)
         while budget > 0:
-            scheduled = len(step.work)
-            if scheduled == len(self.running) and not self._admit(step):
+            batch = self._batch(allowed)
+            if len(step.work) == len(batch):
+                if self._admit(step, allowed):
+                    continue
                 break
-            sequence = self.running[scheduled]
-            proposal = self._speculator.propose(sequence, len(self.running))
+            sequence = batch[len(step.work)]
+            proposal = self._speculator.propose(sequence, len(batch))
             work = sequence.plan(proposal, budget, draft_budget)
             pages = sequence.reserve(work)
             if pages is None:
-                self._preempt_youngest()  # which may be this very sequence
+                self._preempt(self.running[-1])  # the youngest, which may be this very sequence
                 self._await_pages()
                 continue
             step.pages += pages
             step.work.append(work)
             budget -= sequence.budget_used(work)
             draft_budget -= work.draft_end - work.draft_start
-        step.retired = self._retired
-        self._retired = []
+        if step.work:
+            step.retired = self._retired
+            self._retired = []
         self._speculator.finish(step)
         return step
 
@@ -95,13 +115,22 @@ class Scheduler:
         self._short_of_pages = False
         generation.finish(reason, error)
 
+    def preempt_one(self, sparing: Container[Generation]) -> bool:
+        """Take the slot and pages of the youngest sequence but those. False if there is none."""
+        for sequence in reversed(self.running):
+            if sequence.generation not in sparing:
+                self._preempt(sequence)
+                self._short_of_pages = False
+                return True
+        return False
+
     def forget_ranks(self, plan: Plan | None = None) -> None:
         """Start again on ranks with empty caches. Each request will prefill what it has emitted.
 
         `plan` may give the new ranks larger pools.
         """
         while self.running:
-            self._preempt_youngest()
+            self._preempt(self.running[-1])
         self._plan = plan or self._plan
         self.pools = [PagePool(pool.blocks) for pool in self._plan.kv_pools]
         self._short_of_pages = False
@@ -123,18 +152,25 @@ class Scheduler:
         elif part.work.samples:
             generation.report()
 
-    def _admit(self, step: Step) -> bool:
+    def _batch(self, allowed: Container[Generation] | None) -> list[RunningSequence]:
+        if allowed is None:
+            return self.running
+        return [sequence for sequence in self.running if sequence.generation in allowed]
+
+    def _admit(self, step: Step, allowed: Container[Generation] | None) -> bool:
         """Start the oldest waiting request in `step`, if there is a slot and its prompt fits."""
         if self._short_of_pages or not (self.waiting and self._free_slots):
             return False
-        generation = self.waiting[0]
+        candidates = (each for each in self.waiting if allowed is None or each in allowed)
+        if (generation := next(candidates, None)) is None:
+            return False
         sequence = RunningSequence(generation, self._free_slots[-1], self._plan, self.pools)
         if not self._prefill_fits(sequence):
             cached = any(table.blocks for table in sequence.tables)
             sequence.release()
             self._await_pages()
-            return cached and self._admit(step)
-        self.waiting.popleft()
+            return cached and self._admit(step, allowed)
+        self.waiting.remove(generation)
         self._free_slots.pop()
         self.running.append(sequence)
         step.admissions.append(sequence.admission())
@@ -164,9 +200,8 @@ class Scheduler:
             for pool in self.pools:
                 pool.evict_all()
 
-    def _preempt_youngest(self) -> None:
-        """Free the youngest sequence's pages, and put its request at the head of the queue."""
-        sequence = self.running[-1]
+    def _preempt(self, sequence: RunningSequence) -> None:
+        """Free a sequence's pages, and put its request at the head of the queue."""
         self._retire(sequence)
         sequence.generation.stats.preemptions += 1
         self.waiting.appendleft(sequence.generation)

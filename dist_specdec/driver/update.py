@@ -9,13 +9,17 @@
 import logging
 import threading
 from collections import deque
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 
 from dist_specdec.config.plan import Plan
 from dist_specdec.driver.generation import Generation
 from dist_specdec.driver.interfaces import RankLost, Ranks
+from dist_specdec.driver.scheduler import Scheduler
 from dist_specdec.driver.variant import Variant
 from dist_specdec.errors import CheckpointError, EngineError, Error
+from dist_specdec.results import RankInfo
 
 log = logging.getLogger(__name__)
 
@@ -33,26 +37,28 @@ class WeightUpdate:
     error: Error | None = None
     over: threading.Event = field(default_factory=threading.Event)  # its caller waits for this
 
-    def load(self) -> None:
+    def load(self) -> list[RankInfo]:
         """Move the idle ranks to the new weights: all of them or, if one refuses, none.
 
-        Raises `RankLost` if that leaves them unable to serve. The update is then not tried again,
-        since it may be what killed the rank.
+        Returns what they then say of themselves, or raises `RankLost` if they cannot serve. The
+        update is then not tried again, since it may be what killed the rank.
         """
         self.decided = self.loading = True
         try:
             self.error = self.ranks.stage_weights(self.variant.plan, self.plan)
-            self.ranks.switch_weights(to_staged=self.error is None)
+            infos = self.ranks.switch_weights(to_staged=self.error is None)
         except Error as error:
             cause = f"{self.error}; and while going back, {error}" if self.error else error
             self.error = EngineError(f"the weights were not updated: {cause}")
-            raise RankLost(f"in an update of the weights, {cause}") from None
+            at_fault = error.ranks if isinstance(error, RankLost) else ()
+            raise RankLost(f"in an update of the weights, {cause}", at_fault) from None
         finally:
             self.loading = False
         if self.error:
             self.variant.scheduler.forget_ranks()  # they have emptied their caches all the same
         else:
             self._adopt()
+        return infos
 
     def abandon_old_weights(self, cause: CheckpointError) -> None:
         """Turn a restart to the new weights, since the old ones' files have been saved over.
@@ -60,17 +66,51 @@ class WeightUpdate:
         Requests that began under the old target cannot go on, and end in an error.
         """
         log.warning("%s; restarting on the new weights", cause)
-        if self.plan.target is not self.variant.plan.target:
+        if self.plan.target.tensors != self.variant.plan.target.tensors:
             self.variant.fail_requests(f"a rank was lost, and the old weights are gone: {cause}")
         self._adopt()
         self.decided = True
         self.error = None
 
-    def end(self) -> None:
-        """Let the held requests run, and the caller return or raise."""
-        self.variant.scheduler.waiting.extend(self.held)
-        self.over.set()
-
     def _adopt(self) -> None:
         self.variant.adopt_weights(self.plan)
         self.ranks.restart_on(self.plan)
+
+
+class Updates:
+    """A driver's updates, which take turns, and the door through which requests reach a scheduler.
+
+    Callers' threads use `turn` and set `last`. All else is for the driver's thread.
+    """
+
+    def __init__(self) -> None:
+        self.current: WeightUpdate | None = None  # the one that new requests wait for
+        self.last: WeightUpdate | None = None  # which may still be in the driver's inbox
+        self._lock = threading.Lock()
+
+    @contextmanager
+    def turn(self) -> Iterator[None]:
+        """Wait until earlier updates are over, since each is planned on the last one's outcome."""
+        with self._lock:
+            if self.last:  # it goes on even if its caller was interrupted
+                self.last.over.wait()
+            yield
+
+    def begin(self, update: WeightUpdate) -> None:
+        self.current = update
+
+    def end(self, update: WeightUpdate) -> None:
+        """Let the held requests run, and the caller return or raise."""
+        self.current = None
+        update.variant.scheduler.waiting.extend(update.held)
+        update.over.set()
+
+    def enqueue(self, scheduler: Scheduler, generation: Generation) -> None:
+        (self.current.held if self.current else scheduler.waiting).append(generation)
+
+    def cancel(self, scheduler: Scheduler, generation: Generation) -> None:
+        if self.current and generation in self.current.held:
+            self.current.held.remove(generation)
+            generation.finish("cancelled")
+        else:
+            scheduler.end(generation, "cancelled")

@@ -36,7 +36,7 @@ KINDS = {
     "mtp": _TAPPED  # a module per depth
     | {"flat_cost": True, "rewrites": 3, "longest_chain": 4, "gives_choices": False},
 }
-_TOKENIZER = Tokenizer(models.WordLevel({str(token): token for token in range(VOCAB)}, "0"))
+TOKENIZER = Tokenizer(models.WordLevel({str(token): token for token in range(VOCAB)}, "0"))
 
 
 def simulated_plan(
@@ -306,7 +306,7 @@ class Simulation:
     def submit(self, prompt, **params):
         request = make_request(prompt, {"seed": 0, **params})
         deltas = []
-        text = TextStream(_TOKENIZER, frozenset(), request.params.stop)
+        text = TextStream(TOKENIZER, frozenset(), request.params.stop)
         job = Job(Generation(request, prompt, self.plan, text, deltas.append), deltas)
         self.scheduler.waiting.append(job.generation)
         return job

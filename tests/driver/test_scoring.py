@@ -58,7 +58,7 @@ def test_a_preempted_prefill_resumes_on_the_pages_that_it_has_scored():
     simulation = Simulation(simulated_plan(max_batch_tokens=2 * PAGE + 3))
     job = simulation.submit(tokens(5 * PAGE), **SCORE)
     simulation.step()
-    simulation.scheduler._preempt_youngest()
+    simulation.scheduler.preempt_one(sparing=())
     (work,) = simulation.step().work
     assert (work.start, work.scored.start) == (2 * PAGE, 2 * PAGE + 3)
     simulation.run()

@@ -1,0 +1,103 @@
+"""What a driver does about a loss: it counts it, looks for a request to blame, and starts again."""
+
+import logging
+from collections.abc import Callable, Collection, Sequence
+
+from dist_specdec.driver.blame import Attempt, Inquiry
+from dist_specdec.driver.crashers import Crasher, RecentCrashers
+from dist_specdec.driver.generation import Generation
+from dist_specdec.driver.identity import IdentityCheck, drafters_disagreement
+from dist_specdec.driver.interfaces import RankLost, Ranks
+from dist_specdec.driver.isolation import Isolation
+from dist_specdec.driver.ledger import Ledger
+from dist_specdec.driver.restarts import RestartBudget, Restarts
+from dist_specdec.driver.variant import Variant
+from dist_specdec.errors import CheckpointError, RequestError
+from dist_specdec.results import RankInfo
+
+log = logging.getLogger(__name__)
+
+
+class Recovery:
+    """The `Driver`'s rules for replacing ranks, and for having replaced another driver.
+
+    A restart is allowed while the `budget` lasts, and its ranks serve only if they prove that they
+    compute as before. The driver takes its steps from `isolation`.
+    """
+
+    def __init__(self, ranks: Ranks, ledger: Ledger, max_restarts: int) -> None:
+        self._ranks = ranks
+        self._ledger = ledger
+        inherited = ledger.inherited_restarts()
+        self._replaces_a_driver = inherited is not None
+        self.budget = RestartBudget(max_restarts, inherited or Restarts(), ledger.save_restarts)
+        self._identity = IdentityCheck(ledger)
+        self._inquiry = Inquiry(self.budget)
+        self.isolation = Isolation(self._inquiry)
+        self._crashers = RecentCrashers()
+
+    def take_over(self, variant: Variant) -> None:
+        """Begin as a replica's driver, or raise if this one replaces another and may not."""
+        try:
+            if self._replaces_a_driver:
+                self.budget.charge()
+                self.budget.permit_restart("the driver was lost")
+        finally:
+            self.budget.save()
+        if self.budget.restarts.was_ready:
+            self._identity.check_driver(variant)
+
+    def start_ranks(self, variant: Variant, progress: Callable[[float], None]) -> list[RankInfo]:
+        """Start whichever ranks are missing, and return them all once they are fit to serve."""
+        infos = self._ranks.start(progress)
+        if self._ranks.replaceable and (problem := drafters_disagreement(variant.plan, infos)):
+            log.warning("%s; loading all ranks again", problem)
+            self._ranks.stop()
+            infos = self._ranks.start(progress)
+        self.check_ranks(variant, infos)
+        return infos
+
+    def check_ranks(self, variant: Variant, infos: Sequence[RankInfo]) -> None:
+        """Raise unless ranks that have just loaded match each other and their predecessors."""
+        if problem := drafters_disagreement(variant.plan, infos):
+            raise CheckpointError(f"{problem}; give every host the same files")
+        if self._ranks.replaceable:  # or else they have neither successors nor replicas
+            self._identity.check_ranks(variant, infos)
+
+    def note_loss(self, variant: Variant, lost: RankLost) -> None:
+        """Fail any request that is proven to be the cause, or raise if no restart is allowed."""
+        if not self._ranks.replaceable:
+            raise lost
+        self.budget.charge()
+        guilty: Collection[Generation] = ()
+        if attempt := self.isolation.note_loss(variant.scheduler):
+            guilty = self._inquiry.judge(attempt, lost.raised, self._known(variant, attempt))
+        self.budget.permit_restart(str(lost), self._inquiry.excused)
+        if guilty:
+            self._convict(variant, guilty, lost)
+
+    def refuse_crasher(self, variant: Variant, generation: Generation) -> None:
+        """Raise a `RequestError` for a request that has lately crashed a rank. Any thread may."""
+        if self._crashers.has(generation, variant.plan.edition):
+            raise RequestError("this request crashed a rank when it was last sent, and is refused")
+
+    def _known(self, variant: Variant, attempt: Attempt) -> list[Generation]:
+        """The requests in a lost step that any driver of this engine has convicted before."""
+        if not (known := self._ledger.crashers()):
+            return []
+        edition = variant.plan.edition
+        return [each for each in attempt.places if Crasher.of(each, edition).is_among(known)]
+
+    def _convict(self, variant: Variant, guilty: Collection[Generation], lost: RankLost) -> None:
+        """Fail these requests, and any copies of them that are open."""
+        edition = variant.plan.edition
+        for generation in guilty:
+            crasher = Crasher.of(generation, edition)
+            self._crashers.add(crasher)
+            self._ledger.add_crasher(crasher)
+        for generation in variant.scheduler.requests:
+            if generation in guilty or self._crashers.has(generation, edition):
+                length = len(generation.tokens)
+                log.warning("A request crashes a rank at %d tokens, and fails alone", length)
+                error = RequestError(f"this request crashes a rank each time that it runs: {lost}")
+                variant.scheduler.end(generation, "error", error)

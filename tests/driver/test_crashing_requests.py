@@ -1,0 +1,247 @@
+"""A request that crashes a rank fails alone, and one that does not is never blamed."""
+
+import random
+from itertools import pairwise
+
+import pytest
+
+from dist_specdec import EngineError, RequestError
+from dist_specdec.driver.restarts import EARN_BACK_S
+from tests.driver.breakdowns import KeptLedger, died, raised
+
+BAD = 13  # the seed of the request that crashes
+WHEN = {
+    "always": lambda row, rows: True,
+    "in its prefill": lambda row, rows: row.touches(100),
+    "deep in decoding": lambda row, rows: row.touches(200),
+    "in any round with drafts": lambda row, rows: row.work.chain > 0,
+    "only in a batch": lambda row, rows: row.touches(200) and len(rows) > 1,
+    "only alone": lambda row, rows: row.work.end > 200 and len(rows) == 1,
+}
+
+
+def crashing(when, loss=died, seeds=(BAD,)):
+    return lambda rows: any(r.seed in seeds and when(r, rows) for r in rows) and loss()
+
+
+def submit_bad(engine, seed=BAD, **params):
+    return engine.submit(seed, **{"length": 150, "max_tokens": 300, **params})
+
+
+def is_convicted(call):
+    return type(call.error) is RequestError and "crashes a rank" in str(call.error)
+
+
+@pytest.mark.parametrize("place", [0, 4])
+@pytest.mark.parametrize(("loss", "restarts"), [(raised, 2), (died, 3)])
+@pytest.mark.parametrize("when", WHEN)
+def test_it_fails_alone_and_its_retries_are_refused(rig, when, loss, restarts, place):
+    engine = rig()
+    engine.ranks.fault = crashing(WHEN[when], loss)
+    others = [engine.submit(seed, 150) for seed in range(1, 1 + place)]
+    bad = submit_bad(engine)
+    others += [engine.submit(seed, 150) for seed in range(1 + place, 5)]
+    engine.go()
+    assert is_convicted(bad) and "rank 1" in str(bad.error)
+    assert all(call.is_unchanged for call in others)
+    for _ in range(5):
+        with pytest.raises(RequestError, match="crashed a rank"):
+            submit_bad(engine)
+    assert engine.submit(20).is_unchanged
+    status = engine.status()
+    assert (status.state, status.restarts) == ("ready", restarts)
+    assert (status.running, status.waiting, status.kv_usage) == (0, 0, 0)
+
+
+@pytest.mark.parametrize("loss", [raised, died])
+def test_bystanders_wait_for_a_few_steps_and_then_share_their_steps_again(rig, loss):
+    def run(fault):
+        engine = rig()
+        engine.ranks.fault = fault
+        began = engine.clock.now
+        others = [engine.submit(seed, 400) for seed in range(1, 5)]
+        submit_bad(engine)
+        engine.go()
+        assert all(call.is_unchanged for call in others)
+        pause = max(after - before for call in others for before, after in pairwise(call.times))
+        return max(call.times[-1] for call in others) - began, pause
+
+    undisturbed, _ = run(lambda rows: None)
+    disturbed, pause = run(crashing(WHEN["deep in decoding"], loss))
+    assert undisturbed > 2  # simulated seconds, so one request after another would take 6 more
+    assert disturbed - undisturbed < 1 and pause < 0.5
+
+
+@pytest.mark.parametrize("loss", [raised, died])
+@pytest.mark.parametrize("depths", [(200, 200), (200, 206), (100, 230), (170, 170, 170, 170, 180)])
+def test_several_at_once_each_fail_alone(rig, loss, depths):
+    engine = rig()
+    depth_of = dict(enumerate(depths, BAD))
+    engine.ranks.fault = crashing(lambda row, _: row.touches(depth_of[row.seed]), loss, depth_of)
+    others = [engine.submit(seed, 400) for seed in range(1, 5)]
+    bad = [submit_bad(engine, seed) for seed in depth_of]
+    engine.go()
+    assert all(map(is_convicted, bad)) and all(call.is_unchanged for call in others)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"max_batch": 1},
+        {"max_batch": 2},
+        {"max_batch": 5},
+        {"blocks": 32, "drafter": None},
+        {"blocks": 72, "windows": (None, 32), "drafter": "model", "chain": "auto"},
+        {"max_batch_tokens": 3, "drafter": "dflash"},
+        {"tree": 12},
+    ],
+    ids=str,
+)
+@pytest.mark.parametrize("loss", [raised, died])
+def test_a_trial_finds_room_in_a_full_engine(rig, loss, options):
+    engine = rig(**options)
+    engine.ranks.fault = crashing(lambda row, _: row.touches(505), loss)
+    others = [engine.submit(seed, 200) for seed in range(1, 5)]
+    bad = submit_bad(engine, length=495, max_tokens=16)
+    others += [engine.submit(seed, 100) for seed in range(5, 9)]
+    engine.go()
+    assert is_convicted(bad) and all(call.is_unchanged for call in others)
+
+
+@pytest.mark.parametrize(
+    "fault",
+    [
+        lambda rows: len(rows) >= 3 and any(row.seed == 1 for row in rows) and died(),
+        lambda rows: {2, 4} <= {row.seed for row in rows} and raised(),
+        lambda rows: len(rows) >= 4 and died(),
+    ],
+    ids=["beside two others", "a pair", "any four"],
+)
+def test_requests_that_crash_only_together_take_turns_and_none_is_blamed(rig, fault):
+    ledger = KeptLedger()
+    engine = rig(ledger=ledger)
+    engine.ranks.fault = fault
+    calls = [engine.submit(seed, 100) for seed in range(1, 6)]
+    engine.go()
+    assert all(call.is_unchanged for call in calls)
+    assert max(call.times[2] for call in calls) < min(call.times[-1] for call in calls)
+
+    engine.ranks.fault = lambda rows: None
+    engine.ranks.may_step.clear()
+    later = [engine.submit(seed, 100) for seed in range(6, 11)]
+    engine.go()
+    assert all(call.is_unchanged for call in later)
+    assert len(max(engine.ranks.steps[-30:], key=len)) == 5 and ledger.saved.spent == 0
+
+
+def test_the_engine_outlasts_any_number_of_them_while_it_serves_others(rig):
+    engine = rig().go()
+    seeds = range(BAD, BAD + 10)
+    engine.ranks.fault = crashing(WHEN["always"], died, seeds)
+    for seed in seeds:
+        assert is_convicted(submit_bad(engine, seed))
+        assert engine.submit(1).is_unchanged
+    assert engine.status().restarts == 30
+
+
+def test_a_sampled_request_is_refused_with_any_seed_once_two_have_crashed(rig):
+    engine = rig()
+    engine.ranks.fault = crashing(WHEN["always"], died, range(BAD, 99))
+    same = {"prompt": [5, 6, 7], "temperature": 1.0}
+    first = engine.submit(BAD, **same)
+    engine.go()
+    assert is_convicted(first)
+    assert engine.submit(1, **same).is_unchanged  # its seed may have been the cause
+    engine.ranks.may_step.clear()
+    retries = [engine.submit(seed, **same) for seed in range(BAD + 1, BAD + 9)]
+    engine.go()
+    assert all(map(is_convicted, retries))
+    with pytest.raises(RequestError, match="crashed a rank"):
+        engine.submit(98, **same)
+    assert engine.status().restarts == 6
+
+    engine.clock.now += EARN_BACK_S
+    engine.ranks.fault = lambda rows: None  # as when memory was short
+    assert engine.submit(BAD, **same).is_unchanged
+
+
+def test_another_replica_needs_no_trial_of_its_own(rig):
+    ledger = KeptLedger()
+    for engine, restarts in (rig(ledger=ledger), 3), (rig(ledger=ledger.replica()), 1):
+        engine.ranks.fault = crashing(WHEN["deep in decoding"])
+        other, bad = engine.submit(1, 200), submit_bad(engine)
+        engine.go()
+        assert is_convicted(bad) and other.is_unchanged
+        assert engine.status().restarts == restarts
+
+
+def test_a_suspect_can_be_cancelled_and_leaves_nothing_running(rig):
+    engine = rig()
+    bad = submit_bad(engine)
+
+    def fault(rows):
+        if engine.ranks.starts == 3 and engine.ranks.age == 1:  # it waits for its retrial
+            bad.cancel()
+        return crashing(WHEN["always"])(rows)
+
+    engine.ranks.fault = fault
+    engine.go()
+    assert bad.error is None and bad.deltas[-1].finish_reason == "cancelled"
+    assert engine.submit(1).is_unchanged
+    assert (len(engine.ranks.steps[-1]), engine.status().kv_usage) == (1, 0)
+
+
+@pytest.mark.parametrize("loss", [raised, died])
+@pytest.mark.parametrize("requests", [1, 16])
+def test_if_every_step_fails_the_engine_ends_and_no_request_is_blamed(rig, loss, requests):
+    engine = rig()
+    engine.ranks.fault = lambda rows: loss()
+    calls = [engine.submit(seed) for seed in range(1, 1 + requests)]
+    engine.go()
+    for call in calls:
+        assert type(call.error) is EngineError and "max_restarts (3) is used up" in str(call.error)
+    assert (engine.status().state, engine.status().restarts) == ("failed", 3)
+
+
+@pytest.mark.parametrize("life", [1, 2, 3, 5])
+def test_ranks_that_always_die_young_end_the_engine_and_no_request_is_blamed(rig, life):
+    engine = rig()
+    engine.ranks.fault = lambda rows: engine.ranks.age == life and died()
+    calls = [engine.submit(seed, 400) for seed in range(1, 5)]
+    engine.go()
+    assert [type(call.error) for call in calls] == [EngineError] * 4
+
+
+@pytest.mark.parametrize("at_once", [False, True])
+def test_if_every_clients_request_crashes_the_convictions_end_with_the_engine(rig, at_once):
+    engine = rig()
+    engine.ranks.fault = lambda rows: any(row.touches(40) and row.seed for row in rows) and raised()
+    calls = [engine.submit(seed) for seed in range(1, 17 if at_once else 2)]
+    engine.go()
+    while is_convicted(calls[-1]):
+        calls.append(engine.submit(len(calls) + 1))
+    assert sum(map(is_convicted, calls)) == 3 and engine.status().state == "failed"
+
+
+def test_two_hundred_kills_also_during_and_right_after_recovery_convict_nobody(rig):
+    engine, rng = rig(None, max_restarts=200, max_batch=16), random.Random(0)
+    left, due = 200, 10
+
+    def kill():
+        nonlocal left, due
+        left -= 1
+        due = rng.choice([rng.randrange(6), rng.randrange(6), rng.randrange(20), rng.randrange(70)])
+        return died()
+
+    def fault(rows):
+        if left and sum(not call.over.is_set() for call in calls) < 16:
+            calls.append(engine.submit(len(calls) + 1, 60))
+        return left and engine.ranks.age == due and kill()
+
+    engine.ranks.fault = fault
+    engine.ranks.load_fault = lambda: left and rng.random() < 0.1 and kill()
+    calls = [engine.submit(seed, 60) for seed in range(1, 17)]
+    engine.go()
+    for call in calls:  # which grows
+        assert call.is_unchanged, call.error
+    assert (engine.status().state, engine.status().restarts) == ("ready", 200)
