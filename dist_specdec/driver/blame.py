@@ -12,7 +12,7 @@ They then take turns in smaller steps until they have finished.
 """
 
 import logging
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -86,8 +86,13 @@ class Inquiry:
 
     @property
     def excused(self) -> int:
-        """The charged losses that came of the search itself, and that may yet be refunded."""
-        return self._halvings + sum(case.strikes for case in self.suspects().values())
+        """The charged losses that a verdict may soon refund, and that do not count until then.
+
+        Those are each suspect's strikes and the loss before them, but for one loss in all.
+        """
+        struck = [case for case in self.suspects().values() if case.strikes]
+        pending = min(sum(case.strikes + 1 for case in struck), len(_losses_in(struck)))
+        return self._halvings + max(0, pending - 1)
 
     def suspects(self) -> dict[Generation, Case]:
         """The open requests that have yet to be cleared, oldest first."""
@@ -148,6 +153,7 @@ class Inquiry:
     def _strike(self, accused: Generation, attempt: Attempt, raised: bool) -> bool:
         """Count a loss against the request on trial. Returns whether that proves its guilt."""
         case = self._cases[accused]
+        case.losses.add(self._budget.restarts.total)
         case.strikes = case.strikes + 1 if attempt.places[accused].meets(case.place) else 1
         is_enough = (raised and case.raised) or case.strikes >= self._strikes_needed()
         return is_enough and len(attempt.places) == 1
@@ -189,7 +195,7 @@ class Inquiry:
 
     def _close_cases(self, culprits: Collection[Generation]) -> int:
         """Put their losses down to these requests, and end any limit. Returns how many they had."""
-        losses = set[int]().union(*(self._cases[each].losses for each in culprits))
+        losses = _losses_in(self._cases[each] for each in culprits)
         for case in self._cases.values():
             case.losses -= losses
         for each in culprits:
@@ -201,6 +207,10 @@ class Inquiry:
 
     def _outdoes_convicts(self, generation: Generation) -> bool:
         return generation.finished or _emitted(generation) > self._convicts_output + _WATCHED_STEPS
+
+
+def _losses_in(cases: Iterable[Case]) -> set[int]:
+    return {loss for case in cases for loss in case.losses}
 
 
 def _emitted(generation: Generation) -> int:
