@@ -11,7 +11,7 @@ from collections.abc import Mapping
 from dist_specdec.driver.blame import Attempt, Case, Inquiry, Place
 from dist_specdec.driver.canary import Canary
 from dist_specdec.driver.generation import Generation
-from dist_specdec.driver.scheduler import Scheduler
+from dist_specdec.driver.scheduler import Scheduler, lacks_mask
 from dist_specdec.driver.variant import Variant
 from dist_specdec.protocol import Step, StepResult
 
@@ -39,14 +39,15 @@ class Isolation:
         self._turn = 0  # the place in the batch from which the next limited step is filled
 
     def schedule(self, variant: Variant) -> Step | None:
-        """The next step, or None if no request is open."""
+        """The next step, or None if no request is open. One without work is not to be sent."""
         scheduler = variant.scheduler
         self._accused = None
         if self._canary or self._inquiry.is_open:
-            self._step = self._schedule_with_care(variant)
+            step = self._schedule_with_care(variant)
         else:
-            self._step = scheduler.schedule() if scheduler.busy else None
-        return self._step
+            step = scheduler.schedule() if scheduler.busy else None
+        self._step = step if step and step.work else None
+        return step
 
     def complete(self, scheduler: Scheduler, result: StepResult, wall: float) -> None:
         """Have the scheduler take in the step's result, which is evidence too."""
@@ -85,29 +86,25 @@ class Isolation:
         return canary.generation if canary else None
 
     def _schedule_with_care(self, variant: Variant) -> Step | None:
-        """Choose who may run, until that makes a step: slots and pages may be short."""
+        """Choose who may run: a suspect beside the others, the others alone, or it without them."""
         scheduler = variant.scheduler
-        while True:
-            suspects = self._inquiry.suspects()
-            if not suspects:
-                self._end_canary()
-                if not scheduler.busy:
-                    return None
-            running = self.running(scheduler)
-            others = [each for each in running if each not in suspects]
-            accused = self._accused = self._next_accused(suspects, running)
-            if accused is None:
-                step = scheduler.schedule(self._between_trials(variant, suspects, others))
-            elif others and not (suspects[accused].apart or self._inquiry.step_limit):
-                self._end_canary()
-                step = scheduler.schedule([*others, accused])
-            elif others and self._others_waited_s >= _TURN_S:
-                self._others_waited_s = 0.0
-                step = scheduler.schedule(self._within_limit(others))
-            else:
-                step = self._schedule_apart(variant, accused, suspects[accused])
-            if step.work:
-                return step
+        suspects = self._inquiry.suspects()
+        if not suspects:
+            self._end_canary()
+            if not scheduler.busy:
+                return None
+        running = self.running(scheduler)
+        others = [each for each in running if each not in suspects]
+        accused = self._accused = self._next_accused(suspects, running)
+        if accused is None:
+            return scheduler.schedule(self._between_trials(variant, suspects, others))
+        if others and not (suspects[accused].apart or self._inquiry.step_limit):
+            self._end_canary()
+            return scheduler.schedule([*others, accused])
+        if others and (self._others_waited_s >= _TURN_S or lacks_mask(accused)):
+            self._others_waited_s = 0.0
+            return scheduler.schedule(self._within_limit(others))
+        return self._schedule_apart(variant, accused, suspects[accused])
 
     def _next_accused(
         self, suspects: Mapping[Generation, Case], running: list[Generation]
@@ -123,7 +120,7 @@ class Isolation:
             and (case.strikes or each.prompt not in struck)  # one verdict may do for all its copies
             and not (running and self._inquiry.may_wait(case))
         ]
-        return min(due, key=lambda each: suspects[each].strikes, default=None)
+        return min(due, key=lambda each: (lacks_mask(each), suspects[each].strikes), default=None)
 
     def _is_due(self, case: Case) -> bool:
         if not case.strikes:
@@ -152,9 +149,10 @@ class Isolation:
             allowed.append(self._start_canary(variant, accused))
         else:
             self._end_canary()
+        could_run = not lacks_mask(accused)
         step = scheduler.schedule(allowed)
-        is_left_out = accused not in self._attempt(scheduler, step).places
-        if is_left_out and not scheduler.preempt_one(sparing=allowed):
+        is_left_out = not (accused.finished or accused in self._attempt(scheduler, step).places)
+        if could_run and is_left_out and not scheduler.preempt_one(sparing=allowed):
             case.in_batch = False  # it needs the canary's slot or pages too
         return step
 

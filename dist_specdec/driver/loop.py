@@ -237,19 +237,29 @@ class Driver:
         while not self._closing.is_set():
             self._drain_inbox()
             variant = self._active
-            if step := isolation.schedule(variant):
+            step = isolation.schedule(variant)
+            if step and step.work:
                 result = run_round(step, variant.scheduler.grammars, send)
                 ended = time.perf_counter()
                 isolation.complete(variant.scheduler, result, ended - began)
                 began = ended  # so the time that `complete` took counts towards the next step
-            elif update := self._updates.current:
-                self._load(update)
-                began = time.perf_counter()
             else:
-                self._idle()
+                self._run_postponed()
+                if step is None:  # or else the open requests wait, as for their grammars
+                    self._rest()
                 began = time.perf_counter()
             self._budget.note_health()
         raise _Closing
+
+    def _rest(self) -> None:
+        """With no request to run: load a waiting update, or wait for a call and check the ranks."""
+        if update := self._updates.current:
+            self._load(update)
+            return
+        try:
+            self._inbox.get(timeout=_IDLE_CHECK_S)()
+        except queue.Empty:
+            self._ranks.check()
 
     def _load(self, update: WeightUpdate) -> None:
         infos = update.load()
@@ -257,13 +267,6 @@ class Driver:
         self._fit_to(infos)
         self._loaded = 1.0  # weights that stayed as they were have not been read
         self._updates.end(update)
-
-    def _idle(self) -> None:
-        self._run_postponed()
-        try:
-            self._inbox.get(timeout=_IDLE_CHECK_S)()
-        except queue.Empty:
-            self._ranks.check()
 
     def _prepare_restart(self, lost: RankLost) -> None:
         """End the lost ranks and requeue every request, or raise if no restart is allowed."""

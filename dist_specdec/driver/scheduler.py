@@ -13,6 +13,8 @@ from dist_specdec.protocol import Step, StepResult
 from dist_specdec.results import FinishReason
 from dist_specdec.text.grammar import Grammar
 
+_MASK_WAIT_S = 0.005  # with nothing else to run; the driver then looks for new requests
+
 
 class Scheduler:
     """Builds each step from the running and waiting requests, and applies its result to them.
@@ -56,21 +58,27 @@ class Scheduler:
     def schedule(self, allowed: Container[Generation] | None = None) -> Step:
         """The next step: running sequences, then waiting ones, until the token budget is spent.
 
-        If only some are `allowed`, the others keep their places. The step may then have no work,
-        and is not to be sent.
+        Requests that are not `allowed` sit it out, and so does one whose grammar is slow, until it
+        has its next mask. If that leaves no work, the step must not be sent.
         """
+        self._end_failed_grammars(allowed)
         step = Step()
         budget = self.tokens_per_step
         draft_budget = self._plan.draft_budget
         arriving = min(len(self.waiting), len(self._free_slots))
         self._speculator.prepare(self._batch(allowed), arriving)
+        sitting_out = 0
         while budget > 0:
             batch = self._batch(allowed)
-            if len(step.work) == len(batch):
+            scheduled = len(step.work) + sitting_out
+            if scheduled == len(batch):
                 if self._admit(step, allowed):
                     continue
                 break
-            sequence = batch[len(step.work)]
+            sequence = batch[scheduled]
+            if lacks_mask(sequence.generation):
+                sitting_out += 1
+                continue
             proposal = self._speculator.propose(sequence, len(batch))
             work = sequence.plan(proposal, budget, draft_budget)
             pages = sequence.reserve(work)
@@ -82,9 +90,11 @@ class Scheduler:
             step.work.append(work)
             budget -= sequence.budget_used(work)
             draft_budget -= work.draft_end - work.draft_start
-        if step.work:
-            step.retired = self._retired
-            self._retired = []
+        if not step.work:
+            self._await_mask(allowed)
+            return step
+        step.retired = self._retired
+        self._retired = []
         self._speculator.finish(step)
         return step
 
@@ -157,12 +167,15 @@ class Scheduler:
             return self.running
         return [sequence for sequence in self.running if sequence.generation in allowed]
 
+    def _next_waiting(self, allowed: Container[Generation] | None) -> Generation | None:
+        return next((each for each in self.waiting if allowed is None or each in allowed), None)
+
     def _admit(self, step: Step, allowed: Container[Generation] | None) -> bool:
         """Start the oldest waiting request in `step`, if there is a slot and its prompt fits."""
         if self._short_of_pages or not (self.waiting and self._free_slots):
             return False
-        candidates = (each for each in self.waiting if allowed is None or each in allowed)
-        if (generation := next(candidates, None)) is None:
+        generation = self._next_waiting(allowed)
+        if generation is None or lacks_mask(generation):
             return False
         sequence = RunningSequence(generation, self._free_slots[-1], self._plan, self.pools)
         if not self._prefill_fits(sequence):
@@ -177,6 +190,23 @@ class Scheduler:
         if not generation.stats.preemptions:
             generation.stats.cached_tokens = sequence.length
         return True
+
+    def _constrained(
+        self, allowed: Container[Generation] | None
+    ) -> list[tuple[Generation, Grammar]]:
+        """The requests with a grammar, of those that run and the next to be admitted."""
+        running = (sequence.generation for sequence in self._batch(allowed))
+        generations = [*running, self._next_waiting(allowed)]
+        return [(each, each.grammar) for each in generations if each and each.grammar]
+
+    def _end_failed_grammars(self, allowed: Container[Generation] | None) -> None:
+        for generation, grammar in self._constrained(allowed):
+            if failure := grammar.failure():
+                self.end(generation, "error", failure)
+
+    def _await_mask(self, allowed: Container[Generation] | None) -> None:
+        for _, grammar in self._constrained(allowed)[:1]:
+            grammar.wait(_MASK_WAIT_S)
 
     def _prefill_fits(self, sequence: RunningSequence) -> bool:
         """Whether a new sequence's prompt has room, without which admitting it would be wasted.
@@ -211,3 +241,8 @@ class Scheduler:
         sequence.release()
         self._free_slots.append(sequence.slot)
         self._retired.append(sequence.slot)
+
+
+def lacks_mask(generation: Generation) -> bool:
+    """Whether another thread has yet to work out the tokens that its grammar allows next."""
+    return generation.grammar is not None and not generation.grammar.is_ready

@@ -83,7 +83,7 @@ def test_open_requests_finish_on_the_old_weights_and_later_ones_wait_for_the_new
 ):
     old, new = saves
     with linked(save(old, tmp_path), draft=GEMMA_HEAD, max_batch=2, **options) as (engine, ranks):
-        pids = engine.status().ranks
+        pids = [rank.pid for rank in engine.status().ranks]
         with ranks.gate.shut():
             earlier = open_streams(engine)  # the third is still in the queue
             ranks.gate.await_arrival()
@@ -95,7 +95,8 @@ def test_open_requests_finish_on_the_old_weights_and_later_ones_wait_for_the_new
         update.result(PATIENCE)
         assert engine.generate(**REQUESTS[0], **PARAMS).stats.cached_tokens > 0
         assert serves(engine, new)
-        assert (engine.status().ranks, engine.status().restarts) == (pids, 0)
+        assert [rank.pid for rank in engine.status().ranks] == pids
+        assert engine.status().restarts == 0
 
 
 def test_a_restart_before_the_switch_keeps_to_the_old_weights_and_one_after_it_to_the_new(saves):

@@ -4,6 +4,7 @@ ENGINE/open                     there from the engine's start until it is stoppe
 ENGINE/restarts/REPLICA         for a driver's successor
 ENGINE/kv_cache_memory/REPLICA  likewise, as its GPUs settled it
 ENGINE/identity/EDITION         what every replica must match
+ENGINE/crashers                 the last requests that a driver found to crash a rank
 ENGINE/plan/EDITION             after `update_weights`, the plan that every replica must serve
 """
 
@@ -12,11 +13,14 @@ from collections.abc import Callable
 from typing import Any
 
 from dist_specdec.config.plan import Edition, Plan
+from dist_specdec.driver.crashers import Crasher
 from dist_specdec.driver.ledger import Ledger
 from dist_specdec.driver.restarts import Restarts
 from dist_specdec.planning.fingerprint import Identity
 from dist_specdec.planning.memory import as_settled
 from dist_specdec.runtime.ray import private
+
+_CRASHERS_KEPT = 256
 
 
 def open_ledger(engine: str) -> None:
@@ -50,6 +54,14 @@ class RayLedger(Ledger):
         key = f"identity/{_spell(edition)}"
         self._put(key, identity, overwrite=False)
         return self._get(key) or identity
+
+    def add_crasher(self, crasher: Crasher) -> None:
+        """If two drivers do so at once, one is lost, which only costs another trial."""
+        others = [each for each in self.crashers() if each != crasher]
+        self._put("crashers", [*others, crasher][-_CRASHERS_KEPT:])
+
+    def crashers(self) -> list[Crasher]:
+        return self._get("crashers") or []
 
     def note_change(self) -> None:
         self.on_change()
