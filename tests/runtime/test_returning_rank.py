@@ -47,10 +47,11 @@ def copy(source, folder):
     return shutil.copytree(source, folder, copy_function=shutil.copyfile)
 
 
-def nudge(path, ending):
+def nudge(folder, ending):
     """Flip a bit of the last value of one tensor, and keep the file's modification time."""
-    status, file = path.stat(), tensor_file.TensorFile(path)
-    entry = next(entry for name, entry in file.entries.items() if name.endswith(ending))
+    files = map(tensor_file.TensorFile, sorted(folder.glob("*.safetensors")))
+    file, name = next((f, name) for f in files for name in f.entries if name.endswith(ending))
+    path, entry, status = file.path, file.entries[name], file.path.stat()
     data_bytes = max(each.data_offsets[1] for each in file.entries.values())
     content = bytearray(path.read_bytes())
     content[len(content) - data_bytes + entry.data_offsets[1] - 2] ^= 0x40
@@ -63,12 +64,13 @@ def test_a_touched_target_and_a_new_drafter_are_taken_but_one_other_weight_is_no
 ):
     target, head = copy(GEMMA, tmp_path / "target"), copy(GEMMA_HEAD, tmp_path / "head")
     with linked(target, draft=head) as (engine, ranks):
-        os.utime(target / "model.safetensors", ns=(0, 0))
+        for file in target.iterdir():
+            file.touch()
         tuned(GEMMA_HEAD, head)
         ranks.kill(1)
         assert answers(engine) == expected and engine.status().restarts == 1
 
-        nudge(target / "model.safetensors", "layers.3.mlp.down_proj.weight")
+        nudge(target, "layers.3.mlp.down_proj.weight")
         ranks.kill(1)
         with pytest.raises(EngineError, match=rf"rank 1 on \S+ cannot .*checksum.*{target} has"):
             engine.generate([1, 2, 3])
@@ -78,7 +80,7 @@ def test_an_update_reads_a_save_that_keeps_the_modification_time(tmp_path, unsam
     target = copy(GEMMA, tmp_path / "target")
     with linked(target, tp=1) as (engine, ranks):
         before = answers(engine)
-        nudge(target / "model.safetensors", "layers.3.input_layernorm.weight")
+        nudge(target, "layers.3.input_layernorm.weight")
         engine.update_weights(target)
         after = answers(engine)
         ranks.kill(0)
@@ -107,13 +109,13 @@ def checksum(target, **options):
 def test_the_checksum_covers_adapters_and_scales_but_no_path(tmp_path):
     adapter = lora(tmp_path / "lora", 1)
     before = checksum(GEMMA, adapter=adapter)
-    nudge(adapter / "adapter_model.safetensors", "lora_B.weight")
+    nudge(adapter, "lora_B.weight")
     assert len({checksum(GEMMA), before, checksum(GEMMA, adapter=adapter)}) == 3
 
     quantized = copy(CHECKPOINTS / "gemma4-tiny-int4", tmp_path / "int4")
     before = checksum(quantized)
     assert before == checksum(CHECKPOINTS / "gemma4-tiny-int4")
-    nudge(quantized / "model.safetensors", "weight_scale")
+    nudge(quantized, "weight_scale")
     assert checksum(quantized) != before
 
 
