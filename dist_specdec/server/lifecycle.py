@@ -16,6 +16,7 @@ import uvicorn
 from dist_specdec.driver.interfaces import DriverApi
 from dist_specdec.errors import ConfigError, EngineError
 from dist_specdec.server.app import make_app
+from dist_specdec.server.connections import GuardedListener
 from dist_specdec.server.errors import ApiError, as_api_error
 from dist_specdec.server.model import ServedModel
 from dist_specdec.server.options import KEY_VARIABLE, STALL_S, ServerOptions
@@ -48,7 +49,7 @@ def listen(options: ServerOptions, key: str | None) -> socket.socket:
         listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, _TCP_TIMEOUT_MS)
     if key is None and not ipaddress.ip_address(listener.getsockname()[0]).is_loopback:
         log.warning("warning: whoever can reach %s can use the model; set %s", host, KEY_VARIABLE)
-    return listener
+    return GuardedListener(listener)
 
 
 def base_url(listener: socket.socket) -> str:

@@ -12,6 +12,7 @@ from starlette.datastructures import Headers
 from dist_specdec.driver.interfaces import DriverApi
 from dist_specdec.errors import EngineError
 from dist_specdec.results import Status
+from dist_specdec.runtime.workers import Workers
 from dist_specdec.server.errors import ApiError
 from dist_specdec.server.health import engine_health
 from dist_specdec.server.metrics import Metrics
@@ -39,7 +40,7 @@ class Service:
         self.draining = False
         self.open_choices = 0  # a request that is still being read counts as one
         self.interrupts: set[Callable[[ApiError], None]] = set()  # each ends an open request
-        self._workers = ThreadPoolExecutor(_WORKERS, "dist-specdec-http")
+        self._workers = Workers(_WORKERS)
         # A thread of its own, so that the status never waits behind a long prompt.
         self._status_worker = ThreadPoolExecutor(1, "dist-specdec-status")
 
@@ -81,8 +82,7 @@ class Service:
 
     def close(self) -> None:
         """Release the threads without waiting. One that waits on the driver ends with it."""
-        for pool in (self._workers, self._status_worker):
-            pool.shutdown(wait=False, cancel_futures=True)
+        self._status_worker.shutdown(wait=False, cancel_futures=True)
 
 
 def shutting_down() -> ApiError:
