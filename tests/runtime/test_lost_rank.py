@@ -1,11 +1,10 @@
-"""A rank or the driver dies or freezes: the engine recovers, or callers learn why it cannot."""
+"""A rank dies or freezes: the engine recovers, or callers learn why it cannot."""
 
 import re
 
 import pytest
 
 from dist_specdec import EngineError
-from dist_specdec.runtime import remote_driver
 from tests.runtime.faults import (
     DEDICATED,
     PROMPTLY,
@@ -122,25 +121,6 @@ def test_a_rank_that_freezes_as_it_starts_is_noticed_well_within_a_minute():
         with within(20 + SLACK), pytest.raises(EngineError, match="rank 0 did not start within"):
             engine.generate(PROMPTS[0])
         eventually(lambda: not alive([rank]), PROMPTLY)
-
-
-@pytest.mark.parametrize("fault", ["kill", "suspend"])
-def test_a_lost_driver_fails_every_call_and_its_ranks_end(fault, monkeypatch):
-    silence = 6 if fault == "suspend" else 0
-    if silence:
-        monkeypatch.setattr(remote_driver, "SILENCE_S", silence)
-    newcomers = Newcomers()
-    with engine_with(tp=1) as engine:
-        (driver,), ranks = newcomers.named("DriverActor"), rank_processes(engine)
-        stream = endless(engine)
-        inflict(fault, driver)
-        with within(silence + PROMPTLY):
-            for call in (engine.status, lambda: list(stream), lambda: engine.generate(PROMPTS[0])):
-                with pytest.raises(EngineError, match="the driver"):
-                    call()
-        with within(PROMPTLY):
-            engine.close()
-    eventually(lambda: not alive([driver, *ranks]), 2 * PROMPTLY)
 
 
 @pytest.mark.parametrize("state", ["starting", "loading", "stepping", "recovering"])

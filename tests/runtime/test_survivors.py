@@ -19,7 +19,7 @@ from dist_specdec.rank.models import Resident
 from dist_specdec.runtime.ray import ranks as ray_ranks
 from dist_specdec.runtime.ray.cluster import scratch_folder
 from tests.builders import ThreadRanks, local, plan, threaded
-from tests.runtime.faults import PROMPTLY, alive, eventually, inflict, rank_processes
+from tests.runtime.faults import PROMPTLY, Newcomers, alive, eventually, inflict, rank_processes
 from tests.runtime.updates import PATIENCE, answers, open_streams, outputs, tuned
 from tests.support import GEMMA, GEMMA_HEAD
 
@@ -137,14 +137,17 @@ class TestOnRay:
         assert (replaced(engine, before), engine.status().restarts) == ([1, 3], restarts + 1)
         eventually(lambda: not alive([before[1]]), PROMPTLY)
 
-    def test_survivors_that_had_switched_to_a_failed_update_go_back(self, running, saves):
+    def test_survivors_go_back_from_an_update_and_outlast_a_rank_lost_as_it_joins(
+        self, running, saves
+    ):
         engine, ranks = running
-        before = rank_processes(engine)
+        before, restarts, newcomers = rank_processes(engine), engine.status().restarts, Newcomers()
+        ranks.faults["rejoin"] = lambda: inflict("kill", newcomers.first("RankActor"))
         ranks.faults["switch"] = lambda: inflict("kill", before[3])
         with pytest.raises(EngineError, match="not updated"):
             engine.update_weights(saves[1].folder)
         assert answers(engine) == saves[0].answers
-        assert replaced(engine, before) == [3]
+        assert (replaced(engine, before), engine.status().restarts) == ([3], restarts + 2)
 
     def test_a_rejoin_that_fails_becomes_a_full_restart_at_no_further_cost(self, running, saves):
         engine, ranks = running

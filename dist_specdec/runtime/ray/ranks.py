@@ -9,7 +9,6 @@ from dataclasses import replace
 from typing import Any
 
 import ray
-from ray._private.state import actors as actor_table
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from dist_specdec.config.plan import Plan
@@ -20,6 +19,7 @@ from dist_specdec.results import RankInfo
 from dist_specdec.runtime.host import default_threads
 from dist_specdec.runtime.link import Endpoint
 from dist_specdec.runtime.linked_ranks import POLL_S, LinkedRanks, LoadCrashed
+from dist_specdec.runtime.ray.private import has_process
 from dist_specdec.runtime.ray.rank_actor import SHOW_ALL_GPUS, Listening, RankActor
 from dist_specdec.runtime.ray.reservation import Reservation
 
@@ -142,7 +142,8 @@ class RayRanks(LinkedRanks):
                     del calls[rank]
                     self._give_up_on_survivor(rank, f"did not leave its groups in {_LEAVING_S} s")
             new = calls.keys() - self._survivors
-            if unplaced := self._missing() + [rank for rank in new if not self._has_process(rank)]:
+            pending = [rank for rank in new if not has_process(self._actors[rank])]
+            if unplaced := self._missing() + pending:
                 self._reservation.keep_waiting(unplaced, self._patience)
                 last_heard = time.monotonic()
             elif new and time.monotonic() > last_heard + self._patience:
@@ -156,7 +157,7 @@ class RayRanks(LinkedRanks):
             cause = getattr(error, "cause", None) or error
             what = "died" if died else f"could not leave its groups: {cause}"
             self._give_up_on_survivor(rank, what)
-        elif died and not self._has_process(rank):  # Ray had sent it to a node that was gone
+        elif died and not has_process(self._actors[rank]):  # Ray had sent it to a dead node
             self._kill(rank)
         else:
             raise RankLost(f"rank {rank} died while starting: {error}", [rank]) from None
@@ -182,10 +183,6 @@ class RayRanks(LinkedRanks):
 
     def _listen(self, rank: int) -> Any:
         return self._actors[rank].listen.remote(rank, bool(self._scratch), self._timeout)
-
-    def _has_process(self, rank: int) -> bool:
-        """Whether Ray has given a new actor its process. Until then it lacks a node, not life."""
-        return bool(actor_table(self._actors[rank]._actor_id.hex()).get("Pid"))
 
     def _give_up_on_survivor(self, rank: int, what: str) -> None:
         log.warning("Replacing rank %d too, which %s", rank, what)
