@@ -78,7 +78,7 @@ class Generation:
         self._pieces: list[str] = []  # the text of each delta so far
         self._delivered = 0  # output tokens in those deltas
         self._inherited = 0  # those of them that another driver delivered
-        if request.progress and request.progress.tokens:
+        if request.progress:
             self._replay(list(request.progress.tokens))
 
     @property
@@ -159,13 +159,14 @@ class Generation:
 
         The request then resumes as a preempted one does, with a prefill of all its tokens.
         """
-        room = self.limit - len(self.tokens)
-        if len(tokens) >= room or self._append_until_stop(Outcome([], tokens), len(tokens)):
+        fits = self.prompt_len + len(tokens) + self.generates <= self.limit
+        if not fits or self._append_until_stop(Outcome([], tokens), len(tokens)):
             raise self._error or RequestError(
                 f"the request cannot go on after {len(tokens)} tokens: its replica was lost, and "
                 "the one that took over has a lower max_seq_len or other weights"
             )
-        self._delta(final=False)
+        if tokens:
+            self._delta(final=False)
         self._inherited = len(tokens)
 
     def _append_until_stop(self, outcome: Outcome, count: int) -> FinishReason | None:

@@ -76,6 +76,11 @@ class RemoteDriver:
         self._ended = False
         self._outbox: Outbox[FromClient] = Outbox(self._link)
 
+    @property
+    def is_overdue(self) -> bool:
+        """Whether the driver has been silent for so long that `listen` gives up."""
+        return time.monotonic() >= self.heard_at + self._patience
+
     def submit(self, request: Request, answer: Answer, deliver: Deliver) -> Cancel:
         """Send a request. `answer` is called once, and then `deliver`, unless the link ends."""
         call_id = next(self._call_ids)

@@ -93,6 +93,8 @@ class InProcess:
         self.server, self.driver = DriverServer(LOOPBACK), self._make_driver()
         self.driver.on_change = self.server.report
         self.server.serve(self.driver)
+        self.hangs = False  # it does not even answer its runtime
+        self.patience = None  # of the call that waits for it now
         self._is_up.set()
 
     def kill(self):
@@ -102,6 +104,10 @@ class InProcess:
         self.cut_links()
         self.server.close()
 
+    def replace(self):
+        self.kill()
+        self.restart()
+
     def cut_links(self):
         for session in list(self.server._sessions):
             session._link.close()
@@ -110,7 +116,10 @@ class InProcess:
         self.server.report = lambda: None
 
     def endpoint(self, patience, closing):
+        if self.hangs:
+            raise TimeoutError
         while not self._is_up.wait(0.01):
+            self.patience = patience
             if self.is_gone:
                 raise EngineError("the driver was stopped")
             if closing.is_set():
@@ -119,8 +128,8 @@ class InProcess:
 
 
 @contextlib.contextmanager
-def fleet_of(*processes):
-    fleet = Fleet(dict(enumerate(processes)))
+def fleet_of(*processes, is_starting=True):
+    fleet = Fleet(dict(enumerate(processes)), is_starting)
     try:
         fleet.wait_until_attached()
         yield fleet

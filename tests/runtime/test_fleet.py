@@ -9,6 +9,7 @@ import pytest
 import dist_specdec
 from dist_specdec import Engine, EngineError, QueueFullError, RequestError
 from dist_specdec.config.plan import Edition
+from dist_specdec.runtime import remote_driver
 from dist_specdec.runtime.replicas import replica
 from tests.runtime.faults import eventually
 from tests.runtime.fleets import PROMPT_IDS, InProcess, ScriptedDriver, fleet_of
@@ -189,12 +190,14 @@ def test_the_engine_fails_only_with_its_last_replica(pair, begun):
     assert (begun.result.token_ids, engine.status().state) == ([1], "failed")
 
 
-def test_a_first_start_needs_every_replica(pair):
-    engine, _, second = pair
+def test_a_first_start_needs_every_replica_but_attaching_needs_one(pair):
+    engine, first, second = pair
     second.driver.become(state="failed")
     settle(engine)
     with pytest.raises(EngineError, match="used up"):
         engine._driver.wait_until_ready(0)
+    with fleet_of(first, second, is_starting=False) as attached:
+        assert attached.wait_until_ready(0)
 
 
 def test_a_full_queue_is_an_error_only_if_every_replica_has_one(pair):
@@ -241,11 +244,27 @@ def test_a_frozen_driver_shows_as_silent_ranks_and_cannot_hold_up_a_cancellation
         assert engine.status().silent_ranks == [0]
 
 
+def test_a_driver_is_killed_only_if_it_stays_frozen(monkeypatch):
+    monkeypatch.setattr(replica, "SILENT_S", 0.1)
+    with replicas(1) as (engine, only):
+        only.freeze()
+        eventually(lambda: engine._driver._replicas[0].is_silent)
+        only.kill()  # as another client may have it
+        eventually(lambda: engine.status().state == "recovering" and only.patience)
+        assert only.patience == replica.START_S
+        monkeypatch.setattr(remote_driver, "SILENCE_S", 2)
+        only.restart()
+        eventually(lambda: engine.status().driver_pids)
+        frozen, only.hangs = only.driver, True
+        only.freeze()
+        eventually(lambda: only.driver is not frozen)
+
+
 def test_a_stream_never_goes_on_with_other_weights(pair, begun):
     engine, first, second = pair
     second.driver.become(**NEW)
     settle(engine)
-    first.driver.become(state="recovering")
+    first.driver.become(state="recovering", updating=True)
     settle(engine), settle(engine)
     assert not second.driver.requests  # it waits for the replica that has its weights
     first.kill()

@@ -91,8 +91,10 @@ def test_a_resumed_request_keeps_its_first_drivers_prompt(exact):
     assert deltas.get().token_ids == exact.generate([2, 388, 578], max_tokens=4).token_ids
 
 
-def test_a_driver_with_less_room_refuses_to_resume(exact):
+@pytest.mark.parametrize("has_output", [False, True])
+def test_a_driver_with_less_room_refuses_to_resume(exact, has_output):
     tokens = [388] * exact.status().max_seq_len
     request = make_request(PROMPT, {"max_tokens": 2 * len(tokens)})
+    progress = Progress([2], tokens) if has_output else Progress(tokens)
     with pytest.raises(RequestError, match="lower max_seq_len"):
-        exact._driver.submit(replace(request, progress=Progress([2], tokens)), lambda delta: None)
+        exact._driver.submit(replace(request, progress=progress), lambda delta: None)

@@ -15,7 +15,7 @@ SYSTEM = "You are a careful assistant who answers in plain words. " * 8
 
 
 def words(seed):
-    return " ".join(map(str, random.Random(seed).sample(range(1000), 12)))
+    return " ".join(map(str, random.Random(seed).sample(range(1000), 20)))
 
 
 def chat(*turns):
@@ -35,11 +35,14 @@ def choose(router, prompt, *loads):
     return router.choose(make_request(prompt, {}), dict(enumerate(loads)), MAX_BATCH)
 
 
+def answered(prompt, answer):
+    return Result("stop", text=answer, prompt_token_ids=prompt, token_ids=list(answer.encode()))
+
+
 def converse(router, form, question, answer, *loads):
     prompt = FORMS[form](question)
     replica = choose(router, prompt, *loads)
-    result = Result("stop", text=answer, prompt_token_ids=prompt, token_ids=list(answer.encode()))
-    router.note_answer(make_request(prompt, {}), result, replica)
+    router.note_answer(make_request(prompt, {}), answered(prompt, answer), replica)
     return replica
 
 
@@ -54,6 +57,16 @@ def test_chats_with_one_system_prompt_spread_out_and_their_next_turns_follow_the
         busier = [5 if replica == home else 0 for replica in range(3)]
         second_turn = FORMS[form](f"Why {number}?", words(number), "Go on.")
         assert choose(router, second_turn, *busier) == home
+
+
+@pytest.mark.parametrize("form", FORMS)
+def test_a_long_chat_stays_though_each_turn_adds_little(form):
+    router, turns = Router(), [words(0) * 200]
+    for number in range(1, 20):
+        prompt = FORMS[form](*turns)
+        assert choose(router, prompt, int(number > 1), 0) == 0
+        router.note_answer(make_request(prompt, {}), answered(prompt, words(number)), 0)
+        turns += [words(number), "Go on."]
 
 
 def test_a_turn_follows_its_question_if_the_answer_was_edited():
@@ -71,8 +84,8 @@ def test_a_turn_leaves_a_replica_that_is_overfull_or_absent():
 
 def test_a_few_shared_words_do_not_outweigh_load():
     router = Router()
-    choose(router, "Translate this into French: " + words(1) * 9, 0, 1)
-    assert choose(router, "Translate this into French: " + words(2) * 9, 1, 0) == 1
+    choose(router, words(0) + words(1) * 9, 0, 1)
+    assert choose(router, words(0) + words(2) * 9, 1, 0) == 1
 
 
 def test_a_popular_prefix_breaks_a_tie():

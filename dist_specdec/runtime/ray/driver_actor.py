@@ -4,12 +4,12 @@ import logging
 import os
 import threading
 import time
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 
 import ray
 
-from dist_specdec.config.plan import Plan
+from dist_specdec.config.plan import Edition, Plan
 from dist_specdec.driver.loop import Driver
 from dist_specdec.driver.restarts import EARN_BACK_S
 from dist_specdec.errors import Error
@@ -56,15 +56,15 @@ class _PublishingDriver(Driver):
 class DriverActor:
     """Runs a `Driver` and serves it to clients. `launch` creates one for each replica.
 
-    When it dies, Ray starts it again with the same arguments, and the ledger has the rest. A client
+    When it dies, Ray starts it again at the same `Post`, and the ledger has the rest. A client
     of any release finds and stops a named engine through `endpoint` and `close`, so those names
     must stay.
     """
 
-    def __init__(self, first_plan: Plan, post: Post) -> None:
+    def __init__(self, post: Post) -> None:
         self._post = post
         self._ledger = RayLedger(post.engine, post.replica)
-        plan = self._ledger.current_plan(first_plan)
+        plan = self._ledger.current_plan()
         self._has_peers = plan.options.replicas > 1
         self._closing = threading.Event()
         self._stack = ExitStack()
@@ -102,19 +102,24 @@ class DriverActor:
             log.warning("%s; it will be tried again in %d s", status.error, EARN_BACK_S)
 
     def _follow_peers(self) -> None:
-        """Load the weights that another replica was updated to, and stop when the engine does."""
+        """Keep in step with the ledger. If this replica stays failed, give a successor a try."""
         alive_at = time.monotonic()
         while not self._closing.wait(_FOLLOW_S):
-            if not self._ledger.is_open:
-                self.close()
-                ray.kill(ray.get_runtime_context().current_actor)
-            elif self._driver.status().state == "failed":
-                if time.monotonic() > alive_at + EARN_BACK_S:
-                    _make_way()
-            else:
+            has_failed = self._driver.status().state == "failed"
+            if not has_failed:
                 alive_at = time.monotonic()
-                if newer := self._ledger.plan_after(self._driver.plan().edition):
+            elif time.monotonic() > alive_at + EARN_BACK_S:
+                _make_way()
+            with suppress(ray.exceptions.RayError):  # the head may be out of reach for a while
+                if not self._ledger.is_open:  # an older release stops the first replica alone
+                    self.close()
+                    ray.kill(ray.get_runtime_context().current_actor)
+                elif not has_failed and (newer := self._ledger.plan_after(self._edition)):
                     self._follow(newer)
+
+    @property
+    def _edition(self) -> Edition:
+        return self._driver.plan().edition
 
     def _follow(self, newer: Plan) -> None:
         try:

@@ -21,6 +21,7 @@ from dist_specdec.runtime.ray.driver_actor import DriverActor, Post
 from dist_specdec.runtime.ray.janitor import Janitor, release
 from dist_specdec.runtime.ray.ledger import erase_ledger, open_ledger
 from dist_specdec.runtime.replicas.fleet import Fleet
+from dist_specdec.runtime.replicas.replica import START_S
 
 _NAMESPACE = "dist_specdec"
 _STOP_S = 4  # for the drivers to close in good order, before they are killed
@@ -36,9 +37,9 @@ class _DriverProcess:
         self._actor = actor
 
     def endpoint(self, patience: float, closing: threading.Event) -> Endpoint:
-        deadline = time.monotonic() + patience
+        began = time.monotonic()
         call = None
-        while time.monotonic() < deadline and not closing.is_set():
+        while time.monotonic() < began + patience and not closing.is_set():
             if not ray.is_initialized():  # any call to Ray would now start a cluster
                 raise EngineError("Ray was shut down, and the driver with it")
             try:
@@ -48,6 +49,7 @@ class _DriverProcess:
                 pass
             except ray.exceptions.ActorUnavailableError:  # Ray is starting it again
                 call = None
+                patience = START_S
                 closing.wait(_POLL_S)
             except ray.exceptions.RayError as error:
                 raise EngineError(f"the driver was stopped, or cannot start: {error}") from None
@@ -65,7 +67,7 @@ def open_driver(plan: Plan, stack: ExitStack) -> DriverApi:
     actors: Actors = {}
     stack.callback(_destroy, actors.values(), posts)
     for post in posts:
-        actors[post.replica] = _lasting_actor(DriverActor).remote(plan, post)
+        actors[post.replica] = _lasting_actor(DriverActor).remote(post)
     if private.in_worker():
         _lasting_actor(Janitor, lifetime="detached").remote(list(actors.values()), posts)
     return _attach(actors, stack)
@@ -85,7 +87,7 @@ def open_detached(plan: Plan, name: str, stack: ExitStack, undo: ExitStack) -> D
             DriverActor, lifetime="detached", **_naming(name, post.replica)
         )
         try:
-            actors[post.replica] = actor_class.remote(plan, post)
+            actors[post.replica] = actor_class.remote(post)
         except ray.exceptions.ActorAlreadyExistsError:
             problem = f"an engine named {name!r} is running; stop it or rename this"
             raise ConfigError(problem) from None
@@ -94,7 +96,7 @@ def open_detached(plan: Plan, name: str, stack: ExitStack, undo: ExitStack) -> D
 
 def attach(name: str, address: str | None, stack: ExitStack) -> DriverApi:
     """Attach to a named engine. Closing `stack` only detaches."""
-    return _attach(_find(name, address, stack), stack)
+    return _attach(_find(name, address, stack), stack, is_starting=False)
 
 
 def stop(name: str, address: str | None) -> None:
@@ -105,7 +107,7 @@ def stop(name: str, address: str | None) -> None:
 
 
 def _open_posts(plan: Plan, engine: str, scratch: str | None) -> list[Post]:
-    open_ledger(engine)
+    open_ledger(engine, plan)
     return [Post(engine, replica, scratch) for replica in range(plan.options.replicas)]
 
 
@@ -155,8 +157,9 @@ def _find(name: str, address: str | None, stack: ExitStack) -> Actors:
     return actors
 
 
-def _attach(actors: Mapping[int, Any], stack: ExitStack) -> DriverApi:
-    fleet = Fleet({replica: _DriverProcess(actor) for replica, actor in actors.items()})
+def _attach(actors: Mapping[int, Any], stack: ExitStack, is_starting: bool = True) -> DriverApi:
+    processes = {replica: _DriverProcess(actor) for replica, actor in actors.items()}
+    fleet = Fleet(processes, is_starting)
     stack.callback(fleet.close)
     fleet.wait_until_attached()
     return fleet

@@ -1,6 +1,6 @@
-"""The drivers' `Ledger` on Ray: a few small values in the cluster's key-value store.
+"""The drivers' `Ledger` on Ray: values in the cluster's key-value store.
 
-ENGINE/open                     there from the engine's start until it is stopped
+ENGINE/first                    the plan that it started with, there until it is stopped
 ENGINE/restarts/REPLICA         for a driver's successor
 ENGINE/kv_cache_memory/REPLICA  likewise, as its GPUs settled it
 ENGINE/identity/EDITION         what every replica must match
@@ -16,6 +16,7 @@ from dist_specdec.config.plan import Edition, Plan
 from dist_specdec.driver.crashers import Crasher
 from dist_specdec.driver.ledger import Ledger
 from dist_specdec.driver.restarts import Restarts
+from dist_specdec.errors import EngineError
 from dist_specdec.planning.fingerprint import Identity
 from dist_specdec.planning.memory import as_settled
 from dist_specdec.runtime.ray import private
@@ -23,8 +24,9 @@ from dist_specdec.runtime.ray import private
 _CRASHERS_KEPT = 256
 
 
-def open_ledger(engine: str) -> None:
-    private.kv_put(f"{engine}/open", b"yes")
+def open_ledger(engine: str, plan: Plan) -> None:
+    """Store an engine's plan. As an actor's argument, it could be lost with its creator."""
+    private.kv_put(f"{engine}/first", pickle.dumps(plan))
 
 
 def erase_ledger(engine: str) -> None:
@@ -42,7 +44,7 @@ class RayLedger(Ledger):
     @property
     def is_open(self) -> bool:
         """False once the engine has been stopped."""
-        return bool(private.kv_get(f"{self._engine}/open"))
+        return bool(private.kv_keys(f"{self._engine}/first"))
 
     def inherited_restarts(self) -> Restarts | None:
         return self._get(f"restarts/{self._replica}")
@@ -69,8 +71,10 @@ class RayLedger(Ledger):
     def save_kv_cache_memory(self, size: int | None) -> None:
         self._put(f"kv_cache_memory/{self._replica}", size)
 
-    def current_plan(self, first: Plan) -> Plan:
+    def current_plan(self) -> Plan:
         """The plan that the engine started with, as it stands now."""
+        if not (first := self._get("first")):
+            raise EngineError("the engine is closed")
         newer = self.plan_after(first.edition)
         plan = first.with_weights_of(newer) if newer else first
         return as_settled(plan, self._get(f"kv_cache_memory/{self._replica}"))

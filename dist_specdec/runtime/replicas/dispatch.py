@@ -79,26 +79,35 @@ class Dispatcher:
             self._end(flight, "error", EngineError(reason))
 
     def _review(self, flight: Flight, route: _Route) -> None:
-        if route.leg and route.leg.driver is not route.leg.replica.driver:
+        if route.leg and route.leg.driver is not route.leg.replica.driver:  # its link has ended
             self._leave(route)
             route.drivers_lost += not flight.admitted.done()
-        leg = route.leg
-        if leg and leg.replica.is_healthy:
-            leg.has_run = True
-        elif flight.cancelled:
-            if leg is None or leg.replica.is_silent:  # any other driver will say that it ended
-                self._end(flight, "cancelled")
+        if route.leg is None:
+            self._review_unplaced(flight, route)
+        elif route.leg.replica.is_healthy:
+            route.leg.has_run = True
+        else:
+            self._review_stalled(flight, route, route.leg)
+
+    def _review_unplaced(self, flight: Flight, route: _Route) -> None:
+        if flight.cancelled:
+            self._end(flight, "cancelled")
         elif route.drivers_lost >= len(self._replicas) + _SPARE_DRIVERS:
             cause = f"{route.drivers_lost} drivers in a row died while they read this request"
             self._end(flight, "error", RequestError(cause))
-        elif leg is None:
+        else:
             self._place(flight, route)
+
+    def _review_stalled(self, flight: Flight, route: _Route, leg: _Leg) -> None:
+        """Move a request whose replica has a driver but cannot run it, if another could."""
+        if flight.cancelled:
+            if leg.replica.is_silent:  # any other driver will say that it has ended
+                self._end(flight, "cancelled")
         elif leg.replica.failure:
             if not all(replica.failure for replica in self._replicas):  # or its driver ends it
                 self._move(flight, route)
         elif any(replica.is_healthy for replica in self._candidates(flight, route)):
-            flees = leg.has_run and _report(leg.replica).status.state != "ready"
-            if flees:
+            if leg.has_run and _report(leg.replica).status.state != "ready":  # ranks were lost
                 if flight.emitted < route.stays_until:
                     return
                 route.stays_until = flight.emitted + _PROBATION
@@ -153,7 +162,9 @@ class Dispatcher:
             same = [
                 replica
                 for replica, status in statuses.items()
-                if status.fingerprint in ("", flight.fingerprint) and not status.updating
+                if status.fingerprint in ("", flight.fingerprint)
+                # An update waits for the requests that a replica has, but holds newcomers.
+                and (not status.updating or (route.leg and route.leg.replica is replica))
             ]
             return same or usable
         ages = {each: (_report(each).edition, _report(each).status.updating) for each in usable}

@@ -31,15 +31,18 @@ class Fleet:
     client's requests.
     """
 
-    def __init__(self, processes: Mapping[int, DriverProcess]) -> None:
-        """Begin to dial the drivers, which are given by replica."""
+    def __init__(self, processes: Mapping[int, DriverProcess], is_starting: bool) -> None:
+        """Begin to dial the drivers, which are given by replica.
+
+        `is_starting` says that this client is starting the engine, and not attaching to it.
+        """
         self._lock = threading.Condition()  # for all of the client's state; notified on any change
         self._replicas = [
             Replica(index, process, self._lock, self._on_change)
             for index, process in processes.items()
         ]
         self._dispatcher = Dispatcher(self._replicas, self._lock)
-        self._has_started = False
+        self._is_starting = is_starting
         self._closed = False
         # A dropped stream cancels from a finaliser, which may not take the lock.
         self._cancelled: queue.SimpleQueue[Flight | None] = queue.SimpleQueue()
@@ -123,16 +126,17 @@ class Fleet:
             self._refuse_if_closed()
 
     def wait_until_ready(self, timeout: float) -> bool:
-        """The first start needs every replica. After that the engine lasts while any does."""
+        """A start needs every replica. After that, the engine lasts while any of them does."""
 
         def is_over() -> bool:
-            started = [each.report and each.report.started for each in self._replicas]
-            failures = [replica.failure for replica in self._replicas if replica.failure]
-            if failures and (not self._has_started or len(failures) == len(self._replicas)):
-                raise failures[0]
             self._refuse_if_closed()
-            self._has_started = self._has_started or all(started)
-            return self._has_started
+            failures = [replica.failure for replica in self._replicas if replica.failure]
+            if failures and (self._is_starting or len(failures) == len(self._replicas)):
+                raise failures[0]
+            living = [replica for replica in self._replicas if not replica.failure]
+            started = [bool(each.report and each.report.started) for each in living]
+            self._is_starting = self._is_starting and not all(started)
+            return any(started) and not self._is_starting
 
         with self._lock:
             return self._lock.wait_for(is_over, timeout)

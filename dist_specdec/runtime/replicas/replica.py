@@ -14,9 +14,10 @@ from dist_specdec.runtime.remote_driver import RemoteDriver
 log = logging.getLogger(__name__)
 
 SILENT_S = 3  # six missed reports, after which a driver seems frozen
-_START_S = 120  # for a driver's process to start and name its endpoint
+START_S = 120  # for a driver's process to start and name its endpoint
 _LAST_CHANCE_S = 2  # the same, for one whose link has stayed silent
 _RETRY_S = 0.1
+_CLOSE_S = 25  # longer than a dial and its handshake can take
 
 
 class DriverProcess(Protocol):
@@ -26,7 +27,7 @@ class DriverProcess(Protocol):
         """Where the driver listens, waiting for it to start if need be.
 
         Raises `TimeoutError` after `patience` seconds or once `closing` is set, and `EngineError`
-        if it will never start again.
+        if it will never start again. A process that is known to be restarting has `START_S`.
         """
 
     def replace(self) -> None:
@@ -91,13 +92,13 @@ class Replica:
             self._closing.set()
             if self._dialled:
                 self._dialled.close()
-        self._thread.join()
+        self._thread.join(_CLOSE_S)
 
     def _run(self) -> None:
         try:
-            patience = _START_S
+            patience = START_S
             while driver := self._reach(patience):
-                patience = _LAST_CHANCE_S if self._listen(driver) else _START_S
+                patience = _LAST_CHANCE_S if self._listen(driver) else START_S
         except Error as error:
             self._lose(error)
         except Exception as error:  # whatever ends this thread must end every wait
@@ -131,7 +132,7 @@ class Replica:
                     if self._closing.is_set():
                         driver.close()
                 return driver
-            patience = _START_S
+            patience = START_S
         return None
 
     def _listen(self, driver: RemoteDriver) -> bool:
@@ -142,10 +143,9 @@ class Replica:
             driver.listen(self._take_report)
         except ConnectionError as error:
             log.debug("The link to replica %d ended: %s", self.index, error)
-        was_silent = self.is_silent
         was_stopped = self.report and self.report.status.state == "closed"
         self._lose(self.failure if was_stopped else None)
-        return was_silent
+        return driver.is_overdue
 
     def _take_report(self, report: Report) -> None:
         with self._lock:

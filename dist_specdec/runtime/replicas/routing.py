@@ -5,7 +5,7 @@ the prompt's beginnings, which needs no tokenizer.
 """
 
 from collections import OrderedDict
-from collections.abc import Hashable, Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -13,8 +13,8 @@ from dist_specdec.config.caches import PAGE
 from dist_specdec.config.request import Request
 from dist_specdec.results import Result
 
-_REMEMBERED = 50_000  # prefixes; a prompt of 8,000 tokens has 43
-_GROWTH = 8  # a long prompt's prefixes are each an eighth longer than the last
+_REMEMBERED = 50_000  # prefixes; a prompt of 8,000 tokens leaves a dozen
+_PAGE_CHARACTERS = 4 * PAGE  # about as much text as a page of KV holds
 _LEAST_SHARE = 0.25  # of a prompt, that must be cached for a busier replica to be worth it
 
 Units = str | tuple[int, ...]  # a prompt's characters, or its token ids
@@ -42,24 +42,26 @@ class Router:
 
     def choose(self, request: Request, loads: Mapping[int, int], max_batch: int) -> int:
         """One of the replicas in `loads`, which has each one's open requests."""
-        units = _units(request.prompt)
-        keys = dict(_prefix_keys(units))
-        cached = dict.fromkeys(loads, 0)
+        keys = _prefix_keys(_units(request.prompt))
+        cached = dict.fromkeys(loads, 0)  # pages of the prompt
         is_one_conversation = False
-        for length, key in keys.items():
-            if (prefix := self._prefixes.get(key)) and (holders := prefix.replicas & cached.keys()):
-                cached |= dict.fromkeys(holders, length)
+        known = [key for key in keys if key in self._prefixes]
+        pages = {key: number for number, key in enumerate(keys, 1)}
+        for key in known:
+            prefix = self._prefixes[key]
+            if holders := prefix.replicas & cached.keys():
+                cached |= dict.fromkeys(holders, pages[key])
                 is_one_conversation = prefix.prompts == 1
 
         chosen = min(loads, key=lambda at: (loads[at], -cached[at], self._turns.get(at, 0)))
         warmest = max(loads, key=lambda at: (cached[at], -loads[at]))
-        is_worth_it = cached[warmest] >= _LEAST_SHARE * len(units)
+        is_worth_it = cached[warmest] >= _LEAST_SHARE * len(keys)
         has_room = loads[warmest] < max(max_batch, loads[chosen] + max_batch / 2)
         if is_one_conversation and is_worth_it and has_room and cached[warmest] > cached[chosen]:
             chosen = warmest
 
         self._turns[chosen] = 1 + max(self._turns.values(), default=0)
-        for key in keys.values():
+        for key in {*known, *_landmarks(keys)}:
             self._remember(key, chosen).prompts += not request.progress
         return chosen
 
@@ -72,7 +74,7 @@ class Router:
             units = _units([*prompt, {"role": "assistant", "content": result.text}])
         else:
             units = (*result.prompt_token_ids, *result.token_ids)
-        for _, key in _prefix_keys(units):
+        for key in _landmarks(_prefix_keys(units)):
             prefix = self._remember(key, replica)
             prefix.prompts = max(prefix.prompts, 1)
 
@@ -101,11 +103,15 @@ def _units(prompt: Sequence[Any]) -> Units:
     return tuple(prompt)
 
 
-def _prefix_keys(units: Units) -> Iterator[tuple[int, int]]:
-    """(length, hash) of a prompt's beginnings, at lengths that are the same for every prompt."""
-    key: Hashable = None
-    start = 0
-    while (end := start + max(PAGE, start // _GROWTH)) <= len(units):
-        key = hash((key, units[start:end]))
-        yield end, key
-        start = end
+def _prefix_keys(units: Units) -> list[int]:
+    """A hash for each whole page of a prompt, which stands for all of it up to that page's end."""
+    page = _PAGE_CHARACTERS if isinstance(units, str) else PAGE
+    keys = [0]
+    for end in range(page, len(units) + 1, page):
+        keys.append(hash((keys[-1], units[end - page : end])))
+    return keys[1:]
+
+
+def _landmarks(keys: list[int]) -> list[int]:
+    """The keys worth remembering: the last, and those of 1, 2, 4, 8 pages and so on."""
+    return [keys[2**power - 1] for power in range(len(keys).bit_length())] + keys[-1:]
