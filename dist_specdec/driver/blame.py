@@ -12,7 +12,8 @@ They then take turns in smaller steps until they have finished.
 """
 
 import logging
-from collections.abc import Collection, Iterable, Mapping
+from collections import deque
+from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -24,6 +25,7 @@ log = logging.getLogger(__name__)
 _LEAST_STRIKES = 2  # with the first loss, that is the default `max_restarts`
 _MOST_STRIKES = 6
 _WATCHED_STEPS = 8  # after a request is cleared, a loss within so many is a relapse
+_DEPARTED_KEPT = 128  # suspects that left untried: a few full batches
 
 
 class Place(NamedTuple):
@@ -71,6 +73,7 @@ class Inquiry:
     def __init__(self, budget: RestartBudget) -> None:
         self._budget = budget
         self._cases: dict[Generation, Case] = {}
+        self._departed: deque[tuple[Generation, Case]] = deque(maxlen=_DEPARTED_KEPT)
         self._calm_steps = 0  # since a request was last cleared
         self._relapses = 0
         self.step_limit: int | None = None  # the most requests in a step, while a crowd is open
@@ -122,6 +125,7 @@ class Inquiry:
         if self._crowd and all(each.finished for each in self._crowd):
             self._budget.refund(self._close_cases(self._crowd))
         if self._calm_steps >= _WATCHED_STEPS and not (self._crowd or self.suspects()):
+            self._drop_finished()
             self._cases = {}
             self._relapses = 0
 
@@ -132,8 +136,7 @@ class Inquiry:
 
         Those in it that are `known` to have crashed a rank before need no trial.
         """
-        for ended in [each for each in self._cases if each.finished and each not in self._crowd]:
-            del self._cases[ended]
+        self._drop_finished()
         accused = attempt.on_trial
         is_proven = bool(accused and not known and self._strike(accused, attempt, raised))
         if len(attempt.places) > 1 and not (accused or known):
@@ -149,6 +152,16 @@ class Inquiry:
             for case in self._cases.values():
                 case.apart = True
         return guilty
+
+    def refund_departed(self, was_convicted: Callable[[Generation], bool]) -> None:
+        """Refund the losses of suspects that moved to another replica, and were convicted there."""
+        guilty = [case for each, case in self._departed if case.losses and was_convicted(each)]
+        self._budget.refund(self._explain(guilty))
+
+    def _drop_finished(self) -> None:
+        for ended in [each for each in self._cases if each.finished and each not in self._crowd]:
+            if not (case := self._cases.pop(ended)).cleared:
+                self._departed.append((ended, case))
 
     def _strike(self, accused: Generation, attempt: Attempt, raised: bool) -> bool:
         """Count a loss against the request on trial. Returns whether that proves its guilt."""
@@ -195,14 +208,16 @@ class Inquiry:
 
     def _close_cases(self, culprits: Collection[Generation]) -> int:
         """Put their losses down to these requests, and end any limit. Returns how many they had."""
-        losses = _losses_in(self._cases[each] for each in culprits)
-        for case in self._cases.values():
-            case.losses -= losses
-        for each in culprits:
-            del self._cases[each]
         self._crowd = []
         self.step_limit = None
         self._halvings = self._relapses = 0
+        return self._explain([self._cases.pop(each) for each in culprits])
+
+    def _explain(self, guilty: list[Case]) -> int:
+        """Count these cases' losses, and take them from all cases so as to refund each once."""
+        losses = _losses_in(guilty)
+        for case in [*self._cases.values(), *(case for _, case in self._departed)]:
+            case.losses -= losses
         return len(losses)
 
     def _outdoes_convicts(self, generation: Generation) -> bool:

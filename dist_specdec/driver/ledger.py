@@ -33,7 +33,7 @@ class Ledger:
         """Tell other drivers of a request that crashes a rank, which spares them its trial."""
 
     def crashers(self) -> Collection[Crasher]:
-        """What the engine's drivers have added. A driver asks only when it has lost a step."""
+        """What the engine's drivers have added. A driver asks only when it has lost a rank."""
         return ()
 
     def note_change(self) -> None:

@@ -3,7 +3,7 @@
 import logging
 from collections.abc import Callable, Collection, Sequence
 
-from dist_specdec.driver.blame import Attempt, Inquiry
+from dist_specdec.driver.blame import Inquiry
 from dist_specdec.driver.crashers import Crasher, RecentCrashers
 from dist_specdec.driver.generation import Generation
 from dist_specdec.driver.identity import IdentityCheck, drafters_disagreement
@@ -69,9 +69,17 @@ class Recovery:
         if not self._ranks.replaceable:
             raise lost
         self.budget.charge()
+        convicted = self._ledger.crashers()  # by any driver of this engine
+
+        def is_known(generation: Generation) -> bool:
+            edition = variant.plan.edition
+            return bool(convicted) and Crasher.of(generation, edition).is_among(convicted)
+
         guilty: Collection[Generation] = ()
         if attempt := self.isolation.note_loss(variant.scheduler):
-            guilty = self._inquiry.judge(attempt, lost.raised, self._known(variant, attempt))
+            known = list(filter(is_known, attempt.places))
+            guilty = self._inquiry.judge(attempt, lost.raised, known)
+        self._inquiry.refund_departed(is_known)
         self.budget.permit_restart(str(lost), self._inquiry.excused)
         if guilty:
             self._convict(variant, guilty, lost)
@@ -80,13 +88,6 @@ class Recovery:
         """Raise a `RequestError` for a request that has lately crashed a rank. Any thread may."""
         if self._crashers.has(generation, variant.plan.edition):
             raise RequestError("this request crashed a rank when it was last sent, and is refused")
-
-    def _known(self, variant: Variant, attempt: Attempt) -> list[Generation]:
-        """The requests in a lost step that any driver of this engine has convicted before."""
-        if not (known := self._ledger.crashers()):
-            return []
-        edition = variant.plan.edition
-        return [each for each in attempt.places if Crasher.of(each, edition).is_among(known)]
 
     def _convict(self, variant: Variant, guilty: Collection[Generation], lost: RankLost) -> None:
         """Fail these requests, and any copies of them that are open."""

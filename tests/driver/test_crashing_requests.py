@@ -175,6 +175,27 @@ def test_another_replica_needs_no_trial_of_its_own(rig):
         assert engine.status().restarts == restarts
 
 
+def test_a_replica_that_such_requests_leave_gets_its_restarts_back_from_their_trials(rig):
+    ledger, calls = KeptLedger(), {}
+    left, judge = rig(ledger=ledger), rig(ledger=ledger.replica()).go()
+    seeds = range(BAD, BAD + 6)
+    judge.ranks.fault = crashing(WHEN["deep in decoding"], died, seeds)
+
+    def lose_and_move(rows):  # as a client does when it sees its replica recovering
+        if lost := judge.ranks.fault(rows):
+            calls[rows[-1].seed].cancel()
+        return lost
+
+    left.ranks.fault = lose_and_move
+    for seed in seeds:
+        left.ranks.may_step.clear()
+        calls[seed] = submit_bad(left, seed)
+        left.go()
+        assert calls[seed].error is None
+        assert is_convicted(submit_bad(judge, seed)) and judge.submit(1).is_unchanged
+    assert left.submit(1).is_unchanged and left.status().restarts == 6
+
+
 def test_a_suspect_can_be_cancelled_and_leaves_nothing_running(rig):
     engine = rig()
     bad = submit_bad(engine)

@@ -142,3 +142,14 @@ def test_a_wait_is_announced_only_once_it_is_long(monkeypatch):
     with notices.announced_if_slow("slow"):
         assert heard.wait(60)
     assert said == ["slow"]
+
+
+def test_a_pickle_saved_over_with_its_old_modification_time_is_converted_again(
+    spare_cache, tmp_path
+):
+    file = tmp_path / "pytorch_model.bin"
+    for first in (0, 1):
+        torch.save({"ids": torch.arange(first, first + 500)}, file)
+        os.utime(file, ns=(0, 0))
+        copy = pickled.converted([file], "model.safetensors")
+        assert TensorFile(copy).integers("ids")[0] == first

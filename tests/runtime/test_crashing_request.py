@@ -12,7 +12,7 @@ pytestmark = [pytest.mark.cluster, pytest.mark.usefixtures("embedded_ray")]
 def test_four_others_finish_unchanged_and_its_retries_cost_no_restart():
     requests = [{"prompt": PROMPTS[i][:40], "seed": i, "temperature": i % 2} for i in range(4)]
     params = {"max_tokens": 60, "ignore_eos": True}
-    with engine_with(tp=1, draft="tests.runtime.fatal_drafter:Fatal") as engine:
+    with engine_with(tp=1, draft=None, method="tests.runtime.fatal_drafter:Fatal") as engine:
         expected = [result.token_ids for result in engine.generate_many(requests, **params)]
         *others, fatal = engine.generate_many([*requests, FATAL_PROMPT], **params)
         assert [result.token_ids for result in others] == expected
