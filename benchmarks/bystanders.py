@@ -5,7 +5,8 @@
 It serves SmolLM2-135M on Ray, and sends four of each disturbing request at once. While any of them
 is open, a bystander asks one question again and again. `delay` is the bystander's slowest answer,
 less its median one when undisturbed. `memory` is the rise in the resident memory of the server and
-all its processes. The clients are threads of this program, on the same machine.
+all its processes. The clients are threads of this program, on the same machine. The row of an
+ordinary schema shows what any four batch-mates cost.
 """
 
 import contextlib
@@ -51,7 +52,7 @@ def chat(text: str, turns: int = 1, **fields: Any) -> dict[str, Any]:
     return {"messages": [{"role": "user", "content": text}] * turns, "temperature": 0, **fields}
 
 
-BYSTANDER = json.dumps(chat("Tell me a story.", max_tokens=24, ignore_eos=True)).encode()
+BYSTANDER = json.dumps(chat("Tell me a story.", max_tokens=24, ignore_eos=True, seed=0)).encode()
 
 
 def disturbances() -> dict[str, tuple[str, dict[str, Any]]]:
@@ -59,6 +60,11 @@ def disturbances() -> dict[str, tuple[str, dict[str, Any]]]:
     huge = ("The quick brown fox jumps over the lazy dog. " * 100_000)[: (4 << 20) - 200]
     two_multiples = {"type": "integer", "allOf": [{"multipleOf": 65537}, {"multipleOf": 65539}]}
     one_multiple = {"type": "integer", "multipleOf": 262147}
+    ordinary = {
+        "type": "object",
+        "properties": {"story": {"type": "string"}},
+        "required": ["story"],
+    }
     ambiguous = {
         "anyOf": [
             {
@@ -74,6 +80,7 @@ def disturbances() -> dict[str, tuple[str, dict[str, Any]]]:
         "4 MiB in a chat": (CHAT, chat(huge)),
         "4 MiB to /tokenize": ("/tokenize", {"prompt": huge}),
         "4 MiB of token ids": (COMPLETIONS, {"prompt": [1234] * 690_000}),
+        "an ordinary schema": (CHAT, chat("A story?", json_schema=ordinary, max_tokens=24)),
         "two large multipleOf": (CHAT, chat("A number?", json_schema=two_multiples, max_tokens=2)),
         "slow to compile": (CHAT, chat("A number?", json_schema=one_multiple, max_tokens=2)),
         "slow masks": (CHAT, chat("A story?", json_schema=ambiguous, max_tokens=24)),

@@ -22,8 +22,7 @@ from dist_specdec.text.thoughts import PROMPT_TAIL, THOUGHT_SYNTAXES
 
 # llguidance holds the GIL while it reads a vocabulary, for about 0.7 s per 100,000 tokens.
 _LARGEST_VOCAB_READ_LATE = 100_000
-# A draft can break a matcher, and the step then waits while the grammar is compiled again.
-_SLOWEST_COMPILATION_WITH_DRAFTS_S = 0.25
+_SLOW_COMPILATION_S = 0.25  # of processor time; even a long schema usually takes far less
 
 
 class _Phase(Enum):
@@ -136,7 +135,10 @@ class Grammar:
         self._shared = shared
         self._name = name
         self._form = form
-        self._matcher, self._compile_s = shared.matcher(form.grammar)
+        self._matcher, seconds = shared.matcher(form.grammar)
+        self._compiles_slowly = seconds > _SLOW_COMPILATION_S
+        if self._compiles_slowly:
+            lark.free_apart(self._matcher, owner=self)
         self._budget = MaskBudget()
         self._pending: Future[bytes | None] | None = None  # the next mask, if it is slow
         self._answer: list[int] = []  # the committed tokens that the matcher has consumed
@@ -204,7 +206,7 @@ class Grammar:
         The matcher is rolled back afterwards, since the drafts are not yet accepted.
         """
         masks = {ROOT: self.next_mask}
-        if self._compile_s > _SLOWEST_COMPILATION_WITH_DRAFTS_S:
+        if self._compiles_slowly:  # a draft can break the matcher, which is then compiled again
             return masks
 
         def visit(node: int, place: _Place, taken: list[int]) -> None:

@@ -4,9 +4,11 @@ llguidance comes with the `serve` extra, so it is imported only when a request n
 """
 
 import json
+import queue
 import re
 import threading
 import time
+import weakref
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor, wait
 from functools import partial
@@ -23,6 +25,7 @@ _stack_lock = threading.Lock()
 _QUICK_COMPILATION_S = 0.1  # one that takes longer gives way to the ranks
 # A compilation cannot be interrupted, and may take some hundreds of MB.
 _compilations = threading.Semaphore(16)
+_NO_TOKEN = 2**31
 _LONGEST_PROBLEM = 300  # characters
 _PLACE = re.compile(r"^(at \d+\(\d+\): |failed to compile JSON schema: )+")
 # On one line, because a weak model can spend all of its tokens on optional white space.
@@ -120,6 +123,23 @@ def make_matcher(tokenizer: Any, grammar: str) -> tuple[Any, float]:
     The matcher reports a faulty grammar by `is_error`.
     """
     return _compile(partial(_llguidance().LLMatcher, tokenizer, grammar, log_level=0))
+
+
+def free_apart(matcher: Any, owner: object) -> None:
+    """Have a thread free a large matcher's memory once `owner` is gone, without holding the GIL.
+
+    Dropping it would hold the GIL for tenths of a second. But a matcher also frees its memory when
+    it fails, and an executor releases the GIL when it has more than one.
+    """
+    gone: queue.SimpleQueue[None] = queue.SimpleQueue()  # its `put` is safe in a finaliser
+    weakref.finalize(owner, gone.put, None).atexit = False
+
+    def free() -> None:
+        gone.get()
+        failing = [(each, _NO_TOKEN) for each in (matcher, matcher.deep_copy())]
+        _llguidance().LLExecutor(1).consume_token_par(failing)
+
+    threading.Thread(target=free, daemon=True).start()
 
 
 def check(grammar: str) -> None:

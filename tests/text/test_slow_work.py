@@ -1,5 +1,6 @@
 """Stop strings, templates and schemas that could take far more work than they should."""
 
+import contextlib
 import threading
 import time
 from types import SimpleNamespace
@@ -7,8 +8,13 @@ from types import SimpleNamespace
 import pytest
 from jinja2.exceptions import SecurityError
 
-from dist_specdec.text import jinja, lark, stops
+from dist_specdec.config.request import make_request
+from dist_specdec.protocol import ROOT
+from dist_specdec.text import grammar, jinja, lark, stops
 from dist_specdec.text.stream import TextStream
+from tests.builders import plan
+from tests.runtime.faults import eventually
+from tests.support import GEMMA
 from tests.text.test_stream import byte_fallback, byte_level
 
 
@@ -65,6 +71,24 @@ def test_a_slow_compilation_gives_way_to_the_ranks(monkeypatch):
         return threading.get_native_id()
 
     assert [lark._compile(compile_until_lowered)[0]] == lowered
+
+
+def test_a_grammar_that_compiled_slowly_takes_no_drafts_and_is_freed_apart(monkeypatch):
+    shared = grammar.Grammars(byte_fallback(), plan(GEMMA).target)
+    request, letter = make_request("", {"regex": "a+"}), shared.tokenizer.token_to_id("a")
+    assert list(shared.for_request(request, []).masks([letter], [ROOT])) == [ROOT, 0]
+    monkeypatch.setattr(grammar, "_SLOW_COMPILATION_S", -1)
+    slow = shared.for_request(request, [])
+    assert list(slow.masks([letter], [ROOT])) == [ROOT]
+    matcher = slow._matcher
+    assert not matcher.is_error()
+    del slow
+
+    def has_failed():
+        with contextlib.suppress(RuntimeError):  # the other thread is using it
+            return matcher.is_error()
+
+    eventually(has_failed)
 
 
 def test_multiples_whose_combination_llguidance_would_get_wrong_are_refused():
