@@ -38,6 +38,7 @@ from dist_specdec.rank.warmup import warmed_rows
 Progress = Callable[[float], None]
 # How often freed memory is returned during a load: enough to precede each of the largest tensors.
 _TRIMS = 32
+_LEAST_BETWEEN_TRIMS = 1 << 22  # values read. A trim walks the whole heap, however little is free
 # Passes of up to so many rows may be captured at their first use. Larger ones take much memory, so
 # only the target's are, and only at the sizes that the warm-up reaches.
 _SMALL_PASS_ROWS = 256
@@ -217,12 +218,13 @@ def _counter(checkpoints: list[Checkpoint], progress: Progress) -> Callable[[Sto
     """A callback for each tensor read, which reports progress and returns freed memory."""
     distinct = {tensor for each in checkpoints for tensor in each.tensors.values()}
     total = sum(math.prod(tensor.shape) for tensor in distinct)
+    between_trims = max(total // _TRIMS, _LEAST_BETWEEN_TRIMS)
     done = 0
 
     def on_read(tensor: StoredTensor) -> None:
         nonlocal done
         before, done = done, done + math.prod(tensor.shape)
-        if _TRIMS * before // total != _TRIMS * done // total:
+        if before // between_trims != done // between_trims:
             return_freed_memory()
         progress(min(1.0, done / total))
 

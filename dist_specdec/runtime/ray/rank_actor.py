@@ -1,5 +1,6 @@
 """The actor that hosts one rank. It imports torch only once it runs, to spare the driver."""
 
+import gc
 import os
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
@@ -34,6 +35,16 @@ def _own_gpu() -> int:
     return int(own) if visible is None else visible.split(",").index(own)
 
 
+def _import_rank_code() -> None:
+    """Import torch and the rank's code, and keep the garbage collector off all that they define."""
+    gc.disable()
+    try:
+        import dist_specdec.runtime.rank_service  # noqa: F401
+    finally:
+        gc.freeze()
+        gc.enable()
+
+
 def listening_address(embedded: bool) -> str:
     """The address on which an actor's links listen: loopback, or else its node's."""
     return LOOPBACK if embedded else ray.util.get_node_ip_address()
@@ -63,8 +74,10 @@ class RankActor:
         """
         if embedded:
             die_with_parent()
+        if not self._survivor:
+            _import_rank_code()  # now, since it is too slow for the handshake's wait
         from dist_specdec.parallel.rendezvous import host_store
-        from dist_specdec.runtime import rank_service  # too slow for the handshake's wait
+        from dist_specdec.runtime import rank_service
 
         if self._listener:
             self._listener.close()
