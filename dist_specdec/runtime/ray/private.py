@@ -21,6 +21,7 @@ TESTED_RELEASE = "2.61"
 _API_SERVER = "ray._private.node.Node.start_api_server"
 _CLIENT_SERVER = "ray._private.node.Node.start_ray_client_server"  # it needs a fixed port
 _LOG_MONITOR = "ray._private.node.Node.start_log_monitor"
+_AUTOSCALER = "ray._private.node.Node.start_monitor"
 _ERROR_PRINTER = "ray._private.worker.listen_error_messages"
 _CLASS_LOADER_LOG = "ray._private.function_manager.logger"
 _NODE = "ray._private.worker._global_node"
@@ -42,6 +43,7 @@ NAMES = (
     _API_SERVER,
     _CLIENT_SERVER,
     _LOG_MONITOR,
+    _AUTOSCALER,
     _ERROR_PRINTER,
     _CLASS_LOADER_LOG,
     _NODE,
@@ -121,6 +123,7 @@ def loopback_cluster() -> Iterator[None]:
         mock.patch(_SPANS_HOSTS, False),
         mock.patch(_API_SERVER),
         mock.patch(_LOG_MONITOR),  # it would poll for no reader
+        mock.patch(_AUTOSCALER),  # it has nothing to scale
     ):
         yield
 
