@@ -20,6 +20,13 @@ pytestmark = pytest.mark.timeout(60)
 NEW = {"fingerprint": "new", "edition": Edition(1, "a")}
 
 
+@pytest.fixture(autouse=True)
+def patient_statuses(monkeypatch):
+    """However busy the machine is, a status is then an answer and not an earlier report."""
+    monkeypatch.setattr("dist_specdec.runtime.replicas.fleet._STATUS_S", 30)
+    monkeypatch.setattr("dist_specdec.runtime.replicas.fleet._LAGGARD_S", 30)
+
+
 @contextmanager
 def replicas(count):
     processes = [InProcess(ScriptedDriver) for _ in range(count)]

@@ -4,7 +4,7 @@ import contextlib
 import queue
 import threading
 from collections.abc import Mapping
-from concurrent.futures import wait
+from concurrent.futures import FIRST_COMPLETED, wait
 from dataclasses import replace
 
 from dist_specdec.config.plan import Edition, Plan
@@ -22,6 +22,7 @@ from dist_specdec.runtime.replicas.summary import engine_status, replica_status
 
 _TICK_S = 0.25  # how soon a driver's silence is acted on
 _STATUS_S = 2  # for a driver to give its status, or else its last report stands in
+_LAGGARD_S = 0.5  # the same once another has, so that a frozen one cannot fail a health check
 
 
 class Fleet:
@@ -83,7 +84,9 @@ class Fleet:
         with self._lock:
             awake = [(each, each.driver) for each in self._replicas if not each.is_silent]
             replies = {replica: driver.call(GetStatus) for replica, driver in awake if driver}
-        answered, _ = wait(replies.values(), _STATUS_S)
+        answered, _ = wait(replies.values(), _STATUS_S, FIRST_COMPLETED)
+        if answered:
+            answered, _ = wait(replies.values(), _LAGGARD_S)
         with self._lock:
             self._refuse_if_closed()
             if all(replica.unreachable for replica in self._replicas):
