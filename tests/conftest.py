@@ -1,4 +1,6 @@
+import gc
 import os
+from contextlib import ExitStack
 
 import pytest
 
@@ -6,6 +8,8 @@ import dist_specdec
 from tests.support import GEMMA, GEMMA_HEAD, SMOL, downloaded, native_library
 
 os.environ.pop("RAY_ADDRESS", None)  # never run on a cluster that the developer happens to use
+
+CLUSTER_FILES = pytest.StashKey[set]()
 
 
 def pytest_configure():
@@ -17,10 +21,11 @@ def pytest_configure():
         os.environ["OMP_NUM_THREADS"] = str(len(own))
 
 
-def pytest_collection_modifyitems(items):
+def pytest_collection_modifyitems(config, items):
     """The files with cluster tests are the long ones. They go first, so workers end together."""
     long = {item.path for item in items if item.get_closest_marker("cluster")}
     items.sort(key=lambda item: item.path not in long)
+    config.stash[CLUSTER_FILES] = long
 
 
 def pytest_runtest_setup(item):
@@ -30,13 +35,32 @@ def pytest_runtest_setup(item):
         native_library()
 
 
+@pytest.fixture(scope="module", autouse=True)
+def only_own_garbage():
+    """Collections during a file pass over all that is older, such as torch and transformers."""
+    gc.collect()
+    gc.freeze()
+
+
 @pytest.fixture(scope="session")
-def embedded_ray():
-    """Keeps one embedded Ray up, so that each engine pays only for its own actors."""
+def kept_for_cluster_files():
+    with ExitStack() as stack:
+        yield stack
+
+
+@pytest.fixture(scope="module", autouse=True)
+def no_idle_ray(request, kept_for_cluster_files):
+    """Ends the embedded Ray after the last file of cluster tests. Idle, it takes 3% of a core."""
+    if request.path not in request.config.stash[CLUSTER_FILES]:
+        kept_for_cluster_files.close()
+
+
+@pytest.fixture(scope="module")
+def embedded_ray(kept_for_cluster_files):
+    """Keeps one embedded Ray up across files, so that each engine pays only for its own actors."""
     from dist_specdec.runtime.ray.cluster import connection
 
-    with connection.use(None):
-        yield
+    kept_for_cluster_files.enter_context(connection.use(None))
 
 
 @pytest.fixture(scope="session")

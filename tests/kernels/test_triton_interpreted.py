@@ -149,7 +149,7 @@ def failures():
 
 
 @pytest.mark.slow
-@pytest.mark.timeout(900)  # the first waits for them all
+@pytest.mark.timeout(3600)  # the first waits for them all, and CI gives them only spare time
 @pytest.mark.parametrize("name", CHECKS)
 def test_interpreted(failures, name):
     assert failures[name] is None, failures[name]
