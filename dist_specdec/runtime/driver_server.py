@@ -4,6 +4,7 @@ import contextlib
 import logging
 import threading
 from collections.abc import Callable
+from concurrent.futures import Future
 from functools import partial
 from typing import Any, assert_never
 
@@ -170,7 +171,8 @@ class _Session:
         match message:
             case Submit(call_id, request):
                 self._cancels[call_id] = None
-                self._submitters.submit(self._answer, call_id, self.submit, call_id, request)
+                task = self._submitters.submit(self._answer, call_id, self.submit, call_id, request)
+                task.add_done_callback(partial(self._refuse_if_never_run, call_id))
             case CancelRequest(call_id):
                 self.cancel(call_id)
             case GetStatus(call_id):
@@ -200,6 +202,11 @@ class _Session:
         if delta.result:
             self._forget(call_id)
         self.outbox.put(Output(call_id, delta))
+
+    def _refuse_if_never_run(self, call_id: int, task: Future[None]) -> None:
+        if isinstance(error := task.exception(), Error):
+            self._forget(call_id)
+            self.outbox.put(Raised(call_id, error))
 
     def _forget(self, call_id: int) -> None:
         with self._lock:

@@ -37,6 +37,8 @@ class Choices:
     def submit(self, driver: DriverApi) -> None:
         """Submit every choice. It blocks, so it has a thread, and `close` may come meanwhile."""
         for index, request in enumerate(self._requests):
+            if self._closed:
+                return None
             cancel = driver.submit(request, partial(self._deliver, index))
             with self._lock:
                 if not self._closed:

@@ -40,8 +40,9 @@ class CompletionHandler(Handler):
         answer = Answer(parsed, model)
         choices = Choices(parsed.requests, partial(service.metrics.count, self._arrived))
         watcher = asyncio.create_task(self._watch_for_disconnect())
+        submission = asyncio.create_task(service.in_thread(choices.submit, service.driver))
         try:
-            await service.in_thread(choices.submit, service.driver)
+            await asyncio.shield(submission)
             if parsed.streams:
                 await self._send_stream(choices, answer, parsed.include_usage)
             else:
@@ -49,6 +50,8 @@ class CompletionHandler(Handler):
         finally:
             watcher.cancel()
             choices.close()
+            if not submission.done():  # or clients that give up and retry would pile up threads
+                self._reserve_until(submission)
 
     async def _send_stream(self, choices: Choices, answer: Answer, include_usage: bool) -> None:
         def render(deltas: dict[int, Delta]) -> bytes:

@@ -23,7 +23,7 @@ T = TypeVar("T")
 # Parsing holds the GIL, and takes many times a body's size in memory. So large bodies take turns,
 # in the whole process, and small ones never wait for them.
 _LARGE_BODY_BYTES = 256 << 10
-_LARGE_BODY_WORKERS = Workers(width=1, patience=0.5)
+_LARGE_BODY_WORKERS = Workers(width=1, patience=0.5, most=4)
 _CLIENT_LEFT = 499  # nginx's code for a client that left; it is counted and never seen
 _SEND_ERROR_S = 1  # for sending an error, to a client that may have stopped reading
 # A large response goes in parts, so that a slow reader is not taken as stalled.
@@ -118,6 +118,18 @@ class Handler:
             raise ApiError(429, f"the queue is full ({limit}); retry later", "queue_full")
         self._service.open_choices += count - self._reserved
         self._reserved = count
+
+    def _reserve_until(self, work: asyncio.Future[None]) -> None:
+        """Keep this request's share of the count until `work` ends, which may outlast it."""
+        count = self._reserved
+        self._reserved = 0
+
+        def release(_: object) -> None:
+            self._service.open_choices -= count
+            if not work.cancelled():
+                work.exception()  # which nobody is left to hear of, and asyncio would log
+
+        work.add_done_callback(release)
 
     async def _read_body(self, headers: Headers) -> bytearray:
         """The whole body. One that is too large is refused as soon as that is known."""

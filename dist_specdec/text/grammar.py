@@ -1,6 +1,7 @@
 """Constrained output: which tokens a grammar allows next, also after drafts not yet accepted."""
 
 import contextlib
+import threading
 from collections.abc import Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from enum import Enum, auto
@@ -22,6 +23,7 @@ from dist_specdec.text.thoughts import PROMPT_TAIL, THOUGHT_SYNTAXES
 
 # llguidance holds the GIL while it reads a vocabulary, for about 0.7 s per 100,000 tokens.
 _LARGEST_VOCAB_READ_LATE = 100_000
+_MOST_COMPILATIONS = 16  # at once; one cannot be interrupted, and may take hundreds of MB
 _SLOW_COMPILATION_S = 0.25  # of processor time; even a long schema usually takes far less
 
 
@@ -52,9 +54,16 @@ class Grammars:
         self._vocab = max(target.shape.vocab, tokenizer.get_vocab_size())
         self.thought_start, self.thought_end = _thought_ids(tokenizer)
         self.slow_masks = ThreadPoolExecutor(1, "dist-specdec-masks", initializer=lower_priority)
+        self._compilations = threading.Semaphore(_MOST_COMPILATIONS)
+        self._loading = threading.Lock()
         if tokenizer.get_vocab_size() > _LARGEST_VOCAB_READ_LATE:
             with contextlib.suppress(ValueError):  # then it is the constrained requests that fail
-                _ = self._llguidance_tokenizer
+                self._load()
+
+    def _load(self) -> None:
+        """Build what the grammars share, only once however many requests come together."""
+        with self._loading:
+            _ = self._control_texts, self._llguidance_tokenizer, self.free_text
 
     @cached_property
     def _llguidance_tokenizer(self) -> Any:
@@ -83,7 +92,10 @@ class Grammars:
             return None
         name = "tools" if request.calls else given[0]
         try:
-            return Grammar(self, name, request.calls or Calls(_lark_for(request.params)), prompt)
+            form = request.calls or Calls(_lark_for(request.params))
+            self._load()
+            with self._compilations:
+                return Grammar(self, name, form, prompt)
         except lark.GrammarError as error:
             raise RequestError(f"{name} cannot be used: {error}", param=name) from None
 
@@ -149,7 +161,7 @@ class Grammar:
             for token in (*thought_ids, form.opening)
             if token is not None
         ]
-        self._free_text = shared.free_text  # made here, so that no step waits for it
+        self._free_text = shared.free_text
         in_prompt = [token for token in prompt[-PROMPT_TAIL:] if token in thought_ids]
         self._place = _Place(self._after_thought)
         if in_prompt[-1:] == [shared.thought_start]:

@@ -23,8 +23,6 @@ ANY_TOKENIZATION = '%llguidance {"no_forcing": true}\n'
 _STACK_BYTES = 256 << 20  # several times what the longest schema that is allowed can use
 _stack_lock = threading.Lock()
 _QUICK_COMPILATION_S = 0.1  # one that takes longer gives way to the ranks
-# A compilation cannot be interrupted, and may take some hundreds of MB.
-_compilations = threading.Semaphore(16)
 _NO_TOKEN = 2**31
 _LONGEST_PROBLEM = 300  # characters
 _PLACE = re.compile(r"^(at \d+\(\d+\): |failed to compile JSON schema: )+")
@@ -136,8 +134,8 @@ def free_apart(matcher: Any, owner: object) -> None:
 
     def free() -> None:
         gone.get()
-        failing = [(each, _NO_TOKEN) for each in (matcher, matcher.deep_copy())]
-        _llguidance().LLExecutor(1).consume_token_par(failing)
+        second = matcher.deep_copy()  # so that the GIL is released; it shares the large part
+        _llguidance().LLExecutor(1).consume_token_par([(matcher, _NO_TOKEN), (second, _NO_TOKEN)])
 
     threading.Thread(target=free, daemon=True).start()
 
@@ -177,7 +175,7 @@ def _compile(call: Callable[[], Any]) -> tuple[Any, float]:
         began = time.thread_time()
         return call(), time.thread_time() - began
 
-    with _compilations, ThreadPoolExecutor(1) as pool:
+    with ThreadPoolExecutor(1) as pool:
         with _stack_lock:
             usual = threading.stack_size(_STACK_BYTES)
             try:

@@ -7,6 +7,7 @@ from contextlib import contextmanager
 # A usual mask takes well under a millisecond, and one near llguidance's limits tens of them.
 _PER_TOKEN_S = 0.002  # about what one more row costs the other requests of a batch
 _MOST_SAVED_S = 0.03  # for the first masks of a string or a number, which fill llguidance's caches
+_MOST_OWED_S = 0.25  # so that a slow part of a grammar does not cost all the rest its drafts
 
 
 class MaskBudget:
@@ -27,7 +28,7 @@ class MaskBudget:
         self._seconds = min(self._seconds + _PER_TOKEN_S, _MOST_SAVED_S)
 
     def spend(self, seconds: float) -> None:
-        self._seconds -= seconds
+        self._seconds = max(self._seconds - seconds, -_MOST_OWED_S)
 
     @contextmanager
     def spending(self) -> Iterator[None]:

@@ -79,7 +79,7 @@ def close_objects(root: Schema) -> None:
 def multiples_overflow(root: Schema) -> bool:
     """Whether llguidance might combine values of `multipleOf` into one that it cannot hold.
 
-    If the schema intersects any of its parts, all its values are taken to meet.
+    If the schema intersects two parts that may have one, all its values are taken to meet.
     """
     parts = list(subschemas(root))
     given = [part.get("multipleOf") for part in parts]
@@ -92,11 +92,19 @@ def multiples_overflow(root: Schema) -> bool:
 
 
 def _combines_multiples(schema: Schema) -> bool:
-    """Whether a number, at any depth, may have to fit two schemas because of this one."""
-    branches = schema.keys() & {"anyOf", "oneOf", "$ref"}
-    own = schema.keys() & {"multipleOf", "properties", *_HOLD_SCHEMAS}
-    sources = len(_list(schema, "allOf")) + len(branches) + bool(own)
-    return sources > 1 or "patternProperties" in schema
+    """Whether a number, at any depth, may get a `multipleOf` from two parts of this schema."""
+    patterns = schema.get("patternProperties")
+    sources = [
+        {key: schema[key] for key in schema.keys() & {"multipleOf", "properties", *_HOLD_SCHEMAS}},
+        *({key: schema[key]} for key in schema.keys() & {"anyOf", "oneOf", "$ref"}),
+        *_list(schema, "allOf"),
+        *(patterns.values() if isinstance(patterns, dict) else ()),
+    ]
+    return sum(map(_may_have_multiple, sources)) > 1
+
+
+def _may_have_multiple(schema: Any) -> bool:
+    return any("multipleOf" in part or "$ref" in part for part in subschemas(schema))
 
 
 def subschemas(schema: Any) -> Iterator[Schema]:

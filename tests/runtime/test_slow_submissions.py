@@ -4,10 +4,11 @@ import asyncio
 import queue
 import threading
 from functools import partial
+from types import SimpleNamespace
 
 import pytest
 
-from dist_specdec import RequestError
+from dist_specdec import EngineError, RequestError
 from dist_specdec.client.streams import AsyncStream
 from dist_specdec.config.request import make_request
 from dist_specdec.driver.interfaces import Ticket
@@ -96,6 +97,23 @@ def test_a_session_answers_past_slow_submissions_and_still_cancels_them():
     assert len(driver.cancelled) == 20
     driver.gate.set()
     eventually(lambda: len(driver.cancelled) == 21)
+
+
+def test_a_submission_that_gets_no_thread_is_refused_and_the_session_goes_on(monkeypatch):
+    class Unstartable(threading.Thread):
+        def start(self):
+            raise RuntimeError("can't start new thread")
+
+    link = QueueLink()
+    threading.Thread(target=_Session(GatedDriver(), link).run, daemon=True).start()
+    with monkeypatch.context() as patch:
+        patch.setattr("dist_specdec.runtime.workers.threading", SimpleNamespace(Thread=Unstartable))
+        link.incoming.put(Submit(0, make_request(QUICK, {})))
+        (refusal,) = eventually(lambda: link.sent)
+    assert isinstance(refusal.error, EngineError)
+    link.incoming.put(Submit(1, make_request(QUICK, {})))
+    eventually(lambda: Returned(1, QUICK) in link.sent)
+    link.incoming.put(ConnectionError())
 
 
 def test_slow_asynchronous_submissions_hold_up_neither_others_nor_the_loops_own_threads():

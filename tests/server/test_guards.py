@@ -189,8 +189,10 @@ def test_a_client_that_leaves_during_submission_is_cancelled_too(plain, monkeypa
     monkeypatch.setattr(plain.driver, "submit", slowly)
     with contextlib.closing(plain.send(CHAT, body_for(CHAT, n=3))):
         entered.wait()
-    eventually(lambda: not plain.metrics()["choices_open"])
+    eventually(lambda: plain.metrics().get(("responses_total", "499")))
+    assert plain.metrics()["choices_open"] == 3  # until its thread is free
     left.set()
+    eventually(lambda: not plain.metrics()["choices_open"])
     eventually(lambda: plain.metrics().get(("choices_total", "cancelled")))
     assert (len(plain.driver.generations), plain.driver.open) == (1, [])
 

@@ -101,5 +101,7 @@ def test_multiples_whose_combination_llguidance_would_get_wrong_are_refused():
     ]:
         with pytest.raises(lark.GrammarError, match="multipleOf"):
             lark.json_value(schema)
-    for schema in [{"anyOf": [first, second]}, {"allOf": [first, {"multipleOf": 0.5}]}]:
+    apart = {"properties": {"a": first, "b": second, "c": {"patternProperties": {"^x": {}}}}}
+    apart["anyOf"] = [{"required": ["a"]}, {"required": ["b"]}]
+    for schema in [apart, {"anyOf": [first, second]}, {"allOf": [first, {"multipleOf": 0.5}]}]:
         lark.check(lark.Rules().grammar(lark.json_value(schema)))
