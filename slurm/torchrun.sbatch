@@ -23,10 +23,10 @@ command=generate
 drain() {
   trap '' USR1
   kill -USR1 "$engine"
-  wait "$engine"
-  exit $? # a bare `exit` in a trap would give the code of the `wait` that it interrupted
+  wait "$engine" || exit $(($? == 138 ? 0 : $?)) # 138: it was starting, and had nothing to drain
+  exit 0
 }
-[[ $command == serve ]] || trap '' USR1
+if [[ $command == serve ]]; then trap 'exit 0' USR1; else trap '' USR1; fi
 
 # Runs torchrun on one node. Its arguments are the nodes in order, a line each, and then torchrun's.
 torchrun_node() {

@@ -40,6 +40,8 @@ def serve(
         raise ConfigError(f"serving needs {missing[0]}; install this package's `serve` extra")
     if attach is not None:
         _check_attach(engine, config)
+    # Like SIGTERM, until there is something to drain. A launcher may have left it ignored.
+    signal.signal(signal.SIGUSR1, lambda number, _: sys.exit(128 + number))
     with ExitStack() as stack:
         if torchrun_rank():  # this process only computes, and exits inside
             _on_signals(_stay_for_the_drain())

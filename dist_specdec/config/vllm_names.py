@@ -10,6 +10,7 @@ from dist_specdec.errors import ConfigError
 _OPTIONS = {
     "model": "use {target}",
     "tensor_parallel_size": "use {tp}",
+    "data_parallel_size": "use {replicas}",
     "speculative_config": "use {draft}, {method} and {chain}",
     "speculative_model": "use {draft}",
     "num_speculative_tokens": "use {chain}",

@@ -9,6 +9,7 @@ import socket
 import threading
 import time
 from collections.abc import Callable
+from concurrent.futures import wait
 from typing import Self
 
 import uvicorn
@@ -106,11 +107,13 @@ class Server:
         """Wait for the engine. Returns the model's name, or None if the server is stopped first."""
         service = self._service
         driver = service.driver
-        while not service.draining:
-            if driver.wait_until_ready(_LOAD_POLL_S):
-                service.model = ServedModel(driver.plan(), service.options.served_model_name)
-                return service.model.name
+        while not (service.draining or driver.wait_until_ready(_LOAD_POLL_S)):
             progress(driver.status().loaded)
+        asked = service.ask_plan()  # it waits while a driver is replaced, which a stop must not
+        while not service.draining:
+            if wait([asked], _LOAD_POLL_S).done:
+                service.model = ServedModel(asked.result(), service.options.served_model_name)
+                return service.model.name
         return None
 
     def run(self) -> None:

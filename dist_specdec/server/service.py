@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 
 from starlette.datastructures import Headers
 
+from dist_specdec.config.plan import Plan
 from dist_specdec.driver.interfaces import DriverApi
 from dist_specdec.errors import EngineError
 from dist_specdec.results import Status
@@ -68,6 +69,9 @@ class Service:
 
     def ask_status(self) -> Future[Status]:
         return self._status_worker.submit(self.driver.status)
+
+    def ask_plan(self) -> Future[Plan]:
+        return self._workers.submit(self.driver.plan)
 
     async def health(self) -> tuple[str, Status | None]:
         """The state that /health shows, "ready" or what is wrong, and the engine's status."""

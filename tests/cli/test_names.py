@@ -29,6 +29,7 @@ def test_h_is_help(run, command):
         ("serve --target m --tensor-parallel-size 2", "use --tp"),
         ("bench --tensor_parallel_size=2", "use --tp"),
         ("start chat --target m -tp 2", "use --tp"),
+        ("serve --data-parallel-size 2", "use --replicas"),
         ("plan --max-model-len 99", "use --max-seq-len"),
         ("generate --enforce-eager", "use --no-graphs"),
         ("serve --speculative-config {}", "use --draft, --method and --chain"),

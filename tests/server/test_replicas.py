@@ -1,6 +1,7 @@
 """One server over several replicas, and what the commands show of them. Drivers are scripted."""
 
 import json
+import threading
 from contextlib import ExitStack
 from dataclasses import replace
 
@@ -74,6 +75,21 @@ def test_the_server_has_room_for_every_replicas_batch_and_queue(fleet):
     with fleet.complete("a", n=10, stream=True):
         assert len(fleet.driver.open) == 10
         assert fleet.ask(COMPLETIONS, {"prompt": "a"})[0] == 429
+
+
+def test_a_stop_ends_the_wait_for_a_driver_that_is_being_replaced(plan_with, monkeypatch):
+    replaced = threading.Event()
+
+    def plan():
+        client.server.stop()
+        replaced.wait()
+
+    with scripted(plan_with(), load=False) as client:
+        monkeypatch.setattr(client.driver, "plan", plan)
+        try:
+            assert client.server.load(lambda share: None) is None
+        finally:
+            replaced.set()
 
 
 def test_the_server_ends_only_when_every_replica_has_failed(fleet, monkeypatch):
