@@ -7,6 +7,7 @@ import shutil
 import pytest
 
 from tests.launch.lab import records, tokens, wait_for
+from tests.launch.serving import SAMPLED, Served, paused, streamed_tokens
 from tests.support import ROOT, skip_unless
 
 pytestmark = [pytest.mark.cluster, pytest.mark.usefixtures("nothing_is_left")]
@@ -101,60 +102,100 @@ def scratch_folders(lab):
     return [folder for host in lab.hosts for folder in host.scratch.glob("job.*")]
 
 
-@pytest.mark.parametrize(
-    ("script", "ending"),
-    [("one-node", "CANCELLED"), ("torchrun", "CANCELLED"), ("ray-cluster", "TIMEOUT")],
-)
-def test_two_jobs_share_their_nodes_and_one_that_is_cut_short_leaves_nothing(
-    lab, work, sbatch, tmp_path, nothing_is_left, script, ending
-):
-    """Both start at once. One gives the local tokens and ends, which the other outlives."""
-    short, long = tmp_path / "a $$ ${local_rank}; *", tmp_path / "long"
-    brief = sbatch(script, "--prompts", work.prompts, "--output", short)
-    lasting = sbatch(script, "--prompts", work.endless, "--output", long, "--max-batch", 1)
-    brief.ends("COMPLETED")
-    assert tokens(records(short)) == work.expected
-    done = len(records(long))
-    lasting.until(lambda: len(records(long)) > done + 3)
-    assert "restart" not in lasting.log
+def ranks_of(lab, job):
+    """A job's ranks, each with the name of its host."""
+    return {
+        process: host.name
+        for host in lab.hosts
+        for process, line in host.processes().items()
+        if re.search("ray::RankActor| -u -m dist_specdec", line)
+        and process.environ()["SLURM_JOB_ID"] == job.id
+    }
 
-    ranks = "ray::RankActor| -u -m dist_specdec"
-    hosts = [h.name for h in lab.hosts for it in h.processes().values() if re.search(ranks, it)]
-    assert hosts == (["n1"] if script == "one-node" else ["n1", "n2"])
-    for host in lab.hosts:
-        for rank in (each for each, line in host.processes().items() if re.search(ranks, line)):
-            cache = f"/run/tmp/dist-specdec-triton-0-{host.name}"
-            assert rank.environ()["TRITON_CACHE_DIR"] == cache
+
+def assert_nothing_is_open_to_strangers(lab, ray_clusters):
     # This is the process of Ray's that reports usage and asks cloud metadata hosts.
     assert not any("dashboard/dashboard.py" in line for line in lab.processes().values())
     for host in lab.hosts:
         listening = set(map(int, re.findall(r":(\d+) ", host.run("ss", "-Hltn").out)))
         assert {port for port in listening if port < 32768} <= {6817, 6818}  # Slurm's own
     heads = [each for each, line in lab.processes().items() if "/gcs_server " in line]
-    modes = [each.environ()["RAY_AUTH_MODE"] for each in heads]
-    assert modes == ["token"] * (script != "torchrun")
+    assert [each.environ()["RAY_AUTH_MODE"] for each in heads] == ["token"] * ray_clusters
 
-    if ending == "TIMEOUT":
-        lasting.control("update", f"JobId={lasting.id}", "EndTime=now+1")
-    else:
-        lab.n1.run("scancel", lasting.id)
-    lasting.ends(ending)
+
+@pytest.mark.parametrize(
+    ("script", "ending"),
+    [("one-node", "CANCELLED"), ("torchrun", "CANCELLED"), ("ray-cluster", "TIMEOUT")],
+)
+def test_of_two_jobs_on_the_same_nodes_one_is_cut_short_and_a_server_drains(
+    lab, work, sbatch, tmp_path, nothing_is_left, script, ending
+):
+    """Both start at once and are warned of their limit. The server's stream outlives the other.
+
+    Slurm looks at limits only every 30 s, so two cases send its warning themselves.
+    """
+    hostile = "a $$ ${local_rank}; *"
+    output, under_torchrun = tmp_path / hostile, script == "torchrun"
+    batch = sbatch(script, "--prompts", work.endless, "--output", output, "--max-batch", 1)
+    serving = ["serve", work.config, "--port=0", "--drain-timeout=100"]
+    serving += ["--served-model-name", hostile, "--replicas", 1 if under_torchrun else 2]
+    # On n2, though torchrun would put rank 0 on the node whose name sorts first.
+    elsewhere = ["--constraint=early|late", "--batch=late"] * under_torchrun
+    server = Job(lab, script, *serving, options=["--cpus-per-task=1", *elsewhere])
+    server.until(lambda: f"Serving {hostile}\n" in server.log)
+    served = Served(lab.n2 if under_torchrun else lab.n1, server.log)
+    replicas = ["ready"] * (1 if under_torchrun else 2)
+    served.until(lambda health: [each["status"] for each in health["replicas"]] == replicas)
+    batch.until(lambda: len(records(output)) > 3)
+
+    batch_ranks, server_ranks = ranks_of(lab, batch), ranks_of(lab, server)
+    assert list(batch_ranks.values()) == (["n1"] if script == "one-node" else ["n1", "n2"])
+    assert list(server_ranks.values()) == ["n1", "n1" if script == "one-node" else "n2"]
+    for rank, host in (batch_ranks | server_ranks).items():
+        assert rank.environ()["TRITON_CACHE_DIR"] == f"/run/tmp/dist-specdec-triton-0-{host}"
+    assert_nothing_is_open_to_strangers(lab, ray_clusters=0 if under_torchrun else 2)
+
+    # torchrun's rank 0 is the server itself.
+    with paused([rank for rank in server_ranks if rank.environ().get("RANK") != "0"]):
+        stream = served.stream()
+        if ending == "TIMEOUT":
+            server.control("update", f"JobId={server.id}", "EndTime=now+89")
+            batch.control("update", f"JobId={batch.id}", "EndTime=now+1")
+        else:
+            lab.n1.run("scancel", "--batch", "--signal=USR1", server.id, batch.id)
+            served.drains()
+            done = len(records(output))
+            batch.until(lambda: len(records(output)) > done + 3)
+            lab.n1.run("scancel", batch.id)
+        batch.ends(ending)
+        served.drains()
+        assert stream.running
+    assert streamed_tokens(stream) == work.expected[SAMPLED]
+    server.ends("COMPLETED")
+    assert all(each["token_ids"] == work.expected[each["index"] % 3] for each in records(output))
+    assert "restart" not in server.log + batch.log.partition("*** ")[0]  # until Slurm ended it
     nothing_is_left()
     assert scratch_folders(lab) == []
 
 
-def test_torchruns_rank_0_is_where_the_script_runs_though_another_name_sorts_first(lab, work):
-    options = "--cpus-per-task=1", "--constraint=early|late", "--batch=late"
-    job = Job(lab, "torchrun", work.config, "--prompts", work.endless, options=options)
+@pytest.mark.parametrize(
+    ("script", "program"),
+    [("one-node", "-m dist_specdec serve"), ("ray-cluster", "-m dist_specdec.runtime.ray.node")],
+)
+def test_a_server_that_is_warned_as_it_starts_ends_well(
+    lab, work, nothing_is_left, script, program
+):
+    job = Job(lab, script, "serve", work.config, "--port=0")
+    job.until(lambda: any(program in line for line in lab.processes().values()))
+    lab.n1.run("scancel", "--batch", "--signal=USR1", job.id)
+    job.ends("COMPLETED")
+    nothing_is_left()
+    assert scratch_folders(lab) == []
 
-    def ranks():
-        found = ((h.name, *process) for h in lab.hosts for process in h.processes().items())
-        return {host: p.environ()["RANK"] for host, p, line in found if " -u -m dist_" in line}
 
-    job.until(lambda: len(ranks()) == 2)
-    assert (job.field("BatchHost"), ranks()) == ("n2", {"n2": "0", "n1": "1"})
-    lab.n1.run("scancel", job.id)
-    job.ends("CANCELLED")
+def test_every_script_asks_for_the_same_warning():
+    for script in SCRIPTS:
+        assert "\n#SBATCH --signal=B:USR1@60\n" in (ROOT / f"slurm/{script}.sbatch").read_text()
 
 
 @pytest.mark.parametrize("script", SCRIPTS)

@@ -1,4 +1,4 @@
-"""Mistakes on the command line, and the server under torchrun and attached to a named engine."""
+"""Mistakes on the command line, and the server under torchrun."""
 
 import importlib.util
 import json
@@ -16,7 +16,6 @@ from tests.launch.lab import Lab
 from tests.support import GEMMA, GEMMA_HEAD, ROOT, expected_cases
 
 CASE = expected_cases(GEMMA_HEAD)[0]
-CLI = [sys.executable, "-m", "dist_specdec"]
 ENGINE = [
     "--target",
     GEMMA,
@@ -89,23 +88,3 @@ def test_under_torchrun_rank_0_serves_and_the_others_stay_for_the_drain(lab):
         nothing_is_left()
         assert "Draining: 1 open" in server.err
         assert "error" not in server.err
-
-
-@pytest.mark.cluster
-def test_an_attached_server_answers_and_exits_1_when_its_engine_stops(lab, monkeypatch):
-    # With this file and these variables the head attempts no report and no metadata request.
-    (lab.folder / "ray_bootstrap_config.yaml").write_text("{}")
-    quiet = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_USAGE_STATS_REPORT_URL": "off"}
-    monkeypatch.setitem(lab.env, "RAY_AUTH_TOKEN", lab.token)
-    sizes = ["--num-cpus=1", "--num-gpus=0", f"--object-store-memory={80 << 20}"]
-    with lab.tidied():
-        head = lab.n1.start(
-            *["ray", "start", "--head", "--block", "--include-dashboard=false", *sizes], **quiet
-        )
-        head.until(lambda: "Ray runtime started" in head.out)
-        lab.n1.run(*CLI, "start", "chat", *ENGINE)
-        server = lab.n1.start(*CLI, "serve", "--attach=chat", "--port=0")
-        client = ask(lab.n1, server, model=str(GEMMA), max_tokens=CASE["max_tokens"])
-        assert tokens(client) == CASE["token_ids"]
-        lab.n1.run(*CLI, "stop", "chat")
-        assert "error: the " in server.ends(1).err
