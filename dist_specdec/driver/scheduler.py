@@ -1,12 +1,13 @@
 """Continuous batching: who runs in the next step, and what becomes of its result."""
 
 from collections import deque
-from collections.abc import Container
+from collections.abc import Container, Iterator
+from itertools import filterfalse, takewhile
 
 from dist_specdec.config.plan import Plan
 from dist_specdec.driver.generation import Generation
 from dist_specdec.driver.page_pool import PagePool
-from dist_specdec.driver.sequence import RunningSequence, SequenceResult
+from dist_specdec.driver.sequence import Proposal, RunningSequence, SequenceResult
 from dist_specdec.driver.speculation.speculator import Speculator
 from dist_specdec.errors import Error
 from dist_specdec.protocol import Step, StepResult
@@ -79,7 +80,7 @@ class Scheduler:
             if lacks_mask(sequence.generation):
                 sitting_out += 1
                 continue
-            proposal = self._speculator.propose(sequence, len(batch))
+            proposal = self._propose(sequence, len(batch))
             work = sequence.plan(proposal, budget, draft_budget)
             pages = sequence.reserve(work)
             if pages is None:
@@ -167,15 +168,25 @@ class Scheduler:
             return self.running
         return [sequence for sequence in self.running if sequence.generation in allowed]
 
-    def _next_waiting(self, allowed: Container[Generation] | None) -> Generation | None:
-        return next((each for each in self.waiting if allowed is None or each in allowed), None)
+    def _queue(self, allowed: Container[Generation] | None) -> Iterator[Generation]:
+        return (each for each in self.waiting if allowed is None or each in allowed)
+
+    def _propose(self, sequence: RunningSequence, batch_size: int) -> Proposal:
+        """A sequence's drafts, unless its grammar would drop them unverified."""
+        grammar = sequence.generation.grammar
+        if grammar and not grammar.takes_drafts:
+            return Proposal()
+        return self._speculator.propose(sequence, batch_size)
 
     def _admit(self, step: Step, allowed: Container[Generation] | None) -> bool:
-        """Start the oldest waiting request in `step`, if there is a slot and its prompt fits."""
+        """Start the oldest waiting request in `step`, if there is a slot and its prompt fits.
+
+        One that lacks its mask keeps its place in the queue, but is passed over.
+        """
         if self._short_of_pages or not (self.waiting and self._free_slots):
             return False
-        generation = self._next_waiting(allowed)
-        if generation is None or lacks_mask(generation):
+        generation = next(filterfalse(lacks_mask, self._queue(allowed)), None)
+        if generation is None:
             return False
         sequence = RunningSequence(generation, self._free_slots[-1], self._plan, self.pools)
         if not self._prefill_fits(sequence):
@@ -194,10 +205,10 @@ class Scheduler:
     def _constrained(
         self, allowed: Container[Generation] | None
     ) -> list[tuple[Generation, Grammar]]:
-        """The requests with a grammar, of those that run and the next to be admitted."""
+        """The requests with a grammar, of those that run and those that admission passes over."""
         running = (sequence.generation for sequence in self._batch(allowed))
-        generations = [*running, self._next_waiting(allowed)]
-        return [(each, each.grammar) for each in generations if each and each.grammar]
+        generations = [*running, *takewhile(lacks_mask, self._queue(allowed))]
+        return [(each, each.grammar) for each in generations if each.grammar]
 
     def _end_failed_grammars(self, allowed: Container[Generation] | None) -> None:
         for generation, grammar in self._constrained(allowed):

@@ -14,7 +14,7 @@ from dist_specdec.errors import EngineError
 T = TypeVar("T")
 
 _PATIENCE_S = 0.05  # far longer than a usual prompt takes to tokenize, or a schema to compile
-_MOST_THREADS = 2048  # more than the requests that an engine holds by default
+_MOST_THREADS = 2048  # more than the requests that a replica holds by default
 
 
 class Workers(Executor):
@@ -22,17 +22,13 @@ class Workers(Executor):
 
     Tasks start in order, `width` at a time. One that has run for `patience` seconds is *slow*: it
     gives up its place and adds another, so that getting past n slow tasks takes log n such waits.
-    No more than `most` ever run at once.
 
     A thread lasts as long as its task, so there is nothing to shut down.
     """
 
-    def __init__(
-        self, width: int, patience: float = _PATIENCE_S, most: int = _MOST_THREADS
-    ) -> None:
+    def __init__(self, width: int, patience: float = _PATIENCE_S) -> None:
         self._width = width
         self._patience = patience
-        self._most = most
         self._lock = threading.Lock()
         self._waiting: deque[tuple[Future[Any], Callable[[], Any]]] = deque()
         self._running: dict[Future[Any], float] = {}  # when each will count as slow
@@ -47,7 +43,7 @@ class Workers(Executor):
 
     def _start_waiting(self) -> None:
         """Start the tasks that have a place, and set an alarm for the others. Needs the lock."""
-        while self._waiting and len(self._running) < self._most:
+        while self._waiting and len(self._running) < _MOST_THREADS:
             now = time.monotonic()
             quick = [slow_at for slow_at in self._running.values() if slow_at > now]
             if len(quick) >= max(self._width, len(self._running) - len(quick)):

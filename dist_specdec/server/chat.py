@@ -14,11 +14,15 @@ from dist_specdec.server.validation import Json
 
 
 def chat_request(
-    history: list[Message], body: ToolFields, values: Json, model: ServedModel, spare: int = 0
+    history: list[Message],
+    body: ToolFields,
+    values: Json,
+    model: ServedModel,
+    any_length: bool = False,
 ) -> Request:
     """The request for a chat, with its prompt encoded. `values` are those for `Params`.
 
-    For `spare`, see `Framing.encode`.
+    For `any_length`, see `Framing.encode`.
     """
     messages = [message.for_template() for message in history]
     offers_tools = bool(body.tools) and body.tool_choice.mode != "none"
@@ -34,7 +38,7 @@ def chat_request(
     request = replace(make_request(messages, values), kept_tokens=model.thought_delimiters)
     if offers_tools and tool_format:
         request = _with_tools(request, body, values, tool_format)
-    prompt = model.encoder.framing.encode(request, spare)
+    prompt = model.encoder.framing.encode(request, any_length)
     if tool_format:
         prompt = tool_format.finish_prompt(prompt, request.params.chat_template_kwargs)
     return replace(request, prompt=prompt)

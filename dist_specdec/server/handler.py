@@ -4,13 +4,13 @@ import asyncio
 import contextlib
 import json
 from collections.abc import AsyncIterator, Callable, Iterable
-from typing import TypeVar
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, TypeVar
 
 from starlette.datastructures import Headers
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
-from dist_specdec.runtime.workers import Workers
 from dist_specdec.server.access import entry_of
 from dist_specdec.server.errors import ApiError, as_api_error
 from dist_specdec.server.model import ServedModel
@@ -23,11 +23,11 @@ T = TypeVar("T")
 # Parsing holds the GIL, and takes many times a body's size in memory. So large bodies take turns,
 # in the whole process, and small ones never wait for them.
 _LARGE_BODY_BYTES = 256 << 10
-_LARGE_BODY_WORKERS = Workers(width=1, patience=0.5, most=4)
 _CLIENT_LEFT = 499  # nginx's code for a client that left; it is counted and never seen
 _SEND_ERROR_S = 1  # for sending an error, to a client that may have stopped reading
 # A large response goes in parts, so that a slow reader is not taken as stalled.
 _WRITE_BYTES = 1 << 16
+_SLICE = 1 << 15  # items of a list that are encoded in one call, which holds the GIL
 _DONE = b"data: [DONE]\n\n"
 _STREAM_HEADERS = [
     (b"content-type", b"text/event-stream; charset=utf-8"),
@@ -36,12 +36,25 @@ _STREAM_HEADERS = [
 ]
 
 
-def encode_json(value: Json) -> bytes:
+def encode_json(value: Any) -> bytes:
     """Compact JSON in ASCII.
 
     A message may quote a lone surrogate, and some readers split lines at U+2028.
     """
     return json.dumps(value, separators=(",", ":")).encode()
+
+
+def _encode_in_slices(fields: Json) -> bytes:
+    """As `encode_json`, but other threads get to run while it encodes a list of millions."""
+
+    def encode(value: Any) -> bytes:
+        if not isinstance(value, list):
+            return encode_json(value)
+        slices = (value[start : start + _SLICE] for start in range(0, len(value), _SLICE))
+        return b"[%b]" % b",".join(encode_json(each)[1:-1] for each in slices)
+
+    pairs = (b"%b:%b" % (encode(name), encode(value)) for name, value in fields.items())
+    return b"{%b}" % b",".join(pairs)
 
 
 def error_response(error: ApiError) -> Response:
@@ -53,6 +66,8 @@ class Handler:
 
     Its route makes it. It holds a place in the queue's count, and a drain waits for it.
     """
+
+    _large_bodies = ThreadPoolExecutor(2, "dist-specdec-large-prompts")
 
     def __init__(self, service: Service) -> None:
         self._service = service
@@ -90,11 +105,13 @@ class Handler:
         """Await `work`, which parses `body`, on a worker thread."""
         if len(body) < _LARGE_BODY_BYTES:
             return await self._service.in_thread(work)
-        return await asyncio.wrap_future(_LARGE_BODY_WORKERS.submit(work))
+        return await asyncio.wrap_future(self._large_bodies.submit(work))
 
     async def _send_json(self, render: Callable[[], Json]) -> None:
         """Send a whole response, which a worker thread renders."""
-        data = await self._service.in_thread(lambda: encode_json(render()))
+        await self._send_encoded(await self._service.in_thread(lambda: encode_json(render())))
+
+    async def _send_encoded(self, data: bytes) -> None:
         length = (b"content-length", b"%d" % len(data))
         await self._send_headers([(b"content-type", b"application/json"), length])
         await self._write(data, last=True)
@@ -185,13 +202,16 @@ class Handler:
 class JsonHandler(Handler):
     """A `Handler` whose response is a function of the body, and needs nothing of the engine."""
 
+    # These tokenize a text however long it is, which no request for the engine should wait behind.
+    _large_bodies = ThreadPoolExecutor(1, "dist-specdec-large-texts")
+
     def __init__(self, service: Service, respond: Callable[[bytearray, ServedModel], Json]) -> None:
         super().__init__(service)
         self._respond = respond
 
     async def _answer(self, body: bytearray, model: ServedModel) -> None:
-        response = await self._work_on(body, lambda: self._respond(body, model))
-        await self._send_json(lambda: response)
+        data = await self._work_on(body, lambda: _encode_in_slices(self._respond(body, model)))
+        await self._send_encoded(data)
 
 
 @contextlib.asynccontextmanager

@@ -61,11 +61,11 @@ def parse_request(data: bytes | bytearray, chat: bool, model: ServedModel) -> Pa
 
 
 def read_prompts(
-    fields: Json, chat: bool, model: ServedModel, spare: int = 0
+    fields: Json, chat: bool, model: ServedModel, any_length: bool = False
 ) -> tuple[ChatBody | CompletionBody, list[Request]]:
     """A checked body, and a request for each of its prompts, which may yet prove too long.
 
-    For `spare`, see `Framing.encode`.
+    For `any_length`, see `Framing.encode`.
     """
     body: ChatBody | CompletionBody
     body = read_body(ChatBody, fields, model) if chat else read_body(CompletionBody, fields, model)
@@ -74,8 +74,10 @@ def read_prompts(
     refuse_other_fields(fields, type(body).model_fields.keys() | ENGINE_PARAMETERS)
     if isinstance(body, ChatBody):
         values["chat_template_kwargs"] = body.template_variables(params.chat_template_kwargs)
-        return body, [chat_request(body.messages, body, values, model, spare)]
-    return body, [_completion_request(prompt, body, params, model, spare) for prompt in body.prompt]
+        return body, [chat_request(body.messages, body, values, model, any_length)]
+    return body, [
+        _completion_request(prompt, body, params, model, any_length) for prompt in body.prompt
+    ]
 
 
 def read_body(kind: type[M], fields: Json, model: ServedModel) -> M:
@@ -133,10 +135,14 @@ def _engine_parameters(fields: Json, body: ChatBody | CompletionBody, model: Ser
 
 
 def _completion_request(
-    prompt: str | list[int], body: CompletionBody, params: Params, model: ServedModel, spare: int
+    prompt: str | list[int],
+    body: CompletionBody,
+    params: Params,
+    model: ServedModel,
+    any_length: bool,
 ) -> Request:
     if isinstance(prompt, str) and not body.add_special_tokens:
-        prompt = model.encoder.framing.guard.tokenize(prompt, spare)
+        prompt = model.encoder.framing.guard.tokenize(prompt, any_length)
     # A grammar lets the model think first, and the thought must stay out of what it constrains.
     return Request(
         prompt, params, kept_tokens=model.thought_delimiters if params.constrains else ()

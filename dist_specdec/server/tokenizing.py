@@ -11,7 +11,6 @@ from dist_specdec.server.parsing import decode_json, read_body, read_prompts, te
 from dist_specdec.server.validation import ApiObject, InvalidField, Json
 
 _ID_LIMIT = 1 << 32  # the tokenizer cannot even look up an id from here on
-_SPARE_TOKENS = 1 << 17  # beyond max_seq_len that are counted, for a client that trims its prompt
 
 
 class TokenizeOptions(ApiObject):
@@ -35,17 +34,19 @@ class DetokenizeBody(ApiObject):
 
 
 def tokenize(data: bytearray, model: ServedModel) -> Json:
-    """The ids that a chat or a completion with this body would run, even if too many to run."""
+    """The ids that a chat or a completion with this body would run, however many they are."""
     fields = decode_json(data)
     options = read_body(TokenizeOptions, fields, model)
     fields.pop("return_token_strs", None)
     chat = "messages" in fields
     if not (chat or isinstance(fields.get("prompt"), str)):
         raise invalid("prompt", "must be a string, unless messages is given")
-    _, (request,) = read_prompts(fields, chat, model, _SPARE_TOKENS)
+    _, (request,) = read_prompts(fields, chat, model, any_length=True)
     framing = model.encoder.framing
-    ids = cast(list[int], request.prompt) if chat else framing.encode(request, _SPARE_TOKENS)
-    names = list(map(model.tokenizer.id_to_token, ids)) if options.return_token_strs else None
+    ids = cast(list[int], request.prompt) if chat else framing.encode(request, any_length=True)
+    names = None
+    if options.return_token_strs:  # not by `map`, which would hold the GIL throughout
+        names = [model.tokenizer.id_to_token(token) for token in ids]
     return {
         "count": len(ids),
         "max_model_len": model.max_seq_len,

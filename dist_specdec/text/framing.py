@@ -16,10 +16,10 @@ class Framing(Protocol):
 
     guard: LengthGuard
 
-    def encode(self, request: Request, spare: int = 0) -> list[int]:
+    def encode(self, request: Request, any_length: bool = False) -> list[int]:
         """The prompt's token ids. Refuses the parameters that this target cannot honour.
 
-        Raises `PromptTooLong` for a text with far more tokens than `max_seq_len` and `spare`.
+        Raises `PromptTooLong` for a text far beyond `max_seq_len`, unless `any_length` will do.
         """
 
     def check_length(self, ids: list[int], params: Params) -> None:
@@ -42,7 +42,7 @@ class DecoderOnlyFraming:
         self._leading = list(loaded.leading_ids or ([] if required_bos is None else [required_bos]))
         self._trailing = list(loaded.trailing_ids)
 
-    def encode(self, request: Request, spare: int = 0) -> list[int]:
+    def encode(self, request: Request, any_length: bool = False) -> list[int]:
         """Token ids stay as they are. Text is a user's message, unless it is `raw`."""
         prompt = request.prompt
         params = request.params
@@ -51,10 +51,10 @@ class DecoderOnlyFraming:
                 raise no_language_codes(name, self._architecture)
         if isinstance(prompt, str):
             if params.raw:
-                return [*self._with_bos(self.guard.tokenize(prompt, spare)), *self._trailing]
+                return [*self._with_bos(self.guard.tokenize(prompt, any_length)), *self._trailing]
             prompt = [{"role": "user", "content": prompt}]
         if prompt and isinstance(prompt[0], dict):
-            count = self.guard.count(spare)
+            count = self.guard.count(any_length)
             text = self._template.render(prompt, params.chat_template_kwargs, watch=count.add)
             ids = tokenize(self._tokenizer, text)
             if self._template.is_built_in:

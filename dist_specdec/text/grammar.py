@@ -183,6 +183,11 @@ class Grammar:
         """Whether there is a next mask, with no wait."""
         return not self._is_pending() and bool(self.next_mask)
 
+    @property
+    def takes_drafts(self) -> bool:
+        """Whether drafts can get masks now. One can break the matcher, which is compiled again."""
+        return not (self._compiles_slowly or self._budget.is_spent)
+
     def wait(self, timeout: float) -> None:
         """Wait until the next mask has been worked out, or for `timeout` seconds."""
         if self._pending:
@@ -218,13 +223,13 @@ class Grammar:
         The matcher is rolled back afterwards, since the drafts are not yet accepted.
         """
         masks = {ROOT: self.next_mask}
-        if self._compiles_slowly:  # a draft can break the matcher, which is then compiled again
+        if not self.takes_drafts:
             return masks
 
         def visit(node: int, place: _Place, taken: list[int]) -> None:
             """`taken` has the drafts that the matcher has consumed on the way to `node`."""
             for child in (child for child, parent in enumerate(parents) if parent == node):
-                if self._budget.is_spent:
+                if not self.takes_drafts:
                     return
                 token = drafts[child]
                 if token in self._shared.stop_ids or not _allows(masks[node], token):

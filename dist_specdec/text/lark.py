@@ -14,8 +14,9 @@ from concurrent.futures import ThreadPoolExecutor, wait
 from functools import partial
 from typing import Any
 
+from dist_specdec.text.multiples import multiples_overflow
 from dist_specdec.text.priority import lower_priority
-from dist_specdec.text.schemas import enforceable, multiples_overflow
+from dist_specdec.text.schemas import enforceable
 
 # A grammar's first line, if text that it dictates may be cut into tokens in any way.
 ANY_TOKENIZATION = '%llguidance {"no_forcing": true}\n'
@@ -23,7 +24,7 @@ ANY_TOKENIZATION = '%llguidance {"no_forcing": true}\n'
 _STACK_BYTES = 256 << 20  # several times what the longest schema that is allowed can use
 _stack_lock = threading.Lock()
 _QUICK_COMPILATION_S = 0.1  # one that takes longer gives way to the ranks
-_NO_TOKEN = 2**31
+_ILLEGAL_TOKEN = 2**31  # beyond any vocabulary
 _LONGEST_PROBLEM = 300  # characters
 _PLACE = re.compile(r"^(at \d+\(\d+\): |failed to compile JSON schema: )+")
 # On one line, because a weak model can spend all of its tokens on optional white space.
@@ -71,7 +72,7 @@ def json_value(schema: Mapping[str, Any]) -> str:
     options = (own_options if isinstance(own_options, dict) else {}) | _LAYOUT
     rewritten = enforceable(schema)
     if multiples_overflow(rewritten):
-        raise GrammarError("values of multipleOf that may apply together are too large to combine")
+        raise GrammarError("values of multipleOf that apply together are too large to combine")
     return "%json " + json.dumps(rewritten | {"x-guidance": options})
 
 
@@ -126,18 +127,26 @@ def make_matcher(tokenizer: Any, grammar: str) -> tuple[Any, float]:
 def free_apart(matcher: Any, owner: object) -> None:
     """Have a thread free a large matcher's memory once `owner` is gone, without holding the GIL.
 
-    Dropping it would hold the GIL for tenths of a second. But a matcher also frees its memory when
-    it fails, and an executor releases the GIL when it has more than one.
+    Dropping it would hold the GIL for tenths of a second, and so stall every request's step.
     """
     gone: queue.SimpleQueue[None] = queue.SimpleQueue()  # its `put` is safe in a finaliser
     weakref.finalize(owner, gone.put, None).atexit = False
 
     def free() -> None:
         gone.get()
-        second = matcher.deep_copy()  # so that the GIL is released; it shares the large part
-        _llguidance().LLExecutor(1).consume_token_par([(matcher, _NO_TOKEN), (second, _NO_TOKEN)])
+        _fail_without_the_gil(matcher)
 
     threading.Thread(target=free, daemon=True).start()
+
+
+def _fail_without_the_gil(matcher: Any) -> None:
+    """Give a matcher an illegal token, at which it fails and frees its memory.
+
+    llguidance releases the GIL only for a batch of two matchers or more. So a copy goes with it,
+    which is cheap, since it shares the large part.
+    """
+    batch = [(each, _ILLEGAL_TOKEN) for each in (matcher, matcher.deep_copy())]
+    _llguidance().LLExecutor(1).consume_token_par(batch)
 
 
 def check(grammar: str) -> None:

@@ -4,6 +4,8 @@ Tokenizing takes about 100 bytes of memory for each byte of text. No count of ch
 in its place: a token may have a hundred of them, and a normalizer may drop any number.
 """
 
+import math
+
 from tokenizers import Tokenizer
 
 from dist_specdec.errors import RequestError
@@ -34,20 +36,20 @@ class LengthGuard:
         # Such a token takes in all the white space beside it, which may reach into other pieces.
         self.swallows_space = any(token.lstrip or token.rstrip for token in added)
 
-    def count(self, spare: int = 0) -> "Count":
-        """The count of a new text, which may have `spare` tokens more than the model takes."""
-        return Count(self, self.max_seq_len + spare)
+    def count(self, any_length: bool = False) -> "Count":
+        """The count of a new text. With `any_length`, it never refuses."""
+        return Count(self, math.inf if any_length else self.max_seq_len)
 
-    def tokenize(self, text: str, spare: int = 0) -> list[int]:
+    def tokenize(self, text: str, any_length: bool = False) -> list[int]:
         """The token ids of a whole text, unless it is far too long."""
-        self.count(spare).add(text)
+        self.count(any_length).add(text)
         return tokenize(self.tokenizer, text)
 
 
 class Count:
     """A lower bound on the tokens of a text that may still be growing, as a template writes it."""
 
-    def __init__(self, guard: LengthGuard, limit: int) -> None:
+    def __init__(self, guard: LengthGuard, limit: float) -> None:
         self._guard = guard
         self._limit = limit
         self._tokens = 0
@@ -73,6 +75,5 @@ class Count:
         self._tokens += max(0, len(ids) - _TOKENS_PER_CUT)
         if self._tokens > _FAR_BEYOND * self._limit:
             raise PromptTooLong(
-                f"the prompt has more than {self._limit} tokens, but max_seq_len is "
-                f"{guard.max_seq_len}; shorten it"
+                f"the prompt has more than {self._limit} tokens, which is max_seq_len; shorten it"
             )

@@ -7,7 +7,6 @@ rewriting is left as it is, for llguidance to refuse by name.
 import copy
 import math
 from collections.abc import Iterator, Mapping
-from decimal import Decimal
 from itertools import islice
 from typing import Any
 from urllib.parse import unquote
@@ -32,8 +31,6 @@ _BOUNDS = {
     "exclusiveMinimum": ("minimum", -1),
     "exclusiveMaximum": ("maximum", 1),
 }
-
-_LARGEST_MULTIPLE = 2**32 - 1  # llguidance lets a larger common multiple wrap round, silently
 
 # These bound the work that a short schema can cause. What exceeds them is not rewritten.
 _MOST_KEYS = 1024  # that are listed for all mappings together
@@ -72,39 +69,8 @@ def close_objects(root: Schema) -> None:
         if not isinstance(listed, dict) or not (listed or part is root):
             continue
         has_others = part.keys() & {"patternProperties", "minProperties"}
-        if not has_others and all(name in list(listed) for name in _list(part, "required")):
+        if not has_others and all(name in list(listed) for name in list_under(part, "required")):
             part.setdefault("additionalProperties", False)
-
-
-def multiples_overflow(root: Schema) -> bool:
-    """Whether llguidance might combine values of `multipleOf` into one that it cannot hold.
-
-    If the schema intersects two parts that may have one, all its values are taken to meet.
-    """
-    parts = list(subschemas(root))
-    given = [part.get("multipleOf") for part in parts]
-    numbers = [each for each in given if isinstance(each, int | float) and 0 < each < math.inf]
-    multiples = {Decimal(str(number)) for number in numbers}
-    if len(multiples) < 2 or not any(map(_combines_multiples, parts)):
-        return False
-    places = max(0, *(-int(each.normalize().as_tuple().exponent) for each in multiples))
-    return math.lcm(*(int(each.scaleb(places)) for each in multiples)) > _LARGEST_MULTIPLE
-
-
-def _combines_multiples(schema: Schema) -> bool:
-    """Whether a number, at any depth, may get a `multipleOf` from two parts of this schema."""
-    patterns = schema.get("patternProperties")
-    sources = [
-        {key: schema[key] for key in schema.keys() & {"multipleOf", "properties", *_HOLD_SCHEMAS}},
-        *({key: schema[key]} for key in schema.keys() & {"anyOf", "oneOf", "$ref"}),
-        *_list(schema, "allOf"),
-        *(patterns.values() if isinstance(patterns, dict) else ()),
-    ]
-    return sum(map(_may_have_multiple, sources)) > 1
-
-
-def _may_have_multiple(schema: Any) -> bool:
-    return any("multipleOf" in part or "$ref" in part for part in subschemas(schema))
 
 
 def subschemas(schema: Any) -> Iterator[Schema]:
@@ -135,7 +101,7 @@ def resolve(reference: Any, root: Schema) -> Any:
     return found
 
 
-def _list(schema: Schema, keyword: str) -> list[Any]:
+def list_under(schema: Schema, keyword: str) -> list[Any]:
     """The list under `keyword`. Anything else there is for llguidance to refuse."""
     return value if isinstance(value := schema.get(keyword), list) else []
 
@@ -144,7 +110,7 @@ def _intersects(schema: Schema) -> bool:
     """Whether an object may have to fit, or to miss, the properties of two schemas at once."""
     branches = schema.keys() & {"anyOf", "$ref"}
     own = schema.keys() & {"properties", "required", "minProperties"}
-    return "oneOf" in schema or len(_list(schema, "allOf")) + len(branches) + bool(own) > 1
+    return "oneOf" in schema or len(list_under(schema, "allOf")) + len(branches) + bool(own) > 1
 
 
 def _rewrite_format(schema: Schema) -> None:
@@ -157,7 +123,7 @@ def _rewrite_format(schema: Schema) -> None:
         del schema["format"]
         pattern = f"^(?:{OTHER_FORMATS[name]})$"
         if "pattern" in schema:
-            schema["allOf"] = [*_list(schema, "allOf"), {"pattern": pattern}]
+            schema["allOf"] = [*list_under(schema, "allOf"), {"pattern": pattern}]
         else:
             schema["pattern"] = pattern
 
@@ -210,7 +176,7 @@ def _rewrite_tagged_union(schema: Schema, root: Schema) -> None:
     A tag that has a default is optional, and an object without it could fit two branches.
     """
     branches: list[list[Schema]] = []
-    for branch in _list(schema, "oneOf"):
+    for branch in list_under(schema, "oneOf"):
         branches.append(_objects(branch, root))
         if not branches[-1] or sum(map(len, branches)) > _LARGEST_UNION:
             return
@@ -227,7 +193,7 @@ def _rewrite_tagged_union(schema: Schema, root: Schema) -> None:
         are_distinct = sum(map(len, by_branch)) == len(set().union(*by_branch))
         if are_distinct and all(map(all, values)):
             for member in (each for branch in branches for each in branch):
-                if tag not in (required := _list(member, "required")):
+                if tag not in (required := list_under(member, "required")):
                     member["required"] = [*required, tag]
             schema["anyOf"] = schema.pop("oneOf")
             return
@@ -247,7 +213,7 @@ def _objects(schema: Any, root: Schema) -> list[Schema]:
             elif "$ref" in part:
                 inner.append(resolve(part["$ref"], root))
             else:
-                inner += _list(part, "oneOf") or _list(part, "anyOf") or [None]
+                inner += list_under(part, "oneOf") or list_under(part, "anyOf") or [None]
         level = list({id(part): part for part in inner}.values())
         if len(level) > _LARGEST_UNION:
             break
@@ -260,7 +226,7 @@ def _constants(schema: Any, root: Schema) -> list[Any]:
         schema = resolve(schema["$ref"], root)
     if not isinstance(schema, dict):
         return []
-    values = [schema["const"]] if "const" in schema else _list(schema, "enum")
+    values = [schema["const"]] if "const" in schema else list_under(schema, "enum")
     return (
         values
         if len(values) <= _MOST_KEYS and all(isinstance(value, str | int) for value in values)

@@ -36,7 +36,7 @@ class EncoderDecoderFraming:
             if (match := _LANGUAGE_TOKEN.fullmatch(token.content)) and token_id < shape.vocab
         }
 
-    def encode(self, request: Request, spare: int = 0) -> list[int]:
+    def encode(self, request: Request, any_length: bool = False) -> list[int]:
         """Token ids are the whole source as they stand; text gets its language and its end."""
         self._check_params(request.params)
         prompt = request.prompt
@@ -48,7 +48,7 @@ class EncoderDecoderFraming:
                 raise RequestError("an encoder-decoder target takes one user message, not a chat")
             prompt = joined(messages[0].get("content") or "")
         language = self._language("source_lang", request.params.source_lang)
-        ids = self.guard.tokenize(prompt, spare)
+        ids = self.guard.tokenize(prompt, any_length)
         return [*language, *ids, self._end_token] if ids else []
 
     def check_length(self, ids: list[int], params: Params) -> None:

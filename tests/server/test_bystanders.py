@@ -56,16 +56,47 @@ def test_prompts_far_too_long_get_400_without_being_tokenized_whole(
             (COMPLETIONS, {"prompt": ["a", HUGE], "add_special_tokens": False}),
             (CHAT, chat),
             (CHAT, {"messages": HELLO, "tools": tools}),
-            ("/tokenize", chat),
-            ("/tokenize", {"prompt": HUGE}),
         ]:
             lengths.clear()
             status, answer = client.ask(path, body)
             assert (status, answer["error"]["code"]) == (400, "context_length_exceeded")
             assert max(lengths) <= 2**14 and sum(lengths) < len(HUGE) / 4
-        long = HUGE[:100_000]
-        counted = client.ask("/tokenize", {"prompt": long, "add_special_tokens": False})[1]
-        assert counted["tokens"] == client.driver.ids(long)
+
+
+def test_tokenize_counts_a_text_however_far_it_is_beyond_the_context(plan_with):
+    text = "7 " * 150_000
+    with scripted(plan_with()) as client:
+        ids = client.driver.ids(text)
+        assert len(ids) > 50 * client.driver.plan().max_seq_len
+        body = {"prompt": text, "add_special_tokens": False, "return_token_strs": True}
+        answer = client.ask("/tokenize", body)[1]
+        assert (answer["tokens"], len(answer["token_strs"])) == (ids, len(ids))
+        for body in [{"prompt": text}, {"messages": [{"role": "user", "content": text}]}]:
+            assert client.ask("/tokenize", body)[1]["count"] == pytest.approx(len(ids), abs=50)
+
+
+def test_long_texts_are_tokenized_in_turn_and_hold_up_no_other_request(plan_with, monkeypatch):
+    gate, stuck, tokenize = threading.Event(), [], length.tokenize
+
+    def gated(tokenizer, text):
+        if text == "slow":
+            stuck.append(text)
+            gate.wait()
+        return tokenize(tokenizer, text)
+
+    def large(**fields):
+        return json.dumps(fields) + " " * 300_000
+
+    monkeypatch.setattr(length, "tokenize", gated)
+    with scripted(plan_with()) as client, contextlib.ExitStack() as stack:
+        stack.callback(gate.set)
+        client.driver.script = "Hi<eos>"
+        for _ in range(4):
+            stack.callback(client.send("/tokenize", large(prompt="slow")).close)
+        eventually(lambda: stuck and client.metrics()["choices_open"] == 4)
+        assert client.ask(COMPLETIONS, large(prompt="Hello"))[1]["choices"][0]["text"] == "Hi"
+        assert client.ask("/tokenize", {"prompt": "Hello"})[0] == 200
+        assert len(stuck) == 1
 
 
 # For each line of its input it dials itself, as it would dial a driver, and prints its soft limit.

@@ -3,6 +3,7 @@
 import contextlib
 import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 
 import pytest
@@ -11,11 +12,15 @@ from jinja2.exceptions import SecurityError
 from dist_specdec.config.request import make_request
 from dist_specdec.protocol import ROOT
 from dist_specdec.text import grammar, jinja, lark, stops
+from dist_specdec.text.mask_budget import MaskBudget
+from dist_specdec.text.multiples import multiples_overflow
 from dist_specdec.text.stream import TextStream
 from tests.builders import plan
 from tests.runtime.faults import eventually
 from tests.support import GEMMA
 from tests.text.test_stream import byte_fallback, byte_level
+
+pytestmark = pytest.mark.timeout(120)
 
 
 def test_a_near_match_of_long_stop_strings_takes_two_searches_a_character(monkeypatch):
@@ -91,17 +96,82 @@ def test_a_grammar_that_compiled_slowly_takes_no_drafts_and_is_freed_apart(monke
     eventually(has_failed)
 
 
-def test_multiples_whose_combination_llguidance_would_get_wrong_are_refused():
-    first, second = ({"multipleOf": number} for number in (65537, 65539))
-    for schema in [
-        {"allOf": [first, second]},
-        first | {"$ref": "#/$defs/a", "$defs": {"a": second}},
-        {"allOf": [{"items": first}, {"items": second}]},
-        {"allOf": [{"multipleOf": 6.5537}, second]},
-    ]:
-        with pytest.raises(lark.GrammarError, match="multipleOf"):
-            lark.json_value(schema)
-    apart = {"properties": {"a": first, "b": second, "c": {"patternProperties": {"^x": {}}}}}
-    apart["anyOf"] = [{"required": ["a"]}, {"required": ["b"]}]
-    for schema in [apart, {"anyOf": [first, second]}, {"allOf": [first, {"multipleOf": 0.5}]}]:
-        lark.check(lark.Rules().grammar(lark.json_value(schema)))
+def test_a_step_compiles_again_while_submissions_hold_every_place(monkeypatch):
+    monkeypatch.setattr(grammar, "_MOST_COMPILATIONS", 1)
+    shared = grammar.Grammars(byte_fallback(), plan(GEMMA).target)
+    running = shared.for_request(make_request("", {"regex": "a+"}), [])
+    broken = running._matcher
+    with shared._compilations:
+        running._rebuild_matcher([])
+    assert running._matcher is not broken
+
+
+def test_first_requests_that_come_together_read_the_vocabulary_once(monkeypatch):
+    reads, make = [], lark.make_tokenizer
+
+    def slowly(*given):
+        reads.append(time.sleep(0.05))
+        return make(*given)
+
+    monkeypatch.setattr(lark, "make_tokenizer", slowly)
+    shared = grammar.Grammars(byte_fallback(), plan(GEMMA).target)
+    requests = [make_request("", {"regex": "a+"})] * 4
+    with ThreadPoolExecutor(4) as pool:
+        assert all(pool.map(shared.for_request, requests, [[]] * 4))
+    assert len(reads) == 1
+
+
+def test_many_slow_masks_cost_only_the_next_tokens_their_drafts():
+    budget = MaskBudget()
+    for _ in range(1000):
+        budget.spend(0.03)
+    assert budget.is_spent
+    for _ in range(150):
+        budget.earn_for_token()
+    assert not budget.is_spent
+
+
+FIRST, SECOND = {"multipleOf": 65537}, {"multipleOf": 65539}
+
+
+@pytest.mark.parametrize(
+    "schema",
+    [
+        {"allOf": [FIRST, SECOND]},
+        {"allOf": [{"multipleOf": 70000}, {"multipleOf": 70000}]},
+        {"allOf": [{"multipleOf": 6.5537}, SECOND]},
+        {"allOf": [{"multipleOf": prime} for prime in (1999, 2003, 2011)]},
+        FIRST | {"$ref": "#/$defs/a", "$defs": {"a": SECOND}},
+        FIRST | {"anyOf": [{"type": "null"}, SECOND]},
+        {"allOf": [{"items": FIRST}, {"prefixItems": [True, SECOND]}]},
+        {"allOf": [{"properties": {"a": FIRST}}, {"additionalProperties": SECOND}]},
+        {"allOf": [{"patternProperties": {"^a": each}} for each in (FIRST, SECOND)]},
+        {"properties": {"a": {"allOf": [{"$ref": "#"}, FIRST]}}} | SECOND,
+    ],
+)
+def test_multiples_whose_combination_llguidance_would_get_wrong_are_refused(schema):
+    with pytest.raises(lark.GrammarError, match="multipleOf"):
+        lark.json_value(schema)
+
+
+@pytest.mark.parametrize(
+    "schema",
+    [
+        {"anyOf": [FIRST, SECOND]},
+        {"allOf": [{"multipleOf": 1000}] * 4},
+        {"allOf": [FIRST, {"multipleOf": 0.5}]},
+        {"properties": {"a": FIRST, "b": SECOND}, "anyOf": [{"required": [n]} for n in "ab"]},
+        {"allOf": [{"properties": {"a": FIRST}}, {"properties": {"b": SECOND}}]},
+        {"properties": {"a": FIRST, "b": SECOND}, "$ref": "#/$defs/c", "$defs": {"c": {}}},
+        {"properties": {"a": FIRST}, "patternProperties": {"^b": SECOND}},
+        {"properties": {"a": FIRST, "next": {"$ref": "#"}}, "additionalProperties": SECOND},
+        {"allOf": [{"prefixItems": [FIRST, True]}, {"prefixItems": [True, SECOND]}]},
+    ],
+)
+def test_multiples_that_never_meet_or_that_fit_are_accepted(schema):
+    lark.check(lark.Rules().grammar(lark.json_value(schema)))
+
+
+def test_the_search_for_multiples_ends_among_countless_combinations():
+    unions = [{"anyOf": [{"minimum": number}, {"maximum": number}]} for number in range(60)]
+    assert not multiples_overflow({"allOf": unions, "$defs": {"a": FIRST, "b": SECOND}})
