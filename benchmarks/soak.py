@@ -34,7 +34,7 @@ SAMPLINGS = [
 VICTIMS = ["rank", "rank", "driver", "replica"]
 # A pause ends by itself, early or late. A freeze lasts until the engine replaces the process.
 FAULTS = ["kill", "kill", "kill", "pause", "pause", "freeze"]
-IN_RECOVERY = 0.4  # the share of faults that do not wait for the last one to be mended
+IN_RECOVERY = 0.5  # the share of faults that do not wait for the last one to be mended
 
 Request = dict[str, Any]
 
@@ -155,9 +155,17 @@ class Saboteur:
         deadline = time.monotonic() + PATIENCE_S
         while not (found := probe()):
             self._streams.check()
+            self._favour_newcomers()
             assert time.monotonic() < deadline, f"stuck: {self._engine.status()}"
-            time.sleep(0.1)
+            time.sleep(0.2)
         return found
+
+    def _favour_newcomers(self) -> None:
+        """Lower the priority of ranks that serve, or on a small host they would starve new ones."""
+        ready = [each for each in self._engine.status().replicas if each.state == "ready"]
+        for process in _alive(rank.pid for each in ready for rank in each.ranks):
+            with contextlib.suppress(psutil.NoSuchProcess):
+                process.nice(15)
 
 
 def _state(process: psutil.Process) -> str:
