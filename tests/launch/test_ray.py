@@ -46,6 +46,25 @@ print("done", flush=True)
 while ray.available_resources().get("CPU") != 1:
     time.sleep(0.2)
 """
+# Keeps 16 checked streams open until a file appears. It prints a line whenever all have advanced.
+SOAK = """
+import os, sys, time
+import dist_specdec
+from benchmarks.soak import Streams
+
+options = {"replicas": 3, "dtype": "bfloat16", "address": "auto"}
+with dist_specdec.start(config=sys.argv[1], **options) as engine:
+    print("hosts", *sorted(rank.host for rank in engine.status().ranks), flush=True)
+    with Streams(engine, tokens=60) as streams:
+        before = list(streams.tokens)
+        while not os.path.exists(sys.argv[2]):
+            streams.check()
+            if all(map(int.__gt__, streams.tokens, before)):
+                before = list(streams.tokens)
+                print("advanced", flush=True)
+            time.sleep(0.1)
+print("resumed", sum(map(bool, streams.resumptions)))
+"""
 CROWD = """
 import socket, sys, time
 
@@ -143,6 +162,27 @@ def test_a_served_job_outlives_a_driver_and_drains_when_ray_stops_it(lab, work):
     wait_for(lambda: not engine_actors(lab), "the engine ends with its job", 15)
 
 
+def test_streams_go_on_in_the_replica_of_another_host(lab, work, tmp_path):
+    run = lab.n1.start(sys.executable, "-c", SOAK, work.config, tmp_path / "enough")
+
+    def all_streams_advance():
+        before = run.out.count("advanced")
+        run.until(lambda: run.out.count("advanced") > before + 2)
+
+    all_streams_advance()
+    assert "hosts n1 n2 n2" in run.out
+    with lab.cut():
+        all_streams_advance()
+    assert "restart" not in run.err  # they did not wait for `step_timeout`
+    for process, line in lab.n2.processes().items():
+        if line.startswith("ray::RankActor"):
+            process.kill()
+    all_streams_advance()
+    (tmp_path / "enough").touch()
+    assert int(run.ends().out.split()[-1]) > 0
+    wait_for(lambda: not engine_actors(lab), "the engine ends with its owner", 30)
+
+
 def test_a_job_with_a_missing_file_is_refused_before_it_is_submitted(lab, work):
     job = lab.n1.run(SCRIPT, "generate", "--config", work.config, "--prompts", "none.txt", code=2)
     assert job.err == "error: cannot read none.txt: No such file or directory\n"
@@ -219,7 +259,9 @@ class TestNamedEngine:
         wait_for(recovered, "the restart")
         assert len(serving() & before) == 1  # rank 0 hosted the ranks' store; rank 1 outlives it
 
-    def test_a_server_that_attached_before_that_answers(self, started, work):
+    def test_so_is_the_driver_and_a_server_that_attached_before_answers(self, lab, started, work):
+        (driver,) = processes(lab, "^ray::DriverActor")
+        driver.kill()
         assert streamed_tokens(started.stream(model=str(GEMMA))) == work.expected[SAMPLED]
 
     def test_the_head_is_also_found_as_localhost(self, lab):
