@@ -10,7 +10,7 @@ import json
 import math
 import os
 import socket
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from functools import cached_property
 from io import BufferedReader
@@ -193,6 +193,18 @@ def _aligned(shape: list[int], item: np.dtype) -> np.ndarray:
     memory = np.empty(size + _ALIGNMENT, np.uint8)
     start = -memory.ctypes.data % _ALIGNMENT
     return memory[start : start + size].view(item).reshape(shape)
+
+
+def check_not_saved_over(tensors: Iterable[StoredTensor]) -> None:
+    """Raise a `CheckpointError` if a file was written to since this host listed these tensors.
+
+    Ranks that have just read it may then hold parts of two saves. A hub commit never changes.
+    """
+    parts = (part for tensor in tensors for part in tensor.with_parts())
+    for (path, stamp), part in {(part.file, part.stamp): part for part in parts}.items():
+        is_local = stamp and stamp.host == socket.gethostname() and os.path.isabs(part.source)
+        if is_local and path and path.exists():
+            TensorFile(path).check_untouched(part)
 
 
 def same_values(first: StoredTensor, second: StoredTensor) -> bool:

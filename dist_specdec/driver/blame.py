@@ -9,6 +9,9 @@ trial is a strike against it. It is convicted only by a loss that it shares with
 
 If cleared requests crash the ranks again as soon as they are together, none of them is to blame.
 They then take turns in smaller steps until they have finished.
+
+A suspect that is cancelled and sent again keeps its case. `docs/recovery.md` follows the count of
+restarts through one inquiry, loss by loss.
 """
 
 import logging
@@ -17,6 +20,7 @@ from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from dist_specdec.driver.crashers import is_same_request
 from dist_specdec.driver.generation import Generation
 from dist_specdec.driver.restarts import RestartBudget
 
@@ -24,7 +28,9 @@ log = logging.getLogger(__name__)
 
 _LEAST_STRIKES = 2  # with the first loss, that is the default `max_restarts`
 _MOST_STRIKES = 6
+_MOST_EXCUSED = 6  # losses at a time, so a crash loop ends however many requests are suspect
 _WATCHED_STEPS = 8  # after a request is cleared, a loss within so many is a relapse
+_LEAD_ROWS = 64  # a retry begins anew, and its trial only so far before the lost rows
 _DEPARTED_KEPT = 128  # suspects that left untried: a few full batches
 
 
@@ -91,13 +97,22 @@ class Inquiry:
     def excused(self) -> int:
         """The charged losses that a verdict may soon refund, and that do not count until then.
 
-        Those are each suspect's strikes and the loss before them, but for one loss in all.
+        Those are each suspect's strikes and the loss before them, but for one loss in all,
+        and the losses that halved a crowd's steps.
         """
-        struck = [case for case in self.suspects().values() if case.strikes]
+        struck = [case for case in self.uncleared().values() if case.strikes]
         pending = min(sum(case.strikes + 1 for case in struck), len(_losses_in(struck)))
-        return self._halvings + max(0, pending - 1)
+        return min(self._halvings + max(0, pending - 1), _MOST_EXCUSED)
 
     def suspects(self) -> dict[Generation, Case]:
+        """The uncleared requests that may run only on trial: all but retries with far to go."""
+        return {
+            each: case
+            for each, case in self.uncleared().items()
+            if len(each.tokens) + _LEAD_ROWS >= case.place.start
+        }
+
+    def uncleared(self) -> dict[Generation, Case]:
         """The open requests that have yet to be cleared, oldest first."""
         cases = self._cases.items()
         return {each: case for each, case in cases if not (case.cleared or each.finished)}
@@ -115,7 +130,8 @@ class Inquiry:
         self._calm_steps += 1
         if attempt.on_trial:
             case, place = self._cases[attempt.on_trial], attempt.places[attempt.on_trial]
-            if place.reach >= case.reach and (place.decoding or not case.decoding):
+            is_past = place.reach >= case.reach and (place.decoding or not case.decoding)
+            if is_past or attempt.on_trial.finished:
                 case.cleared = True
                 case.strikes = 0
                 self._calm_steps = 0
@@ -124,7 +140,7 @@ class Inquiry:
             self._held = self._convicts_output = 0
         if self._crowd and all(each.finished for each in self._crowd):
             self._budget.refund(self._close_cases(self._crowd))
-        if self._calm_steps >= _WATCHED_STEPS and not (self._crowd or self.suspects()):
+        if self._calm_steps >= _WATCHED_STEPS and not (self._crowd or self.uncleared()):
             self._drop_finished()
             self._cases = {}
             self._relapses = 0
@@ -152,6 +168,20 @@ class Inquiry:
             for case in self._cases.values():
                 case.apart = True
         return guilty
+
+    def recognise_retries(self, waiting: Collection[Generation]) -> None:
+        """Give the case of each suspect that left untried to a request that repeats it, if any.
+
+        A restart may outlast a client's patience, and its retry would otherwise start with no case.
+        """
+        self._drop_finished()
+        if not self._budget.restarts.spent:  # their losses are all refunded or earned back
+            self._departed.clear()
+        for ended, case in list(self._departed):
+            unsuspected = (each for each in waiting if each not in self._cases)
+            if retry := next((each for each in unsuspected if is_same_request(each, ended)), None):
+                self._departed.remove((ended, case))
+                self._cases[retry] = case
 
     def refund_departed(self, was_convicted: Callable[[Generation], bool]) -> None:
         """Refund the losses of suspects that moved to another replica, and were convicted there."""

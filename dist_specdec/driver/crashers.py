@@ -17,36 +17,32 @@ class Crasher(NamedTuple):
 
     digest: str  # of the weights' edition, its prompt and its parameters, but for the seed
     seed: int | None  # None if it is greedy. A retry that names none draws another
+    seen_at: float  # by the wall clock, which hosts share well enough to count minutes
 
     @classmethod
     def of(cls, generation: Generation, edition: Edition) -> "Crasher":
-        request = generation.request
-        params = request.params.model_dump(exclude={"seed"})
-        facts = edition, generation.prompt, params, request.guess, request.calls
+        facts = edition, generation.prompt, _settings(generation)
         seed = generation.sampling.seed if generation.sampling.temperature else None
-        return cls(hashlib.sha256(repr(facts).encode()).hexdigest(), seed)
+        return cls(hashlib.sha256(repr(facts).encode()).hexdigest(), seed, time.time())
 
     def is_among(self, known: Iterable["Crasher"]) -> bool:
         seeds = {each.seed for each in known if each.digest == self.digest}
         return self.seed in seeds or len(seeds) >= _SEEDS_FOR_ALL
 
 
-class RecentCrashers:
-    """The requests that a driver refuses at once. Its thread adds to them, and any thread may ask.
+def recent(convicted: Iterable[Crasher]) -> list[Crasher]:
+    """Those whose conviction stands.
 
-    Each is kept for as long as a restart takes to earn back, since a lack of memory may pass.
+    It does so for as long as a restart takes to earn back, since a lack of memory may pass.
     """
+    return [each for each in convicted if time.time() - each.seen_at < restarts.EARN_BACK_S]
 
-    def __init__(self) -> None:
-        self._until: dict[Crasher, float] = {}
 
-    def add(self, crasher: Crasher) -> None:
-        self._until = self._current() | {crasher: time.monotonic() + restarts.EARN_BACK_S}
+def is_same_request(one: Generation, other: Generation) -> bool:
+    """Whether two requests differ in nothing but their seeds."""
+    return one.prompt == other.prompt and _settings(one) == _settings(other)
 
-    def has(self, generation: Generation, edition: Edition) -> bool:
-        known = self._current()
-        return bool(known) and Crasher.of(generation, edition).is_among(known)
 
-    def _current(self) -> dict[Crasher, float]:
-        now = time.monotonic()
-        return {crasher: until for crasher, until in self._until.items() if until > now}
+def _settings(generation: Generation) -> object:
+    request = generation.request
+    return request.params.model_dump(exclude={"seed"}), request.guess, request.calls

@@ -21,6 +21,7 @@ _CONTROL_STEPS = 2  # that new ranks must finish before any trial: a prefill and
 _MOST_CONTROL_STEPS = 16
 _RETRIAL_DELAY_S = 0.3, 0.9
 _TURN_S = 0.2  # the longest that cleared requests wait for trials from which they are kept
+_MOST_STRUCK = 3  # suspects with strikes at a time: each costs a restart, so others await a verdict
 
 
 class Isolation:
@@ -112,15 +113,19 @@ class Isolation:
         """The suspect whose trial has begun, or else the next whose trial may."""
         if begun := [each for each in running if each in suspects]:
             return begun[0]
-        struck = [each.prompt for each, case in suspects.items() if case.strikes]
+        struck = [each for each, case in suspects.items() if case.strikes]
+        struck.sort(key=lambda each: suspects[each].strikes, reverse=True)
+        prompts = [each.prompt for each in struck]  # one verdict may do for all copies of a request
+        untried = [each for each in suspects if each.prompt not in prompts]
+        # Most of the untried are innocent, so they go first.
+        order = untried + struck if len(struck) < _MOST_STRUCK else struck
         due = [
             each
-            for each, case in suspects.items()
-            if self._is_due(case)
-            and (case.strikes or each.prompt not in struck)  # one verdict may do for all its copies
-            and not (running and self._inquiry.may_wait(case))
+            for each in order
+            if self._is_due(suspects[each])
+            and not (running and self._inquiry.may_wait(suspects[each]))
         ]
-        return min(due, key=lambda each: (lacks_mask(each), suspects[each].strikes), default=None)
+        return min(due, key=lacks_mask, default=None)
 
     def _is_due(self, case: Case) -> bool:
         if not case.strikes:

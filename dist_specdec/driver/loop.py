@@ -13,11 +13,12 @@ from functools import partial
 
 from dist_specdec.config.plan import Edition, Plan
 from dist_specdec.config.request import Request
-from dist_specdec.driver.generation import Deliver
+from dist_specdec.driver.generation import Deliver, Generation
 from dist_specdec.driver.interfaces import RankLost, Ranks, Ticket
 from dist_specdec.driver.ledger import Ledger
 from dist_specdec.driver.recovery import Recovery
 from dist_specdec.driver.rounds import run_round
+from dist_specdec.driver.scheduler import Scheduler
 from dist_specdec.driver.update import Updates, WeightUpdate
 from dist_specdec.driver.variant import Variant
 from dist_specdec.errors import CheckpointError, EngineError, Error, QueueFullError, RequestError
@@ -91,8 +92,8 @@ class Driver:
                     f"{self._options.max_batch} + max_queue {self._options.max_queue}); retry later"
                 )
             self._open += 1
-            self._inbox.put(partial(self._updates.enqueue, scheduler, generation))
-        cancel = partial(self._inbox.put, partial(self._updates.cancel, scheduler, generation))
+            self._inbox.put(partial(self._enqueue, scheduler, generation))
+        cancel = partial(self._inbox.put, partial(self._cancel, scheduler, generation))
         return Ticket(cancel, generation.prompt)
 
     def status(self) -> Status:
@@ -133,19 +134,19 @@ class Driver:
             plan = plan_update(served, self._active.encoder, target, draft)
             return replace(plan, edition=Edition(served.edition.updates + 1, uuid.uuid4().hex))
 
-        self._update_to(planned)
+        self._update_to(planned, follows=False)
 
     def follow_update(self, updated: Plan) -> None:
         """Load the weights that another replica has checked and switched to, and wait for that."""
-        self._update_to(lambda served: served.with_weights_of(updated))
+        self._update_to(lambda served: served.with_weights_of(updated), follows=True)
 
-    def _update_to(self, planned: Callable[[Plan], Plan]) -> None:
+    def _update_to(self, planned: Callable[[Plan], Plan], follows: bool) -> None:
         with self._updates.turn():
             self._refuse_if_ended()
             plan = planned(self._active.plan)
             with self._lock:
                 self._refuse_if_ended()
-                update = self._updates.last = WeightUpdate(plan, self._active, self._ranks)
+                update = self._updates.last = WeightUpdate(plan, self._active, self._ranks, follows)
                 self._inbox.put(partial(self._updates.begin, update))
         update.over.wait()
         if update.error:
@@ -165,6 +166,17 @@ class Driver:
         self._closing.set()
         self._inbox.put(lambda: None)  # wakes an idle driver
         self._thread.join(timeout or self._options.step_timeout + _SHUTDOWN_GRACE_S)
+
+    def _enqueue(self, scheduler: Scheduler, generation: Generation) -> None:
+        self._updates.enqueue(scheduler, generation)
+        if not self._updates.current:  # one that is held for an update cannot be put on trial
+            self._recovery.inquiry.recognise_retries([generation])
+
+    def _cancel(self, scheduler: Scheduler, generation: Generation) -> None:
+        was_suspect = generation in self._recovery.inquiry.uncleared()
+        self._updates.cancel(scheduler, generation)
+        if was_suspect:  # its retry may have come first
+            self._recovery.inquiry.recognise_retries(scheduler.waiting)
 
     def _take_over(self) -> None:
         """Settle what a driver that replaces another is, before any client can ask."""
@@ -201,18 +213,20 @@ class Driver:
 
     def _start_ranks(self) -> None:
         start = partial(self._recovery.start_ranks, self._active, self._on_progress)
+        is_first = not self._budget.restarts.was_ready
         try:
-            infos = start()
+            infos = start(self._active.plan.target.tensors.values() if is_first else ())
         except CheckpointError as error:
             self._drain_inbox()
             if not ((update := self._updates.current) and self._started.is_set()):
                 raise
             self._ranks.stop()
+            unproven = update.unproven_tensors()
             update.abandon_old_weights(error)
-            infos = start()
+            infos = start(unproven)
         self._fit_to(infos)
         self._budget.note_ready()
-        self._budget.save()
+        self._recovery.save_restarts()
         self._state = "ready"
         self._announce_variant()
         self._started.set()
@@ -249,6 +263,7 @@ class Driver:
                     self._rest()
                 began = time.perf_counter()
             self._budget.note_health()
+            self._recovery.save_restarts()
         raise _Closing
 
     def _rest(self) -> None:
@@ -276,7 +291,7 @@ class Driver:
         self._recovery.note_loss(self._active, lost)
         self._state = "recovering" if self._budget.restarts.was_ready else "loading"
         self._ledger.note_change()
-        self._budget.save()
+        self._recovery.save_restarts()
         self._ranks.drop(lost)
         for variant in self._variants:
             variant.scheduler.forget_ranks()

@@ -1,10 +1,13 @@
 """What a driver does about a loss: it counts it, looks for a request to blame, and starts again."""
 
 import logging
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
+from functools import partial
 
+from dist_specdec.checkpoint.tensor_file import check_not_saved_over
+from dist_specdec.config.tensors import StoredTensor
 from dist_specdec.driver.blame import Inquiry
-from dist_specdec.driver.crashers import Crasher, RecentCrashers
+from dist_specdec.driver.crashers import Crasher, recent
 from dist_specdec.driver.generation import Generation
 from dist_specdec.driver.identity import IdentityCheck, drafters_disagreement
 from dist_specdec.driver.interfaces import RankLost, Ranks
@@ -32,9 +35,11 @@ class Recovery:
         self._replaces_a_driver = inherited is not None
         self.budget = RestartBudget(max_restarts, inherited or Restarts(), ledger.save_restarts)
         self._identity = IdentityCheck(ledger)
-        self._inquiry = Inquiry(self.budget)
-        self.isolation = Isolation(self._inquiry)
-        self._crashers = RecentCrashers()
+        self.inquiry = Inquiry(self.budget)
+        self.isolation = Isolation(self.inquiry)
+        self._refused: list[
+            Crasher
+        ] = []  # other threads read it, so it is replaced and not changed
 
     def take_over(self, variant: Variant) -> None:
         """Begin as a replica's driver, or raise if this one replaces another and may not."""
@@ -47,13 +52,23 @@ class Recovery:
         if self.budget.restarts.was_ready:
             self._identity.check_driver(variant)
 
-    def start_ranks(self, variant: Variant, progress: Callable[[float], None]) -> list[RankInfo]:
-        """Start whichever ranks are missing, and return them all once they are fit to serve."""
+    def save_restarts(self) -> None:
+        """Leave the restarts that count to a driver that may replace this one."""
+        self.budget.save(self.inquiry.excused)
+
+    def start_ranks(
+        self, variant: Variant, progress: Callable[[float], None], unproven: Iterable[StoredTensor]
+    ) -> list[RankInfo]:
+        """Start whichever ranks are missing, and return them all once they are fit to serve.
+
+        No ranks have read the `unproven` tensors before, so no checksum vouches for their files.
+        """
         infos = self._ranks.start(progress)
         if self._ranks.replaceable and (problem := drafters_disagreement(variant.plan, infos)):
             log.warning("%s; loading all ranks again", problem)
             self._ranks.stop()
             infos = self._ranks.start(progress)
+        check_not_saved_over(unproven)
         self.check_ranks(variant, infos)
         return infos
 
@@ -70,35 +85,35 @@ class Recovery:
             raise lost
         self.budget.charge()
         convicted = self._ledger.crashers()  # by any driver of this engine
-
-        def is_known(generation: Generation) -> bool:
-            edition = variant.plan.edition
-            return bool(convicted) and Crasher.of(generation, edition).is_among(convicted)
-
+        is_known = partial(_is_convicted, convicted, variant)
         guilty: Collection[Generation] = ()
         if attempt := self.isolation.note_loss(variant.scheduler):
             known = list(filter(is_known, attempt.places))
-            guilty = self._inquiry.judge(attempt, lost.raised, known)
-        self._inquiry.refund_departed(is_known)
-        self.budget.permit_restart(str(lost), self._inquiry.excused)
+            guilty = self.inquiry.judge(attempt, lost.raised, known)
+        self.inquiry.refund_departed(is_known)
+        self.budget.permit_restart(str(lost), self.inquiry.excused)
         if guilty:
             self._convict(variant, guilty, lost)
 
     def refuse_crasher(self, variant: Variant, generation: Generation) -> None:
         """Raise a `RequestError` for a request that has lately crashed a rank. Any thread may."""
-        if self._crashers.has(generation, variant.plan.edition):
+        if _is_convicted(self._refused, variant, generation):
             raise RequestError("this request crashed a rank when it was last sent, and is refused")
 
     def _convict(self, variant: Variant, guilty: Collection[Generation], lost: RankLost) -> None:
         """Fail these requests, and any copies of them that are open."""
-        edition = variant.plan.edition
         for generation in guilty:
-            crasher = Crasher.of(generation, edition)
-            self._crashers.add(crasher)
+            crasher = Crasher.of(generation, variant.plan.edition)
+            self._refused = [*recent(self._refused), crasher]
             self._ledger.add_crasher(crasher)
         for generation in variant.scheduler.requests:
-            if generation in guilty or self._crashers.has(generation, edition):
+            if generation in guilty or _is_convicted(self._refused, variant, generation):
                 length = len(generation.tokens)
                 log.warning("A request crashes a rank at %d tokens, and fails alone", length)
                 error = RequestError(f"this request crashes a rank each time that it runs: {lost}")
                 variant.scheduler.end(generation, "error", error)
+
+
+def _is_convicted(convicted: Iterable[Crasher], variant: Variant, generation: Generation) -> bool:
+    standing = recent(convicted)
+    return bool(standing) and Crasher.of(generation, variant.plan.edition).is_among(standing)

@@ -79,10 +79,15 @@ class RestartBudget:
         if (now := time.monotonic()) - self._stretch_began >= EARN_BACK_S:
             self._stretch_began = now
             self.refund(1)
-        self.save()
 
-    def save(self) -> None:
-        """Write the count to the ledger if it has changed. A driver may be killed at any time."""
-        if self.restarts != self._saved:
-            self._saved = replace(self.restarts)
-            self._save(self._saved)
+    def save(self, excused: int = 0) -> None:
+        """Write the count to the ledger if it has changed. A driver may be killed at any time.
+
+        Its successor has no suspects and could never refund the `excused`, so they are left out.
+        """
+        counted = replace(self.restarts)
+        if excused:
+            counted.spent = max(0, counted.spent - excused)
+        if counted != self._saved:
+            self._saved = counted
+            self._save(counted)

@@ -13,7 +13,9 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 
+from dist_specdec.checkpoint.tensor_file import check_not_saved_over
 from dist_specdec.config.plan import Plan
+from dist_specdec.config.tensors import StoredTensor
 from dist_specdec.driver.generation import Generation
 from dist_specdec.driver.interfaces import RankLost, Ranks
 from dist_specdec.driver.scheduler import Scheduler
@@ -31,6 +33,7 @@ class WeightUpdate:
     plan: Plan  # with the new checkpoints
     variant: Variant
     ranks: Ranks
+    follows: bool  # another replica has loaded them, and left the checksums to compare with
     held: deque[Generation] = field(default_factory=deque)
     loading: bool = False  # the ranks are at it now
     decided: bool = False  # the new weights are the engine's, or else `error` says why not
@@ -45,7 +48,7 @@ class WeightUpdate:
         """
         self.decided = self.loading = True
         try:
-            self.error = self.ranks.stage_weights(self.variant.plan, self.plan)
+            self.error = self._stage()
             infos = self.ranks.switch_weights(to_staged=self.error is None)
         except Error as error:
             cause = f"{self.error}; and while going back, {error}" if self.error else error
@@ -60,6 +63,12 @@ class WeightUpdate:
             self._adopt()
         return infos
 
+    def unproven_tensors(self) -> set[StoredTensor]:
+        """The new target's tensors that no ranks have read before. Ask before they are adopted."""
+        if self.follows:
+            return set()
+        return {*self.plan.target.tensors.values()} - {*self.variant.plan.target.tensors.values()}
+
     def abandon_old_weights(self, cause: CheckpointError) -> None:
         """Turn a restart to the new weights, since the old ones' files have been saved over.
 
@@ -71,6 +80,16 @@ class WeightUpdate:
         self._adopt()
         self.decided = True
         self.error = None
+
+    def _stage(self) -> Error | None:
+        """Have the ranks read the new weights. Returns any reason not to switch to them."""
+        if refusal := self.ranks.stage_weights(self.variant.plan, self.plan):
+            return refusal
+        try:
+            check_not_saved_over(self.unproven_tensors())
+        except CheckpointError as error:
+            return error
+        return None
 
     def _adopt(self) -> None:
         self.variant.adopt_weights(self.plan)

@@ -44,7 +44,7 @@ class Clock:
     def monotonic(self):
         return self.now
 
-    perf_counter = monotonic
+    perf_counter = time = monotonic
 
 
 class KeptLedger(Ledger):

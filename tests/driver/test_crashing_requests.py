@@ -1,5 +1,6 @@
 """A request that crashes a rank fails alone, and one that does not is never blamed."""
 
+import copy
 import random
 from itertools import pairwise
 
@@ -8,8 +9,10 @@ import pytest
 from dist_specdec import EngineError, RequestError
 from dist_specdec.driver.restarts import EARN_BACK_S
 from tests.driver.breakdowns import KeptLedger, died, raised
+from tests.runtime.faults import eventually
 
 BAD = 13  # the seed of the request that crashes
+MOST_EXCUSED = 6  # restarts beyond `max_restarts`, as the manual says
 WHEN = {
     "always": lambda row, rows: True,
     "in its prefill": lambda row, rows: row.touches(100),
@@ -80,6 +83,17 @@ def test_several_at_once_each_fail_alone(rig, loss, depths):
     engine.ranks.fault = crashing(lambda row, _: row.touches(depth_of[row.seed]), loss, depth_of)
     others = [engine.submit(seed, 400) for seed in range(1, 5)]
     bad = [submit_bad(engine, seed) for seed in depth_of]
+    engine.go()
+    assert all(map(is_convicted, bad)) and all(call.is_unchanged for call in others)
+
+
+@pytest.mark.parametrize("loss", [raised, died])
+def test_three_of_them_ahead_of_all_others_each_fail_alone(rig, loss):
+    engine = rig(max_batch_tokens=512)
+    seeds = range(BAD, BAD + 3)
+    engine.ranks.fault = crashing(WHEN["always"], loss, seeds)
+    bad = [engine.submit(seed) for seed in seeds]
+    others = [engine.submit(seed, 200) for seed in range(1, 5)]
     engine.go()
     assert all(map(is_convicted, bad)) and all(call.is_unchanged for call in others)
 
@@ -165,6 +179,77 @@ def test_a_sampled_request_is_refused_with_any_seed_once_two_have_crashed(rig):
     assert engine.submit(BAD, **same).is_unchanged
 
 
+@pytest.mark.parametrize("retry", ["after cancelling", "before cancelling", "with another seed"])
+@pytest.mark.parametrize(("loss", "restarts"), [(raised, 2), (died, 3)])
+@pytest.mark.parametrize("when", ["always", "deep in decoding"])
+def test_it_fails_alone_if_its_client_retries_in_every_restart(rig, when, loss, restarts, retry):
+    engine = rig()
+    engine.ranks.fault = crashing(WHEN[when], loss, range(BAD, 99))
+    others = [engine.submit(seed, 400) for seed in range(1, 5)]
+    tries = [submit_bad(engine, temperature=1.0)]
+
+    def time_out():
+        last = tries[-1]
+        if engine.ranks.starts == 1 or last.over.is_set():
+            return
+        if retry != "before cancelling":
+            last.cancel()
+        seed = last.seed + (retry == "with another seed")
+        tries.append(submit_bad(engine, seed, prompt=last.prompt, temperature=1.0))
+        last.cancel()
+
+    engine.ranks.load_fault = time_out
+    engine.go()
+    assert all(call.is_unchanged for call in others) and is_convicted(tries[-1])
+    assert (len(tries), engine.status().restarts) == (restarts, restarts)
+
+
+def test_an_innocent_retry_shares_its_steps_until_it_nears_the_lost_rows(rig):
+    engine = rig()
+    engine.ranks.fault = crashing(lambda row, _: row.touches(300) and not retries, raised)
+    first, retries = engine.submit(BAD, 400), []
+
+    def time_out():
+        if engine.ranks.starts == 2:
+            first.cancel()
+            engine.ranks.steps.clear()
+            retries.extend([engine.submit(1, 480), engine.submit(BAD, 400)])
+
+    engine.ranks.load_fault = time_out
+    engine.go()
+    eventually(lambda: len(retries) == 2)
+    assert all(call.is_unchanged for call in retries)
+    early = [s for s in engine.ranks.steps if any(r.seed == BAD and r.touches(150) for r in s)]
+    assert early and all(len(rows) == 2 for rows in early)
+
+
+def test_a_new_driver_is_not_charged_for_a_trial_that_was_under_way(rig):
+    ledger, successors = KeptLedger(), []
+    first = rig(ledger=ledger).go()
+    assert first.lose_once().is_unchanged
+
+    def replace_driver():
+        if first.ranks.starts == 4:  # after that loss, the request's own, and a strike
+            successors.append(rig(ledger=copy.copy(ledger)))
+
+    first.ranks.load_fault = replace_driver
+    first.ranks.fault = crashing(WHEN["always"])
+    assert is_convicted(submit_bad(first))
+    (second,) = successors
+    assert second.go().submit(2).is_unchanged
+    assert "is used up" in str(second.lose_once().error)
+
+
+def test_an_old_conviction_does_not_make_a_kill_from_outside_the_requests_fault(rig):
+    engine = rig(ledger=KeptLedger()).go()
+    engine.ranks.fault = crashing(WHEN["always"])
+    assert is_convicted(submit_bad(engine))
+    engine.clock.now += EARN_BACK_S
+    kills = [died()]
+    engine.ranks.fault = lambda rows: kills and rows[0].seed == BAD and kills.pop()
+    assert submit_bad(engine).is_unchanged and not kills
+
+
 def test_another_replica_needs_no_trial_of_its_own(rig):
     ledger = KeptLedger()
     for engine, restarts in (rig(ledger=ledger), 3), (rig(ledger=ledger.replica()), 1):
@@ -224,24 +309,30 @@ def test_if_every_step_fails_the_engine_ends_and_no_request_is_blamed(rig, loss,
     assert (engine.status().state, engine.status().restarts) == ("failed", 3)
 
 
-@pytest.mark.parametrize("life", [1, 2, 3, 5])
-def test_ranks_that_always_die_young_end_the_engine_and_no_request_is_blamed(rig, life):
-    engine = rig()
+@pytest.mark.parametrize("life", [1, 2, 3, 5, 8, 12, 17, 25])
+@pytest.mark.parametrize("requests", [4, 32])
+def test_ranks_that_always_die_young_end_the_engine_and_no_request_is_blamed(rig, life, requests):
+    engine = rig(max_batch=requests, max_batch_tokens=256)
     engine.ranks.fault = lambda rows: engine.ranks.age == life and died()
-    calls = [engine.submit(seed, 400) for seed in range(1, 5)]
+    calls = [engine.submit(seed, 400, length=8) for seed in range(1, 1 + requests)]
     engine.go()
-    assert [type(call.error) for call in calls] == [EngineError] * 4
+    assert [type(call.error) for call in calls] == [EngineError] * requests
+    assert engine.status().restarts <= 3 + MOST_EXCUSED
 
 
 @pytest.mark.parametrize("at_once", [False, True])
-def test_if_every_clients_request_crashes_the_convictions_end_with_the_engine(rig, at_once):
-    engine = rig()
-    engine.ranks.fault = lambda rows: any(row.touches(40) and row.seed for row in rows) and raised()
-    calls = [engine.submit(seed) for seed in range(1, 17 if at_once else 2)]
+@pytest.mark.parametrize("loss", [raised, died])
+def test_if_every_clients_request_crashes_the_convictions_end_with_the_engine(rig, loss, at_once):
+    engine = rig(max_batch=32, max_batch_tokens=1024)
+    engine.ranks.fault = lambda rows: any(row.touches(40) and row.seed for row in rows) and loss()
+    calls = [engine.submit(seed) for seed in range(1, 33 if at_once else 2)]
     engine.go()
     while is_convicted(calls[-1]):
         calls.append(engine.submit(len(calls) + 1))
-    assert sum(map(is_convicted, calls)) == 3 and engine.status().state == "failed"
+    convictions = sum(map(is_convicted, calls))
+    assert convictions == 3 or (at_once and loss is died and 0 < convictions < 3)
+    assert engine.status().state == "failed"
+    assert engine.status().restarts <= 3 + MOST_EXCUSED
 
 
 def test_two_hundred_kills_also_during_and_right_after_recovery_convict_nobody(rig):

@@ -1,14 +1,21 @@
 """Ranks and drivers that return serve only if they compute what the first did."""
 
 import json
+import os
+from contextlib import closing
 from dataclasses import replace
+from unittest.mock import patch
 
+import numpy as np
 import pytest
+from safetensors.numpy import save_file
 
 from dist_specdec import CheckpointError, EngineError
+from dist_specdec.checkpoint.tensor_file import TensorFile
 from dist_specdec.config.plan import Edition
 from dist_specdec.config.tensors import StoredTensor
-from tests.driver.breakdowns import PATIENCE, KeptLedger
+from dist_specdec.driver import loop
+from tests.driver.breakdowns import PATIENCE, KeptLedger, Rig
 
 FACTS = {"kernels": "kernel backend", "arithmetic": "arithmetic", "checksum": "checksum"}
 
@@ -84,6 +91,37 @@ def test_an_update_of_the_drafter_does_not_excuse_another_target(rig):
     engine.ranks.reports[1]["checksum"] = "other"
     with pytest.raises(EngineError, match=r"rank 1 on node1 .*checksum"):
         engine.driver.follow_update(updated(engine.driver.plan(), new_target=False))
+
+
+def test_a_save_during_a_targets_first_load_is_refused_and_a_later_touch_is_not(rig, tmp_path):
+    file = tmp_path / "model.safetensors"
+    save_file({"w": np.ones(1, np.float32)}, file)
+
+    def on_file(plan):
+        tensor = StoredTensor(str(tmp_path), file, "w", (1,), "F32", stamp=TensorFile(file).stamp)
+        return replace(plan, target=replace(plan.target, tensors={"w": tensor}))
+
+    def save_again(*plans):
+        os.utime(file, ns=(0, file.stat().st_mtime_ns + 10**9))
+
+    engine = ready(rig())
+    served = engine.driver.plan()
+    starting = Rig(on_file(served), engine.clock, None)
+    starting.ranks.load_fault = save_again
+    with closing(starting.driver), pytest.raises(CheckpointError, match="has changed since"):
+        starting.go().driver.wait_until_ready(PATIENCE)
+
+    engine.ranks.stage_weights = save_again
+    with (
+        patch.object(loop, "plan_update", lambda *given: on_file(served)),
+        pytest.raises(CheckpointError, match="has changed since"),
+    ):
+        engine.driver.update_weights(str(tmp_path), None)
+    assert engine.driver.plan() == served and engine.submit(2).is_unchanged
+
+    engine.driver.follow_update(replace(on_file(served), edition=Edition(1, "tag")))
+    engine.ranks.load_fault = save_again
+    assert engine.lose_once().is_unchanged
 
 
 def swap_two_tokens(saved):
