@@ -18,7 +18,7 @@ from dist_specdec.protocol import Step, StepResult
 _CONTROL_STEPS = 2  # that new ranks must finish before any trial: a prefill and a round
 # Whatever kills ranks from outside may do so soon after each restart. So before a retrial they must
 # outlast their predecessors, up to so many steps, and work for a random time in this range.
-_MOST_CONTROL_STEPS = 16
+_MOST_CONTROL_STEPS = 64
 _RETRIAL_DELAY_S = 0.3, 0.9
 _TURN_S = 0.2  # the longest that cleared requests wait for trials from which they are kept
 _MOST_STRUCK = 3  # suspects with strikes at a time: each costs a restart, so others await a verdict

@@ -309,8 +309,8 @@ def test_if_every_step_fails_the_engine_ends_and_no_request_is_blamed(rig, loss,
     assert (engine.status().state, engine.status().restarts) == ("failed", 3)
 
 
-@pytest.mark.parametrize("life", [1, 2, 3, 5, 8, 12, 17, 25])
-@pytest.mark.parametrize("requests", [4, 32])
+@pytest.mark.parametrize("life", [1, 2, 3, 5, 8, 12, 17, 25, 40])
+@pytest.mark.parametrize("requests", [4, 16, 32])
 def test_ranks_that_always_die_young_end_the_engine_and_no_request_is_blamed(rig, life, requests):
     engine = rig(max_batch=requests, max_batch_tokens=256)
     engine.ranks.fault = lambda rows: engine.ranks.age == life and died()
