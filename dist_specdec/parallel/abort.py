@@ -24,9 +24,14 @@ class Abort:
         self._lock = threading.Lock()
 
     def on_set(self, release: Callable[[], None]) -> None:
-        """Have `set` call this, on a thread of its own, since one release may wait for another."""
+        """Have `set` call this, on a thread of its own, since one release may wait for another.
+
+        If the switch is set already, the release starts now.
+        """
         with self._lock:
             self._releases.append(release)
+        if self.word[0]:
+            self.set()
 
     def set(self) -> None:
         with self._lock:

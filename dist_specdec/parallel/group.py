@@ -28,6 +28,7 @@ SLICED_BYTES = 1 << 20  # beyond this, a sum's traffic matters more than its lat
 LOADING_S = 3600  # the driver notices a stalled load sooner
 _ARRIVAL = timedelta(minutes=2)  # ranks may arrive far apart, however short a step must be
 _ABORT_POLL = timedelta(milliseconds=100)  # how soon a wait for gloo notices an abort
+_ARRIVAL_POLL_S = 0.01
 
 
 def add_parts(parts: torch.Tensor, reduction: Reduction) -> torch.Tensor:
@@ -211,6 +212,8 @@ def form_groups(
     """
     if len(members[0]) == 1:
         return {members[0]: Group()}
+    if abort and store:
+        _await_arrivals(store, rank, members[0], abort)
     abort = abort or Abort()
     gpus = [device.index] if device.type == "cuda" else None
     if gpus and store:
@@ -226,6 +229,7 @@ def form_groups(
     )
     if gpus and (world := dist.group.WORLD):
         abort.on_set(world.abort)
+    abort.check()  # NCCL connects on first use, and aborting it sooner may not prevent that
     dist.barrier(device_ids=gpus)
     if gpus:
         limit = timedelta(seconds=LOADING_S)
@@ -238,6 +242,7 @@ def form_groups(
             shared = None
             if gpus and len(ranks) > 1:
                 abort.on_set(processes.abort)
+                abort.check()
                 # NCCL connects on first use: do so before ranks drift apart or measure memory.
                 dist.barrier(processes, device_ids=gpus)
             elif len(ranks) > 1:
@@ -250,6 +255,18 @@ def leave_groups() -> None:
     """Destroy this process's process groups, if it has any."""
     if dist.is_initialized():
         dist.destroy_process_group()
+
+
+def _await_arrivals(store: dist.Store, rank: int, world: range, abort: Abort) -> None:
+    """Wait until all ranks are about to form groups. Unlike torch's waits, this hears `abort`."""
+    store.set(f"arrived/{rank}", "yes")
+    seconds = store.timeout.total_seconds()
+    deadline = time.monotonic() + seconds
+    while not store.check([f"arrived/{peer}" for peer in world]):
+        abort.check()
+        if time.monotonic() > deadline:
+            raise TimeoutError(f"a peer did not come to form the groups within {seconds:g} s")
+        time.sleep(_ARRIVAL_POLL_S)
 
 
 def _refuse_shared_gpus(store: dist.Store, rank: int, world: range, device: torch.device) -> None:

@@ -23,6 +23,11 @@ CHANNEL_FLOATS = FLAG_FLOATS + 2 * BANK_FLOATS
 _PAST_ALL_TURNS = 1 << 62
 _RELEASE_PAUSE_S = 0.01
 
+# torch pairs the members' rendezvous through their store, by how many each process has made. This
+# mirrors that count. Where counts differ, newer releases can meet through the group instead.
+_rendezvous_made = 0
+_THROUGH_GROUP = "use_pg_for_symm_mem_rendezvous"
+
 
 @dataclass
 class PeerMemory:
@@ -86,13 +91,27 @@ def connect(
     gpus = exchange((device.index, _uuid(device.index)))
     on_all_ranks(lambda: _require_access(device, gpus))
     buffer = on_all_ranks(lambda: _allocate(device))
-    # Through the store, torch would pair the members' calls by how many each process has made, and
-    # a rank that has outlived its peers has made more.
-    if hasattr(processes, "use_pg_for_symm_mem_rendezvous"):
-        processes.use_pg_for_symm_mem_rendezvous = True
-    handle = on_all_ranks(lambda: _symmetric_memory().rendezvous(buffer, processes))
+    if len(set(exchange(rendezvous_made()))) > 1:  # some members have outlived earlier peers
+        on_all_ranks(lambda: setattr(processes, _THROUGH_GROUP, True))
+    handle = on_all_ranks(lambda: _rendezvous(buffer, processes))
     addresses = torch.tensor(handle.buffer_ptrs, dtype=torch.int64, device=device)
     return PeerMemory(addresses, handle, own=buffer)
+
+
+def rendezvous_made() -> int:
+    """How often this process has tried to map its peers' buffers."""
+    return _rendezvous_made
+
+
+def can_meet_new_peers() -> bool:
+    """Whether this process could still `connect` with one that has just started."""
+    return not rendezvous_made() or hasattr(dist.ProcessGroup, _THROUGH_GROUP)
+
+
+def _rendezvous(buffer: torch.Tensor, processes: dist.ProcessGroup) -> Any:
+    global _rendezvous_made
+    _rendezvous_made += 1
+    return _symmetric_memory().rendezvous(buffer, processes)
 
 
 def _uuid(gpu: int) -> str:

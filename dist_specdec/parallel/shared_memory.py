@@ -83,13 +83,9 @@ class SharedMemory:
         while min(self.counters.tolist()) < turn:
             waited = time.monotonic() - began
             if waited > self.timeout:
-                raise self.timed_out()
+                raise TimeoutError(f"a peer did not reach a collective within {self.timeout:g} s")
             if waited > _NAP_AFTER_S:
                 self.abort.check()
                 time.sleep(_NAP_S)
             else:
                 os.sched_yield()
-
-    def timed_out(self) -> TimeoutError:
-        """The error for a wait that ran out, here or in native code."""
-        return TimeoutError(f"a peer did not reach a collective within {self.timeout:g} s")

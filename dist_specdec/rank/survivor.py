@@ -8,6 +8,7 @@ import torch.distributed as dist
 
 from dist_specdec.parallel.abort import Abort
 from dist_specdec.parallel.group import leave_groups
+from dist_specdec.parallel.peer_memory import can_meet_new_peers
 from dist_specdec.rank.graphs import release_graphs
 from dist_specdec.rank.models import Resident
 
@@ -29,6 +30,8 @@ class Survivor:
 
         If this raises or hangs, the process is of no further use.
         """
+        if not can_meet_new_peers():  # a longer restart is better than slower sums ever after
+            raise RuntimeError(f"torch {torch.__version__} cannot map a new peer's GPU memory")
         self.abort.set()
         if torch.cuda.is_initialized():
             torch.cuda.synchronize()  # which raises if a kernel has failed

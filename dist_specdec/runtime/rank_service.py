@@ -139,6 +139,7 @@ class _Heart:
                     if self._busy:
                         self._link.send(Heartbeat(self._progress))
         if self._abort:
+            self._link.close()  # it may only have stalled, and an aborted step's answer is wrong
             self._abort.set()
 
 

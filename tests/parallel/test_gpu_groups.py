@@ -13,7 +13,9 @@ import torch.distributed as dist
 from torch.distributed import _symmetric_memory
 
 from dist_specdec.parallel import peer_memory
+from dist_specdec.parallel.abort import Abort, Aborted
 from dist_specdec.parallel.group import form_groups
+from dist_specdec.rank.survivor import Survivor
 from tests.parallel.test_all_reduce import across_hosts
 
 CPU = torch.device("cpu")
@@ -43,8 +45,47 @@ def test_nvls_is_off_before_nccl_starts_if_exact_and_left_to_us(exact, users, se
     assert started.value.args == (seen,)
 
 
+@pytest.mark.parametrize("device", [CPU, torch.device("cuda", 0)], ids=str)
+def test_an_abort_ends_the_wait_for_a_rank_that_never_comes(device, monkeypatch):
+    monkeypatch.setattr(dist, "init_process_group", mock.Mock(side_effect=InterruptedError))
+    store, abort = dist.HashStore(), Abort()
+    threading.Timer(0.05, abort.set).start()
+    with pytest.raises(Aborted):
+        form_groups(store, 0, [range(2)], device, 5, abort=abort)
+
+
+def test_an_abort_while_nccl_starts_reaches_it_and_no_collective_follows(monkeypatch):
+    abort, world = Abort(), mock.Mock()
+    monkeypatch.setattr(dist, "init_process_group", lambda *_, **__: abort.set())
+    monkeypatch.setattr(dist, "group", SimpleNamespace(WORLD=world))
+    monkeypatch.setattr(dist, "barrier", mock.Mock(side_effect=InterruptedError))
+    with pytest.raises(Aborted):
+        form_groups(None, 0, [range(2)], torch.device("cuda", 0), 5, abort=abort)
+    abort.finish()
+    world.abort.assert_called_once_with()
+
+
+class Processes:
+    """A process group with torch's switch for the rendezvous, which may be broken on one rank."""
+
+    def __init__(self, size):
+        self.size = lambda: size
+
+    def _switch(self, on):
+        if isinstance(fault := this_thread.machine["switch"], Exception):
+            raise fault
+        this_thread.machine["switched"].append(on)
+
+    use_pg_for_symm_mem_rendezvous = property(fset=_switch)
+
+
 @pytest.fixture
-def connect(monkeypatch):
+def switched():
+    return []
+
+
+@pytest.fixture
+def connect(monkeypatch, switched):
     """Connects three ranks. What rank 1 alone sees of its machine can be changed."""
     machine = {
         "host": ("host",),
@@ -52,6 +93,9 @@ def connect(monkeypatch):
         "access": True,
         "allocation": None,
         "rendezvous": None,
+        "earlier": 0,
+        "switch": None,
+        "switched": switched,
     }
     mapped = []
 
@@ -68,6 +112,8 @@ def connect(monkeypatch):
         return seen("rendezvous") or SimpleNamespace(buffer_ptrs=[1 << 40, 2 << 40, 3 << 40])
 
     monkeypatch.setattr(peer_memory, "host_identity", partial(seen, "host"))
+    monkeypatch.setattr(peer_memory, "rendezvous_made", partial(seen, "earlier"))
+    monkeypatch.setattr(peer_memory, "_rendezvous_made", 0)
     monkeypatch.setattr(torch.cuda, "device_count", lambda: len(seen("gpus")))
     monkeypatch.setattr(
         torch.cuda, "get_device_properties", lambda gpu: SimpleNamespace(uuid=seen("gpus")[gpu])
@@ -80,7 +126,7 @@ def connect(monkeypatch):
     def run(changes, group):
         this_thread.machine = machine | (changes if group.rank == 1 else {})
         gpu = torch.device("cpu", this_thread.machine["gpus"].index("abc"[group.rank]))
-        processes = SimpleNamespace(size=lambda: group.size)
+        processes = Processes(group.size)
         try:
             return peer_memory.connect(processes, gpu, partial(group.exchange, device=CPU))
         except peer_memory.Unreachable as cause:
@@ -99,6 +145,30 @@ def test_gpus_of_one_host_map_each_others_zeroed_buffers(connect):
     assert len(mapped) == 3 and not any(buffer.any() for buffer in mapped)
 
 
+@pytest.mark.parametrize(("earlier", "switches"), [(0, []), (1, [True] * 3)])
+def test_ranks_leave_torchs_usual_rendezvous_only_if_one_has_met_others_before(
+    connect, switched, earlier, switches
+):
+    memories, _ = connect(earlier=earlier)
+    assert all(isinstance(memory, peer_memory.PeerMemory) for memory in memories)
+    assert switched == switches
+
+
+def test_a_rank_that_has_mapped_its_peers_survives_only_if_torch_can_map_new_ones(monkeypatch):
+    monkeypatch.setattr(peer_memory, "_rendezvous_made", 0)
+    monkeypatch.setattr(peer_memory, "_require_access", mock.Mock())
+    monkeypatch.setattr(peer_memory, "_allocate", mock.Mock())
+    monkeypatch.setattr(peer_memory, "_uuid", str)
+    monkeypatch.setattr(_symmetric_memory, "rendezvous", lambda *_: mock.Mock(buffer_ptrs=[1]))
+    monkeypatch.setattr(dist, "ProcessGroup", object)  # which has no switch
+    Survivor().leave()
+    assert peer_memory.connect(Processes(1), CPU, lambda value: [value])
+    with pytest.raises(RuntimeError, match="cannot map a new peer's GPU memory"):
+        Survivor().leave()
+    monkeypatch.setattr(dist, "ProcessGroup", Processes)
+    Survivor().leave()
+
+
 def test_nothing_is_mapped_across_hosts_or_against_the_users_wish(connect):
     assert connect(host=("another",)) == ([None] * 3, [])
     os.environ["NCCL_P2P_DISABLE"] = "1"
@@ -111,6 +181,7 @@ def test_nothing_is_mapped_across_hosts_or_against_the_users_wish(connect):
         ({"gpus": "b"}, "not all shown the same GPUs", 0),
         ({"access": False}, "GPU 1 has no peer access to GPU 0", 0),
         ({"allocation": RuntimeError("no driver API")}, "no driver API", 0),
+        ({"earlier": 1, "switch": RuntimeError("no default backend")}, "no default backend", 0),
         ({"rendezvous": RuntimeError("cannot import\na handle")}, "cannot import", 3),
     ],
 )

@@ -6,17 +6,20 @@ The ranks are threads that run the real service over real links, around a script
 import queue
 import threading
 import time
-from contextlib import ExitStack
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, closing
 from functools import partial
 from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 
 from dist_specdec.driver.interfaces import RankLost
+from dist_specdec.parallel.abort import Abort
 from dist_specdec.protocol import Step, StepResult
 from dist_specdec.results import RankInfo
 from dist_specdec.runtime import linked_ranks, rank_service
-from dist_specdec.runtime.link import LOOPBACK, Listener
+from dist_specdec.runtime.link import LOOPBACK, Listener, dial
 
 pytestmark = pytest.mark.cluster
 
@@ -100,6 +103,19 @@ def test_only_the_rank_at_fault_is_named(script, phase, scripts, message):
     assert str(caught.value).count("rank ") == 1
     assert caught.value.ranks == {int(str(caught.value).split()[1])}
     assert caught.value.raised == (scripts == ["wait", "raise", "wait"])
+
+
+def test_a_step_that_is_aborted_over_a_stalled_heartbeat_cannot_answer():
+    with closing(Listener(LOOPBACK, TIMEOUT)) as listener, ThreadPoolExecutor(1) as pool:
+        accepted = pool.submit(listener.accept, 20)
+        driver, link = dial(listener.endpoint, TIMEOUT), accepted.result()
+    abort, aborted = Abort(), threading.Event()
+    abort.on_set(aborted.set)
+    stalled = mock.patch.object(link, "send", side_effect=ConnectionError)
+    with stalled, rank_service._Heart(link, abort):
+        assert aborted.wait(20)
+    with closing(driver), pytest.raises(ConnectionError):
+        link.send(StepResult([]))
 
 
 def test_a_rank_that_freezes_while_idle_is_reported_and_then_given_up(script, monkeypatch):

@@ -2,6 +2,7 @@
 
 import logging
 import uuid
+from types import SimpleNamespace
 
 import pytest
 import ray
@@ -98,6 +99,18 @@ def test_a_replacement_starts_on_resources_that_come_later_than_a_first_start_wo
         ranks.stop()
         ranks.release()
     assert (rank.role, tenants, caplog.text.count("Waiting")) == ("target", [], 1)
+
+
+def test_a_node_that_comes_at_the_last_moment_has_time_to_start_its_rank(monkeypatch):
+    waiting = reservation.Reservation(plan(GEMMA, placement_timeout=600), {"CPU": 1}, "", True)
+    now = 0
+    monkeypatch.setattr(reservation, "time", SimpleNamespace(monotonic=lambda: now))
+    monkeypatch.setattr(waiting, "is_placed", lambda: now > 598)
+    waiting.begin_wait()
+    with pytest.raises(ConfigError, match=r"no process for rank 0.* gave up after 718 s"):
+        for now in range(1000):  # noqa: B007
+            waiting.keep_waiting([0], patience=120)
+    assert now == 719
 
 
 def test_closing_ends_the_wait(name):

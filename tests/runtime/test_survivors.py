@@ -6,6 +6,7 @@ The driver runs in this process, so that a test can strike at a chosen point of 
 import shutil
 from contextlib import ExitStack
 from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 import torch
@@ -16,6 +17,8 @@ from dist_specdec.driver.interfaces import RankLost
 from dist_specdec.driver.loop import Driver
 from dist_specdec.rank import loading
 from dist_specdec.rank.models import Resident
+from dist_specdec.runtime.linked_ranks import LinkedRanks, LoadCrashed
+from dist_specdec.runtime.messages import Load
 from dist_specdec.runtime.ray import ranks as ray_ranks
 from dist_specdec.runtime.ray.cluster import scratch_folder
 from tests.builders import ThreadRanks, local, plan, threaded
@@ -47,6 +50,11 @@ class StrickenRanks(ray_ranks.RayRanks):
         endpoints = super().spawn(progress)
         self.strike("rejoin")
         return endpoints
+
+    def _send(self, rank, message):
+        if isinstance(message, Load):  # the ranks before this one are forming their groups
+            self.strike(f"load {rank}")
+        super()._send(rank, message)
 
     def switch_weights(self, to_staged):
         self.strike("switch")
@@ -124,8 +132,10 @@ class TestOnRay:
         before = rank_processes(engine)
         rejoin()
         held = holdings(before[1])
-        for _ in range(3):
-            rejoin()
+        ranks.faults["load 0"] = ranks.faults["load 2"] = false_alarm  # two starts are given up
+        rejoin()
+        assert not ranks.faults
+        rejoin()
         eventually(lambda: all(map(int.__le__, holdings(before[1]), held)), PROMPTLY, pause=0.2)
         assert replaced(engine, before) == []
 
@@ -142,7 +152,7 @@ class TestOnRay:
     ):
         engine, ranks = running
         before, restarts, newcomers = rank_processes(engine), engine.status().restarts, Newcomers()
-        ranks.faults["rejoin"] = lambda: inflict("kill", newcomers.first("RankActor"))
+        ranks.faults["load 3"] = lambda: inflict("kill", newcomers.first("RankActor"))
         ranks.faults["switch"] = lambda: inflict("kill", before[3])
         with pytest.raises(EngineError, match="not updated"):
             engine.update_weights(saves[1].folder)
@@ -160,6 +170,34 @@ class TestOnRay:
         ranks.faults["step"] = false_alarm
         assert finished(open_streams(engine)) == saves[0].answers
         assert (replaced(engine, before), engine.status().restarts) == ([0, 1, 2, 3], restarts + 1)
+
+
+def test_only_ranks_that_have_finished_a_start_count_as_survivors(monkeypatch):
+    ranks, made = ray_ranks.RayRanks(plan(GEMMA, tp=TP, device="cpu"), None), []
+
+    def start(self, failure):
+        made.append(self._missing())
+        self._actors |= dict.fromkeys(self._missing(), "an actor")
+        if failure:
+            raise failure
+        return [mock.Mock(kv_cache_memory=1 << 20)]
+
+    def ranks_made(failure=None):
+        """By each attempt of one start."""
+        made.clear()
+        monkeypatch.setattr(LinkedRanks, "start", lambda self, _: start(self, failure))
+        try:
+            ranks.start(lambda share: None)
+        except RankLost as lost:
+            ranks.drop(lost)
+        return made
+
+    monkeypatch.setattr(ray_ranks.ray, "kill", mock.Mock())
+    for failure in LoadCrashed("failed", [1]), LoadCrashed("failed", [1]), None:
+        assert ranks_made(failure) == [[0, 1, 2, 3]]
+    ranks.drop(RankLost("died", [1, 2]))
+    assert ranks_made(RankLost("died while starting", [1])) == [[1, 2]]
+    assert ranks_made() == [[1, 2]]
 
 
 def test_kept_weights_serve_without_their_files_and_never_in_place_of_others(saves, tmp_path):

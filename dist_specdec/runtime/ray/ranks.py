@@ -63,7 +63,7 @@ class RayRanks(LinkedRanks):
         self._reservation = Reservation(plan, self._bundle, group_name, replacing)
         self._actor_class = ray.remote(RankActor)
         self._actors: dict[int, Any] = {}  # by rank
-        self._survivors: set[int] = set()  # the ranks whose actors are older than the last `drop`
+        self._survivors: set[int] = set()  # the ranks whose actors have finished a start
 
     def start(self, progress: Callable[[float], None]) -> list[RankInfo]:
         """If the survivors and the new ranks fail to join, this starts all of them anew."""
@@ -75,6 +75,7 @@ class RayRanks(LinkedRanks):
             log.warning("Replacing all ranks, since the others could not rejoin: %s", error)
             self.stop()
             infos = super().start(progress)
+        self._survivors = set(self._world)
         self._plan = as_settled(self._plan, infos[0].kv_cache_memory)  # a restart keeps its pools
         return infos
 
@@ -90,12 +91,13 @@ class RayRanks(LinkedRanks):
         return [answers[rank].endpoint for rank in self._world]
 
     def drop(self, lost: RankLost) -> None:
+        """End the lost ranks, and those that never finished a start and have little to keep."""
         self._reservation.replacing = True
         self._healthy = False
-        for rank in lost.ranks or self._world:
-            self._kill(rank)
+        for rank in self._world:
+            if not lost.ranks or rank in lost.ranks or rank not in self._survivors:
+                self._kill(rank)
         self._close_links()
-        self._survivors = set(self._actors)
 
     def stop(self) -> None:
         super().stop()

@@ -2,6 +2,7 @@
 
 import contextlib
 import logging
+import math
 import time
 from collections.abc import Collection
 
@@ -36,6 +37,7 @@ class Reservation:
         self._name = name
         self._group: PlacementGroup | None = None
         self._waiting_since = 0.0
+        self._unplaced_for = 0  # whole seconds of this wait
         self._announced = False
 
     @property
@@ -55,18 +57,21 @@ class Reservation:
     def begin_wait(self) -> None:
         """Start the clock of `placement_timeout`."""
         self._waiting_since = time.monotonic()
+        self._unplaced_for = 0
         self._announced = False
 
     def keep_waiting(self, ranks: Collection[int], patience: float) -> None:
         """Note that these ranks have no process yet. Tell the user once, and raise if time is up.
 
-        While the group is placed, Ray may just be slow to start them, for up to `patience` seconds.
+        Once the group is placed, however late, Ray has at least `patience` seconds to start them.
         """
         waited = time.monotonic() - self._waiting_since
         if waited < min(SLOW_S, self._timeout):
             return
         placed = self.is_placed()
-        limit = max(self._timeout, patience) if placed else self._timeout
+        if not placed:
+            self._unplaced_for = math.ceil(waited)
+        limit = max(self._timeout, self._unplaced_for + patience) if placed else self._timeout
         if waited > limit:
             lack = self._explain_pending(ranks) if placed else self._explain_shortage()
             self.release()
