@@ -80,27 +80,6 @@ def test_the_counts_allow_for_replicas():
     assert "2 ranks for one of 3 replicas: wanted 8 CPU (4 for each rank, 24 for all" in message
 
 
-def test_a_replacement_starts_on_resources_that_come_later_than_a_first_start_would_wait(
-    name, caplog, monkeypatch, tmp_path
-):
-    monkeypatch.setattr(reservation, "_REPLACEMENT_S", 600)
-    monkeypatch.setattr(reservation, "SLOW_S", 2 * FIRST)
-    tenants = [ray.util.placement_group([{"CPU": 1}])]
-    assert tenants[0].wait(60)
-
-    def free_them_once_the_wait_is_announced(share):
-        if tenants and "Waiting up to 600 s" in caplog.text:
-            ray.util.remove_placement_group(tenants.pop())
-
-    ranks = RayRanks(plan(GEMMA, threads=1), str(tmp_path), name, replacing=True)
-    try:
-        (rank,) = ranks.start(free_them_once_the_wait_is_announced)
-    finally:
-        ranks.stop()
-        ranks.release()
-    assert (rank.role, tenants, caplog.text.count("Waiting")) == ("target", [], 1)
-
-
 def test_a_node_that_comes_at_the_last_moment_has_time_to_start_its_rank(monkeypatch):
     waiting = reservation.Reservation(plan(GEMMA, placement_timeout=600), {"CPU": 1}, "", True)
     now = 0

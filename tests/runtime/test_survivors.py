@@ -4,11 +4,13 @@ The driver runs in this process, so that a test can strike at a chosen point of 
 """
 
 import shutil
+import threading
 from contextlib import ExitStack
 from types import SimpleNamespace
 from unittest import mock
 
 import pytest
+import ray
 import torch
 
 import dist_specdec
@@ -20,6 +22,7 @@ from dist_specdec.rank.models import Resident
 from dist_specdec.runtime.linked_ranks import LinkedRanks, LoadCrashed
 from dist_specdec.runtime.messages import Load
 from dist_specdec.runtime.ray import ranks as ray_ranks
+from dist_specdec.runtime.ray import reservation
 from dist_specdec.runtime.ray.cluster import scratch_folder
 from tests.builders import ThreadRanks, local, plan, threaded
 from tests.runtime.faults import PROMPTLY, Newcomers, alive, eventually, inflict, rank_processes
@@ -47,6 +50,7 @@ class StrickenRanks(ray_ranks.RayRanks):
         return super().step(step, meanwhile)
 
     def spawn(self, progress):
+        self.strike("spawn")
         endpoints = super().spawn(progress)
         self.strike("rejoin")
         return endpoints
@@ -159,17 +163,38 @@ class TestOnRay:
         assert answers(engine) == saves[0].answers
         assert (replaced(engine, before), engine.status().restarts) == ([3], restarts + 2)
 
-    def test_a_rejoin_that_fails_becomes_a_full_restart_at_no_further_cost(self, running, saves):
+    def test_a_failed_rejoin_becomes_a_full_restart_for_free_and_waits_for_late_resources(
+        self, running, saves, monkeypatch, caplog
+    ):
         engine, ranks = running
         before, restarts = rank_processes(engine), engine.status().restarts
+        monkeypatch.setattr(reservation, "_FIRST_START_S", 0.2)
+        monkeypatch.setattr(reservation, "SLOW_S", 0.4)  # so a first start would have given up
 
         def false_alarm():
-            ranks.faults["rejoin"] = lambda: inflict("kill", before[2])
+            ranks.faults["rejoin"] = kill_a_survivor
             raise RankLost("a rank that does not exist died", [TP])
+
+        def kill_a_survivor():
+            inflict("kill", before[2])
+            ranks.faults["spawn"] = lose_the_resources
+
+        def lose_the_resources():
+            ranks.release()
+            tenant = ray.util.placement_group([{"CPU": 1}])  # all that an embedded Ray has
+            assert tenant.wait(PATIENCE)
+            threading.Thread(target=evict_once_the_wait_is_announced, args=[tenant]).start()
+
+        def evict_once_the_wait_is_announced(tenant):
+            try:
+                eventually(lambda: "Waiting up to 600 s" in caplog.text)
+            finally:
+                ray.util.remove_placement_group(tenant)
 
         ranks.faults["step"] = false_alarm
         assert finished(open_streams(engine)) == saves[0].answers
         assert (replaced(engine, before), engine.status().restarts) == ([0, 1, 2, 3], restarts + 1)
+        assert caplog.text.count("Waiting up to") == 1
 
 
 def test_only_ranks_that_have_finished_a_start_count_as_survivors(monkeypatch):
