@@ -21,6 +21,7 @@ from dist_specdec.errors import ConfigError
 from dist_specdec.parallel import peer_memory, shared_memory
 from dist_specdec.parallel.abort import Abort, Aborted
 from dist_specdec.parallel.peer_memory import PeerMemory
+from dist_specdec.parallel.rendezvous import STORE_PATIENCE
 from dist_specdec.parallel.shared_memory import SharedMemory
 
 _all_gather = getattr(dist, "all_gather_single", dist.all_gather_into_tensor)  # the older name
@@ -260,7 +261,7 @@ def leave_groups() -> None:
 def _await_arrivals(store: dist.Store, rank: int, world: range, abort: Abort) -> None:
     """Wait until all ranks are about to form groups. Unlike torch's waits, this hears `abort`."""
     store.set(f"arrived/{rank}", "yes")
-    seconds = store.timeout.total_seconds()
+    seconds = STORE_PATIENCE.total_seconds()
     deadline = time.monotonic() + seconds
     while not store.check([f"arrived/{peer}" for peer in world]):
         abort.check()

@@ -6,7 +6,7 @@ from datetime import timedelta
 
 import torch.distributed as dist
 
-_PATIENCE = timedelta(minutes=5)
+STORE_PATIENCE = timedelta(minutes=5)
 
 # A file's path on one host, which opens no port and asks no name server; else (host, port).
 StoreAddress = str | tuple[str, int]
@@ -20,7 +20,7 @@ def host_store(host: str) -> tuple[dist.Store, tuple[str, int]]:
         host,
         port,
         is_master=True,
-        timeout=_PATIENCE,
+        timeout=STORE_PATIENCE,
         wait_for_workers=False,
         master_listen_fd=listener.detach(),
     )
@@ -31,7 +31,7 @@ def open_store(address: StoreAddress) -> dist.Store:
     """Connect to the store at this address."""
     if isinstance(address, str):
         return dist.FileStore(address, -1)
-    return dist.TCPStore(*address, is_master=False, timeout=_PATIENCE)
+    return dist.TCPStore(*address, is_master=False, timeout=STORE_PATIENCE)
 
 
 def main() -> None:
