@@ -281,6 +281,7 @@ class Driver:
         self._recovery.check_ranks(self._active, infos)
         self._fit_to(infos)
         self._loaded = 1.0  # weights that stayed as they were have not been read
+        self._ledger.note_change()  # so that clients know the weights before any delta of theirs
         self._updates.end(update)
 
     def _prepare_restart(self, lost: RankLost) -> None:

@@ -38,6 +38,7 @@ class ScriptedDriver:
 
     def __init__(self):
         self.state, self.fingerprint, self.edition = "ready", "old", Edition()
+        self.checksum = "old"
         self.silent_ranks, self.updating, self.variant = [], False, 0
         self.requests, self.on_submit, self.on_change = [], lambda request: None, lambda: None
 
@@ -59,7 +60,7 @@ class ScriptedDriver:
         return Ticket(lambda: scripted.end("cancelled"), PROMPT_IDS)
 
     def status(self):
-        ranks = [RankInfo(0, "target", "here", 1, "cpu", "torch", 1, 0)]
+        ranks = [RankInfo(0, "target", "here", 1, "cpu", "torch", 1, 0, checksum=self.checksum)]
         sizes = {"max_seq_len": 64, "max_batch": 8, "running": len(self.open), "waiting": 0}
         shown = {name: vars(self)[name] for name in ("silent_ranks", "fingerprint", "updating")}
         return Status(

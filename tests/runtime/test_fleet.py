@@ -17,7 +17,7 @@ from tests.support import GEMMA
 
 pytestmark = pytest.mark.timeout(60)
 
-NEW = {"fingerprint": "new", "edition": Edition(1, "a")}
+NEW = {"fingerprint": "new", "checksum": "new", "edition": Edition(1, "a")}
 
 
 @pytest.fixture(autouse=True)
@@ -267,9 +267,10 @@ def test_a_driver_is_killed_only_if_it_stays_frozen(monkeypatch):
         eventually(lambda: only.driver is not frozen)
 
 
-def test_a_stream_never_goes_on_with_other_weights(pair, begun):
+@pytest.mark.parametrize("fingerprint", ["new", "old"])  # which may miss a change to a few values
+def test_a_stream_never_goes_on_with_other_weights(pair, begun, fingerprint):
     engine, first, second = pair
-    second.driver.become(**NEW)
+    second.driver.become(**NEW | {"fingerprint": fingerprint})
     settle(engine)
     first.driver.become(state="recovering", updating=True)
     settle(engine), settle(engine)

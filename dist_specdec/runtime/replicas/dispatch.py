@@ -34,6 +34,7 @@ class _Route:
     """Where a request is, and what its earlier legs rule out."""
 
     leg: _Leg | None = None  # None while no driver can take it
+    weights: tuple[str, ...] = ()  # that computed its output, once it has any
     refusals: dict[Replica, Error] = field(default_factory=dict)  # since it was last accepted
     # A request may be what crashes the ranks that are lost under it. So once it has left such
     # ranks, it stays with the next until its output is this long, for their driver to find out.
@@ -106,7 +107,7 @@ class Dispatcher:
         elif leg.replica.failure:
             if not all(replica.failure for replica in self._replicas):  # or its driver ends it
                 self._move(flight, route)
-        elif any(replica.is_healthy for replica in self._candidates(flight, route)):
+        elif any(replica.is_healthy for replica in self._candidates(route)):
             if leg.has_run and _report(leg.replica).status.state != "ready":  # ranks were lost
                 if flight.emitted < route.stays_until:
                     return
@@ -122,7 +123,7 @@ class Dispatcher:
 
         While the only ones that could have no driver, it is left to wait.
         """
-        candidates = self._candidates(flight, route)
+        candidates = self._candidates(route)
         if not candidates:
             reasons = [route.refusals.get(each) or each.failure for each in self._replicas]
             if all(reasons) or (route.refusals and not flight.admitted.done()):
@@ -147,7 +148,7 @@ class Dispatcher:
         )
         leg.cancel = replica.driver.submit(request, answer, deliver)
 
-    def _candidates(self, flight: Flight, route: _Route) -> list[Replica]:
+    def _candidates(self, route: _Route) -> list[Replica]:
         """The replicas whose drivers could take a request, and would run it on the right weights.
 
         Those are the weights that it began on or, if it has no output yet, the newest.
@@ -157,14 +158,14 @@ class Dispatcher:
             for replica in self._replicas
             if replica.driver and not replica.failure and replica not in route.refusals
         ]
-        if flight.fingerprint:
-            statuses = {replica: _report(replica).status for replica in usable}
+        if route.weights:
+            own = route.leg and route.leg.replica
             same = [
                 replica
-                for replica, status in statuses.items()
-                if status.fingerprint in ("", flight.fingerprint)
+                for replica in usable
+                if replica.weights in ((), route.weights)
                 # An update waits for the requests that a replica has, but holds newcomers.
-                and (not status.updating or (route.leg and route.leg.replica is replica))
+                and (replica is own or not _report(replica).status.updating)
             ]
             return same or usable
         ages = {each: (_report(each).edition, _report(each).status.updating) for each in usable}
@@ -191,7 +192,9 @@ class Dispatcher:
             route = self._routes.get(flight)
             if not route or route.leg is not leg:
                 return
-            if not flight.continues_with(delta):
+            if delta.token_ids and not route.weights:
+                route.weights = leg.replica.weights
+            if delta.token_ids and route.weights != leg.replica.weights:
                 cause = "its replica was lost, and the weights that it began on have been replaced"
                 self._end(flight, "error", EngineError(f"the request cannot go on: {cause}"))
                 return

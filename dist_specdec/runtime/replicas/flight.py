@@ -25,7 +25,7 @@ class Flight:
         self.request = request
         self.admitted: Future[None] = Future()  # the first driver's answer, which `submit` awaits
         self.cancelled = False
-        self.fingerprint = ""  # of what computed its output, once it has any
+        self._fingerprint = ""  # of what computed its output, once it has any
         self._deliver = deliver
         self._prompt: list[int] | None = None
         self._admissions = 0
@@ -61,14 +61,10 @@ class Flight:
         if not self.admitted.done():
             self.admitted.set_result(None)
 
-    def continues_with(self, delta: Delta) -> bool:
-        """Whether a delta comes from the same weights as the output so far."""
-        return not delta.token_ids or self.fingerprint in ("", delta.fingerprint)
-
     def take(self, delta: Delta) -> None:
         """Keep a driver's delta, and pass it on if the caller wants it."""
         if delta.token_ids and not self._tokens:
-            self.fingerprint = delta.fingerprint
+            self._fingerprint = delta.fingerprint
             self._first_token_s = time.perf_counter() - self._submitted_at
         self._pieces.append(delta.text)
         self._tokens += delta.token_ids
@@ -89,7 +85,7 @@ class Flight:
             self.admitted.set_result(None)
         last = FailedDelta("", [], error=error) if error else Delta("", [])
         last.finish_reason = reason
-        last.fingerprint = self.fingerprint
+        last.fingerprint = self._fingerprint
         last.result = Result(
             reason,
             prompt_token_ids=self._prompt or [],

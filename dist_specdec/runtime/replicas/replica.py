@@ -79,6 +79,14 @@ class Replica:
         return self.report.status.state == "ready" and not self.report.status.silent_ranks
 
     @property
+    def weights(self) -> tuple[str, ...]:
+        """What computes its outputs, if known yet. A fingerprint alone only samples the files."""
+        if not (self.report and self.report.status.fingerprint):
+            return ()
+        status = self.report.status
+        return status.fingerprint, *(rank.checksum for rank in status.ranks)
+
+    @property
     def load(self) -> int:
         """Its open requests, of all clients."""
         return self.own_requests + self._other_requests
