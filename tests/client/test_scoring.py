@@ -103,7 +103,8 @@ def test_a_restart_in_mid_prefill_changes_no_score(gemma):
     with threaded(GEMMA, LostInMidPrefill, max_batch_tokens=24) as (engine, ranks):
         result = engine.generate(PROMPTS[5], **SCORE)
     assert result.prompt_logprobs == gemma.generate(PROMPTS[5], **SCORE).prompt_logprobs
-    assert [len(step.work[0].scored) for step in ranks.steps] == [24, 24, 0, 24, 13]
+    scored = [len(step.work[0].scored) for step in ranks.steps]
+    assert scored == [24, 24, 0, 0, 0, 24, 13]  # the canary's two steps follow the restart
 
 
 def test_scoring_leaves_the_output_alone_and_fills_the_prefix_cache(gemma):

@@ -66,7 +66,7 @@ OPTIONS = """
     target revision adapter draft draft_revision method boost draft_option chain tree tp draft_tp
     draft_placement runtime address device dtype quantize threads kernels graphs load_format exact
     max_seq_len kv_cache_memory kv_cache_dtype prefix_cache max_batch max_batch_tokens max_queue
-    step_timeout max_restarts tokenizer_path
+    step_timeout max_restarts tokenizer_path replicas placement_timeout
 """
 PARAMETERS = """
     max_tokens min_tokens temperature top_k top_p min_p seed stop stop_token_ids ignore_eos

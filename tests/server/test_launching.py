@@ -70,14 +70,16 @@ def ask(host, server, **fields):
 
 
 def tokens(client):
-    chunks = map(json.loads, client.ends().out.splitlines())
+    chunks = list(map(json.loads, client.ends().out.splitlines()))
+    assert [chunk for chunk in chunks if "error" in chunk] == []
     return [token for chunk in chunks for token in chunk["choices"][0]["token_ids"]]
 
 
 @pytest.mark.cluster
 def test_under_torchrun_rank_0_serves_and_the_others_stay_for_the_drain(lab):
+    served = [*ENGINE, "--drain-timeout=100"]  # so that the answer's speed decides nothing
     with lab.tidied() as nothing_is_left:
-        server = lab.n1.start(ROOT / "launch/torchrun", "--nproc-per-node=2", "serve", *ENGINE)
+        server = lab.n1.start(ROOT / "launch/torchrun", "--nproc-per-node=2", "serve", *served)
         client = ask(lab.n1, server, max_tokens=3000, ignore_eos=True)
         assert server.out == "http://127.0.0.1:8000/v1\n"
         (launcher,) = (p for p, line in lab.n1.processes().items() if "runtime.torchrun" in line)
