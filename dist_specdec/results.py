@@ -150,5 +150,5 @@ class Status:
     silent_ranks: list[int] = field(default_factory=list)  # places in `ranks`; they seem frozen
     fingerprint: str = ""  # a digest of what determines outputs; empty until the ranks have loaded
     updating: bool = False  # new requests wait for `update_weights`
-    driver_pids: list[int] = field(default_factory=list)  # one for each replica
+    driver_pids: list[int] = field(default_factory=list)  # of the replicas that have a driver
     replicas: list["Status"] = field(default_factory=list)  # each one's own; these list no others

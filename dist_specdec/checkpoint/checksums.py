@@ -38,11 +38,11 @@ class Checksums:
             # An update may make a target of the drafter's checkpoint, which is not read again.
             slices = self.target.get(tensor) or self.draft.get(tensor, {})
             found.append((name, sorted(slices.values())))
-        return _digest(found)
+        return short_digest(found)
 
     def of_replicated(self, drafts: list[Checkpoint]) -> str:
         """A digest of the drafters' tensors that each of their ranks holds whole."""
-        return _digest(
+        return short_digest(
             [
                 (name, self.draft.get(tensor, {}).get(()))
                 for draft in drafts
@@ -52,5 +52,6 @@ class Checksums:
         )
 
 
-def _digest(facts: object) -> str:
+def short_digest(facts: object) -> str:
+    """A few hex digits that stand for plain data, and are the same in any process."""
     return hashlib.sha256(repr(facts).encode()).hexdigest()[:_DIGITS]

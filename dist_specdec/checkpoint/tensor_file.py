@@ -198,13 +198,21 @@ def _aligned(shape: list[int], item: np.dtype) -> np.ndarray:
 def check_not_saved_over(tensors: Iterable[StoredTensor]) -> None:
     """Raise a `CheckpointError` if a file was written to since this host listed these tensors.
 
-    Ranks that have just read it may then hold parts of two saves. A hub commit never changes.
+    Ranks that have just read it may then hold parts of two saves.
+    """
+    for path, part in one_from_each_local_file(tensors):
+        if part.stamp and part.stamp.host == socket.gethostname() and path.exists():
+            TensorFile(path).check_untouched(part)
+
+
+def one_from_each_local_file(tensors: Iterable[StoredTensor]) -> list[tuple[Path, StoredTensor]]:
+    """Each file that these tensors or their parts lie in, with one that has its stamp.
+
+    The files of a hub commit are left out: they never change, and can always be fetched again.
     """
     parts = (part for tensor in tensors for part in tensor.with_parts())
-    for (path, stamp), part in {(part.file, part.stamp): part for part in parts}.items():
-        is_local = stamp and stamp.host == socket.gethostname() and os.path.isabs(part.source)
-        if is_local and path and path.exists():
-            TensorFile(path).check_untouched(part)
+    distinct = {(part.file, part.stamp): part for part in parts}.values()
+    return [(part.file, part) for part in distinct if part.file and os.path.isabs(part.source)]
 
 
 def same_values(first: StoredTensor, second: StoredTensor) -> bool:

@@ -17,7 +17,7 @@ from dist_specdec.checkpoint.merging import merged
 from dist_specdec.checkpoint.quantization.repacking import read_parts
 from dist_specdec.checkpoint.quantization.rounding import rounded_parts
 from dist_specdec.checkpoint.quantization.slicing import covering, group_within
-from dist_specdec.checkpoint.tensor_file import TensorFile
+from dist_specdec.checkpoint.tensor_file import TensorFile, one_from_each_local_file
 from dist_specdec.checkpoint.weight_files import fetch_planned
 from dist_specdec.config.plan import Checkpoint
 from dist_specdec.config.tensors import StoredTensor
@@ -159,10 +159,8 @@ class Weights:
 
 def check_files_unchanged(tensors: Iterable[StoredTensor]) -> None:
     """Raise a `CheckpointError` unless these tensors could be read again, with the same values."""
-    parts = (part for tensor in tensors for part in tensor.with_parts())
-    for (path, _), part in {(part.file, part.stamp): part for part in parts}.items():
-        if path and os.path.isabs(part.source):  # a hub commit can always be fetched again
-            TensorFile(path).check_untouched(part)
+    for path, part in one_from_each_local_file(tensors):
+        TensorFile(path).check_untouched(part)
 
 
 def _ordered(order: tuple[int, ...], rows: int) -> Tensor:

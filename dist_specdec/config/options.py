@@ -110,7 +110,7 @@ class Options(Settings):
     step_timeout: float = Field(
         120, gt=0, le=86400, description="Seconds until a rank counts as hung."
     )
-    max_restarts: int = Field(3, ge=0, description="Rebuilds allowed after a rank fails.")
+    max_restarts: int = Field(3, ge=0, description="Rebuilds allowed after a lost rank or driver.")
     placement_timeout: float | None = Field(
         None, gt=0, description="Seconds to wait for Ray's resources; 15, or 600 in a restart."
     )

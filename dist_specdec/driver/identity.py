@@ -4,10 +4,10 @@ The first to load an edition of the weights leave their `Identity` in the ledger
 is held to it before it serves a step: after a restart, under a new driver, or in another replica.
 """
 
-import hashlib
 import socket
 from collections.abc import Sequence
 
+from dist_specdec.checkpoint.checksums import short_digest
 from dist_specdec.config.plan import Checkpoint, Plan
 from dist_specdec.driver.ledger import Ledger
 from dist_specdec.driver.variant import Variant
@@ -19,7 +19,6 @@ from dist_specdec.text.prompts import PromptEncoder
 from dist_specdec.text.tokenizer import tokenize
 from dist_specdec.version import __version__
 
-_DIGITS = 12
 _CHECKSUM = "checksum of the weights"
 _TOKENIZER_FILES = "tokenizer's whole definition"
 
@@ -95,9 +94,9 @@ def _text_facts(encoder: PromptEncoder) -> Identity:
     ]
     whole = tokenizer.to_str(), tokenizer.encode_special_tokens, sorted(loaded.named_tokens.items())
     return {
-        "chat template": _digest(sorted(encoder.template.texts.items())),
-        "tokenizer": _digest(behaviour),
-        _TOKENIZER_FILES: _digest(whole),
+        "chat template": short_digest(sorted(encoder.template.texts.items())),
+        "tokenizer": short_digest(behaviour),
+        _TOKENIZER_FILES: short_digest(whole),
     }
 
 
@@ -128,7 +127,3 @@ def _difference(fact: str, value: str, expected: str | None) -> str:
 
 def _name(rank: RankInfo) -> str:
     return f"rank {rank.rank} on {rank.host}"
-
-
-def _digest(facts: object) -> str:
-    return hashlib.sha256(repr(facts).encode()).hexdigest()[:_DIGITS]

@@ -37,9 +37,8 @@ class Recovery:
         self._identity = IdentityCheck(ledger)
         self.inquiry = Inquiry(self.budget)
         self.isolation = Isolation(self.inquiry)
-        self._refused: list[
-            Crasher
-        ] = []  # other threads read it, so it is replaced and not changed
+        # Other threads read this, so it is replaced and not changed.
+        self._refused: list[Crasher] = []
 
     def take_over(self, variant: Variant) -> None:
         """Begin as a replica's driver, or raise if this one replaces another and may not."""

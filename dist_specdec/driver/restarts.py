@@ -41,7 +41,7 @@ class RestartBudget:
     def retry_after_s(self) -> float:
         """When a failed replica allows its next driver one more try.
 
-        A client replaces the driver after `EARN_BACK_S` by its own clock, and this must come first.
+        Its actor makes way for a successor after `EARN_BACK_S`, and this must come first.
         """
         return EARN_BACK_S / 2
 

@@ -1,14 +1,12 @@
 """`Status.fingerprint`: a short digest of what, besides a request, determines its output."""
 
-import hashlib
 from collections.abc import Sequence
 
+from dist_specdec.checkpoint.checksums import short_digest
 from dist_specdec.config.plan import Plan
 from dist_specdec.config.summation import has_fixed_order
 from dist_specdec.results import RankInfo
 from dist_specdec.version import __version__
-
-_DIGITS = 12
 
 Identity = dict[str, str]  # what determines outputs, each fact under a name that an error can give
 
@@ -37,7 +35,7 @@ def fingerprint(plan: Plan, ranks: Sequence[RankInfo]) -> str:
         sorted({part.dtype for part in parts}),  # all that tells random weights apart
         [tensor.update.scale for tensor in tensors if tensor.update],
     ]
-    return hashlib.sha256(repr(facts).encode()).hexdigest()[:_DIGITS]
+    return short_digest(facts)
 
 
 def _degree_matters(plan: Plan, ranks: Sequence[RankInfo]) -> bool:

@@ -26,7 +26,6 @@ from tests.runtime.updates import (
     REQUESTS,
     answers,
     outputs,
-    quick_collections,  # noqa: F401
     tuned,
 )
 from tests.support import CHECKPOINTS, GEMMA, GEMMA_HEAD

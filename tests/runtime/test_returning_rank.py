@@ -22,7 +22,6 @@ from tests.runtime.updates import (
     answers,
     linked,
     outputs,
-    quick_collections,  # noqa: F401
     tuned,
 )
 from tests.support import CHECKPOINTS, GEMMA, GEMMA_HEAD

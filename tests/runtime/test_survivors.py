@@ -6,7 +6,6 @@ The driver runs in this process, so that a test can strike at a chosen point of 
 import shutil
 import threading
 from contextlib import ExitStack
-from types import SimpleNamespace
 from unittest import mock
 
 import pytest
@@ -24,9 +23,9 @@ from dist_specdec.runtime.messages import Load
 from dist_specdec.runtime.ray import ranks as ray_ranks
 from dist_specdec.runtime.ray import reservation
 from dist_specdec.runtime.ray.cluster import scratch_folder
-from tests.builders import ThreadRanks, local, plan, threaded
+from tests.builders import ThreadRanks, plan, threaded
 from tests.runtime.faults import PROMPTLY, Newcomers, alive, eventually, inflict, rank_processes
-from tests.runtime.updates import PATIENCE, answers, open_streams, outputs, tuned
+from tests.runtime.updates import PATIENCE, answers, open_streams, outputs
 from tests.support import GEMMA, GEMMA_HEAD
 
 pytestmark = pytest.mark.native  # their bits are the same at every TP degree
@@ -63,18 +62,6 @@ class StrickenRanks(ray_ranks.RayRanks):
     def switch_weights(self, to_staged):
         self.strike("switch")
         return super().switch_weights(to_staged)
-
-
-@pytest.fixture(scope="module")
-def saves(tmp_path_factory):
-    """Two fine-tunes, with the answers of an engine in this process."""
-    made = []
-    for seed in (1, 2):
-        folder = tuned(GEMMA, tmp_path_factory.mktemp("save"), seed)
-        with local(folder) as engine:
-            made.append(SimpleNamespace(folder=folder, answers=answers(engine)))
-    assert made[0].answers != made[1].answers
-    return made
 
 
 def finished(streams):

@@ -5,14 +5,13 @@ import shutil
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
-from types import SimpleNamespace
 
 import pytest
 
 from dist_specdec import CheckpointError, ConfigError, EngineError
 from dist_specdec.checkpoint.tensor_file import TensorFile
 from dist_specdec.rank import room
-from tests.builders import local, plan
+from tests.builders import plan
 from tests.runtime.faults import DEDICATED, STEP_TIMEOUT, engine_with, inflict, rank_processes
 from tests.runtime.updates import (
     OPTIONS,
@@ -25,26 +24,11 @@ from tests.runtime.updates import (
     came_from,
     linked,
     open_streams,
-    quick_collections,  # noqa: F401
     tuned,
 )
 from tests.support import GEMMA, GEMMA_HEAD
 
 pytestmark = pytest.mark.native  # their bits are the same at every TP degree
-
-
-@pytest.fixture(scope="module")
-def saves(tmp_path_factory):
-    """Two fine-tunes, with the answers and the fingerprint of an engine started on each."""
-    made = []
-    for seed in (1, 2):
-        folder = tuned(GEMMA, tmp_path_factory.mktemp("save"), seed)
-        with local(folder) as engine:
-            fingerprint = engine.status().fingerprint
-            made.append(SimpleNamespace(folder=folder, answers=answers(engine), id=fingerprint))
-    old, new = made
-    assert old.id != new.id and all(a != b for a, b in zip(old.answers, new.answers, strict=True))
-    return made
 
 
 def save(checkpoint, folder):

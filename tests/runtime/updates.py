@@ -1,13 +1,11 @@
 """For tests of `update_weights`: fine-tunes, and real ranks on threads at the end of real links."""
 
-import gc
 import shutil
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 from unittest import mock
 
-import pytest
 import torch
 
 import dist_specdec
@@ -26,14 +24,6 @@ REQUESTS = [
 PARAMS = {"max_tokens": 6, "ignore_eos": True, "logprobs": 2}
 OPTIONS = {"tp": 2, "prefix_cache": True, "chain": 3}
 PATIENCE = 60  # seconds for what takes a fraction of one
-
-
-@pytest.fixture(scope="module", autouse=True)
-def quick_collections():
-    """An update collects garbage, which need not look through all that pytest has imported."""
-    gc.freeze()
-    yield
-    gc.unfreeze()
 
 
 def tuned(source, folder, seed=0):

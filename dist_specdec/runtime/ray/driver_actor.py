@@ -50,7 +50,7 @@ class _PublishingDriver(Driver):
     def update_weights(self, target: str | None, draft: str | None) -> None:
         super().update_weights(target, draft)
         self._shared.publish(self.plan())
-        self._shared.note_change()  # so that the caller knows the edition when this returns
+        self._shared.note_change()  # so that no client takes it for still updating
 
 
 class DriverActor:

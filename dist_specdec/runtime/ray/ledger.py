@@ -59,8 +59,7 @@ class RayLedger(Ledger):
 
     def add_crasher(self, crasher: Crasher) -> None:
         """If two drivers do so at once, one is lost, which only costs another trial."""
-        others = [each for each in self.crashers() if each != crasher]
-        self._put("crashers", [*others, crasher][-_CRASHERS_KEPT:])
+        self._put("crashers", [*self.crashers(), crasher][-_CRASHERS_KEPT:])
 
     def crashers(self) -> list[Crasher]:
         return self._get("crashers") or []

@@ -142,10 +142,8 @@ class Dispatcher:
         assert replica.driver
         leg = route.leg = _Leg(replica, replica.driver, has_run=bool(healthy))
         replica.own_requests += 1
-        answer, deliver = (
-            partial(self._on_answer, flight, leg),
-            partial(self._on_delta, flight, leg),
-        )
+        answer = partial(self._on_answer, flight, leg)
+        deliver = partial(self._on_delta, flight, leg)
         leg.cancel = replica.driver.submit(request, answer, deliver)
 
     def _candidates(self, route: _Route) -> list[Replica]:
@@ -169,7 +167,8 @@ class Dispatcher:
             ]
             return same or usable
         ages = {each: (_report(each).edition, _report(each).status.updating) for each in usable}
-        return [replica for replica in usable if ages[replica] == max(ages.values())]
+        newest = max(ages.values(), default=None)
+        return [replica for replica in usable if ages[replica] == newest]
 
     def _on_answer(self, flight: Flight, leg: _Leg, answer: list[int] | Error) -> None:
         with self._lock:

@@ -45,12 +45,11 @@ class Router:
         keys = _prefix_keys(_units(request.prompt))
         cached = dict.fromkeys(loads, 0)  # pages of the prompt
         is_one_conversation = False
-        known = [key for key in keys if key in self._prefixes]
-        pages = {key: number for number, key in enumerate(keys, 1)}
-        for key in known:
+        known = {key: pages for pages, key in enumerate(keys, 1) if key in self._prefixes}
+        for key, pages in known.items():
             prefix = self._prefixes[key]
             if holders := prefix.replicas & cached.keys():
-                cached |= dict.fromkeys(holders, pages[key])
+                cached |= dict.fromkeys(holders, pages)
                 is_one_conversation = prefix.prompts == 1
 
         chosen = min(loads, key=lambda at: (loads[at], -cached[at], self._turns.get(at, 0)))
