@@ -69,6 +69,15 @@ class Options(Settings):
         None, description="Drafts per round as a tree, no deeper than --chain; 0 for a chain."
     )
     tp: int = Field(1, ge=1, description="The target's tensor-parallel degree.")
+    expert_parallel: int = Field(
+        1, ge=1, description="Groups of the --tp ranks, each with whole experts of its own."
+    )
+    attention_dp: int = Field(
+        1, ge=1, description="Groups of the --tp ranks, each attending to requests of its own."
+    )
+    spare_experts: int = Field(
+        0, ge=0, description="Slots a layer for copies of busy experts, over all expert groups."
+    )
     replicas: int = Field(1, ge=1, le=64, description="Whole engines behind one handle, on Ray.")
     draft_tp: int | None = Field(None, ge=1, description="The draft's degree; --tp by default.")
     draft_placement: Literal["colocated", "dedicated"] = Field(
@@ -137,6 +146,9 @@ class Options(Settings):
             raise ValueError("draft_revision has no draft to apply to; set draft")
         if self.address and self.runtime not in (None, "ray"):
             raise ValueError(f"address names a Ray cluster, but runtime is {self.runtime!r}")
+        for name in ("expert_parallel", "attention_dp"):
+            if self.tp % (groups := getattr(self, name)):
+                raise ValueError(f"{name} is {groups}, which does not divide tp, {self.tp}")
         return self
 
 

@@ -140,3 +140,12 @@ def divide_sum(
         PartialSums(tuple(part.counted_from(shares[rank].start) for part in sent[rank]), grain),
         Reduction(room, tuple(places), tuple(term.additions for term in terms)),
     )
+
+
+@cache
+def separate_leaves(split: Split, inputs: int, rank: int, size: int) -> PartialSums:
+    """A rank's leaves, each as a part of its own: for experts, whose sums are in fixed point."""
+    divided = divide_sum(split, inputs, rank, size)
+    assert divided
+    sums, _ = divided
+    return PartialSums(tuple(leaf for leaf, _ in sums.leaves), sums.grain)

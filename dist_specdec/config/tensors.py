@@ -46,21 +46,35 @@ class TensorSpec:
     read_share: float = 1.0
     row_order: tuple[int, ...] = ()  # if set, each run of so many rows is read in this order
     offset: float = 0.0  # added to a vector's stored values: Gemma 3 stores its norms less 1
+    # The ranks form so many equal groups, each of which divides the tensor among its own members.
+    groups: int = 1
+    holder: int | None = None  # if set, only this group has it
+
+    def place_in_group(self, rank: int, size: int) -> tuple[int, int]:
+        """The number within its group of one of `size` ranks, and the size of that group."""
+        members = size // self.groups
+        return rank % members, members
 
     def slices(self, rank: int, size: int) -> list[tuple[range, ...]]:
-        """What one of `size` ranks holds: for each section, ranges of the leading dimensions."""
+        """What one of `size` ranks holds: for each section, ranges of the leading dimensions.
+
+        Outside the `holder`, that is what it would hold.
+        """
         if self.split is None:
             return [()]
         leading = [range(length) for length in self.shape[: self.split.axis]]
-        spans = self.split.spans(self.shape[self.split.axis], rank, size)
+        spans = self.split.spans(self.shape[self.split.axis], *self.place_in_group(rank, size))
         return [(*leading, span) for span in spans]
 
     def held_share(self, rank: int, size: int) -> float:
         """The share of its values that one of `size` ranks holds."""
+        if self.holder not in (None, rank * self.groups // size):
+            return 0.0
         if self.split is None:
             return 1.0
         length = self.shape[self.split.axis]
-        return sum(map(len, self.split.spans(length, rank, size))) / length
+        spans = self.split.spans(length, *self.place_in_group(rank, size))
+        return sum(map(len, spans)) / length
 
 
 # Every tensor of a model, by the name that its layers ask for.

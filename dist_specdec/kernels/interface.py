@@ -27,6 +27,7 @@ from dist_specdec.config.shapes import Activation, AttentionShape
 from dist_specdec.config.summation import PartialSums, Reduction
 from dist_specdec.kernels.batch import Batch
 from dist_specdec.kernels.blocks import BlockKernels
+from dist_specdec.kernels.experts import ExpertKernels
 from dist_specdec.kernels.quantized import Quantized
 from dist_specdec.kernels.sampling import SamplingKernels
 from dist_specdec.kernels.search import SearchKernels
@@ -100,6 +101,7 @@ class Kernels(ABC):
 
     name: str
     blocks: BlockKernels
+    experts: ExpertKernels
     sampling: SamplingKernels
     search: SearchKernels
     capturable = False  # no kernel reads a value on the host, so a CUDA graph can hold a pass

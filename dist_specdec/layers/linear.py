@@ -25,7 +25,7 @@ class Linear:
 
         def pack() -> list[Any]:
             matrices = (shard.matrix(module, section) for module in modules)
-            fused = (_fuse(list(alike)) for _, alike in groupby(matrices, _storage))
+            fused = (fuse(list(alike)) for _, alike in groupby(matrices, _storage))
             return [shard.kernels.pack(matrix, shard.quantize) for matrix in fused]
 
         self._weights = shard.once(modules, ("fused", section, shard.quantize), pack)
@@ -73,16 +73,12 @@ class RowParallelLinear:
         """The same, for a fused kernel to read."""
         kernels = self._kernels
         if self._weight is None:
-            y = kernels.all_reduce(self.partial_sums(x), self._group, self._reduction)
+            y = kernels.all_reduce(
+                x.new_empty(0, len(x), self._outputs), self._group, self._reduction
+            )
         else:
             y = kernels.row_parallel(x, self._weight, self._group, self._reduction)
         return y if self._bias is None else kernels.add(kernels.summed(y), self._bias)
-
-    def partial_sums(self, x: Tensor) -> Tensor:
-        """This rank's parts of the sum, without the bias: `[parts, rows, outputs]`."""
-        if self._weight is None:
-            return x.new_empty(0, len(x), self._outputs)
-        return self._kernels.partial_sums(x, self._weight)
 
 
 def _bias(shard: Shard, modules: Sequence[str]) -> Tensor | None:
@@ -99,7 +95,7 @@ def _storage(matrix: Tensor | Quantized) -> object:
     return matrix.codes.dtype, matrix.scales.dtype, matrix.zeros is None, matrix.group
 
 
-def _fuse(alike: list[Any]) -> Tensor | Quantized:
+def fuse(alike: list[Any]) -> Tensor | Quantized:
     """One matrix with the outputs of all."""
     if isinstance(alike[0], Tensor):
         return torch.cat(alike)

@@ -25,11 +25,6 @@ class Mlp:
         """The same, for adding to a `Residual`."""
         return self._down.unsummed(self._features(x))
 
-    def partial(self, x: Tensor) -> Tensor:
-        """This rank's one part of an expert's result, for a caller that reduces it later."""
-        [part] = self._down.partial_sums(self._features(x))
-        return part
-
     def _features(self, x: Tensor) -> Tensor:
         return self.activate(self._in.unsummed(x)) if self._in else x[:, :0]
 

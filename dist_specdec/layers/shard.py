@@ -51,6 +51,10 @@ class Shard:
         """This rank's slices of a tensor: one, or one for each of its sections."""
         return self.weights.manifest[name].slices(self.group.rank, self.group.size)
 
+    def holds(self, module: str) -> bool:
+        """Whether this rank has any part of a module's weight."""
+        return self.spec(module).held_share(self.group.rank, self.group.size) > 0
+
     def summation(self, module: str) -> tuple[PartialSums | None, Reduction]:
         """What this rank sums of a row-parallel matrix, and how the all-reduce finishes the sum.
 

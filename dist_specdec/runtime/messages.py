@@ -12,7 +12,7 @@ from dist_specdec.errors import Error
 from dist_specdec.protocol import Step, StepResult
 from dist_specdec.results import Delta, RankInfo, Status
 
-LINK_FORMAT = 7
+LINK_FORMAT = 8
 
 
 # On both links, towards the user.

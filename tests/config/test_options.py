@@ -67,6 +67,7 @@ OPTIONS = """
     draft_placement runtime address device dtype quantize threads kernels graphs load_format exact
     max_seq_len kv_cache_memory kv_cache_dtype prefix_cache max_batch max_batch_tokens max_queue
     step_timeout max_restarts tokenizer_path replicas placement_timeout
+    expert_parallel attention_dp spare_experts
 """
 PARAMETERS = """
     max_tokens min_tokens temperature top_k top_p min_p seed stop stop_token_ids ignore_eos

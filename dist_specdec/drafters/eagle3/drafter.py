@@ -99,6 +99,7 @@ class Eagle3(ChainDrafter):
             if keys_only and layer is self._layers[-1]:
                 layer.attention.store(inputs, rotation, kv, batch)
                 return ()
-            state = layer.finish(residual, layer.attention.unsummed(inputs, rotation, kv, batch))
+            attended = layer.attention.unsummed(inputs, rotation, kv, batch)
+            state = layer.finish(residual, attended, batch)
         normed = self._norm(state)
         return normed, normed if self._norm_output else state

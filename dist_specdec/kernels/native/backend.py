@@ -23,6 +23,7 @@ from dist_specdec.kernels.native.sampling import NativeSampling
 from dist_specdec.kernels.native.search import NativeSearch
 from dist_specdec.kernels.native.summation import Order, product_order, reduction_terms
 from dist_specdec.kernels.quantized import Quantized
+from dist_specdec.kernels.torch_experts import TorchExperts
 from dist_specdec.parallel.group import Group
 from dist_specdec.parallel.shared_memory import LINE_WORDS, SLOT_FLOATS, SharedMemory
 
@@ -73,6 +74,7 @@ class NativeKernels(Kernels):
         self._empty = self._call.empty
         self._packer = Packer(self._call)
         self.blocks = NativeBlocks(self._call)
+        self.experts = TorchExperts(self)
         self.sampling = NativeSampling(self, self._call)
         self.search = NativeSearch(self._call)
 

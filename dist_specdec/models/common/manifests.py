@@ -15,10 +15,13 @@ from dist_specdec.config.tensors import (
     TensorSpec,
     column_parallel,
     replicated,
-    row_parallel,
     vector,
     with_biases,
 )
+
+# An expert is narrow, and each of its leaves costs a rounding. So it is cut finely enough for so many
+# ranks, whatever the heads. More of them do better with `expert_parallel`.
+_EXPERT_RANKS = 8
 
 
 def decoder_tensors(shape: ModelShape, norms: tuple[str, ...]) -> Manifest:
@@ -120,15 +123,6 @@ def mlp_tensors(module: str, hidden: int, width: int, heads: int, gated: bool = 
     """An MLP with `width` intermediate features, in a model with so many attention heads."""
     inward = TensorSpec((width, hidden), by_feature_run(width, heads, OUTPUTS))
     down = TensorSpec((hidden, width), by_feature_run(width, heads, INPUTS))
-    return _mlp(module, inward, down, gated)
-
-
-def _expert_tensors(module: str, hidden: int, width: int, gated: bool) -> Manifest:
-    """One expert: an MLP too narrow for whole runs of features to divide it evenly."""
-    return _mlp(module, column_parallel(width, hidden), row_parallel(hidden, width), gated)
-
-
-def _mlp(module: str, inward: TensorSpec, down: TensorSpec, gated: bool) -> Manifest:
     names = ("gate_proj", "up_proj") if gated else ("up_proj",)
     tensors = {f"{module}.{name}.weight": inward for name in names}
     return tensors | {f"{module}.down_proj.weight": down}
@@ -140,12 +134,20 @@ def experts_tensors(module: str, hidden: int, shape: ExpertsShape) -> Manifest:
     if shape.biased:
         tensors[f"{module}.gate.e_score_correction_bias"] = vector(shape.count)
     if shape.shared:
-        tensors |= _expert_tensors(f"{module}.shared_experts", hidden, shape.shared, shape.gated)
+        shared = f"{module}.shared_experts"
+        tensors |= mlp_tensors(shared, hidden, shape.shared, _EXPERT_RANKS, shape.gated)
     if shape.latent:
         tensors[f"{module}.fc1_latent_proj.weight"] = replicated(shape.latent, hidden)
         tensors[f"{module}.fc2_latent_proj.weight"] = replicated(hidden, shape.latent)
-    mlp = _expert_tensors("", shape.latent or hidden, shape.intermediate, shape.gated)
+    return tensors | routed_tensors(f"{module}.experts", shape.latent or hidden, shape)
+
+
+def routed_tensors(module: str, width: int, shape: ExpertsShape) -> Manifest:
+    """The routed experts under their numbers, each from `width` features to as many."""
+    mlp = mlp_tensors("", width, shape.intermediate, _EXPERT_RANKS, shape.gated)
     expert = {name: replace(s, read_share=shape.chosen / shape.count) for name, s in mlp.items()}
-    for index in range(shape.count):
-        tensors |= {f"{module}.experts.{index}{name}": spec for name, spec in expert.items()}
-    return tensors
+    return {
+        f"{module}.{index}{name}": spec
+        for index in range(shape.count)
+        for name, spec in expert.items()
+    }

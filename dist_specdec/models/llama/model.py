@@ -39,17 +39,16 @@ class LlamaLayer(Layer):
 
     def advance(self, x: Residual, rotation: Tensor, kv: PagedKv, batch: Batch) -> Residual:
         attended = self.attention.unsummed(x.operand(self.input_norm), rotation, kv, batch)
-        return self.feed_forward(x.plus(attended))
+        return self._feed_forward(x.plus(attended), batch)
 
-    def feed_forward(self, x: Residual) -> Residual:
-        """The rest of the layer, after its attention."""
+    def _feed_forward(self, x: Residual, batch: Batch) -> Residual:
         if isinstance(self._mlp, Experts):  # whose router reads fp32
-            return x.plus(self._mlp(x.normed(self._mlp_norm)))
+            return x.plus(self._mlp(x.normed(self._mlp_norm), batch))
         return x.plus(self._mlp.unsummed(x.operand(self._mlp_norm)))
 
-    def finish(self, residual: Tensor, attended: Unsummed) -> Tensor:
-        """`feed_forward` of the residual plus the attention's output, as a plain tensor."""
-        return self.feed_forward(Residual(self._kernels, residual).plus(attended)).value()
+    def finish(self, residual: Tensor, attended: Unsummed, batch: Batch) -> Tensor:
+        """The rest of the layer, from the residual and the attention's output, as a plain tensor."""
+        return self._feed_forward(Residual(self._kernels, residual).plus(attended), batch).value()
 
 
 class Llama(Decoder):

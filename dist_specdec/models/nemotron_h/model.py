@@ -38,11 +38,10 @@ def _mixer(
     if recurrent := shape.mamba_at(index):
         mamba = Mamba(shard, f"{name}.mamba", recurrent, shape.eps)
         return lambda x, rotation, kv, batch: mamba(x, kv, batch)
-    mlp = (
-        Experts(shard, f"{name}.mlp", shape, experts)
-        if (experts := shape.experts_at(index))
-        else ReluMlp(shard, f"{name}.mlp", squared=True)
-    )
+    if routed := shape.experts_at(index):
+        experts = Experts(shard, f"{name}.mlp", shape, routed)
+        return lambda x, rotation, kv, batch: experts(x, batch)
+    mlp = ReluMlp(shard, f"{name}.mlp", squared=True)
     return lambda x, rotation, kv, batch: mlp(x)
 
 
