@@ -167,6 +167,9 @@ class _ThreadGroup(Group):
     def broadcast(self, x, source):
         return self.all_gather(x)[source]
 
+    def all_reduce(self, parts, reduction, exact, *add):
+        return super().all_reduce(parts, reduction, True, *add)  # threads have no ring
+
 
 class ThreadRanks:
     """Real ranks on threads, which start at once. Every step and every rank's answer is kept."""
