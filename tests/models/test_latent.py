@@ -6,9 +6,9 @@ from functools import cache, partial
 import pytest
 import torch
 
-from dist_specdec import CheckpointError, ConfigError
+from dist_specdec import CheckpointError
 from dist_specdec.kernels import latent
-from dist_specdec.layers.mlp import GatedMlp
+from dist_specdec.layers.routed_experts import RoutedExperts
 from tests.builders import DROP, edit_json, local, plan, random_ids, read_tensors, threaded, variant
 from tests.models import oracles
 from tests.models.latent_models import INDEXER, deepseek, mistral, to_fp8
@@ -61,11 +61,11 @@ def test_attention_cut_into_small_pieces_matches(name, made, monkeypatch):
 
 
 def test_a_token_runs_only_its_own_experts(made, monkeypatch):
-    rows, part = [], GatedMlp.partial
-    monkeypatch.setattr(GatedMlp, "partial", lambda mlp, x: rows.append(len(x)) or part(mlp, x))
-    with local(made("v3")[0]) as engine:
+    layers, run = [], RoutedExperts.__call__
+    monkeypatch.setattr(RoutedExperts, "__call__", lambda *x: layers.append(x[0]) or run(*x))
+    with local(made("v3")[0], graphs=False) as engine:
         engine.generate(PROMPT, max_tokens=1)
-    assert sum(rows) == len(PROMPT) * 2 * (3 + 1)  # two layers; three routed and the shared one
+    assert [int(layer.loads.sum()) for layer in layers] == [len(PROMPT) * 3] * 2
 
 
 def test_the_published_config_keys_and_a_stored_mtp_layer_change_nothing(made, tmp_path):
@@ -204,6 +204,5 @@ def test_params_that_would_be_misread_are_refused(params, words, made, tmp_path)
         plan(folder)
 
 
-def test_a_degree_that_would_cut_an_experts_blocks_is_refused(made):
-    with pytest.raises(ConfigError, match=r"tp is 3.*experts.*down_proj.*one of 1, 2, 4$"):
-        plan(made("mistral-scaled-fp8")[0], tp=3)
+def test_a_degree_that_cuts_an_experts_blocks_matches(made):
+    assert_runs_like(*made("mistral-scaled-fp8"), tp=3)
