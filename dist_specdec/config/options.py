@@ -149,6 +149,10 @@ class Options(Settings):
         for name in ("expert_parallel", "attention_dp"):
             if self.tp % (groups := getattr(self, name)):
                 raise ValueError(f"{name} is {groups}, which does not divide tp, {self.tp}")
+        if self.spare_experts and self.expert_parallel == 1:
+            raise ValueError(
+                "spare_experts has no groups to copy experts between; set expert_parallel"
+            )
         return self
 
 

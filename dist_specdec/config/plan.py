@@ -63,6 +63,12 @@ class Checkpoint:
         """For each of its tensors, the one of the same name in a checkpoint of the same shape."""
         return {tensor: other.tensors[name] for name, tensor in self.tensors.items()}
 
+    def read_by(self, rank: int, size: int) -> set[StoredTensor]:
+        """The tensors of which one of `size` ranks holds a part."""
+        specs = {self.manifest[name] for name, _ in self.alike_tensors}
+        held = {spec for spec in specs if spec.held_share(rank, size)}
+        return {tensor for name, tensor in self.tensors.items() if self.manifest[name] in held}
+
     @cached_property
     def alike_tensors(self) -> list[AlikeTensors]:
         """The tensors by kind, for sums over ranks: a model's experts come by the thousand."""

@@ -1,7 +1,7 @@
 """Tensors, without their values: what a model expects of each, and how a checkpoint stores it."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Literal
@@ -49,6 +49,7 @@ class TensorSpec:
     # The ranks form so many equal groups, each of which divides the tensor among its own members.
     groups: int = 1
     holder: int | None = None  # if set, only this group has it
+    spares: int = 0  # slots of its size that the holder keeps too, for copies of other experts
 
     def place_in_group(self, rank: int, size: int) -> tuple[int, int]:
         """The number within its group of one of `size` ranks, and the size of that group."""
@@ -182,6 +183,12 @@ class StoredTensor:
             parts += [update.a, update.b, update.magnitude]
         for part in filter(None, parts):
             yield from part.with_parts()
+
+    @property
+    def storage(self) -> Hashable:
+        """What matrices must have in common in order to be stacked or fused."""
+        how = self.quantization
+        return how and (self.dtype, how.group, how.scales.dtype, how.zeros is None)
 
     @property
     def nbytes(self) -> int:

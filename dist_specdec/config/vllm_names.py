@@ -10,7 +10,11 @@ from dist_specdec.errors import ConfigError
 _OPTIONS = {
     "model": "use {target}",
     "tensor_parallel_size": "use {tp}",
-    "data_parallel_size": "use {replicas}",
+    "data_parallel_size": "use {replicas}, or {attention_dp} for groups that share experts",
+    "enable_expert_parallel": "use {expert_parallel}, the number of groups that the ranks form",
+    "enable_eplb": "use {spare_experts}, which turns balancing on",
+    "eplb_config": "use {spare_experts}, which turns balancing on",
+    "num_redundant_experts": "use {spare_experts}",
     "speculative_config": "use {draft}, {method} and {chain}",
     "speculative_model": "use {draft}",
     "num_speculative_tokens": "use {chain}",

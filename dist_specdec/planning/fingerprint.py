@@ -15,7 +15,8 @@ def fingerprint(plan: Plan, ranks: Sequence[RankInfo]) -> str:
     """A digest of the release, the arithmetic and the target's weights. It reads no file.
 
     The weights are known by their files' stamps, so a copy in another folder gives the same one.
-    The drafter is left out, and so is the TP degree where it changes no output.
+    The drafter is left out, and so are the TP degree and `expert_parallel` where they change no
+    output. Spare slots never do, since a copy of an expert is divided as its original is.
     """
     options, target = plan.options, plan.target
     tensors = target.tensors.values()
@@ -29,6 +30,7 @@ def fingerprint(plan: Plan, ranks: Sequence[RankInfo]) -> str:
         options.quantize,
         options.exact,
         options.tp if _degree_matters(plan, computing) else None,
+        None if _kernels_keep_order(plan, computing) else options.expert_parallel,
         target.shape,
         sorted(target.stop_ids),
         sorted({part.stamp.digest for part in parts if part.stamp}),
@@ -40,5 +42,9 @@ def fingerprint(plan: Plan, ranks: Sequence[RankInfo]) -> str:
 
 def _degree_matters(plan: Plan, ranks: Sequence[RankInfo]) -> bool:
     """Whether some sum of the target's is taken in an order that depends on the TP degree."""
-    kernels_keep_order = plan.options.exact and all(rank.kernels != "torch" for rank in ranks)
-    return not (kernels_keep_order and has_fixed_order(plan.target.manifest))
+    return not (_kernels_keep_order(plan, ranks) and has_fixed_order(plan.target.manifest))
+
+
+def _kernels_keep_order(plan: Plan, ranks: Sequence[RankInfo]) -> bool:
+    """Whether the kernels sum a slice of a matrix in the order that the whole one has."""
+    return plan.options.exact and all(rank.kernels != "torch" for rank in ranks)

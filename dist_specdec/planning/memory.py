@@ -15,15 +15,16 @@ _FRAGMENTATION = 0.01
 
 
 def shard_bytes(checkpoint: Checkpoint, dtype: str, rank: int, size: int, rows: int = 0) -> int:
-    """The size of one of `size` ranks' weights, before any packing that a backend does.
+    """The size of one of `size` ranks' weights and spare slots, before a backend packs them.
 
     With `rows`, only what a decoding pass of so many rows reads. They are taken to choose their
     experts independently.
     """
     total = 0.0
     for name, number in checkpoint.alike_tensors:
-        read = 1 - (1 - checkpoint.manifest[name].read_share) ** rows if rows else 1
-        total += number * read * _slice_bytes(checkpoint, name, dtype, rank, size)
+        spec = checkpoint.manifest[name]
+        times = 1 - (1 - spec.read_share) ** rows if rows else 1 + spec.spares
+        total += number * times * _slice_bytes(checkpoint, name, dtype, rank, size)
     return round(total)
 
 

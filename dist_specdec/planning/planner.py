@@ -23,6 +23,7 @@ from dist_specdec.errors import ConfigError
 from dist_specdec.models.adapting import with_adapter
 from dist_specdec.models.reading import read_decoder, read_shape
 from dist_specdec.notices import unlogged
+from dist_specdec.planning.grouping import check_expert_groups, grouped_draft, grouped_target
 from dist_specdec.planning.quantizing import quantized
 from dist_specdec.planning.sources import Sources
 from dist_specdec.text.tokenizer import (
@@ -145,8 +146,12 @@ def lay_out(options: Options, target: Checkpoint, draft: Draft | None, tokenizer
     kv_dtype = dtype if options.kv_cache_dtype == "auto" else options.kv_cache_dtype
     item_bytes = {"float8": 1, "bfloat16": 2, "float32": 4}[kv_dtype]
 
+    target = grouped_target(options, target)
     check_slices("tp", options.tp, target)
     placement = Placement(range(options.tp), _place_draft(options, draft) if draft else range(0))
+    if draft:
+        draft = grouped_draft(options, draft, placement)
+        check_slices("draft_tp", len(placement.draft), draft.checkpoint)
     in_flight = options.max_batch_tokens + MAX_CHAIN  # a prefill's last chunk may verify a guess
     if draft:
         in_flight = max(in_flight, 1 + MAX_TREE)
@@ -177,7 +182,6 @@ def _place_draft(options: Options, draft: Draft) -> range:
     shape = draft.checkpoint.shape
     degree = registry.draft_ranks(options) or options.tp
     _check_degree("draft_tp", degree, shape)
-    check_slices("draft_tp", degree, draft.checkpoint)
     first = options.tp if options.draft_placement == "dedicated" else 0
     ranks = range(first, first + degree)
     if shape.borrows_kv and ranks != range(options.tp):
@@ -213,6 +217,7 @@ def _check_method_suits(method: Method, name: str, target: ModelShape) -> None:
 
 def _check_target(options: Options, shape: ModelShape) -> None:
     _check_degree("tp", options.tp, shape)
+    check_expert_groups(options, shape)
     if options.max_seq_len and options.max_seq_len > shape.position_limit:
         raise ConfigError(
             f"max_seq_len is {options.max_seq_len}, but the target supports "

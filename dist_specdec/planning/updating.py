@@ -15,6 +15,7 @@ from dist_specdec.config.tensors import StoredTensor
 from dist_specdec.drafters.registry import METHODS
 from dist_specdec.errors import CheckpointError, ConfigError
 from dist_specdec.models.reading import read_shape
+from dist_specdec.planning.grouping import grouped_draft, grouped_target
 from dist_specdec.planning.memory import weight_bytes
 from dist_specdec.planning.planner import (
     check_then_download,
@@ -58,13 +59,13 @@ def plan_update(plan: Plan, encoder: PromptEncoder, target: str | None, draft: s
     def read() -> Plan:
         new = plan
         if target:
-            checkpoint = read_target(options, sources, encoder.loaded)
+            checkpoint = grouped_target(options, read_target(options, sources, encoder.loaded))
             with sources.target.named_in_errors():
                 _check_target(checkpoint, plan.target)
             new = replace(plan, target=checkpoint, adapter_source=sources.adapter_source)
         if plan.draft and (draft or _lies_in_target(plan)):
             drafter = read_draft(options, sources, new.target, encoder.tokenizer)
-            new = replace(new, draft=drafter)
+            new = replace(new, draft=drafter and grouped_draft(options, drafter, plan.placement))
             with (sources.draft or sources.target).named_in_errors():
                 _check_drafter(new, plan)
         elif plan.draft:  # what it borrows from the target follows the target

@@ -95,15 +95,20 @@ def fit(plan: Plan, world: Group, device: torch.device, loaded: int = 0) -> Plan
 def bytes_held(plan: Plan, rank: int, held: Set[StoredTensor]) -> int:
     """About how many bytes of its weights a rank has, if it holds its part of these tensors."""
 
-    def share(checkpoint: Checkpoint) -> float:
-        sizes = {tensor: math.prod(tensor.shape) for tensor in checkpoint.tensors.values()}
+    def share(checkpoint: Checkpoint, ranks: range) -> float:
+        wanted = checkpoint.read_by(ranks.index(rank), len(ranks)) if rank in ranks else ()
+        sizes = {tensor: math.prod(tensor.shape) for tensor in wanted}
         return sum(sizes[tensor] for tensor in held & sizes.keys()) / (sum(sizes.values()) or 1)
 
     if not held:
         return 0
     target = weight_bytes(plan, rank, draft=False)
-    drafts = (_weights(plan, rank) - target) * share(plan.draft.checkpoint) if plan.draft else 0
-    return round(target * share(plan.target) + drafts)
+    total = target * share(plan.target, plan.placement.target)
+    if plan.draft:
+        total += (_weights(plan, rank) - target) * share(
+            plan.draft.checkpoint, plan.placement.draft
+        )
+    return round(total)
 
 
 def fit_gpus(plan: Plan, free: Sequence[int]) -> Plan:

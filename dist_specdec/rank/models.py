@@ -98,10 +98,7 @@ class Loader:
         for group in groups.values():  # a round reads one figure for all of its collectives
             group.seconds = self._waited
         self.shards: list[Shard] = []  # the target's first, if this rank holds it
-        checkpoints = [plan.target] if rank in plan.placement.target else []
-        if rank in plan.placement.draft:
-            checkpoints += [variant.draft.checkpoint for variant in plan.variants if variant.draft]
-        self._on_read = _counter(checkpoints, progress)
+        self._on_read = _counter(_tensors_to_read(plan, rank), progress)
 
     def load_target(self) -> None:
         """Read this rank's shard of the target, if it has one. That copy serves all runners."""
@@ -214,10 +211,22 @@ def return_freed_memory() -> None:
         trim(0)
 
 
-def _counter(checkpoints: list[Checkpoint], progress: Progress) -> Callable[[StoredTensor], None]:
+def _tensors_to_read(plan: Plan, rank: int) -> set[StoredTensor]:
+    """The tensors of the target and of all drafters of which a rank holds a part."""
+    models = [(plan.target, plan.placement.target)]
+    models += [
+        (each.draft.checkpoint, each.placement.draft) for each in plan.variants if each.draft
+    ]
+    tensors: set[StoredTensor] = set()
+    for checkpoint, ranks in models:
+        if rank in ranks:
+            tensors |= checkpoint.read_by(ranks.index(rank), len(ranks))
+    return tensors
+
+
+def _counter(tensors: set[StoredTensor], progress: Progress) -> Callable[[StoredTensor], None]:
     """A callback for each tensor read, which reports progress and returns freed memory."""
-    distinct = {tensor for each in checkpoints for tensor in each.tensors.values()}
-    total = sum(math.prod(tensor.shape) for tensor in distinct)
+    total = sum(math.prod(tensor.shape) for tensor in tensors)
     between_trims = max(total // _TRIMS, _LEAST_BETWEEN_TRIMS)
     done = 0
 

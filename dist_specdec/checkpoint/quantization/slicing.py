@@ -40,10 +40,12 @@ def check_slices(option: str, degree: int, checkpoint: Checkpoint) -> None:
     """Refuse a TP degree that gives a rank a slice which the kernels cannot take."""
     if name := _badly_sliced(checkpoint, degree):
         heads = min(layer.heads for layer in checkpoint.shape.layers)
-        working = [str(tp) for tp in range(1, heads + 1) if not _badly_sliced(checkpoint, tp)]
+        step = math.lcm(*(spec.groups for spec in checkpoint.manifest.values()))
+        degrees = range(step, heads + 1, step)
+        working = [str(tp) for tp in degrees if not _badly_sliced(checkpoint, tp)]
+        remedy = f"set {option} to one of {', '.join(working)}" if working else "use fewer ranks"
         raise ConfigError(
-            f"{option} is {degree}, which would cut the quantized {name} inside a group; "
-            f"set {option} to one of {', '.join(working)}"
+            f"{option} is {degree}, which would cut the quantized {name} inside a group; {remedy}"
         )
 
 

@@ -1,0 +1,101 @@
+"""Dividing a model's ranks into groups, for the options `expert_parallel` and `spare_experts`.
+
+A family's manifest divides each tensor among all ranks. It is rewritten here, so that layers, the
+memory plan and the check of quantized slices all follow from it as before.
+"""
+
+import re
+from collections import Counter, defaultdict
+from dataclasses import replace
+
+from dist_specdec.config.options import Options
+from dist_specdec.config.plan import Checkpoint, Draft
+from dist_specdec.config.shapes import ModelShape
+from dist_specdec.config.sharding import Placement
+from dist_specdec.errors import ConfigError
+
+_ROUTED = re.compile(r"(?P<layer>.+\.experts)\.(?P<expert>\d+)\.")  # see `routed_tensors`
+
+_Experts = dict[int, list[str]]  # the names of one layer's routed experts' tensors, by expert
+
+
+def grouped_target(options: Options, target: Checkpoint) -> Checkpoint:
+    """The target, with the manifest that these options give it."""
+    return _with_expert_groups(target, options.expert_parallel, options.spare_experts)
+
+
+def grouped_draft(options: Options, draft: Draft, placement: Placement) -> Draft:
+    """The drafter, whose experts are placed as the target's are if it has the same ranks."""
+    if placement.draft != placement.target:
+        return draft
+    checkpoint = _with_expert_groups(draft.checkpoint, options.expert_parallel, spares=0)
+    return replace(draft, checkpoint=checkpoint)
+
+
+def check_expert_groups(options: Options, target: ModelShape) -> None:
+    """Refuse groups that would have no expert, and spare slots that could hold none."""
+    groups = options.expert_parallel
+    if groups == 1:
+        return
+    counts = [experts.count for experts in target.experts if experts]
+    if not counts:
+        raise ConfigError(
+            f"expert_parallel is {groups}, but the target ({target.architecture}) has no experts; "
+            "leave it out, and tp divides every matrix"
+        )
+    if groups > (count := min(counts)):
+        raise ConfigError(
+            f"expert_parallel is {groups}, but the target has {count} experts a layer and every "
+            f"group needs one; set expert_parallel to {count} or less"
+        )
+    if options.spare_experts > (most := count * (groups - 1)):
+        raise ConfigError(
+            f"spare_experts is {options.spare_experts}, but with {most} every group could hold all "
+            f"{count} experts; set spare_experts to {most} or less"
+        )
+
+
+def _with_expert_groups(checkpoint: Checkpoint, groups: int, spares: int) -> Checkpoint:
+    """The checkpoint with each routed expert in its home group, and `spares` slots a layer.
+
+    Experts are dealt out in turn. A router may choose from a few runs of neighbours, and this
+    spreads each run over the groups.
+    """
+    if groups == 1:
+        return checkpoint
+    manifest = dict(checkpoint.manifest)
+    for experts in _routed_experts(checkpoint):
+        slots = _spare_slots(checkpoint, experts, groups, spares)
+        for expert, names in experts.items():
+            for name in names:
+                manifest[name] = replace(
+                    manifest[name], groups=groups, holder=expert % groups, spares=slots[expert]
+                )
+    return replace(checkpoint, manifest=manifest)
+
+
+def _routed_experts(checkpoint: Checkpoint) -> list[_Experts]:
+    """The routed experts of each layer that has any."""
+    layers: defaultdict[str, _Experts] = defaultdict(dict)
+    for name in checkpoint.manifest:
+        if found := _ROUTED.match(name):
+            layers[found["layer"]].setdefault(int(found["expert"]), []).append(name)
+    return list(layers.values())
+
+
+def _spare_slots(
+    checkpoint: Checkpoint, experts: _Experts, groups: int, spares: int
+) -> Counter[int]:
+    """How many of a layer's spare slots lie beside each expert, and are made like it.
+
+    A slot holds only experts that are stored alike, so it is made for the commonest kind. The
+    groups with the fewest experts get theirs first.
+    """
+    kinds = {
+        expert: tuple(checkpoint.tensors[name].storage for name in names)
+        for expert, names in experts.items()
+    }
+    [(commonest, _)] = Counter(kinds.values()).most_common(1)
+    patterns = {expert % groups: expert for expert, kind in kinds.items() if kind == commonest}
+    turns = sorted(patterns, key=lambda group: (group - len(experts)) % groups)
+    return Counter(patterns[turns[spare % len(turns)]] for spare in range(spares))
