@@ -6,6 +6,5 @@ Start with `interface.py`. `selection.py` picks a backend for each rank:
 - `native/`: C for x86-64 CPUs, where a pass can be recorded and replayed.
 - `triton/`: GPU kernels, which a CUDA graph can capture.
 
-`batch.py`, `quantized.py` and `transfer.py` hold what the backends share. `latent.py` is multi-head
-latent attention, in torch for all of them.
+`batch.py`, `quantized.py` and `transfer.py` hold what the backends share.
 """

@@ -28,6 +28,7 @@ from dist_specdec.config.summation import PartialSums, Reduction
 from dist_specdec.kernels.batch import Batch
 from dist_specdec.kernels.blocks import BlockKernels
 from dist_specdec.kernels.experts import ExpertKernels
+from dist_specdec.kernels.latent import LatentKernels
 from dist_specdec.kernels.quantized import Quantized
 from dist_specdec.kernels.sampling import SamplingKernels
 from dist_specdec.kernels.search import SearchKernels
@@ -69,7 +70,7 @@ class PagedKv:
     """One layer's paged KV cache: its pool of pages, and the block table that maps them.
 
     The pool has the engine's dtype, or float8_e4m3fn: unscaled, and saturating at `FLOAT8_MAX`. A
-    layer with latent attention has a pool of its own form: see `latent`.
+    layer with latent attention has a pool of its own form: see `latent.py`.
     """
 
     pool: Tensor  # [pages, kv heads, 2, PAGE x head_dim]; the backend arranges the last dimension
@@ -102,6 +103,7 @@ class Kernels(ABC):
     name: str
     blocks: BlockKernels
     experts: ExpertKernels
+    latent: LatentKernels
     sampling: SamplingKernels
     search: SearchKernels
     capturable = False  # no kernel reads a value on the host, so a CUDA graph can hold a pass

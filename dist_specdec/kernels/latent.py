@@ -1,107 +1,132 @@
-"""Multi-head latent attention (MLA) and its sparse indexer, in torch, for every backend.
+"""The `LatentKernels` interface: multi-head latent attention (MLA), and its sparse indexer.
 
-Sums run in fp64, as in `torch_backend`, so a row's result does not depend on how the work is cut.
-That leaves it free to be cut into pieces of a bounded size, however long the sequence.
+The cache holds one *entry* a token, which all heads read: latent | RoPE key | the indexer's key.
+The heads' own keys and values are never made. `kv_b_proj`, which would make them from the latent,
+is applied to the queries and to the attention's result instead:
+
+    store(...)
+    chosen = select(...), if there is an indexer
+    y = expand(attend(absorb(queries, ...), chosen, ...), ...)
+
+A pool is `[pages, PAGE, LatentShape.width]`. Widths are arbitrary, but for RoPE's, which is even.
+A row attends to the positions up to its own, so `Batch.horizons` is not read. In a branching batch
+it finds those past its anchor through its path. It reads no other entry: those may hold NaN.
+Padding rows all have position 0 of one slot, so a slot's rows need not have distinct positions.
+
+Activations are fp32, and a product may round its inputs to the engine's dtype. A head's result
+depends on no other head and no other row, nor on where its keys are stored.
 """
 
-from collections.abc import Iterable, Iterator
+from abc import ABC, abstractmethod
+from typing import TYPE_CHECKING, Any, NamedTuple
 
-import torch
 from torch import Tensor
 
-from dist_specdec.config.caches import PAGE
+from dist_specdec.config.shapes import LatentShape
 from dist_specdec.kernels.batch import Batch
-from dist_specdec.kernels.interface import FLOAT8_MAX, PagedKv
-from dist_specdec.kernels.keys import key_ids, sort_keys
+from dist_specdec.kernels.quantized import Quantized
 
-_KEYS_AT_ONCE = 2048  # in one step of the online softmax
-_VALUES_AT_ONCE = 1 << 23  # in any one temporary
+if TYPE_CHECKING:
+    from dist_specdec.kernels.interface import PagedKv
 
-
-def rotate(x: Tensor, rotation: Tensor, interleaved: bool) -> Tensor:
-    """RoPE on `[rows, heads, dim]`. Pairs come out half a row apart, however they went in."""
-    cos, sin = rotation[:, None].chunk(2, -1)
-    low, high = (x[..., ::2], x[..., 1::2]) if interleaved else x.chunk(2, -1)
-    return torch.cat([low * cos - high * sin, high * cos + low * sin], -1)
+EPS = 1e-6  # of the norms inside latent attention, whatever the model's others have
 
 
-def store(entries: Tensor, kv: PagedKv, batch: Batch) -> None:
-    """Write `[rows, width]` to a pool of `[pages, PAGE, width]`."""
-    if kv.pool.dtype == torch.float8_e4m3fn:
-        entries = entries.clamp(-FLOAT8_MAX, FLOAT8_MAX)
-    pages = kv.table[batch.slots, batch.positions // PAGE]
-    kv.pool[pages, batch.positions % PAGE] = entries.to(kv.pool.dtype)
+class LatentHeads(NamedTuple):
+    """The heads of one layer that this rank computes."""
+
+    shape: LatentShape
+    count: int
+    value_dim: int
+    scale: float  # of the scores, before `LatentShape.growth`
+    # `kv_b_proj`, from `LatentKernels.pack`. A head has `nope_dim` rows that make its key from the
+    # latent, and then `value_dim` that make its value.
+    matrix: Any
 
 
-def pieces(batch: Batch, width: int) -> Iterator[tuple[slice, int, range]]:
-    """Cut a batch into pieces that bound the temporaries, where a row takes `width` values a key.
+class IndexKeys(NamedTuple):
+    """The indexer's keys as they were projected, and their LayerNorm's parameters."""
 
-    Each piece is some rows of one sequence, its slot, and their positions.
-    """
-    row = 0
-    step = max(1, _VALUES_AT_ONCE // (_KEYS_AT_ONCE * width))
-    for slot, positions in batch.runs:
-        for start in range(0, len(positions), step):
-            part = positions[start : start + step]
-            yield slice(row, row + len(part)), slot, part
-            row += len(part)
+    keys: Tensor  # [rows, head_dim]
+    weight: Tensor  # [head_dim]
+    bias: Tensor  # [head_dim]
 
 
-class History:
-    """A reader of some columns of one sequence's cache, as the queries at `positions` see them.
+class LatentKernels(ABC):
+    """A backend's kernels for latent attention, reached as `Kernels.latent`.
 
-    The latent attention layer makes one for each of its `pieces`, for `attend` and `select`.
+    RoPE leaves the two values of a pair half of `rope_dim` apart, even if they came interleaved.
+    The indexer rotates the first `rope_dim` values of a query or key, which are never interleaved.
     """
 
-    def __init__(self, kv: PagedKv, slot: int, positions: range, columns: slice) -> None:
-        self._pool = kv.pool[..., columns]
-        self._pages = kv.table[slot]
-        self._end = positions.stop
-        self._queries_at = torch.arange(positions.start, positions.stop, device=kv.pool.device)
+    @abstractmethod
+    def pack(self, weight: Tensor | Quantized) -> Any:
+        """Prepare this rank's rows of `kv_b_proj`, and count them in `Kernels.weight_bytes`.
 
-    def blocks(self, chosen: Tensor | None = None) -> Iterable[Tensor]:
-        """Blocks of positions to read: all, as `[keys]`, or the `chosen`, as `[rows, keys]`."""
-        seen = torch.arange(self._end, device=self._pool.device) if chosen is None else chosen
-        return seen.split(_KEYS_AT_ONCE, -1)
+        The matrix stays as wide as it is given, which is what the memory plan counts.
+        """
 
-    def read(self, seen: Tensor) -> tuple[Tensor, Tensor]:
-        """The entries at `seen`, in fp64, and which of them lie in each row's future."""
-        entries = self._pool[self._pages[seen // PAGE], seen % PAGE].double()
-        return entries, seen > self._queries_at[:, None]
+    @abstractmethod
+    def store(
+        self,
+        compressed: Tensor,
+        norm: Tensor,
+        index: IndexKeys | None,
+        rotation: Tensor,
+        shape: LatentShape,
+        kv: "PagedKv",
+        batch: Batch,
+    ) -> None:
+        """Write each row's entry at its place, from `[rows, rank + rope_dim]`.
 
+        The latent passes an RMSNorm whose weight is `norm`, and the rest is rotated. The indexer's
+        key passes its LayerNorm and is then rotated.
+        """
 
-def attend(queries: Tensor, history: History, values: int, chosen: Tensor | None) -> Tensor:
-    """Attention by an online softmax: fp64 `[rows, heads, width]` to `[rows, heads, values]`.
+    @abstractmethod
+    def absorb(self, queries: Tensor, rotation: Tensor, heads: LatentHeads, batch: Batch) -> Tensor:
+        """`[rows, heads x (nope_dim + rope_dim)]` to `[rows, heads x (rank + rope_dim)]`.
 
-    A key's first `values` columns are its value. `chosen` is from `select`, or None for all keys.
-    """
-    # The peak stays finite, so that a block that is hidden whole adds nothing.
-    peak = torch.full_like(queries[..., :1], torch.finfo(torch.float64).min)
-    total = torch.zeros_like(peak)
-    mixed = torch.zeros_like(queries[..., :values])
-    for seen in history.blocks(chosen):
-        keys, hidden = history.read(seen)
-        scores = (queries @ keys.mT).masked_fill_(hidden[:, None], -torch.inf)
-        before = peak
-        peak = torch.maximum(peak, scores.amax(-1, keepdim=True))
-        fade = (before - peak).exp()
-        weights = scores.sub_(peak).exp_()
-        total = total * fade + weights.sum(-1, keepdim=True)
-        mixed = mixed * fade + weights @ keys[..., :values]
-    return mixed / total
+        A query's first part is multiplied by its head's key rows, and its second is rotated. Both
+        are then scaled by `heads.scale` and by the growth at the row's position.
+        """
 
+    @abstractmethod
+    def select(
+        self,
+        queries: Tensor,
+        weights: Tensor,
+        rotation: Tensor,
+        shape: LatentShape,
+        kv: "PagedKv",
+        batch: Batch,
+    ) -> Tensor:
+        """The indexer's choice of positions for each row, ascending: int32 `[rows, chosen]`.
 
-def select(queries: Tensor, weights: Tensor, history: History, count: int) -> Tensor:
-    """Each row's `count` best positions, by the sum over heads of weight x relu(query . key).
+        `queries` is `[rows, heads x head_dim]`, not yet rotated, and `weights` is `[rows, heads]`.
+        A key's score is the sum over heads of weight x relu(query . key), and ties go to the
+        earliest. Only a row's first min(position + 1, chosen) entries have a meaning, and they are
+        distinct positions up to its own whatever the scores are, NaN included.
+        """
 
-    Ties go to the earliest. A row with fewer positions behind it is given some of its future.
-    """
-    queries = queries.double()
-    weights = weights.double()[:, None]
-    best = torch.empty(len(queries), 0, dtype=torch.int64, device=queries.device)
-    for seen in history.blocks():
-        keys, hidden = history.read(seen)
-        scores = (weights @ (queries @ keys.T).relu_())[:, 0].float()
-        best = torch.cat([best, sort_keys(scores.masked_fill_(hidden, -torch.inf), seen)], 1)
-        best = best.topk(min(count, best.shape[1])).values
-    return key_ids(best)
+    @abstractmethod
+    def attend(
+        self,
+        queries: Tensor,
+        chosen: Tensor | None,
+        heads: LatentHeads,
+        kv: "PagedKv",
+        batch: Batch,
+    ) -> Tensor:
+        """Attention for `absorb`'s queries, over `select`'s keys or all: `[rows, heads x rank]`.
+
+        An entry's latent and RoPE key are the key, and its latent is the value.
+        """
+
+    @abstractmethod
+    def expand(self, mixed: Tensor, heads: LatentHeads) -> Tensor:
+        """Multiply `attend`'s result by each head's value rows: `[rows, heads x value_dim]`."""
+
+    @abstractmethod
+    def keep_paths(self, kv: "PagedKv", layers: int, batch: Batch, paths: Tensor) -> None:
+        """`Kernels.keep_paths`, for pools of entries."""

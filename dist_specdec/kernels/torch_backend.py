@@ -23,6 +23,7 @@ from dist_specdec.kernels.interface import FLOAT8_MAX, Heads, Kernels, PagedKv
 from dist_specdec.kernels.quantized import Quantized
 from dist_specdec.kernels.torch_blocks import TorchBlocks
 from dist_specdec.kernels.torch_experts import TorchExperts
+from dist_specdec.kernels.torch_latent import TorchLatent
 from dist_specdec.kernels.torch_sampling import TorchSampling
 from dist_specdec.kernels.torch_search import TorchSearch
 from dist_specdec.parallel.group import Group
@@ -50,6 +51,7 @@ class TorchKernels(Kernels):
         self._exact = exact
         self.blocks = TorchBlocks()
         self.experts = TorchExperts(self)
+        self.latent = TorchLatent(self)
         self.sampling = TorchSampling(self)
         self.search = TorchSearch()
         self._wide = torch.float64 if exact else torch.float32

@@ -87,17 +87,6 @@ class Shard:
         value = self.tensor(name)
         return 1.0 if value.is_meta else value.item()
 
-    def expanded(self, module: str) -> Tensor:
-        """This rank's slice of a module's weight in fp32, for a layer that computes in torch."""
-
-        def expand() -> Tensor:
-            stored = self.matrix(module)
-            matrix = stored.float() if isinstance(stored, Tensor) else stored.expand()
-            self.bytes_per_pass += matrix.nbytes
-            return matrix
-
-        return self.once([module], "expanded", expand)
-
     def once(self, modules: Sequence[str], form: Hashable, load: Callable[[], Any]) -> Any:
         """What `load` makes of these modules' weights, unless this rank has that `form` already.
 

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from dist_specdec import CheckpointError
-from dist_specdec.kernels import latent
+from dist_specdec.kernels import torch_latent
 from dist_specdec.layers.routed_experts import RoutedExperts
 from tests.builders import DROP, edit_json, local, plan, random_ids, read_tensors, threaded, variant
 from tests.models import oracles
@@ -55,9 +55,9 @@ def test_ranks_with_unequal_shares_match_on_the_torch_kernels(made):
 
 @pytest.mark.parametrize("name", ["v3", "v32"])
 def test_attention_cut_into_small_pieces_matches(name, made, monkeypatch):
-    monkeypatch.setattr(latent, "_KEYS_AT_ONCE", 7)
-    monkeypatch.setattr(latent, "_VALUES_AT_ONCE", 7 * 40 * 3)
-    assert_runs_like(*made(name))
+    monkeypatch.setattr(torch_latent, "_KEYS_AT_ONCE", 7)
+    monkeypatch.setattr(torch_latent, "_VALUES_AT_ONCE", 7 * 40 * 3)
+    assert_runs_like(*made(name), kernels="torch")
 
 
 def test_a_token_runs_only_its_own_experts(made, monkeypatch):

@@ -24,6 +24,7 @@ from dist_specdec.kernels.native.search import NativeSearch
 from dist_specdec.kernels.native.summation import Order, product_order, reduction_terms
 from dist_specdec.kernels.quantized import Quantized
 from dist_specdec.kernels.torch_experts import TorchExperts
+from dist_specdec.kernels.torch_latent import TorchLatent
 from dist_specdec.parallel.group import Group
 from dist_specdec.parallel.shared_memory import LINE_WORDS, SLOT_FLOATS, SharedMemory
 
@@ -75,6 +76,7 @@ class NativeKernels(Kernels):
         self._packer = Packer(self._call)
         self.blocks = NativeBlocks(self._call)
         self.experts = TorchExperts(self)
+        self.latent = TorchLatent(self)
         self.sampling = NativeSampling(self, self._call)
         self.search = NativeSearch(self._call)
 

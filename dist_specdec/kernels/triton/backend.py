@@ -15,6 +15,7 @@ from dist_specdec.kernels.batch import Batch
 from dist_specdec.kernels.interface import Heads, Kernels, Norm, PagedKv, Update
 from dist_specdec.kernels.quantized import Quantized
 from dist_specdec.kernels.torch_experts import TorchExperts
+from dist_specdec.kernels.torch_latent import TorchLatent
 from dist_specdec.kernels.triton import (
     attention,
     matmul,
@@ -52,6 +53,7 @@ class TritonKernels(Kernels):
         self._exact = exact
         self.blocks = TritonBlocks(self._launch)
         self.experts = TorchExperts(self)
+        self.latent = TorchLatent(self)
         self.sampling = TritonSampling(self, self._launch)
         self.search = TritonSearch(self._launch)
         if INTERPRETED:
