@@ -153,6 +153,10 @@ class Kernels(ABC):
     def gated(self, x: Tensor, activation: Activation) -> Tensor:
         """A gated MLP's activation: `[rows, gate | up]` to activation(gate) x up."""
 
+    def relu(self, x: Tensor, squared: bool) -> Tensor:
+        """An ungated MLP's activation: max(x, 0), or its square. It rounds alike on any backend."""
+        return x.relu().square() if squared else x.relu()
+
     @abstractmethod
     def soft_cap(self, x: Tensor, cap: float) -> Tensor:
         """Logit soft-capping: cap x tanh(x / cap)."""

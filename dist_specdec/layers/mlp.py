@@ -49,9 +49,7 @@ class ReluMlp(Mlp):
 
     def __init__(self, shard: Shard, module: str, squared: bool) -> None:
         super().__init__(shard, module, ("up_proj",))
-        shard.forbid_replay()
         self._squared = squared
 
     def activate(self, projected: Unsummed) -> Tensor:
-        features = self._kernels.summed(projected).relu()
-        return features.square() if self._squared else features
+        return self._kernels.relu(self._kernels.summed(projected), self._squared)

@@ -144,6 +144,8 @@ def test_rowwise_kernels_are_right_and_the_same_among_any_rows(backend):
         (lambda x: kernels.add(x, weight), wide + weight),
         (lambda x: kernels.gated(x, "silu"), F.silu(gate) * up),
         (lambda x: kernels.gated(x, "gelu_tanh"), F.gelu(gate, approximate="tanh") * up),
+        (lambda x: kernels.relu(x, False), F.relu(wide)),
+        (lambda x: kernels.relu(x, True), F.relu(wide) ** 2),
         (lambda x: kernels.soft_cap(x, 30.0), 30 * torch.tanh(wide / 30)),
         (lambda x: kernels.concat([x, -x]), torch.cat([wide, -wide], 1)),
     ]

@@ -16,7 +16,7 @@ from dist_specdec.config.summation import PartialSums, Reduction
 from dist_specdec.kernels.batch import Batch
 from dist_specdec.kernels.interface import Heads, Kernels, PagedKv, Pass, Program
 from dist_specdec.kernels.native.blocks import NativeBlocks
-from dist_specdec.kernels.native.calls import Caller
+from dist_specdec.kernels.native.calls import THREADED_FLOATS, Caller
 from dist_specdec.kernels.native.packing import Format, Packed, Packer
 from dist_specdec.kernels.native.quantized import PackedCodes, pack_codes, round_to_int8
 from dist_specdec.kernels.native.sampling import NativeSampling
@@ -28,11 +28,6 @@ from dist_specdec.kernels.torch_latent import TorchLatent
 from dist_specdec.parallel.group import Group
 from dist_specdec.parallel.shared_memory import LINE_WORDS, SLOT_FLOATS, SharedMemory
 
-_THREADED_FLOATS = 1 << 13  # on a smaller input, a second thread does not pay for light work
-# A product is cut into parts of about this many bytes of weights, or fewer where it has more rows.
-_PART_BYTES = 1 << 20
-_ROWS_PER_READ = 16  # rows whose arithmetic counts as much as reading the weights once
-_MAX_PARTS_PER_THREAD = 8  # enough to even out a slow thread; every part has its overhead
 _NO_WINDOW = 2**31 - 1  # the widest that attention.c's int32 holds
 
 
@@ -119,9 +114,8 @@ class NativeKernels(Kernels):
             staged = self._empty(rows, (matrix.steps + self._packer.chunk) * self._packer.words)
             layout = matrix.inputs, matrix.outputs, matrix.steps, matrix.format
             arguments = y, staged, x, *matrix.tensors, rows, *layout
-        work = size * (1 + rows // _ROWS_PER_READ)
-        self._call(stage, *arguments, parts=self._light_parts(x))
-        self._call(multiply, *arguments, *order, parts=self._heavy_parts(work // _PART_BYTES))
+        self._call(stage, *arguments, parts=self._call.light_parts(x))
+        self._call(multiply, *arguments, *order, parts=self._call.product_parts(size, rows))
         return y.view(order.parts, rows, matrix.outputs)
 
     def embed(
@@ -144,6 +138,9 @@ class NativeKernels(Kernels):
 
     def gated(self, x: Tensor, activation: Activation) -> Tensor:
         return self._rowwise("gated", x, None, x.shape[1] // 2, activation == "gelu_tanh")
+
+    def relu(self, x: Tensor, squared: bool) -> Tensor:
+        return self._rowwise("relu", x, None, x.shape[1], squared)
 
     def soft_cap(self, x: Tensor, cap: float) -> Tensor:
         return self._rowwise("soft_cap", x, None, x.shape[1], cap)
@@ -185,7 +182,7 @@ class NativeKernels(Kernels):
             batch.anchors if batch.branches else batch.horizons,
             *reach,
             *paths,
-            parts=self._heavy_parts(len(y) * len(heads.kv)),
+            parts=self._call.heavy_parts(len(y) * len(heads.kv)),
         )
         return y
 
@@ -222,7 +219,7 @@ class NativeKernels(Kernels):
         rows = len(source if source_rows is None else source_rows)
         width = source.shape[1] if source.ndim == 2 else 1
         tensors = target.data_ptr(), source.data_ptr(), target_rows, source_rows
-        parts = 1 if rows * width < _THREADED_FLOATS else self._call.threads
+        parts = 1 if rows * width < THREADED_FLOATS else self._call.threads
         strides = target.stride(0), source.stride(0)
         self._call("copy_rows", *tensors, rows, width, *strides, parts=parts)
 
@@ -250,24 +247,10 @@ class NativeKernels(Kernels):
     def _pack_codes(self, weight: Quantized, grain: int) -> PackedCodes:
         return pack_codes(weight, self.dtype, grain, self._call, self._packer.allocate)
 
-    def _light_parts(self, x: Tensor) -> int:
-        """How many parts to cut light work on `x` into: one a thread, unless `x` is small."""
-        return 1 if len(x) == 1 or x.numel() < _THREADED_FLOATS else self._call.threads
-
-    def _heavy_parts(self, pieces: int) -> int:
-        """How many parts to cut heavy work into, given the `pieces` that it is worth.
-
-        There are more parts than threads where the work allows, so that a slow thread takes fewer.
-        """
-        threads = self._call.threads
-        if threads == 1:
-            return 1
-        return threads * min(max(1, pieces // threads), _MAX_PARTS_PER_THREAD)
-
     def _rowwise(
         self, kernel: str, x: Tensor, other: Tensor | None, width: int, constant: float
     ) -> Tensor:
         """Call a kernel that takes rowwise.c's `Rows`, for an output of `[rows, width]`."""
         y = self._empty(x.shape[0], width)
-        self._call(kernel, y, x, other, *y.shape, float(constant), parts=self._light_parts(x))
+        self._call(kernel, y, x, other, *y.shape, float(constant), parts=self._call.light_parts(x))
         return y

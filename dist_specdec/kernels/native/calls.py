@@ -17,6 +17,11 @@ from dist_specdec.kernels.native.guard import unguarded, views_and_allocations_o
 _CALL_BYTES = 24 * 8  # the size of `Call` in team.c
 MAX_REPLAYED_ROWS = 64  # beyond this, Python's share of a pass is too small to matter
 _POOLED_FLOATS = 1 << 18  # a fresh buffer this large would spend its time faulting pages in
+THREADED_FLOATS = 1 << 13  # on a smaller input, a second thread does not pay for light work
+# A product is cut into parts of about this many bytes of weights, or fewer where it has more rows.
+_PART_BYTES = 1 << 20
+_ROWS_PER_READ = 16  # rows whose arithmetic counts as much as reading the weights once
+_MAX_PARTS_PER_THREAD = 8  # enough to even out a slow thread; every part has its overhead
 
 
 @dataclass
@@ -66,6 +71,23 @@ class Caller:
             self._recording.calls += call
         else:
             self._run(call)
+
+    def light_parts(self, x: Tensor) -> int:
+        """How many parts to cut light work on `x` into: one a thread, unless `x` is small."""
+        return 1 if len(x) == 1 or x.numel() < THREADED_FLOATS else self.threads
+
+    def heavy_parts(self, pieces: int) -> int:
+        """How many parts to cut heavy work into, given the `pieces` that it is worth.
+
+        There are more parts than threads where the work allows, so that a slow thread takes fewer.
+        """
+        if self.threads == 1:
+            return 1
+        return self.threads * min(max(1, pieces // self.threads), _MAX_PARTS_PER_THREAD)
+
+    def product_parts(self, weight_bytes: int, rows: int) -> int:
+        """How many parts to cut a product into, if each of its weights meets so many rows."""
+        return self.heavy_parts(weight_bytes * (1 + rows // _ROWS_PER_READ) // _PART_BYTES)
 
     def empty(self, rows: int, width: int) -> Tensor:
         """An fp32 buffer for a kernel to write.

@@ -52,6 +52,15 @@ void gated(const Rows *a, Part *part) {
   }
 }
 
+// y = max(x, 0), squared if `constant` is not 0. A NaN stays one.
+void relu(const Rows *a, Part *part) {
+  const int squared = a->constant != 0;
+  FOR_EACH_VECTOR(a, part) {
+    const Floats positive = maximum(splat(0), load_up_to(a->x + i, left));
+    store_up_to(a->y + i, squared ? positive * positive : positive, left);
+  }
+}
+
 // y = cap x tanh(x / cap).
 void soft_cap(const Rows *a, Part *part) {
   const float cap = a->constant;
