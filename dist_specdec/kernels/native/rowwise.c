@@ -56,8 +56,9 @@ void gated(const Rows *a, Part *part) {
 void relu(const Rows *a, Part *part) {
   const int squared = a->constant != 0;
   FOR_EACH_VECTOR(a, part) {
-    const Floats positive = maximum(splat(0), load_up_to(a->x + i, left));
-    store_up_to(a->y + i, squared ? positive * positive : positive, left);
+    Floats y = maximum(splat(0), load_up_to(a->x + i, left));
+    if (squared) y *= y;
+    store_up_to(a->y + i, y, left);
   }
 }
 
