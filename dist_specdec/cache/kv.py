@@ -57,11 +57,12 @@ class KvCache:
 
         nothing = PagedKv(torch.empty(0), torch.empty(0))  # what an MLP keeps
         self.layers: list[PagedKv] = []
+        lenders = target_layers if shape.borrows_kv else self.layers
         for number, layer in enumerate(shape.layers):
             if layer.borrows is None:
                 self.layers.append(by_layer.get(number, nothing))
             else:
-                self.layers.append(target_layers[layer.borrows])
+                self.layers.append(lenders[layer.borrows])
         # Each slot's last row in `source`.
         slots = plan.options.max_batch + SPARE_SLOTS
         self.source_ends = torch.zeros(slots, dtype=torch.int32, device=kernels.device)

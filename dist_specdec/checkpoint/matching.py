@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping
 
+from dist_specdec.checkpoint import fused_experts
 from dist_specdec.checkpoint.folder import Folder
 from dist_specdec.checkpoint.quantization import formats
 from dist_specdec.checkpoint.quantization.checks import FLOATS
@@ -31,10 +32,12 @@ def match_tensors(
                 raise folder.error(
                     f"tensors {twin.name} and {tensor.name} differ, but must be tied"
                 )
+    with folder.named_in_errors():
+        found = fused_experts.separated(found)
     if folder.random:
         found = _stand_ins(folder, expected, rename, integers) | found
     formats.absorb_spare_parts(found, expected)
-    extra = [tensor.name for name, tensor in found.items() if name not in expected]
+    extra = list(dict.fromkeys(each.name for name, each in found.items() if name not in expected))
     if missing := [name for name in expected if name not in found]:
         instead = f"; it has {_some(extra)} instead" if extra else ""
         raise folder.error(f"missing tensor {_some(missing)}{instead}")
@@ -42,8 +45,9 @@ def match_tensors(
         raise folder.error(f"unexpected tensor {_some(extra)}, which config.json does not describe")
     for name, tensor in found.items():
         if tensor.shape != expected[name].shape:
+            part = "" if tensor.first_row is None else "each matrix of "
             raise folder.error(
-                f"tensor {tensor.name} has shape {list(tensor.shape)}, "
+                f"{part}tensor {tensor.name} has shape {list(tensor.shape)}, "
                 f"but config.json implies {list(expected[name].shape)}"
             )
         allowed = ("I32", "I64") if name in integers else FLOATS

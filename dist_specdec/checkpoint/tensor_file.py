@@ -115,7 +115,16 @@ class TensorFile:
         self, name: str, rows: range | None = None, columns: range | None = None
     ) -> np.ndarray:
         """Spans of a tensor's first two dimensions, as unsigned integers of its items' size."""
+        return self._read(self.entries[name], rows, columns)
+
+    def read_stacked(self, name: str, rows: range, columns: range) -> np.ndarray:
+        """The same for `[count, rows, columns]`, taken as one matrix with the rows of all."""
         entry = self.entries[name]
+        count, rows_each, width = entry.shape
+        matrix = entry.model_copy(update={"shape": (count * rows_each, width)})
+        return self._read(matrix, rows, columns)
+
+    def _read(self, entry: Entry, rows: range | None, columns: range | None) -> np.ndarray:
         count, *row_shape = entry.shape or (1,)
         rows = range(count) if rows is None else rows
         item = np.dtype(f"<u{_ITEM_BYTES[entry.dtype]}")

@@ -67,8 +67,15 @@ class Weights:
         return self._tensors[name]
 
     def read(self, name: str, dtype: torch.dtype, *spans: range) -> Tensor:
-        """A tensor's given spans of its leading dimensions. Only those are held in memory."""
+        """A tensor's given spans of its leading dimensions. Only those are held in memory.
+
+        A quantized matrix is expanded if the manifest keeps it in fp32, as it does a router.
+        """
         stored = self._tensors[name]
+        if stored.quantization and self.manifest[name].fp32:
+            matrix = self.matrix(name, dtype, *spans)
+            assert isinstance(matrix, Quantized)
+            return matrix.expand().to(dtype)
         if stored.quantization:
             raise ConfigError(f"{stored.source}: a quantized {name} is not implemented")
         with self._reading(stored, spans):
@@ -133,7 +140,12 @@ class Weights:
     def _slice(self, stored: StoredTensor, *spans: range) -> Tensor:
         """A part of a tensor as its file has it: on the CPU, and in the stored type."""
         file = self._file(stored)
-        values = file.read(stored.name, *spans)
+        if (first := stored.first_row) is None:
+            values = file.read(stored.name, *spans)
+        else:
+            rows, columns = _complete(stored, spans)
+            rows = range(first + rows.start, first + rows.stop)
+            values = file.read_stacked(stored.name, rows, columns)
         self._crc = zlib.crc32(values.data, self._crc)
         return torch.from_numpy(values).view(_TYPES[file.entries[stored.name].dtype])
 

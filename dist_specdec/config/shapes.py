@@ -73,13 +73,15 @@ class AttentionShape:
     value_norm: bool = False  # and of V, without a weight
     values_from_keys: bool = False  # no v_proj: V starts as the raw k_proj output
     biased: bool = False  # q_proj, k_proj and v_proj have biases
-    borrows: int | None = None  # no K or V of its own: it reads this target layer's cache
+    # If set, it has no K or V of its own, and reads the cache of the layer with this number. That
+    # is an earlier layer of its model, or of the target if all of a drafter's layers borrow.
+    borrows: int | None = None
     latent: LatentShape | None = None  # then there is one KV head, and `head_dim` is the values'
 
 
 @dataclass(frozen=True)
 class ExpertsShape:
-    """A mixture of experts, in place of a layer's MLP."""
+    """A mixture of experts, in place of a layer's MLP or, in Gemma 4, beside it."""
 
     count: int
     chosen: int  # for each token
@@ -136,6 +138,14 @@ class EncoderShape:
 
 
 @dataclass(frozen=True)
+class PerLayerShape:
+    """Gemma 4's per-layer embeddings: a table that gives each token a vector for every layer."""
+
+    vocab: int  # the table's rows
+    width: int  # of one layer's vector
+
+
+@dataclass(frozen=True)
 class ModelShape:
     """A whole model. A family's `read_shape` makes one from a config; layers are built from it."""
 
@@ -155,6 +165,8 @@ class ModelShape:
     encoder: EncoderShape | None = None  # then every layer also attends to a request's source
     # The length that its RoPE scaling is made for. YaRN added by hand leaves `max_positions` less.
     stretched_positions: int = field(default=0, repr=False)
+    per_layer: PerLayerShape | None = field(default=None, repr=False)
+    double_wide: bool = field(default=False, repr=False)  # see `intermediate_at`
 
     @property
     def position_limit(self) -> int:
@@ -168,10 +180,15 @@ class ModelShape:
     def mamba_at(self, index: int) -> MambaShape | None:
         return self.mamba if self.mixers and self.mixers[index] == "mamba" else None
 
+    def intermediate_at(self, index: int) -> int:
+        """The number of features in this layer's MLP."""
+        doubled = self.double_wide and self.layers[index].borrows is not None
+        return 2 * self.intermediate if doubled else self.intermediate
+
     def experts_at(self, index: int) -> ExpertsShape | None:
         return self.experts[index] if self.experts else None
 
     @property
     def borrows_kv(self) -> bool:
         """Whether this is a drafter that attends to the target's KV cache."""
-        return any(layer.borrows is not None for layer in self.layers)
+        return bool(self.layers) and all(layer.borrows is not None for layer in self.layers)

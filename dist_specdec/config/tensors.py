@@ -46,10 +46,15 @@ class TensorSpec:
     read_share: float = 1.0
     row_order: tuple[int, ...] = ()  # if set, each run of so many rows is read in this order
     offset: float = 0.0  # added to a vector's stored values: Gemma 3 stores its norms less 1
+    never_widened: bool = False  # see `stays_bf16`
     # The ranks form so many equal groups, each of which divides the tensor among its own members.
     groups: int = 1
     holder: int | None = None  # if set, only this group has it
     spares: int = 0  # slots of its size that the holder keeps too, for copies of other experts
+
+    def stays_bf16(self, stored: "StoredTensor") -> bool:
+        """Whether even an fp32 engine holds it in bf16: a huge table, which loses no bit so."""
+        return self.never_widened and stored.dtype == "BF16" and not stored.update
 
     def place_in_group(self, rank: int, size: int) -> tuple[int, int]:
         """The number within its group of one of `size` ranks, and the size of that group."""
@@ -172,6 +177,9 @@ class StoredTensor:
     quantization: Quantization | None = None
     update: LowRankUpdate | None = None  # merged into it as it is loaded
     stamp: FileStamp | None = None  # of `file`, when its header was read
+    # If set, `name` is several matrices, `[count, rows, columns]`, and this one starts at this row
+    # of all those end to end.
+    first_row: int | None = None
 
     def with_parts(self) -> Iterator["StoredTensor"]:
         """This tensor, and all that are read to load it: scales, zeros and an adapter's."""

@@ -1,4 +1,4 @@
-"""The `BlockKernels` interface: what DSpark and DFlash 2 add to the layers of a block drafter."""
+"""The `BlockKernels` interface: what DSpark, DFlash 2 and centroid heads add to a drafter."""
 
 from abc import ABC, abstractmethod
 from typing import NamedTuple
@@ -65,4 +65,15 @@ class BlockKernels(ABC):
         Row i is from row `rows[i]` of `keys`, which are its candidates, and of the `[..., rank]`
         `states`. A candidate c has its key's score, plus the sum of
         `predecessors[previous[i]] x states[rows[i]] x successors[c]`. Other tokens have -inf.
+        """
+
+    @abstractmethod
+    def score_clusters(
+        self, x: Tensor, clusters: Tensor, members: Tensor, head: Tensor, first: int
+    ) -> Tensor:
+        """A centroid head's logits, `[rows, len(head)]`: -inf but for the tokens of a few clusters.
+
+        `clusters` is each row's choice, from `top_keys`. `members` is int32 `[all clusters, size]`.
+        `head` is `[tokens, width]` in the engine's dtype, for the tokens from `first` on. Only the
+        chosen tokens' rows of it are read, and multiplied with `x`, which is `[rows, width]`.
         """

@@ -53,6 +53,15 @@ class TorchBlocks(BlockKernels):
         logits = scores.new_full((len(rows), len(tokens) + 1), -torch.inf)
         return logits.scatter(1, columns, scores)[:, :-1].contiguous()
 
+    def score_clusters(
+        self, x: Tensor, clusters: Tensor, members: Tensor, head: Tensor, first: int
+    ) -> Tensor:
+        columns = members[key_ids(clusters)].flatten(1).long() - first
+        held = (columns >= 0) & (columns < len(head))
+        scores = (head[columns * held].double() * x[:, None]).sum(-1).float()
+        logits = x.new_full((len(x), len(head) + 1), -torch.inf)  # the last is for other tokens
+        return logits.scatter(1, columns.where(held, len(head)), scores)[:, :-1].contiguous()
+
 
 def _look_up(codebook: Tensor, tokens: Tensor) -> Tensor:
     """The tokens' vectors in fp64, with zeros for those that the codebook lacks."""

@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 from functools import cache
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -46,8 +47,8 @@ class Vocabulary:
         read = cache(matrix) if shape.tied_head else matrix  # a tied one is read once
         self._head = shard.once(
             [head],
-            ("head", head_rows, shard.quantize),
-            lambda: kernels.pack(read(head, head_rows), shard.quantize),
+            (type(self).__name__, head_rows, shard.quantize),
+            lambda: self.pack_head(shard, read(head, head_rows)),
         )
         twin = self._head if shape.tied_head and table_rows == head_rows else None
         self._table = shard.once(
@@ -55,6 +56,10 @@ class Vocabulary:
             "table",
             lambda: kernels.pack_table(read("embed_tokens", table_rows), twin),
         )
+
+    def pack_head(self, shard: Shard, weight: Tensor | Quantized) -> Any:
+        """This rank's rows of the head, in the form that `logits` reads."""
+        return shard.kernels.pack(weight, shard.quantize)
 
     def embed(self, tokens: Tensor) -> Tensor:
         """`[rows]` to `[rows, hidden]`."""

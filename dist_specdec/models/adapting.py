@@ -60,8 +60,8 @@ def with_adapter(base: Checkpoint, adapter: Adapter) -> Checkpoint:
 
 
 def _by_manifest_name(changes: Mapping[str, ChangeT], base: Checkpoint) -> dict[str, ChangeT]:
-    """The changes to the text model. Those to a vision or audio tower, which never runs, go."""
-    rename = FAMILIES[base.shape.architecture].rename
+    """The changes to the text model. Those to modules that never run, such as an encoder's, go."""
+    rename = FAMILIES[base.shape.architecture].renamer(base.shape)
     found = {}
     for stored_name, change in changes.items():
         if (name := rename(stored_name)) is None:

@@ -1,7 +1,7 @@
 """What a family of models must tell the engine."""
 
 import pkgutil
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -28,6 +28,20 @@ class Family:
     generation_config: Mapping[str, Any] = field(default_factory=dict)
     chat_template: Callable[[frozenset[int]], str | None] | None = None
     mtp: MtpLayout | None = None  # where its checkpoints keep multi-token prediction modules
+    # The modules that its files may hold although a model of this shape never runs them.
+    unused_modules: Callable[[ModelShape], Iterable[str]] | None = None
+
+    def renamer(self, shape: ModelShape) -> Rename:
+        """`rename` for one model, which skips the tensors of its unused modules too."""
+        if self.unused_modules is None:
+            return self.rename
+        unused = tuple(f"{module}." for module in self.unused_modules(shape))
+
+        def rename(stored: str) -> str | None:
+            name = self.rename(stored)
+            return None if name is None or name.startswith(unused) else name
+
+        return rename
 
     def model_class(self) -> Any:
         """The subclass of `Decoder` that `model` names. Only ranks call this."""

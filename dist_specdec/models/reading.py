@@ -69,7 +69,7 @@ def read_decoder(folder: Folder, adapter: Adapter | None = None) -> Checkpoint:
         token for each in configs for token in _token_ids(each.get("eos_token_id"))
     )
     bos = [token for config in configs for token in _token_ids(config.get("bos_token_id"))]
-    tensors = match_tensors(folder, stored, family.manifest(shape), family.rename)
+    tensors = match_tensors(folder, stored, family.manifest(shape), family.renamer(shape))
     tied_copy = None
     if stores_head and called_tied and same_values(tensors[OUTPUT_HEAD], tensors[EMBEDDING]):
         # Quantizers save a tied matrix under both names. The 31B's is 2.8 GB, so hold it once.

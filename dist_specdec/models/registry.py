@@ -17,6 +17,7 @@ _FOLDERS = (
     "nemotron_h",
     "qwen2",
     "qwen3",
+    "qwen3_moe",
     "smollm3",
     "t5",
 )

@@ -76,11 +76,9 @@ def estimate(plan: Plan, memory: int, bandwidth: float, context: int) -> Estimat
         read: float = shard_bytes(checkpoint, plan.dtype, 0, len(ranks), rows)
         part = _part_of_kv_read(checkpoint.shape, context, rows)
         for group, pages in zip(plan.cache_groups, held, strict=True):
-            if group.draft == draft:
-                read += part * pages * group.page_bytes[ranks[0]]
-            elif draft and checkpoint.shape.borrows_kv:
-                times = _layers_in(group, checkpoint.shape) / _layers_in(group, plan.target.shape)
-                read += times * pages * group.page_bytes[ranks[0]]
+            if group.draft == (draft and not checkpoint.shape.borrows_kv):
+                times = _readers(group, checkpoint.shape) / len(group.layers)
+                read += times * part * pages * group.page_bytes[ranks[0]]
         return read / bandwidth
 
     chain = 0
@@ -118,8 +116,12 @@ def _sequences_that_fit(plan: Plan, memory: int, context: int) -> int:
     return min(counts)
 
 
-def _layers_in(group: CacheGroup, shape: ModelShape) -> int:
-    return sum(layer.window == group.window for layer in shape.layers)
+def _readers(group: CacheGroup, shape: ModelShape) -> int:
+    """How many of a model's layers read this group's pages: their own, or ones that they borrow."""
+    return sum(
+        (index if layer.borrows is None else layer.borrows) in group.layers
+        for index, layer in enumerate(shape.layers)
+    )
 
 
 def _part_of_kv_read(shape: ModelShape, context: int, rows: int) -> float:

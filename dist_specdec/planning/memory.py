@@ -34,7 +34,8 @@ def _slice_bytes(checkpoint: Checkpoint, name: str, dtype: str, rank: int, size:
     if tensor.quantization and not spec.fp32:
         whole = tensor.nbytes
     else:
-        whole = math.prod(tensor.shape) * (4 if spec.fp32 or dtype == "float32" else 2)
+        is_wide = spec.fp32 or (dtype == "float32" and not spec.stays_bf16(tensor))
+        whole = math.prod(tensor.shape) * (4 if is_wide else 2)
     return whole * spec.held_share(rank, size)
 
 

@@ -30,8 +30,10 @@ def quantized(target: Checkpoint, quantize: str) -> Checkpoint:
     tensors = dict(target.tensors)
     for name, spec in target.manifest.items():
         if len(spec.shape) == 2 and not spec.fp32:
-            # Errors in the head reach the logits directly. An odd width does not fill its bytes.
-            needs_a_byte = name in (EMBEDDING, OUTPUT_HEAD) or spec.shape[1] % 2
+            # Errors in the head reach the logits directly, and a table that is only looked up costs
+            # no time. An odd width does not fill its bytes.
+            is_table = name in (EMBEDDING, OUTPUT_HEAD) or not spec.read_share
+            needs_a_byte = is_table or spec.shape[1] % 2
             codes = "I8" if quantize == "int8" or needs_a_byte else "I4"
             tensors[name] = _rounded(tensors[name], codes)
     base_dtype = target.base_dtype or target.tensors[EMBEDDING].dtype

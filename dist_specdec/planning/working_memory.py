@@ -15,6 +15,7 @@ _STATES_IN_A_LAYER = 6  # the residual, its norm and its update, and an all-redu
 _STATES_FOR_MORE_PARTS = 4  # at a degree that is no power of two, a rank sends several parts
 # These are reasoned and not traced. The last two are outside torch's tensors.
 _COPIES_FOR_TOP_TOKENS = 12  # of one row: its log-probabilities, and what makes their sort keys
+_COPIES_FOR_PER_LAYER_INPUTS = 5  # while they are looked up, summed over ranks and projected
 _CUDA_BYTES = 384 << 20  # kernels' code, graphs' nodes and cuBLAS's workspace
 _NCCL_BYTES = 512 << 20  # the buffers that it opens at a collective's first use
 
@@ -52,10 +53,13 @@ def _pass(plan: Plan) -> int:
     shape, rows, tp = plan.target.shape, _rows(plan), plan.options.tp
     qkv = max((layer.heads + 2 * layer.kv_heads) * layer.head_dim for layer in shape.layers)
     attention = _ATTENTION_SCRATCH + _WORD * rows * qkv // tp
-    mlp = _WORD * rows * 3 * shape.intermediate // tp  # the gate, the up projection, their product
+    widest = max(map(shape.intermediate_at, range(len(shape.layers))))
+    mlp = _WORD * rows * 3 * widest // tp  # the gate, the up projection, their product
     states = _STATES_IN_A_LAYER + (0 if tp.bit_count() == 1 else _STATES_FOR_MORE_PARTS)
     taps = _WORD * rows * _tap_width(plan)  # twice at the end, when they are joined
-    return max(attention, mlp, taps) + taps + _WORD * rows * states * shape.hidden
+    per_layer = _WORD * rows * len(shape.layers) * shape.per_layer.width if shape.per_layer else 0
+    largest = max(attention, mlp, taps, _COPIES_FOR_PER_LAYER_INPUTS * per_layer)
+    return largest + taps + per_layer + _WORD * rows * states * shape.hidden
 
 
 def _sampling(plan: Plan) -> int:

@@ -79,7 +79,10 @@ class AssistantOracle(Oracle):
                 position_ids=torch.tensor([[newest]]),
                 shared_kv_states=shared,
             )
-            rows.append(step.logits[0, 0])
+            row = step.logits[0, 0]
+            if self.model.config.use_ordered_embeddings:  # its filler is the least of all logits
+                row = row.masked_fill(row == row.min(), -torch.inf)
+            rows.append(row)
             token = drafts[depth] if drafts else int(rows[-1].argmax())
             state = step.last_hidden_state
         return torch.stack(rows)

@@ -1,6 +1,7 @@
 """What only Gemma 4's assistant does: see also test_assistant_and_dflash.py."""
 
 import pytest
+import torch
 from transformers import (
     Gemma4UnifiedAssistantConfig,
     Gemma4UnifiedAssistantForCausalLM,
@@ -20,6 +21,11 @@ from tests.support import GEMMA, GEMMA_HEAD, expected_cases
 
 PROMPT = expected_cases(GEMMA_HEAD)[1]["prompt_ids"]
 HEAD = "model.embed_tokens.weight"
+CENTROIDS = {"use_ordered_embeddings": True, "num_centroids": 64}
+CENTROID_TENSORS = {
+    "masked_embedding.centroids.weight": torch.ones(64, read_tensors(ASSISTANT)[HEAD].shape[1]),
+    "masked_embedding.token_ordering": torch.arange(1, 1025),
+}
 
 
 def check(folder, oracle, **options):
@@ -99,7 +105,10 @@ def test_options_that_it_cannot_honour_are_refused(options, message):
 @pytest.mark.parametrize(
     ("config", "tensors", "message"),
     [
-        ({"use_ordered_embeddings": True}, {}, "use_ordered_embeddings .* not implemented"),
+        ({"use_ordered_embeddings": True}, {}, "num_centroids is 2048, which does not divide 1024"),
+        (CENTROIDS | {"num_centroids": 4}, {}, "centroid_intermediate_top_k is 32, but .* is 4"),
+        (CENTROIDS, {}, "missing tensor masked_embedding.centroids"),
+        (CENTROIDS, CENTROID_TENSORS, "token_ordering has ids outside the 1024 tokens"),
         ({"backbone_hidden_size": 128}, {}, "another target: it expects hidden size 128"),
         ({"text_config.vocab_size": 2048}, {}, "another target: .* vocabulary 2048"),
         ({"text_config.num_key_value_heads": 2}, {}, "sliding layers have 8 heads, 2 KV heads"),

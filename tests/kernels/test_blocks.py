@@ -22,3 +22,9 @@ def test_a_blend_is_right_however_far_its_gate_saturates(backend):
 @pytest.mark.parametrize("count", [4, 16, 21])
 def test_candidates_are_found_and_scored_alike_however_tokens_are_split(backend, dtype, count):
     blocks.candidates(make(backend, dtype), 1003, count, 24)
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("width", [7, 40, 64])
+def test_a_centroid_head_scores_the_chosen_clusters_and_no_others(backend, dtype, width):
+    blocks.clusters(make(backend, dtype), 29, 18, 4, width)

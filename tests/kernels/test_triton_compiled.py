@@ -323,5 +323,7 @@ def test_block_drafters_kernels_compile_once_for_any_rows(chip):
         kernels.blocks.blend(states, states, states)
         keys = kernels.blocks.top_keys(torch.empty(rows, VOCAB), 0, 16)
         kernels.blocks.rescore(keys, states, batch.slots, batch.tokens, codebooks, range(VOCAB))
-    for name in "_convolve", "_blend", "_top_keys", "_merge_keys", "_rescore":
+        members = torch.empty(2048, 128, dtype=torch.int32)
+        kernels.blocks.score_clusters(states, keys, members, codebooks.successors, 0)
+    for name in "_convolve", "_blend", "_top_keys", "_merge_keys", "_rescore", "_score_clusters":
         assert len(kernels.built(name)) == 1

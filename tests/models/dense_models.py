@@ -27,9 +27,13 @@ WINDOW = 20
 PROMPT = random_ids(3 * WINDOW)
 
 
-def random_text_model(model_type, folder, **config):
+def random_text_model(model_type, folder, original_names=True, **config):
     """A text-only model with gemma4-tiny's tokenizer."""
-    return _save(AutoConfig.for_model(model_type, **SIZES | config), folder)
+    return _save(
+        AutoConfig.for_model(model_type, **SIZES | config),
+        folder,
+        save_original_format=original_names,
+    )
 
 
 def random_multimodal_model(model_type, folder, text, original_names=True, **config):
@@ -42,14 +46,23 @@ def _save(config, folder, **options):
     with torch.random.fork_rng(devices=[]), torch.no_grad():
         torch.manual_seed(0)
         model = _auto_class(config).from_config(config)
-        for name, weight in model.state_dict().items():
-            if "norm" in name or name.endswith("layer_scalar"):  # they start at 0 or at 1
-                weight.add_(torch.rand_like(weight) - 0.5)
-            elif name.endswith(".bias"):
-                weight.normal_(0, 0.5)
+        perturb(model)
     model.save_pretrained(folder, **options)
     shutil.copyfile(GEMMA / "tokenizer.json", folder / "tokenizer.json")
     return folder
+
+
+def perturb(model):
+    """Move every weight that starts at a neutral value."""
+    for name, weight in model.state_dict().items():
+        if "norm" in name or name.endswith("layer_scalar"):  # they start at 0 or at 1
+            weight.add_(torch.rand_like(weight) - 0.5)
+        elif name.endswith("per_expert_scale"):
+            weight.uniform_(0.3, 2)
+        elif name.endswith("router.scale"):  # so large that the experts' weights differ
+            weight.uniform_(3, 12)
+        elif name.endswith(".bias"):
+            weight.normal_(0, 0.5)
 
 
 def _auto_class(config):

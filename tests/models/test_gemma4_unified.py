@@ -48,7 +48,12 @@ def test_it_works_with_a_drafter(model):
 
 @pytest.mark.parametrize(
     ("key", "value"),
-    [("use_bidirectional_attention", "all"), ("num_kv_shared_layers", 1), ("is_causal", False)],
+    [
+        ("use_bidirectional_attention", "all"),
+        ("num_kv_shared_layers", 1),
+        ("enable_moe_block", True),
+        ("is_causal", False),
+    ],
 )
 def test_a_config_that_would_be_misread_is_refused(key, value, model, tmp_path):
     with pytest.raises(CheckpointError, match=key):

@@ -42,7 +42,7 @@ def test_as_its_own_draft_model_it_has_everything_accepted(tmp_path):
     ("config", "words"),
     [
         ({"attention_bias": True}, "attention_bias"),
-        ({"model_type": "qwen3_moe"}, "qwen3_moe"),
+        ({"model_type": "qwen3_next"}, "qwen3_next"),
         ({"layer_types": ["full_attention"]}, "lists 1 layers, not 2"),
         ({"layer_types": ["linear_attention"] * 2}, "linear_attention"),
         (

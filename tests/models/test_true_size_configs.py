@@ -14,6 +14,7 @@ from transformers import (
 
 from dist_specdec import CheckpointError
 from tests.builders import plan, read_json
+from tests.models.gemma4_models import TRUE_SIZES
 from tests.support import ROOT
 
 # Copies of the hub's configs, each in a folder `owner--name`. They are not in the repository.
@@ -23,12 +24,9 @@ TARGETS = [
     path for path in PUBLISHED if not any(word in path.parent.name.lower() for word in DRAFTERS)
 ]
 REFUSED = {
-    "Qwen--Qwen3-235B-A22B": "qwen3_moe",
-    "Qwen--Qwen3-30B-A3B": "qwen3_moe",
     "Qwen--Qwen3.5-27B": "qwen3_5",
     "Qwen--Qwen3.5-35B-A3B": "qwen3_5_moe",
     "deepseek-ai--DeepSeek-V4-Flash": "deepseek_v4",
-    "google--gemma-4-26B-A4B": "enable_moe_block",
     "moonshotai--Kimi-K2-Instruct": "kimi_k2",
     "openai--gpt-oss-20b": "gpt_oss",
     "zai-org--GLM-5": "glm_moe_dsa",
@@ -57,6 +55,8 @@ SPARSE = {
     "mistral": {},
     "mistral3": {"text_config": {"head_dim": 64}},
     "qwen3": SIZES,
+    "qwen3_moe": {k: v for k, v in SIZES.items() if k != "intermediate_size"}
+    | {"decoder_sparse_step": 3},
     "smollm3": SIZES | {"vocab_size": 128_256},
 }
 
@@ -95,16 +95,19 @@ def assert_same_rope(rope, stack, kind, attention):
 
 def assert_same_router(experts, block):
     router = getattr(getattr(block, "mlp", None) or getattr(block, "mixer", None), "gate", None)
+    if beside := getattr(block, "router", None):  # Gemma's
+        assert experts.chosen == beside.config.top_k_experts
+        return
     assert bool(experts) == bool(router)
     if experts:
         assert (experts.chosen, experts.groups, experts.chosen_groups) == (
             router.top_k,
-            router.num_group,
-            router.topk_group,
+            getattr(router, "num_group", 1),
+            getattr(router, "topk_group", 1),
         )
         assert (experts.renormalise, experts.scale) == (
             router.norm_topk_prob,
-            router.routed_scaling_factor,
+            getattr(router, "routed_scaling_factor", 1),
         )
 
 
@@ -133,6 +136,11 @@ def assert_read_as_by_transformers(config, folder):
 @pytest.mark.parametrize("model_type", SPARSE)
 def test_absent_keys_have_transformers_defaults(model_type, tmp_path):
     assert_read_as_by_transformers(SPARSE[model_type] | {"model_type": model_type}, tmp_path)
+
+
+@pytest.mark.parametrize("size", TRUE_SIZES)
+def test_the_other_sizes_of_gemma_4_are_read_rightly(size, tmp_path):
+    assert_read_as_by_transformers(TRUE_SIZES[size] | {"model_type": "gemma4_text"}, tmp_path)
 
 
 @pytest.mark.slow

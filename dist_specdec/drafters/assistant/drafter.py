@@ -10,6 +10,7 @@ from torch import Tensor
 
 from dist_specdec.cache.layout import Layout, Span
 from dist_specdec.cache.levels import Level, level_at, rows_at, rows_each
+from dist_specdec.drafters.assistant.centroids import CentroidVocabulary
 from dist_specdec.drafters.assistant.config import AssistantSettings
 from dist_specdec.drafters.common.growth import Grower
 from dist_specdec.drafters.interface import DrafterSetup
@@ -50,7 +51,11 @@ class Assistant:
         self._norm = RmsNorm(shard, "norm", shape.eps)
         scale = draft.settings.embedding_scale or embedding_scale(backbone, shard.kernels.dtype)
         ids = torch.arange(min(shard.spec("lm_head").shape[0], setup.target_vocab))
-        self._vocabulary = Vocabulary(shard, shape, ids, scale)
+        self._vocabulary = (
+            CentroidVocabulary(shard, shape, ids, scale, chosen)
+            if (chosen := draft.settings.chosen_clusters)
+            else Vocabulary(shard, shape, ids, scale)
+        )
         self._grower = Grower(setup, self._vocabulary)
         self._run = shard.replayable(self._forward)
 

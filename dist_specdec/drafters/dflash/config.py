@@ -17,7 +17,7 @@ from dist_specdec.drafters.method import DraftSource, Method
 from dist_specdec.drafters.relatives import refuse_other_class
 from dist_specdec.errors import CheckpointError, ConfigError
 from dist_specdec.models.common.manifests import layer_tensors
-from dist_specdec.models.gemma4 import config as gemma4
+from dist_specdec.models.gemma4 import tensors as gemma4
 from dist_specdec.models.llama import config as llama
 
 log = logging.getLogger(__name__)

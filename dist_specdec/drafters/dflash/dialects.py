@@ -137,7 +137,7 @@ def _read_layers(layers: dict[str, Any], dialect: Dialect) -> ModelShape:
     if dialect == "DeepSpec" and kind in gemma4.FAMILY.model_types:
         # Published ones have two stray keys beside the RoPE of each type of layer.
         ropes = {k: v for k, v in section(layers, "rope_parameters").items() if isinstance(v, dict)}
-        return gemma4.read_shape(layers | {"rope_parameters": ropes})
+        return gemma4.read_plain_layers(layers | {"rope_parameters": ropes})
     if kind == "llama":  # speculators may describe Qwen3's layers with Llama's config class
         layers = {"head_dim": None} | layers
     elif kind != "qwen3":

@@ -1,4 +1,4 @@
-// The kernels that DSpark and DFlash 2 add to a block drafter. kernels/blocks.py defines each.
+// What DSpark, DFlash 2 and centroid heads add to a drafter. kernels/blocks.py defines each kernel.
 #include <math.h>
 
 #include "keys.h"
@@ -118,6 +118,54 @@ void rescore(const Rescore *a, Part *part) {
       const int64_t candidate = key_index(key), column = candidate - a->first;
       if (column >= 0 && column < a->width)
         logits[column] = key_score(key) + fit(a, a->previous[row], state, candidate);
+    }
+  }
+}
+
+typedef struct {
+  float *logits;
+  const float *x;
+  const int64_t *clusters;
+  const int32_t *members;
+  const char *head;
+  int64_t rows, count, size, tokens, width, entry_bytes, first;
+} ScoreClusters;
+
+// The product of x with one token's row of the head, whose entries are bf16 or fp32.
+INLINE float token_score(const ScoreClusters *a, const float *x, const void *weights) {
+  const int narrow = a->entry_bytes == sizeof(Bf16);
+  const Bf16 *halves = weights;
+  const float *floats = weights;
+  Floats sums = {0};
+  int64_t i = 0;
+  for (; i + LANES <= a->width; i += LANES)
+    sums = fused(narrow ? load_bf16(halves + i) : load(floats + i), load(x + i), sums);
+  float sum = lane_sum(sums);
+  for (; i < a->width; i++) sum += (narrow ? from_bf16(halves[i]) : floats[i]) * x[i];
+  return sum;
+}
+
+// A piece is a run of one row's columns. It is filled with -inf, and then its tokens are scored.
+void score_clusters(const ScoreClusters *a, Part *part) {
+  enum { PIECES = 4, AHEAD = 4, LINE = 64 };  // the rows lie far apart, so each is fetched early
+  const int64_t row_bytes = a->width * a->entry_bytes;
+  FOR_MY_SHARE(piece, a->rows * PIECES, part) {
+    const int64_t row = piece / PIECES;
+    const int64_t start = a->tokens * (piece % PIECES) / PIECES;
+    const int64_t stop = a->tokens * (piece % PIECES + 1) / PIECES;
+    float *logits = a->logits + row * a->tokens;
+    for (int64_t column = start; column < stop; column++) logits[column] = -INFINITY;
+    for (int64_t place = 0; place < a->count; place++) {
+      const int32_t *members = a->members + key_index(a->clusters[row * a->count + place]) * a->size;
+      for (int64_t i = -AHEAD; i < a->size; i++) {
+        const int64_t coming = i + AHEAD < a->size ? members[i + AHEAD] - a->first : -1;
+        if (coming >= start && coming < stop)
+          for (int64_t byte = 0; byte < row_bytes; byte += LINE)
+            __builtin_prefetch(a->head + coming * row_bytes + byte);
+        const int64_t column = i >= 0 ? members[i] - a->first : -1;
+        if (column >= start && column < stop)
+          logits[column] = token_score(a, a->x + row * a->width, a->head + column * row_bytes);
+      }
     }
   }
 }

@@ -53,6 +53,14 @@ class NativeBlocks(BlockKernels):
         self._call("rescore", *tensors, *entries, *sizes, parts=self._parts(logits))
         return logits
 
+    def score_clusters(
+        self, x: Tensor, clusters: Tensor, members: Tensor, head: Tensor, first: int
+    ) -> Tensor:
+        logits = self._call.empty(len(x), len(head))
+        sizes = *clusters.shape, members.shape[1], *head.shape, head.element_size()
+        self._call("score_clusters", logits, x, clusters, members, head, *sizes, first)
+        return logits
+
     def _parts(self, output: Tensor) -> int:
         """How many parts to cut the work on this output into."""
         return min(len(output), self._call.threads)

@@ -12,11 +12,12 @@ from dist_specdec.kernels.triton.scoring import LEAST_KEY, key_index, key_score,
 
 _BLOCK = 1024  # columns that one element-wise program takes
 _LOGITS_BLOCK = 2048  # so that one row of 262,144 is a full wave
+_MEMBERS_BLOCK = 16  # tokens of a cluster, so that one row's 4,096 fill a GPU
 _NEVER = tl.constexpr(float("-inf"))
 
 
 class TritonBlocks(BlockKernels):
-    """The block drafters' kernels on a GPU: one launch each, and two for `top_keys`."""
+    """The block drafters' kernels on a GPU: one launch each, or two."""
 
     def __init__(self, launch: Launch) -> None:
         self._launch = launch
@@ -76,6 +77,22 @@ class TritonBlocks(BlockKernels):
             RANK=rank,
             RANK_ROOM=power_of_two(rank),
             BLOCK=_LOGITS_BLOCK,
+        )
+        return logits
+
+    def score_clusters(
+        self, x: Tensor, clusters: Tensor, members: Tensor, head: Tensor, first: int
+    ) -> Tensor:
+        logits = x.new_full((len(x), len(head)), -torch.inf)
+        size, width = members.shape[1], head.shape[1]
+        self._launch(
+            _score_clusters,
+            (*clusters.shape, blocks(size, _MEMBERS_BLOCK)),
+            *(logits, x, clusters, members, head, len(head), first),
+            SIZE=size,
+            WIDTH=width,
+            WIDTH_ROOM=power_of_two(width),
+            N=_MEMBERS_BLOCK,
         )
         return logits
 
@@ -209,3 +226,31 @@ def _rescore(
     scores = key_score(key) + tl.sum(vectors.to(tl.float32) * context[None, :], 1)
     tl.debug_barrier()  # another thread wrote the -inf that a score replaces
     tl.store(logits + row * width + column, scores, here)
+
+
+@triton.jit(do_not_specialize=["first"])
+def _score_clusters(
+    logits: tl.tensor,
+    x: tl.tensor,
+    clusters: tl.tensor,
+    members: tl.tensor,
+    head: tl.tensor,
+    tokens: tl.tensor,
+    first: tl.tensor,
+    SIZE: tl.constexpr,
+    WIDTH: tl.constexpr,
+    WIDTH_ROOM: tl.constexpr,
+    N: tl.constexpr,
+) -> None:
+    """The logits of N tokens of one cluster that one row chose."""
+    row = tl.program_id(0).to(tl.int64)
+    cluster = key_index(tl.load(clusters + row * tl.num_programs(1) + tl.program_id(1)))
+    place = tl.program_id(2) * N + tl.arange(0, N)
+    column = tl.load(members + cluster * SIZE + place, place < SIZE, -1).to(tl.int64) - first
+    held = (column >= 0) & (column < tokens)
+    feature = tl.arange(0, WIDTH_ROOM)[None, :]
+    weights = tl.load(
+        head + column[:, None] * WIDTH + feature, held[:, None] & (feature < WIDTH), 0
+    )
+    values = tl.load(x + row * WIDTH + feature, feature < WIDTH, 0)
+    tl.store(logits + row * tokens + column, tl.sum(weights.to(tl.float32) * values, 1), held)

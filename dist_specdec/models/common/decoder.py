@@ -1,6 +1,7 @@
 """The stack that all decoder-only families share."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from typing import ClassVar
 
 from torch import Tensor
@@ -15,6 +16,8 @@ from dist_specdec.layers.norm import RmsNorm
 from dist_specdec.layers.residual import Residual
 from dist_specdec.layers.shard import Shard
 from dist_specdec.layers.vocabulary import Vocabulary
+
+Advance = Callable[[Residual, Tensor, PagedKv, Batch], Residual]  # as `Layer.advance`
 
 
 class Layer(ABC):
@@ -50,6 +53,10 @@ class Decoder:
     def embedding_scale(self, shape: ModelShape) -> float:
         return 1.0
 
+    def advances(self, tokens: Tensor, embedded: Tensor) -> list[Advance]:
+        """Each layer's step in a pass over these tokens. A family may bind further inputs here."""
+        return [layer.advance for layer in self._layers]
+
     def forward(self, cache: KvCache, taps: tuple[int, ...], batch: Batch) -> tuple[Tensor, ...]:
         """The normed states `[rows, hidden]` and, if any, the taps `[rows, taps x hidden]`.
 
@@ -58,8 +65,8 @@ class Decoder:
         rotations = {rope: rotary(batch) for rope, rotary in self._rotaries.items()}
         x = Residual(self.shard.kernels, self.vocabulary.embed(batch.tokens))
         tapped = {0: x} if 0 in taps else {}
-        for index, layer in enumerate(self._layers):
-            x = layer.advance(x, rotations[self._ropes[index]], cache.layers[index], batch)
+        for index, advance in enumerate(self.advances(batch.tokens, x.value())):
+            x = advance(x, rotations[self._ropes[index]], cache.layers[index], batch)
             if index + 1 in taps:
                 tapped[index + 1] = x
         hidden = x.normed(self._norm)

@@ -63,7 +63,8 @@ def layer_tensors(
     if experts := shape.experts_at(index):
         tensors |= experts_tensors(f"{name}.mlp", hidden, experts)
     else:
-        tensors |= mlp_tensors(f"{name}.mlp", hidden, shape.intermediate, shape.layers[index].heads)
+        width, heads = shape.intermediate_at(index), shape.layers[index].heads
+        tensors |= mlp_tensors(f"{name}.mlp", hidden, width, heads)
     return tensors | {f"{name}.{norm}.weight": vector(hidden) for norm in norms}
 
 

@@ -27,6 +27,7 @@ from dist_specdec.models.common.rope import read_rope, stretched_positions
 from dist_specdec.models.family import Family
 from dist_specdec.models.gemma4 import config as gemma4
 from dist_specdec.models.gemma4.config import LayerType
+from dist_specdec.models.gemma4.tensors import NORMS
 
 
 class _Config(DecoderConfig):
@@ -117,7 +118,7 @@ def _attention(config: _Config, kind: LayerType) -> AttentionShape:
 def manifest(shape: ModelShape) -> Manifest:
     return {
         name: replace(spec, offset=1.0) if name.endswith("norm.weight") else spec
-        for name, spec in decoder_tensors(shape, gemma4.NORMS).items()
+        for name, spec in decoder_tensors(shape, NORMS).items()
     }
 
 

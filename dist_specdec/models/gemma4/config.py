@@ -1,15 +1,16 @@
-"""Gemma 4 checkpoints: the dense text stack, alone or inside a multimodal model.
+"""Gemma 4 checkpoints: the text stack, alone or inside a multimodal model.
 
-The 12B, `gemma4_unified`, has the arithmetic of the 31B, with other defaults and media tensors.
+The 12B, `gemma4_unified`, has the arithmetic of the 31B, with other defaults and media tensors. The
+26B adds experts. E2B and E4B add per-layer embeddings, and layers that share earlier ones' KV.
 """
 
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any, Literal
 
-from pydantic import BaseModel, ConfigDict, PositiveFloat, PositiveInt
+from pydantic import BaseModel, ConfigDict, NonNegativeInt, PositiveFloat, PositiveInt
 
-from dist_specdec.config.shapes import AttentionShape, ModelShape
-from dist_specdec.config.tensors import Manifest, vector
+from dist_specdec.config.shapes import AttentionShape, ExpertsShape, ModelShape, PerLayerShape
 from dist_specdec.config.validation import validate
 from dist_specdec.errors import CheckpointError
 from dist_specdec.models.common import multimodal
@@ -21,9 +22,9 @@ from dist_specdec.models.common.config import (
     refuse_features,
     section,
 )
-from dist_specdec.models.common.manifests import decoder_tensors
 from dist_specdec.models.common.rope import read_rope, stretched_positions
 from dist_specdec.models.family import Family
+from dist_specdec.models.gemma4 import tensors
 
 _END_OF_TURN = 106
 # ExecuTorch's export leaves out the chat template, and generation_config.json too.
@@ -45,10 +46,6 @@ _CHAT = """
     {{- '<|turn>model\\n' ~ ('' if thought else '<|channel>thought\\n<channel|>') }}
 {%- endif %}"""
 MODEL = "dist_specdec.models.gemma4.model:Gemma4"
-NORMS = tuple(
-    f"{place}_layernorm"
-    for place in ("input", "post_attention", "pre_feedforward", "post_feedforward")
-)
 _DEFAULTS = {  # transformers'
     "vocab_size": 262_144,
     "num_key_value_heads": 4,
@@ -57,6 +54,7 @@ _DEFAULTS = {  # transformers'
     "sliding_window": 512,
 }
 _UNIFIED_DEFAULTS = _DEFAULTS | {"max_position_embeddings": 262_144, "sliding_window": 1024}
+_PER_LAYER_WIDTH = 256
 _UNIFIED = ("gemma4_unified", "gemma4_unified_text")
 _DEFAULT_ROPES: dict[str, dict[str, Any]] = {
     "sliding_attention": {"rope_theta": 1e4},
@@ -107,24 +105,71 @@ class _Config(DecoderConfig):
         return {**ropes.get(kind, {}), "truncate": True}
 
 
+class _Additions(BaseModel):
+    """The keys for what the 26B, E2B and E4B have and the 31B lacks."""
+
+    enable_moe_block: bool | None = False
+    num_kv_shared_layers: NonNegativeInt | None = 0
+    use_double_wide_mlp: bool | None = False
+    # transformers takes a config with neither key to have per-layer embeddings, but never writes
+    # one. Here it has none, which is what the short configs for random weights mean.
+    vocab_size_per_layer_input: NonNegativeInt | None = None
+    hidden_size_per_layer_input: NonNegativeInt | None = _PER_LAYER_WIDTH
+
+    def per_layer(self, vocab: int) -> PerLayerShape | None:
+        rows, width = self.vocab_size_per_layer_input, self.hidden_size_per_layer_input
+        if not width or not (rows or "hidden_size_per_layer_input" in self.model_fields_set):
+            return None
+        if rows is None:
+            rows = _DEFAULTS["vocab_size"]
+        if rows < vocab:
+            raise CheckpointError(
+                f"vocab_size_per_layer_input is {rows}, which leaves some of the {vocab} tokens "
+                "without per-layer embeddings"
+            )
+        return PerLayerShape(rows, width)
+
+
+class _Experts(BaseModel):
+    num_experts: PositiveInt
+    top_k_experts: PositiveInt
+    moe_intermediate_size: PositiveInt
+
+
 def alternating(count: int, period: int) -> list[LayerType]:
     """The types of `count` layers, of which the last in each period is full and the rest slide."""
     return ["sliding_attention" if (n + 1) % period else "full_attention" for n in range(count)]
 
 
 def read_shape(raw: Mapping[str, Any]) -> ModelShape:
+    """The shape of a whole language model, of any of Gemma 4's sizes."""
+    text = section(raw, "text_config") or raw
+    if raw.get("model_type") in _UNIFIED:  # its class has neither
+        refuse_features(text, "enable_moe_block", "hidden_size_per_layer_input")
+        text = {**text, "hidden_size_per_layer_input": 0}
+    shape = _read_layers(raw)
+    additions = parse_config(_Additions, text)
+    return replace(
+        shape,
+        layers=_sharing_kv(shape.layers, additions.num_kv_shared_layers or 0),
+        experts=(_read_experts(text),) * len(shape.layers) if additions.enable_moe_block else (),
+        per_layer=additions.per_layer(shape.vocab),
+        double_wide=bool(additions.use_double_wide_mlp),
+    )
+
+
+def read_plain_layers(raw: Mapping[str, Any]) -> ModelShape:
+    """The shape of layers like the 31B's, which is all that drafters have."""
+    refuse_features(raw, "enable_moe_block", "hidden_size_per_layer_input", "num_kv_shared_layers")
+    return _read_layers(raw)
+
+
+def _read_layers(raw: Mapping[str, Any]) -> ModelShape:
     text = section(raw, "text_config") or raw
     defaults = _UNIFIED_DEFAULTS if raw.get("model_type") in _UNIFIED else _DEFAULTS
     config = parse_config(_Config, {**defaults, **text})
     refuse_features(
-        text,
-        "attention_bias",
-        "attn_logit_softcapping",
-        "enable_moe_block",
-        "hidden_size_per_layer_input",
-        "num_kv_shared_layers",
-        "partial_rotary_factor",
-        "rope_scaling",
+        text, "attention_bias", "attn_logit_softcapping", "partial_rotary_factor", "rope_scaling"
     )
     positions = config.max_position_embeddings
     return ModelShape(
@@ -167,9 +212,35 @@ def _attention(config: _Config, index: int, kind: LayerType) -> AttentionShape:
     )
 
 
-def manifest(shape: ModelShape) -> Manifest:
-    scalars = {f"layers.{index}.layer_scalar": vector(1) for index in range(len(shape.layers))}
-    return decoder_tensors(shape, NORMS) | scalars
+def _sharing_kv(layers: tuple[AttentionShape, ...], shared: int) -> tuple[AttentionShape, ...]:
+    """The layers, of which the last `shared` read the last cache of their type before them all."""
+    own = max(0, len(layers) - shared)
+    lenders = {layer.window: index for index, layer in enumerate(layers[:own])}
+    sharing = []
+    for index, layer in enumerate(layers[own:], own):
+        lender = lenders.get(layer.window)
+        if lender is None or layers[lender] != layer:
+            raise CheckpointError(
+                f"num_kv_shared_layers is {shared}, which leaves layer {index} no earlier layer "
+                "of its type and with its heads to share with"
+            )
+        sharing.append(replace(layer, borrows=lender))
+    return (*layers[:own], *sharing)
+
+
+def _read_experts(text: Mapping[str, Any]) -> ExpertsShape:
+    config = parse_config(_Experts, text)
+    if config.top_k_experts > config.num_experts:
+        raise CheckpointError(
+            f"top_k_experts is {config.top_k_experts}, but num_experts is {config.num_experts}"
+        )
+    return ExpertsShape(
+        count=config.num_experts,
+        chosen=config.top_k_experts,
+        intermediate=config.moe_intermediate_size,
+        scoring="softmax",
+        biased=False,
+    )
 
 
 def chat_template(stop_ids: frozenset[int]) -> str | None:
@@ -180,10 +251,11 @@ def chat_template(stop_ids: frozenset[int]) -> str | None:
 FAMILY = Family(
     model_types=("gemma4", "gemma4_text", *_UNIFIED),
     read_shape=read_shape,
-    manifest=manifest,
-    rename=multimodal.rename,
+    manifest=tensors.manifest,
+    rename=tensors.rename,
     model=MODEL,
     needs_bos=True,
     generation_config={"eos_token_id": [1, _END_OF_TURN, 50]},
     chat_template=chat_template,
+    unused_modules=tensors.unused_modules,
 )

@@ -85,6 +85,8 @@ def stand_ins(model: Checkpoint, group: Group, quantize: bool, options: Options)
 def _cut_down(shape: ModelShape) -> ModelShape:
     layers = tuple(dict.fromkeys(map(_plain_attention, shape.layers)))
     cut = replace(shape, vocab=min(shape.vocab, _MAX_VOCAB), layers=layers)
+    if shape.per_layer:
+        cut = replace(cut, per_layer=replace(shape.per_layer, vocab=cut.vocab))
     if any(shape.experts) or shape.mixers or shape.encoder:
         cut = replace(cut, intermediate=shape.hidden, experts=(), mixers=(), encoder=None)
         return replace(cut, architecture=_PLAIN_FAMILY)

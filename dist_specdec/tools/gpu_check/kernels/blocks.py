@@ -1,4 +1,4 @@
-"""Checks of the kernels that DSpark and DFlash 2 add: convolutions, gates and candidates."""
+"""Checks of the kernels that some drafters add: convolutions, gates, candidates and clusters."""
 
 import torch
 
@@ -64,3 +64,25 @@ def candidates(kernels: Kernels, vocab: int, count: int, rank: int) -> None:
         )
         expect_same(found.isneginf().int(), expected.isneginf().int(), "in being candidates")
         expect_close(found.nan_to_num(neginf=0), expected.nan_to_num(neginf=0), 2e-5)
+
+
+def clusters(kernels: Kernels, count: int, size: int, chosen: int, width: int) -> None:
+    """A centroid head of `count` clusters of `size` tokens, against the whole product.
+
+    Of three ranks the first has few tokens. The last tokens are ones that the target lacks.
+    """
+    vocab = count * size
+    x, scores = torch.randn(3, width) / width**0.5, torch.randn(3, count)
+    head = torch.randn(vocab, width).to(kernels.dtype)
+    members = torch.randperm(vocab).int().view(count, size)
+    is_chosen = torch.zeros(len(x), vocab, dtype=torch.bool)
+    is_chosen.scatter_(1, members[scores.topk(chosen).indices].flatten(1).long(), True)
+    exact = torch.where(is_chosen, x.double() @ head.double().T, 0)
+    keys = kernels.blocks.top_keys(scores, 0, chosen)
+    for share in slice(0, 3), slice(3, vocab // 2), slice(vocab // 2, vocab - 5):
+        tables = members, head[share], share.start
+        found = kernels.blocks.score_clusters(x, keys, *tables)
+        expect_same(found.isneginf().int(), (~is_chosen[:, share]).int(), "in being left out")
+        expect_close(found.nan_to_num(neginf=0), exact[:, share], 2e-5)
+    alone = kernels.blocks.score_clusters(x[-1:], keys[-1:], *tables)
+    expect_same(alone, found[-1:], "in a row alone")

@@ -108,6 +108,7 @@ def cases(device: torch.device, full: bool) -> Iterator[Case]:
     yield case("blend", blocks.blending, FP32, 70)
     for dtype in BF16, FP32:
         yield case("candidates", blocks.candidates, dtype, 2100, 5, 24)
+        yield case("clusters", blocks.clusters, dtype, 7, 20, 2, 40)
     yield case("rotation", rowwise.angles, FP32, 40)
     yield case("float8 rounding", attention.float8_rounding, BF16)
 
@@ -165,6 +166,7 @@ def cases(device: torch.device, full: bool) -> Iterator[Case]:
         yield case(f"embed {kind}, 31B", matrices.embedding, BF16, kind, (VOCAB, HIDDEN))
     yield case("convolution in blocks, 31B", blocks.convolution, FP32, HIDDEN, 2, 16)
     yield case("candidates, 31B", blocks.candidates, BF16, VOCAB, 16, 256)
+    yield case("clusters, E4B's assistant", blocks.clusters, BF16, 2048, 128, 32, 256)
     yield case("rowwise, 31B", rowwise.layer_steps, FP32, 40, HIDDEN)
     for tp, dtype, pool in (1, BF16, BF16), (8, BF16, BF16), (1, BF16, FP8), (8, FP32, FP32):
         for shape in SLIDING, GLOBAL:
