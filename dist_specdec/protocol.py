@@ -268,3 +268,7 @@ class StepResult:
     encode_s: float = 0.0  # with its collectives; no part of the others
     halving_s: float = 0.0  # of `draft_s`, what it cost the host to run the round in halves
     recording_s: float = 0.0  # of `verify_s`, what went to recording a round of a new size
+    # With `expert_parallel`, what the ranks did after the round: see `rank/balancer.py`.
+    balancing_s: float = 0.0  # no part of the others
+    expert_imbalance: float = 0.0  # as in `Status`
+    expert_copies: int = 0  # that came into use with this step

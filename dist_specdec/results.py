@@ -152,3 +152,7 @@ class Status:
     updating: bool = False  # new requests wait for `update_weights`
     driver_pids: list[int] = field(default_factory=list)  # of the replicas that have a driver
     replicas: list["Status"] = field(default_factory=list)  # each one's own; these list no others
+    # With `expert_parallel`: the busiest rank's recent rows of experts over the mean rank's, or 0
+    # until that is measured; and the copies made into `spare_experts` slots so far.
+    expert_imbalance: float = 0.0
+    expert_copies: int = 0

@@ -62,6 +62,8 @@ class Driver:
         self._failure: Error | None = None
         self._infos: list[RankInfo] = []
         self._loaded = 0.0  # the share of loading that is done
+        self._expert_imbalance = 0.0  # both as in `Status`
+        self._expert_copies = 0
         self._updates = Updates()
         self._recovery = Recovery(ranks, self._ledger, plan.options.max_restarts)
         self._budget = self._recovery.budget
@@ -114,6 +116,8 @@ class Driver:
             fingerprint=self._active.fingerprint,
             updating=self._updates.current is not None,
             driver_pids=[os.getpid()],
+            expert_imbalance=self._expert_imbalance,
+            expert_copies=self._expert_copies,
         )
         return replace(status, replicas=[status])
 
@@ -236,6 +240,7 @@ class Driver:
 
     def _fit_to(self, infos: list[RankInfo]) -> None:
         self._infos = infos
+        self._expert_imbalance = 0.0
         for variant in self._variants:
             variant.fit_to(infos)
 
@@ -255,6 +260,8 @@ class Driver:
             if step and step.work:
                 result = run_round(step, variant.scheduler.grammars, send)
                 ended = time.perf_counter()
+                self._expert_imbalance = result.expert_imbalance
+                self._expert_copies += result.expert_copies
                 isolation.complete(variant.scheduler, result, ended - began)
                 began = ended  # so the time that `complete` took counts towards the next step
             else:

@@ -6,6 +6,7 @@ It reads the routing on the host, and runs one expert after another.
 from typing import Any, NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from dist_specdec.config.summation import PartialSums, in_rank_order
@@ -23,6 +24,8 @@ from dist_specdec.kernels.quantized import Quantized
 from dist_specdec.kernels.transfer import download
 from dist_specdec.parallel.group import Group
 
+_WORD = 4  # bytes
+
 
 class _Pairs(NamedTuple):
     """A rank's pairs, sorted by slot."""
@@ -36,9 +39,13 @@ class _Pairs(NamedTuple):
 class TorchStack(Stack):
     """A list of matrices, which `kernels` pack and multiply one at a time."""
 
-    def __init__(self, kernels: Kernels, outputs: int, quantize: bool, leaves: PartialSums | None):
+    def __init__(
+        self, kernels: Kernels, like: Tensor | Quantized, quantize: bool, leaves: PartialSums | None
+    ) -> None:
         self._kernels = kernels
-        self._outputs = outputs
+        self._outputs = len(like)
+        self._forms = [(part.shape, part.dtype) for part in _parts(like)]
+        self._group = like.group if isinstance(like, Quantized) else None
         self._quantize = quantize
         self._leaves = leaves
         self._packed: dict[int, Any] = {}
@@ -47,10 +54,24 @@ class TorchStack(Stack):
         self._packed[slot] = self._kernels.pack(weight, self._quantize, self._leaves)
 
     def export(self, slot: int) -> Tensor:
-        raise NotImplementedError
+        """The bytes of the matrix as it was put, each of its parts padded to whole words."""
+        parts = (part.flatten().view(torch.uint8) for part in _parts(self._packed[slot]))
+        return torch.cat([F.pad(part, (0, -len(part) % _WORD)) for part in parts]).view(torch.int32)
 
     def adopt(self, slot: int, words: Tensor) -> None:
-        raise NotImplementedError
+        sizes = [shape.numel() * dtype.itemsize for shape, dtype in self._forms]
+        padded = words.clone().split([-(-size // _WORD) for size in sizes])
+        parts = [
+            part.view(torch.uint8)[:size].view(dtype).view(shape)
+            for part, size, (shape, dtype) in zip(padded, sizes, self._forms, strict=True)
+        ]
+        counted = self._kernels.weight_bytes
+        if self._group is None:
+            self.put(slot, parts[0])
+        else:
+            codes, scales, *zeros = parts
+            self.put(slot, Quantized(codes, scales, zeros[0] if zeros else None, self._group))
+        self._kernels.weight_bytes = counted  # a copy adds nothing to what a row reads
 
     def multiply(self, x: Tensor, pairs: _Pairs) -> Tensor:
         y = x.new_zeros(pairs.room, self._outputs)
@@ -110,13 +131,20 @@ class TorchExperts(ExpertKernels):
     def stack(
         self, slots: int, like: Tensor | Quantized, quantize: bool, leaves: PartialSums | None
     ) -> Stack:
-        return TorchStack(self._kernels, len(like), quantize, leaves)
+        return TorchStack(self._kernels, like, quantize, leaves)
 
     def zero_sums(self, rows: int, width: int) -> Tensor:
         return torch.zeros(rows, width, dtype=torch.float64, device=self._kernels.device)
 
     def total(self, sums: Tensor, group: Group) -> Tensor:
         return group.all_reduce(sums[None], in_rank_order(group.size), exact=False).float()
+
+
+def _parts(matrix: Tensor | Quantized) -> list[Tensor]:
+    """The tensors that make up a matrix, in the plain layout even if oneDNN has packed it."""
+    if isinstance(matrix, Tensor):
+        return [matrix.to_dense()]
+    return [part for part in (matrix.codes, matrix.scales, matrix.zeros) if part is not None]
 
 
 def _descending(values: Tensor) -> Tensor:

@@ -1,96 +1,154 @@
 """The routed experts of one layer: which of them a rank holds, and the sum of their results."""
 
 from collections import defaultdict
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from dist_specdec.config.expert_placement import ExpertPlacement
 from dist_specdec.config.shapes import Activation, ExpertsShape
 from dist_specdec.config.summation import separate_leaves
 from dist_specdec.config.tensors import StoredTensor
 from dist_specdec.kernels.batch import Batch
 from dist_specdec.kernels.experts import TICKETS, Routing, Stack
+from dist_specdec.kernels.interface import Unsummed
 from dist_specdec.kernels.quantized import Quantized
 from dist_specdec.kernels.torch_experts import TorchExperts
 from dist_specdec.kernels.transfer import upload
 from dist_specdec.layers.linear import fuse
 from dist_specdec.layers.shard import Shard
 
+_Modules = dict[int, list[str]]  # some experts' matrices, by expert, with the down projection last
+
 
 class Bank(NamedTuple):
     """A rank's slices of experts that are stored alike. Most layers have one bank."""
 
-    experts: list[int]  # by slot
+    experts: list[int]  # by slot: those whose home is here. Any spare slots follow
+    slots: int
     inward: list[Stack]  # gate and up side by side, in one stack if they are stored alike
     down: Stack
+
+    @property
+    def stacks(self) -> list[Stack]:
+        return [*self.inward, self.down]
 
 
 class RoutedExperts:
     """The weighted sum of each row's experts: `[rows, width]` to the same, on every rank.
 
-    A rank computes the pairs of rows and experts that it holds, or its slices of those. The sum has
-    the same bits however the experts are placed: see `kernels/experts.py`.
+    A rank computes the pairs of rows and experts that its group serves, or its slices of those. The
+    sum has the same bits however the experts are placed: see `kernels/experts.py`. Between rounds,
+    `rank/balancer.py` may read the `loads`, fill spare slots and change the `placement`.
     """
 
     def __init__(
         self, shard: Shard, module: str, shape: ExpertsShape, activation: Activation
     ) -> None:
         """`module` has the experts under their numbers."""
-        if not shape.gated or isinstance(shard.kernels.experts, TorchExperts):
+        if isinstance(shard.kernels.experts, TorchExperts):
             shard.forbid_replay()
         self._kernels = shard.kernels
         self._group = shard.group
         self._activation = activation if shape.gated else None
         names = ("gate_proj", "up_proj", "down_proj") if shape.gated else ("up_proj", "down_proj")
-        modules = [[f"{module}.{expert}.{name}" for name in names] for expert in range(shape.count)]
-        alike: defaultdict[Hashable, dict[int, list[str]]] = defaultdict(dict)
-        for expert, matrices in enumerate(modules):
-            if shard.holds(matrices[0]):
-                alike[tuple(_storage(shard, each) for each in matrices)][expert] = matrices
-        self._banks = [_resident_bank(shard, experts) for experts in alike.values()]
+        modules = {e: [f"{module}.{e}.{name}" for name in names] for e in range(shape.count)}
+        self.placement = _at_home(shard, modules)
+        self._expert_group = shard.group.rank * len(self.placement.spares) // shard.group.size
+        held = {expert: own for expert, own in modules.items() if shard.holds(own[0])}
+        self._banks = [_resident_bank(shard, alike) for alike in _by_storage(shard, held)]
         device = shard.kernels.device
-        self._shares = [_whole_shares(bank, shape.count, device) for bank in self._banks]
+        self._shares = [upload(self._shares_of(bank), device) for bank in self._banks]
         self.loads = torch.zeros(shape.count, dtype=torch.int32, device=device)  # pairs computed
+        shard.routed.append(self)
 
     def __call__(self, x: Tensor, routing: Routing, batch: Batch) -> Tensor:
-        kernels = self._kernels
-        sums = kernels.experts.zero_sums(*x.shape)
+        experts = self._kernels.experts
+        sums = experts.zero_sums(*x.shape)
         for bank, shares in zip(self._banks, self._shares, strict=True):
-            slots = len(bank.experts)
-            pairs = kernels.experts.dispatch(routing, batch.positions, shares, slots, self.loads)
-            parts = [stack.multiply(x, pairs) for stack in bank.inward]
-            projected = parts[0] if len(parts) == 1 else kernels.concat(parts)
-            bank.down.accumulate(sums, self._activate(projected), pairs)
-        return kernels.experts.total(sums, self._group)
+            pairs = experts.dispatch(routing, batch.positions, shares, bank.slots, self.loads)
+            features = self._activate([stack.multiply(x, pairs) for stack in bank.inward])
+            bank.down.accumulate(sums, features, pairs)
+        return experts.total(sums, self._group)
 
-    def _activate(self, projected: Tensor) -> Tensor:
+    def place(self, placement: ExpertPlacement) -> None:
+        """Serve by another placement. Its copies must be in their slots, on all ranks.
+
+        The tables change in place, so recorded rounds follow.
+        """
+        self.placement = placement
+        for bank, shares in zip(self._banks, self._shares, strict=True):
+            shares.copy_(upload(self._shares_of(bank), shares.device))
+
+    def export(self, expert: int) -> list[Tensor]:
+        """This rank's slices, if any, of one of its group's own experts, for `adopt`."""
+        banks = [bank for bank in self._banks if expert in bank.experts]
+        return [s.export(bank.experts.index(expert)) for bank in banks for s in bank.stacks]
+
+    def adopt(self, spare: int, exported: Sequence[Tensor]) -> None:
+        """Fill a spare slot with what the same member of another group has exported."""
+        [bank] = [bank for bank in self._banks if bank.slots > len(bank.experts)]
+        for stack, words in zip(bank.stacks, exported, strict=True):
+            stack.adopt(len(bank.experts) + spare, words)
+
+    def _activate(self, products: Sequence[Unsummed]) -> Tensor:
+        kernels = self._kernels
         if self._activation is None:
-            return projected.relu().square()
-        return self._kernels.gated(projected, self._activation)
+            return kernels.relu(kernels.summed(products[0]), squared=True)
+        if len(products) == 1:
+            return kernels.sum_and_gate(products[0], self._activation)
+        joined = kernels.concat([kernels.summed(product) for product in products])
+        return kernels.gated(joined, self._activation)
+
+    def _shares_of(self, bank: Bank) -> list[tuple[int, int, int]]:
+        """A bank's table for `ExpertKernels.dispatch`, under the present placement."""
+        slots = {expert: slot for slot, expert in enumerate(bank.experts)}
+        if bank.slots > len(bank.experts):
+            copies = (copy for copy in self.placement.copies if copy.group == self._expert_group)
+            slots |= {copy.expert: len(bank.experts) + copy.spare for copy in copies}
+        served = self.placement.served_by(self._expert_group)
+        shares = [(0, 0, 0)] * len(self.placement.homes)
+        for expert, slot in slots.items():
+            shares[expert] = slot, served[expert].start, served[expert].stop
+        return shares
 
 
-def _whole_shares(bank: Bank, count: int, device: torch.device) -> Tensor:
-    """The table for `ExpertKernels.dispatch` by which a rank serves all rows of its experts."""
-    slots = {expert: slot for slot, expert in enumerate(bank.experts)}
-    return upload(
-        [(slots[e], 0, TICKETS) if e in slots else (0, 0, 0) for e in range(count)], device
-    )
+def _at_home(shard: Shard, modules: _Modules) -> ExpertPlacement:
+    """The placement that the manifest gives: every expert at home, and the spare slots empty."""
+    specs = [shard.spec(matrices[0]) for matrices in modules.values()]
+    spares = [0] * specs[0].groups
+    for spec in specs:
+        spares[spec.holder or 0] += spec.spares
+    kinds = _by_storage(shard, modules)
+    copyable = [e for alike in kinds if any(specs[e].spares for e in alike) for e in alike]
+    homes = tuple(spec.holder or 0 for spec in specs)
+    return ExpertPlacement(homes, tuple(spares), frozenset(copyable), TICKETS)
 
 
-def _resident_bank(shard: Shard, experts: dict[int, list[str]]) -> Bank:
-    """The bank of these experts, each given by its matrices. It is read unless the rank has it."""
+def _by_storage(shard: Shard, modules: _Modules) -> list[_Modules]:
+    """The experts, sorted into those that can share stacks."""
+    kinds: defaultdict[Hashable, _Modules] = defaultdict(dict)
+    for expert, matrices in modules.items():
+        kinds[tuple(_stored(shard, module).storage for module in matrices)][expert] = matrices
+    return list(kinds.values())
+
+
+def _resident_bank(shard: Shard, experts: _Modules) -> Bank:
+    """The bank of these experts, which is read unless the rank has it."""
     modules = [module for matrices in experts.values() for module in matrices]
-    return shard.once(modules, ("bank", shard.quantize), lambda: _read_bank(shard, experts))
+    slots = sum(1 + shard.spec(matrices[0]).spares for matrices in experts.values())
+    form = "bank", shard.quantize, slots
+    return shard.once(modules, form, lambda: _read_bank(shard, experts, slots))
 
 
-def _read_bank(shard: Shard, experts: dict[int, list[str]]) -> Bank:
+def _read_bank(shard: Shard, experts: _Modules, slots: int) -> Bank:
     stacks: list[Stack] = []
     for slot, (*inward, down) in enumerate(experts.values()):
         matrices = [_matrix(shard, module) for module in inward]
-        if len({_storage(shard, module) for module in inward}) == 1:
+        if len({_stored(shard, module).storage for module in inward}) == 1:
             matrices = [fuse(matrices)]
         matrices.append(_matrix(shard, down))
         if not stacks:
@@ -101,12 +159,12 @@ def _read_bank(shard: Shard, experts: dict[int, list[str]]) -> Bank:
                 separate_leaves(spec.split, spec.shape[1], *place)
             ]
             stacks = [
-                shard.kernels.experts.stack(len(experts), like, shard.quantize, each)
+                shard.kernels.experts.stack(slots, like, shard.quantize, each)
                 for like, each in zip(matrices, leaves, strict=True)
             ]
         for stack, matrix in zip(stacks, matrices, strict=True):
             stack.put(slot, matrix)
-    return Bank(list(experts), stacks[:-1], stacks[-1])
+    return Bank(list(experts), slots, stacks[:-1], stacks[-1])
 
 
 def _matrix(shard: Shard, module: str) -> Tensor | Quantized:
@@ -115,13 +173,6 @@ def _matrix(shard: Shard, module: str) -> Tensor | Quantized:
     if isinstance(matrix, Quantized) and matrix.zeros is None and how and how.zeros:
         return replace(matrix, zeros=torch.zeros_like(matrix.scales))
     return matrix
-
-
-def _storage(shard: Shard, module: str) -> Hashable:
-    """What matrices must have in common in order to be stacked or fused."""
-    stored = _stored(shard, module)
-    how = stored.quantization
-    return how and (stored.dtype, how.group, how.scales.dtype, how.zeros is None)
 
 
 def _stored(shard: Shard, module: str) -> StoredTensor:

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -14,6 +14,9 @@ from dist_specdec.kernels.batch import Batch
 from dist_specdec.kernels.interface import Kernels, Pass
 from dist_specdec.kernels.quantized import Quantized
 from dist_specdec.parallel.group import Group
+
+if TYPE_CHECKING:
+    from dist_specdec.layers.routed_experts import RoutedExperts
 
 # A forward pass, `forward(batch, *states)`. Each state and each result is `[rows, width]`.
 Forward = Callable[..., tuple[Tensor, ...]]
@@ -42,6 +45,7 @@ class Shard:
     tp_invariant: bool = True  # sums follow one order at every TP degree
     bytes_per_pass: float = 0  # of the matrices loaded so far, what decoding one row reads
     allows_recorded_rounds: bool = True  # if it has a `recorder` too
+    routed: list["RoutedExperts"] = field(default_factory=list)  # of the layers built so far
 
     def spec(self, module: str) -> TensorSpec:
         """The manifest's entry for a module's weight."""

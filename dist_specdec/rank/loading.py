@@ -19,6 +19,7 @@ from dist_specdec.parallel.abort import Abort
 from dist_specdec.parallel.group import LOADING_S, Group, form_groups
 from dist_specdec.planning.memory import weight_bytes
 from dist_specdec.protocol import Step, StepResult
+from dist_specdec.rank.balancer import Balancer
 from dist_specdec.rank.fitting import await_memory, bytes_held, fit
 from dist_specdec.rank.forcing import ForcingRunner
 from dist_specdec.rank.models import Loader, Progress, Resident, return_freed_memory
@@ -132,6 +133,7 @@ class Rank:
         self._make_runner = make_runner or (ForcingRunner if plan.teacher_forcing else Runner)
         self._runners: list[Runner] = []  # by variant; none while an update is staged
         self._variant = 0
+        self._balancer: Balancer | None = None  # of the target that the runners share
         self._build_runners(loader)
         if resident.pass_bytes is None:
             resident.pass_bytes = round(loader.shards[0].bytes_per_pass)
@@ -150,7 +152,10 @@ class Rank:
 
     @torch.inference_mode()
     def step(self, step: Step) -> StepResult:
-        return self._runners[self._variant].step(step)
+        result = self._runners[self._variant].step(step)
+        if self._balancer:
+            self._balancer.after(step, result)
+        return result
 
     def use_variant(self, index: int) -> None:
         """Run later steps under this one of `Plan.variants`."""
@@ -176,6 +181,7 @@ class Rank:
         except Error as refusal:
             return refusal
         self._runners = []
+        self._balancer = None
         if not keeps_old:
             self._resident.keep_only(staged)
         _collect_garbage()
@@ -220,6 +226,9 @@ class Rank:
             with announced_if_slow("Compiling the GPU kernels and capturing graphs"):
                 self.warm_up()
             self._set_timeout(self._plan.options.step_timeout)
+        if self._plan.options.expert_parallel > 1 and self._plan.placement.target in self._groups:
+            target = loader.shards[0]
+            self._balancer = Balancer(target.routed, target.group)
 
     def _set_timeout(self, seconds: float) -> None:
         for group in self._groups.values():

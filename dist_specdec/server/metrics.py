@@ -45,6 +45,18 @@ _FIGURES: list[tuple[str, _Family, str, Callable[[Status], float]]] = [
         "Rebuilds after a lost rank or driver.",
         lambda status: status.restarts,
     ),
+    (
+        "expert_imbalance_ratio",
+        GaugeMetricFamily,
+        "The busiest rank's rows of experts over the mean rank's; 0 if not measured.",
+        lambda status: status.expert_imbalance,
+    ),
+    (
+        "expert_copies",
+        CounterMetricFamily,
+        "Experts copied into spare slots.",
+        lambda status: status.expert_copies,
+    ),
 ]
 
 

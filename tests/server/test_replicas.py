@@ -55,9 +55,9 @@ def test_health_is_good_while_any_replica_can_serve_and_shows_each(fleet):
 def test_metrics_are_of_the_whole_engine_and_of_each_replica(fleet):
     first = replace(READY, running=2, waiting=3, kv_usage=0.5, restarts=1)
     second = replace(STUCK, running=1, waiting=4, kv_usage=0.25, restarts=5)
-    fleet.driver.become(
-        running=3, waiting=7, kv_usage=0.5, restarts=6, silent_ranks=[3], replicas=[first, second]
-    )
+    balance = {"expert_imbalance": 1.25, "expert_copies": 9}
+    whole = {"running": 3, "waiting": 7, "kv_usage": 0.5, "restarts": 6, "silent_ranks": [3]}
+    fleet.driver.become(**whole, **balance, replicas=[replace(first, **balance), second])
     metrics = fleet.metrics()
     for name, expected in {
         "running": [3, 2, 1],
@@ -65,6 +65,8 @@ def test_metrics_are_of_the_whole_engine_and_of_each_replica(fleet):
         "kv_usage_ratio": [0.5, 0.5, 0.25],
         "restarts_total": [6, 1, 5],
         "silent_ranks": [1, 0, 1],
+        "expert_imbalance_ratio": [1.25, 1.25, 0],
+        "expert_copies_total": [9, 9, 0],
     }.items():
         assert [metrics[name], *(metrics[f"replica_{name}", each] for each in "01")] == expected
 

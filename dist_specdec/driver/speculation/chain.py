@@ -82,7 +82,7 @@ class ChainProposer(Proposer):
 
     def observe(self, parts: Sequence[SequenceResult], result: StepResult, wall: float) -> None:
         if not result.recording_s:  # a round that was just recorded is no sample of its replays
-            self._policy.observe(parts, result, wall - result.encode_s)
+            self._policy.observe(parts, result, wall - result.encode_s - result.balancing_s)
         for part in (part for part in parts if part.work.chain):
             if drafting := part.outcome.drafting:
                 hits = self._learn_choices(drafting, part.outcome.tokens[: part.accepted + 1])

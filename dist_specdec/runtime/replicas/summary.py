@@ -31,6 +31,7 @@ def replica_status(replica: Replica, last: Status) -> Status:
         running=0,
         waiting=0,
         kv_usage=0.0,
+        expert_imbalance=0.0,
         updating=False,
     )
 
@@ -55,4 +56,6 @@ def engine_status(statuses: Sequence[Status], unplaced: int) -> Status:
         updating=any(status.updating for status in statuses),
         driver_pids=[pid for status in statuses for pid in status.driver_pids],
         replicas=list(statuses),
+        expert_imbalance=max(status.expert_imbalance for status in statuses),
+        expert_copies=sum(status.expert_copies for status in statuses),
     )
