@@ -21,7 +21,9 @@ from dist_specdec.rank.graphs import GraphPool
 from dist_specdec.tools.gpu_check.kernels.cases import cases
 from tests.builders import local, random_ids, random_llama
 from tests.checkpoint import gptq_awq_files
+from tests.drafters.logit_oracles import AssistantOracle
 from tests.kernels import triton_degrees
+from tests.models.gemma4_models import random_assistant, random_gemma
 from tests.models.oracles import WHOLE_ROWS, assert_matches, chain_round, load
 from tests.support import CHECKPOINTS, GEMMA, GEMMA_HEAD, ROOT, expected_cases, skip_unless
 
@@ -117,6 +119,17 @@ def awq_and_gptq_engines_match_transformers():
             assert_matches(result, load(plain))
 
 
+def per_layer_embeddings_and_a_centroid_head_match_transformers():
+    with TemporaryDirectory() as name:
+        target = random_gemma("E4B", Path(name) / "target")
+        assistant = random_assistant("E4B", Path(name) / "assistant")
+        with interpreted_engine(target, draft=assistant, chain=1) as engine:
+            result = engine.generate(random_ids(5), max_tokens=3, trace=True, **WHOLE_ROWS)
+        oracle = AssistantOracle(assistant, load(target))
+    assert_matches(result, oracle.target)
+    assert result.trace == oracle.rounds(result.prompt_token_ids, result.token_ids, 1)
+
+
 CHECKS = CASES | {
     check.__name__: check
     for check in (
@@ -125,6 +138,7 @@ CHECKS = CASES | {
         recorded_rounds_give_the_eager_tokens_and_proposals,
         quantized_engine_reproduces_tokens_and_logprobs,
         awq_and_gptq_engines_match_transformers,
+        per_layer_embeddings_and_a_centroid_head_match_transformers,
     )
 }
 CHECKS |= {f"at every degree: {name}": check for name, check in triton_degrees.CHECKS.items()}
