@@ -13,7 +13,9 @@ _ATTENTION_SCRATCH = 512 << 20  # the most that the attention kernel takes
 _SAMPLER_ROW_BYTES = 64 << 10  # a row's histograms and keys
 _STATES_IN_A_LAYER = 6  # the residual, its norm and its update, and an all-reduce's buffers
 _STATES_FOR_MORE_PARTS = 4  # at a degree that is no power of two, a rank sends several parts
+_FP64_WORDS = 2
 # These are reasoned and not traced. The last two are outside torch's tensors.
+_COPIES_OF_REDUCED_SUMS = 2  # the experts' sums, and what an all-reduce receives
 _COPIES_FOR_TOP_TOKENS = 12  # of one row: its log-probabilities, and what makes their sort keys
 _COPIES_FOR_PER_LAYER_INPUTS = 5  # while they are looked up, summed over ranks and projected
 _CUDA_BYTES = 384 << 20  # kernels' code, graphs' nodes and cuBLAS's workspace
@@ -49,7 +51,7 @@ def _kept(plan: Plan) -> int:
 
 
 def _pass(plan: Plan) -> int:
-    """The bytes of the largest pass's temporaries: attention's or the MLP's, and the states."""
+    """The bytes of the largest pass's temporaries: those of its largest block, and the states."""
     shape, rows, tp = plan.target.shape, _rows(plan), plan.options.tp
     qkv = max((layer.heads + 2 * layer.kv_heads) * layer.head_dim for layer in shape.layers)
     attention = _ATTENTION_SCRATCH + _WORD * rows * qkv // tp
@@ -58,8 +60,21 @@ def _pass(plan: Plan) -> int:
     states = _STATES_IN_A_LAYER + (0 if tp.bit_count() == 1 else _STATES_FOR_MORE_PARTS)
     taps = _WORD * rows * _tap_width(plan)  # twice at the end, when they are joined
     per_layer = _WORD * rows * len(shape.layers) * shape.per_layer.width if shape.per_layer else 0
-    largest = max(attention, mlp, taps, _COPIES_FOR_PER_LAYER_INPUTS * per_layer)
+    experts = _routed_experts(plan)
+    largest = max(attention, mlp, experts, taps, _COPIES_FOR_PER_LAYER_INPUTS * per_layer)
     return largest + taps + per_layer + _WORD * rows * states * shape.hidden
+
+
+def _routed_experts(plan: Plan) -> int:
+    """The bytes of a layer's pairs and sums. There is room for all pairs, whoever computes them."""
+    shape, options = plan.target.shape, plan.options
+    slices = options.tp // options.expert_parallel  # of each expert
+    sums = _FP64_WORDS * (1 if options.tp == 1 else _COPIES_OF_REDUCED_SUMS)
+    words_a_row = [
+        each.chosen * 3 * each.intermediate // slices + sums * (each.latent or shape.hidden)
+        for each in filter(None, shape.experts)
+    ]
+    return _WORD * _rows(plan) * max(words_a_row, default=0)
 
 
 def _sampling(plan: Plan) -> int:

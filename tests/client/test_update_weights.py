@@ -221,7 +221,7 @@ def test_the_fingerprint_follows_the_weights_and_the_arithmetic_but_no_path_or_d
         return fingerprint(plan(target, **options), [rank])
 
     assert of(GEMMA) == of(variant(GEMMA, tmp_path / "copy"), draft=GEMMA_HEAD, tp=2)
-    assert of(WITH_MTP, tokenizer_path=GEMMA) != of(WITH_MTP, tokenizer_path=GEMMA, tp=2)  # experts
+    assert of(WITH_MTP, tokenizer_path=GEMMA) == of(WITH_MTP, tokenizer_path=GEMMA, tp=2)  # experts
     embedding = read_tensors(GEMMA)[EMBEDDING]
     resaved = variant(GEMMA, tmp_path / "resaved", tensors={EMBEDDING: embedding})
     embedding[-1, -1] += 1  # as if one added token had been trained

@@ -100,14 +100,22 @@ def test_an_encoder_and_decoder_give_the_same_logits(family):
 
 
 @pytest.mark.parametrize("model_type", ["deepseek_v3", "deepseek_v32"])
-def test_latent_attention_gives_the_same_logits(model_type, tmp_path):
+def test_latent_attention_and_experts_give_the_same_logits(model_type, tmp_path):
     indexer = latent_models.INDEXER if model_type == "deepseek_v32" else {}
-    target, _ = latent_models.deepseek(tmp_path, model_type, first_k_dense_replace=3, **indexer)
+    target, _ = latent_models.deepseek(tmp_path, model_type, **indexer)
     assert_same_at((2, 3, 4), target, prompt=random_ids(40))
 
 
-def test_mamba_layers_give_the_same_logits(tmp_path):
-    mtp_models.Family(tmp_path, "nemotron_h", hybrid_override_pattern="M-*M-")
+@pytest.mark.parametrize("quantize", ["none", "int4"])
+def test_experts_give_the_same_logits(quantize, tmp_path):
+    sizes = {"moe_intermediate_size": 104 if quantize == "none" else 128, "num_hidden_layers": 2}
+    mtp_models.Family(tmp_path, "glm4_moe", **sizes)
+    assert_same_at((2, 3, 4), tmp_path, prompt=random_ids(40), quantize=quantize)
+
+
+def test_mamba_layers_and_ungated_experts_give_the_same_logits(tmp_path):
+    """At TP 3, a rank holds nothing of the experts."""
+    mtp_models.Family(tmp_path, "nemotron_h")
     assert_same_at((2, 3), tmp_path, prompt=random_ids(40))
 
 

@@ -9,6 +9,7 @@ from dist_specdec.kernels.native.calls import Caller
 from dist_specdec.rank import recording
 from dist_specdec.rank.loading import Rank
 from tests.builders import local, random_ids, threaded
+from tests.models.mtp_models import Family
 from tests.rank.requests import DRAFTS, REQUESTS
 from tests.support import GEMMA, GEMMA_HEAD
 
@@ -46,6 +47,23 @@ def test_a_round_is_one_call_into_c(draft, monkeypatch):
         sampled = {"temperature": 1, "top_p": 0.9, "frequency_penalty": 1, "max_tokens": 60}
         engine.generate(random_ids(8), **PARAMS | sampled)
     assert len(rounds) > 5 and set(rounds[:-1]) == {1}  # in the last, the drafter only catches up
+
+
+@pytest.mark.parametrize(
+    ("family", "layers"), [("glm4_moe", {}), ("nemotron_h", {"hybrid_override_pattern": "E*E-"})]
+)
+def test_a_round_with_experts_is_recorded_and_gives_the_eager_logprobs(family, layers, tmp_path):
+    target = Family(tmp_path, family, **layers).folder
+
+    def run(**options):
+        with threaded(target, draft=target, chain=2, dtype="bfloat16", **options) as (llm, ranks):
+            result = llm.generate(random_ids(8), temperature=1, logprobs=3, **PARAMS)
+        recordings = sum(bool(answer.recording_s) for (answer,) in ranks.answers)
+        return (result.token_ids, result.trace, result.logprobs), recordings, len(ranks.answers)
+
+    replayed, recordings, rounds = run()
+    assert 0 < recordings < rounds / 2
+    assert run(graphs=False) == (replayed, 0, rounds)
 
 
 def test_a_batchs_round_is_recorded_once_its_size_has_recurred():

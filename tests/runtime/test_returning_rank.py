@@ -123,7 +123,7 @@ def test_torchs_version_counts_only_where_torch_computes(tmp_path):
         return torch.__version__ in describe_arithmetic(plan(target, **options), kernels, CPU)
 
     assert not names_torch(GEMMA) and not names_torch(GEMMA, quantize="int4", draft=GEMMA_HEAD)
-    assert names_torch(GEMMA, "torch") and names_torch(WITH_MTP, tokenizer_path=GEMMA)
+    assert names_torch(GEMMA, "torch") and not names_torch(WITH_MTP, tokenizer_path=GEMMA)
     assert names_torch(GEMMA, adapter=lora(tmp_path / "lora", 1))
 
 

@@ -17,16 +17,16 @@ from dist_specdec.kernels.batch import Batch
 from dist_specdec.kernels.interface import Heads, Kernels, PagedKv, Pass, Program
 from dist_specdec.kernels.native.blocks import NativeBlocks
 from dist_specdec.kernels.native.calls import THREADED_FLOATS, Caller
+from dist_specdec.kernels.native.collective import segment
+from dist_specdec.kernels.native.experts import NativeExperts
 from dist_specdec.kernels.native.packing import Format, Packed, Packer
 from dist_specdec.kernels.native.quantized import PackedCodes, pack_codes, round_to_int8
 from dist_specdec.kernels.native.sampling import NativeSampling
 from dist_specdec.kernels.native.search import NativeSearch
 from dist_specdec.kernels.native.summation import Order, product_order, reduction_terms
 from dist_specdec.kernels.quantized import Quantized
-from dist_specdec.kernels.torch_experts import TorchExperts
 from dist_specdec.kernels.torch_latent import TorchLatent
 from dist_specdec.parallel.group import Group
-from dist_specdec.parallel.shared_memory import LINE_WORDS, SLOT_FLOATS, SharedMemory
 
 _NO_WINDOW = 2**31 - 1  # the widest that attention.c's int32 holds
 
@@ -36,13 +36,6 @@ class Product(NamedTuple):
 
     matrix: Packed | PackedCodes
     order: Order
-
-
-def _segment(group: Group, shared: SharedMemory) -> tuple[np.ndarray | float, ...]:
-    """The fields of collective.c's `Segment`."""
-    layout = group.rank, group.size, SLOT_FLOATS, LINE_WORDS
-    arrays = shared.banks, shared.counters, shared.abort.word, group.seconds
-    return *arrays, *layout, float(shared.timeout)
 
 
 def _cache(kv: PagedKv, batch: Batch, heads: Heads | None = None) -> tuple[Tensor | int, ...]:
@@ -70,7 +63,7 @@ class NativeKernels(Kernels):
         self._empty = self._call.empty
         self._packer = Packer(self._call)
         self.blocks = NativeBlocks(self._call)
-        self.experts = TorchExperts(self)
+        self.experts = NativeExperts(self, self._call, self._packer, self._pack_matrix)
         self.latent = TorchLatent(self)
         self.sampling = NativeSampling(self, self._call)
         self.search = NativeSearch(self._call)
@@ -78,14 +71,7 @@ class NativeKernels(Kernels):
     def pack(
         self, weight: Tensor | Quantized, quantize: bool = False, sums: PartialSums | None = None
     ) -> Product:
-        packed: Packed | PackedCodes
-        in_integers = self.dtype == torch.bfloat16 and self._call.constant("multiplies_integers")
-        if quantize and in_integers and isinstance(weight, Tensor) and weight.dtype == self.dtype:
-            weight = round_to_int8(weight)  # there it is both faster and closer than `lossy`
-        if isinstance(weight, Quantized):
-            packed = self._pack_codes(weight, sums.grain if sums else MAX_GRAIN)
-        else:
-            packed = self._packer.lossy(weight) if quantize else self._packer.lossless(weight)
+        packed = self._pack_matrix(weight, quantize, sums)
         self.weight_bytes += packed.nbytes
         return Product(packed, product_order(sums, packed.inputs))
 
@@ -111,9 +97,8 @@ class NativeKernels(Kernels):
         else:
             stage, multiply = "stage", "multiply"
             size = matrix.data.nbytes
-            staged = self._empty(rows, (matrix.steps + self._packer.chunk) * self._packer.words)
-            layout = matrix.inputs, matrix.outputs, matrix.steps, matrix.format
-            arguments = y, staged, x, *matrix.tensors, rows, *layout
+            staged = self._empty(rows, self._packer.staged_width(matrix))
+            arguments = y, staged, x, *matrix.tensors, rows, *matrix.numbers
         self._call(stage, *arguments, parts=self._call.light_parts(x))
         self._call(multiply, *arguments, *order, parts=self._call.product_parts(size, rows))
         return y.view(order.parts, rows, matrix.outputs)
@@ -195,7 +180,7 @@ class NativeKernels(Kernels):
         y = self._empty(*parts.shape[1:])
         terms = reduction_terms(reduction)
         counts = len(terms), reduction.room, len(parts), y.numel()
-        self._call("all_reduce", *_segment(group, shared), y, parts, terms, *counts, parts=1)
+        self._call("all_reduce", *segment(group, shared), y, parts, terms, *counts, parts=1)
         return y
 
     def all_gather(self, x: Tensor, group: Group) -> Tensor:
@@ -203,7 +188,7 @@ class NativeKernels(Kernels):
             return group.all_gather(x)
         words = x.nbytes // 4
         y = self._empty(group.size, words)
-        self._call("all_gather", *_segment(group, shared), y, x, words, parts=1)
+        self._call("all_gather", *segment(group, shared), y, x, words, parts=1)
         return y.view(x.dtype).view(group.size, *x.shape)
 
     def broadcast(self, x: Tensor, group: Group, source: int) -> Tensor:
@@ -243,6 +228,16 @@ class NativeKernels(Kernels):
         """A function that reads `size` bytes from memory like the weights', and does no more."""
         data = self._packer.allocate(size).view(torch.float32).fill_(1)
         return partial(self._call, "read_all", self._empty(1, self._call.threads), data, len(data))
+
+    def _pack_matrix(
+        self, weight: Tensor | Quantized, quantize: bool, sums: PartialSums | None
+    ) -> Packed | PackedCodes:
+        in_integers = self.dtype == torch.bfloat16 and self._call.constant("multiplies_integers")
+        if quantize and in_integers and isinstance(weight, Tensor) and weight.dtype == self.dtype:
+            weight = round_to_int8(weight)  # there it is both faster and closer than `lossy`
+        if isinstance(weight, Quantized):
+            return self._pack_codes(weight, sums.grain if sums else MAX_GRAIN)
+        return self._packer.lossy(weight) if quantize else self._packer.lossless(weight)
 
     def _pack_codes(self, weight: Quantized, grain: int) -> PackedCodes:
         return pack_codes(weight, self.dtype, grain, self._call, self._packer.allocate)

@@ -23,6 +23,13 @@ typedef struct {
 
 typedef struct {
   Segment segment;
+  float *y;
+  double *sums;  // this rank's, which are overwritten
+  int64_t count;
+} AllReduceDoubles;
+
+typedef struct {
+  Segment segment;
   float *y;  // [size, count]
   const float *sent;
   int64_t count;
@@ -93,6 +100,24 @@ void all_reduce(const AllReduce *a, Part *part) {
     if (!a->held) memset(slot, 0, 4 * count);  // a sum in rank order reads every rank's
     if (!take_turn(s, part)) return;
     add_parts(a, a->y + start, bank, count);
+  }
+  *s->seconds += now() - began;
+}
+
+// y = the sum of all ranks' doubles, in rank order, rounded to floats. Runs on one thread.
+void all_reduce_doubles(const AllReduceDoubles *a, Part *part) {
+  const Segment *s = &a->segment;
+  const double began = now();
+  const int64_t stretch = s->slot_floats / 2;
+  for (int64_t start = 0; start < a->count; start += stretch) {
+    const int64_t count = lesser(stretch, a->count - start);
+    double *bank = (double *)next_bank(s), *sums = a->sums + start;
+    memcpy(bank + s->rank * stretch, sums, 8 * count);
+    if (!take_turn(s, part)) return;
+    memcpy(sums, bank, 8 * count);
+    for (int64_t rank = 1; rank < s->size; rank++)
+      for (int64_t i = 0; i < count; i++) sums[i] += bank[rank * stretch + i];
+    for (int64_t i = 0; i < count; i++) a->y[start + i] = sums[i];
   }
   *s->seconds += now() - began;
 }

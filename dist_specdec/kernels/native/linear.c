@@ -3,7 +3,6 @@
 // In each leaf of the sum, an output has one accumulator that takes its panel's steps in order. So
 // its value cannot depend on the rows, outputs, tiles or threads around it.
 #include "panels.h"
-#include "summation.h"
 
 #define BLOCK_ROWS 264  // rows whose accumulators are kept at once
 #define MANY_TILES 24   // see multiply_tile
@@ -214,17 +213,6 @@ INLINE void expand(const int format, Chunk *c, float *to) {
   c->prefetch += c->steps * c->prefetch_stride;
 }
 
-typedef struct {
-  float *y, *staged;  // y: [parts, rows, outputs]; staged: scratch for x as [chunks, rows, CHUNK] steps
-  const float *x;
-  const char *weights;
-  const float *per_output;  // FLOAT8's scales or BFLOAT12's exponent floors
-  const uint32_t *patches;
-  const int64_t *patch_starts;
-  int64_t rows, inputs, outputs, steps, format;
-  Order order;
-} Linear;
-
 // The steps `from` to `to` of a panel, which lie in one chunk, to be read in so many `loops`.
 INLINE Chunk open_chunk(const int format, const Linear *a, int64_t panel, int64_t from, int64_t to,
                         int64_t loops) {
@@ -282,10 +270,11 @@ INLINE void multiply_panel(const int format, const Linear *a, int64_t panel, int
     }
 }
 
-static void stage_row(const Linear *a, int64_t row) {
+// Makes `whole`, a row of inputs, row `row` of the staged ones.
+void stage_plain_row(const Linear *a, int64_t row, const float *whole) {
   const int64_t span = a->format == FLOAT32 ? CHUNK : 2 * CHUNK;
   for (int64_t start = 0; start < a->inputs; start += span) {
-    const float *x = a->x + row * a->inputs + start;
+    const float *x = whole + start;
     const int64_t count = lesser(span, a->inputs - start);
     float *staged = a->staged + (start / span * a->rows + row) * CHUNK * words_a_step(a->format);
     if (a->format == FLOAT32) {
@@ -304,7 +293,9 @@ static void stage_row(const Linear *a, int64_t row) {
 }
 
 // A product's first call: rounds x to the weights' precision and lays it out chunk by chunk.
-void stage(const Linear *a, Part *part) { FOR_MY_SHARE(row, a->rows, part) stage_row(a, row); }
+void stage(const Linear *a, Part *part) {
+  FOR_MY_SHARE(row, a->rows, part) stage_plain_row(a, row, a->x + row * a->inputs);
+}
 
 // This part's share of the panels, for `rows` rows from `first` on.
 INLINE void multiply_block(const Linear *a, Part *part, int64_t first, int64_t rows) {

@@ -59,9 +59,14 @@ class Packed:
         return self.inputs if self.format == Format.FLOAT32 else -(-self.inputs // 2)
 
     @property
-    def tensors(self) -> tuple[Tensor | None, ...]:
+    def tensors(self) -> tuple[Tensor, Tensor | None, Tensor | None, Tensor | None]:
         """The tensors, in the order of linear.c's structs."""
         return self.data, self.per_output, self.patches, self.patch_starts
+
+    @property
+    def numbers(self) -> tuple[int, ...]:
+        """The sizes and the format, in the order of linear.c's products."""
+        return self.inputs, self.outputs, self.steps, self.format
 
     @property
     def nbytes(self) -> int:
@@ -147,6 +152,10 @@ class Packer:
             patches=patches,
             patch_starts=starts,
         )
+
+    def staged_width(self, matrix: Packed) -> int:
+        """The floats that a row of a product's inputs may take, once staged in whole chunks."""
+        return (matrix.steps + self.chunk) * self.words
 
     def allocate(self, size: int) -> Tensor:
         """Take the arena's next `size` bytes, which start on a cache line."""

@@ -1,5 +1,6 @@
 // The layout of packed weights; packing.py explains it.
 #pragma once
+#include "summation.h"
 #include "team.h"
 
 #define PANEL (LANES * TILE_VECTORS)  // outputs
@@ -12,6 +13,22 @@ enum { FLOAT32, BFLOAT16, FLOAT8, BFLOAT12 };
 INLINE int64_t step_bytes(int format) {
   return PANEL * (format == FLOAT8 ? 2 : format == BFLOAT12 ? 3 : 4);
 }
+
+// The arguments of linear.c's products.
+typedef struct {
+  float *y;       // [parts, rows, outputs]
+  float *staged;  // scratch for x, as [chunks, rows, CHUNK] steps
+  const float *x;
+  const char *weights;
+  const float *per_output;  // FLOAT8's scales or BFLOAT12's exponent floors
+  const uint32_t *patches;
+  const int64_t *patch_starts;
+  int64_t rows, inputs, outputs, steps, format;
+  Order order;
+} Linear;
+
+OURS void stage_plain_row(const Linear *a, int64_t row, const float *whole);
+OURS void multiply(const Linear *a, Part *part);
 
 // BFLOAT12 keeps a bf16's low byte as it is. Its high byte, the sign and seven bits of exponent, is
 // kept as s0000eee above its output's floor. So four vectors of bf16 are stored as three: two of

@@ -59,8 +59,18 @@ class PackedCodes:
         return tuple(vars(self).values())
 
     @property
+    def tensors(self) -> tuple[Tensor, Tensor, Tensor | None]:
+        """The first of the `fields`."""
+        return self.codes, self.scales, self.zeros
+
+    @property
+    def numbers(self) -> tuple[int, ...]:
+        """The rest of the `fields`."""
+        return tuple(field for field in self.fields if isinstance(field, int))
+
+    @property
     def nbytes(self) -> int:
-        return sum(t.nbytes for t in (self.codes, self.scales, self.zeros) if t is not None)
+        return sum(tensor.nbytes for tensor in self.tensors if tensor is not None)
 
     @property
     def staged_width(self) -> int:

@@ -8,6 +8,9 @@
 
 #include "vector.h"
 
+// Marks what one file uses of another's, so that no other library's symbol can take its place.
+#define OURS __attribute__((visibility("protected")))
+
 typedef struct {
   int64_t index, count;
   atomic_int *timed_out;
