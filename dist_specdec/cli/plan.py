@@ -44,7 +44,7 @@ def plan(
     engine_plan = plan_for(options, needs_tokenizer=False)
     found = estimate(engine_plan, size, bandwidth * 1e9, context)
     caveats = _caveat(engine_plan), _embedding_caveat(engine_plan), _adapter_caveat(options)
-    caveat = " ".join(filter(None, caveats)) or None
+    caveat = " ".join(filter(None, [*caveats, _experts_caveat(options, found)])) or None
     if as_json:
         print(json.dumps(asdict(found) | {"replicas": options.replicas, "caveat": caveat}))
     else:
@@ -99,6 +99,16 @@ def _adapter_caveat(options: Options) -> str | None:
     return (
         "The adapter is not checked or counted. It takes no memory, unless it changes a tied "
         "embedding or head, which are then held apart."
+    )
+
+
+def _experts_caveat(options: Options, found: Estimate) -> str | None:
+    """A warning that the bounds on speed are looser where ranks hold different experts."""
+    if options.expert_parallel == 1 or not found.fits:
+        return None
+    return (
+        f"The bounds take a pass's experts to be spread evenly over the {options.expert_parallel} "
+        "groups. One stream's seldom are, and each layer waits for its busiest group."
     )
 
 

@@ -80,6 +80,16 @@ def test_v3_in_fp8_needs_more_than_eight_h100s(planning):
     assert found["ranks"][0]["target_bytes"] == pytest.approx(671e9 / 8 * 33 / 32 + 2e9, rel=0.005)
 
 
+def test_v3_in_groups_holds_as_much_as_in_slices_and_an_expert_more_for_each_spare(planning):
+    config = V3 | FP8 | {"num_hidden_layers": 5}  # two with experts
+    sliced = planning(config)
+    grouped = planning(config, "--expert-parallel", 8, "--spare-experts", 4)
+    spares = 2 * 3 * 2048 * 7168 * 33 // 32
+    added = [rank["target_bytes"] - sliced["ranks"][0]["target_bytes"] for rank in grouped["ranks"]]
+    assert added == [spares] * 4 + [0] * 4
+    assert "busiest group" in grouped["caveat"]
+
+
 def test_v32s_speed_counts_the_routed_experts_and_the_chosen_keys(planning):
     flags = "--memory", "139GiB", "--kv-cache-memory", "30GiB", "--context", "100000"
     found = planning(V32 | FP8, *flags)
