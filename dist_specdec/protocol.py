@@ -98,6 +98,7 @@ class Admission:
     prompt_len: int
     sampling: Sampling
     source: Sequence[int] = ()  # for an encoder; the prompt is then only the decoder's start
+    attention_group: int = 0  # the ranks that hold its KV, and whose pages `NewPages` then names
 
 
 @dataclass(slots=True)

@@ -143,7 +143,7 @@ class Status:
     restarts: int  # times that a lost rank or driver was replaced
     running: int  # requests in the batch
     waiting: int  # requests in the queue
-    kv_usage: float  # of the fullest pool; pages that are merely cached count as free
+    kv_usage: float  # of the fullest pool, over all attention groups; cached pages count as free
     max_seq_len: int  # the most tokens in a sequence, prompt included
     max_batch: int  # the most requests that run at once
     error: str | None  # why the engine failed

@@ -46,7 +46,8 @@ class KvCache:
                     words = state_words(mamba, group.rank, group.size)
                     by_layer[number] = self.pool.layer(index, place, (words,), torch.float32)
                     continue
-                page = page_shape(shape.layers[number], group.rank, group.size)
+                members = group.size // cache_group.copies
+                page = page_shape(shape.layers[number], group.rank % members, members)
                 paged = self.pool.layer(index, place, page, dtype)
                 if cache_group.source:
                     self.source.append(paged)

@@ -3,7 +3,7 @@
 import math
 import mmap
 import sys
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from typing import NamedTuple
 
 import torch
@@ -27,6 +27,7 @@ class _Addressing(NamedTuple):
     pages_per_block: int
     block_steps: int
     page_steps: int
+    spare_page: int  # the first of them
 
     def entry(self, page: int) -> int:
         """What a block table says for the driver's `page`."""
@@ -35,7 +36,7 @@ class _Addressing(NamedTuple):
 
 
 class RankPool:
-    """One rank's part of a KV pool (`config/pools.py`), from which `KvCache` takes its layers.
+    """One rank's part of the KV pools (`config/pools.py`), from which `KvCache` takes layers.
 
     A block holds one group's pages end to end, and a page holds its layers end to end. Kernels
     expect a layer's pages to be adjacent. So each layer sees the whole allocation as an array of
@@ -48,8 +49,9 @@ class RankPool:
     def __init__(self, plan: Plan, rank: int, kernels: Kernels) -> None:
         self._kernels = kernels
         self._groups = {i: g for i, g in enumerate(plan.cache_groups) if rank in g.page_bytes}
-        pool = next((pool for pool in plan.kv_pools if rank in pool.block_bytes), None)
-        self.memory = _zeros(pool.bytes_on(rank) if pool else 0, kernels.device)
+        sizes = [pool.bytes_on(rank) for pool in plan.kv_pools]
+        self.memory = _zeros(sum(sizes), kernels.device)
+        self._pools = self.memory.split(sizes)
         slots = plan.options.max_batch + SPARE_SLOTS
         entries = pages_for(plan.max_seq_len)
         self._width = max([entries, *(group.covering(1) for group in self._groups.values())])
@@ -58,40 +60,47 @@ class RankPool:
         self._entries = tables.view(-1)
         self._tables = dict(zip(self._groups, tables, strict=True))
         self._addressing: dict[int, _Addressing] = {}
-        if pool is None:  # a drafter that keeps nothing, on a rank of its own
-            return
 
-        block_bytes = pool.block_bytes[rank]
-        spare_block = pool.blocks
+        spare_blocks = [pool.blocks for pool in plan.kv_pools]  # the next one in each
         for number, (index, group) in enumerate(self._groups.items()):
+            block_bytes = plan.kv_pools[group.pool].block_bytes[rank]
             per_block = group.pages_per_block
             stride = block_bytes // per_block if group.per_request else group.block_unit(rank)
             page_steps = 1 if group.per_request else len(group.layers)
+            first = spare_blocks[group.pool] * per_block
+            steps = block_bytes // stride, page_steps
             addressing = self._addressing[index] = _Addressing(
-                number * slots * self._width, stride, per_block, block_bytes // stride, page_steps
+                number * slots * self._width, stride, per_block, *steps, first
             )
             spare_pages = group.covering(1)
-            first = spare_block * per_block
             spares = [addressing.entry(first + n % spare_pages) for n in range(self._width)]
             self._tables[index][-SPARE_SLOTS:] = upload(spares, kernels.device)
-            spare_block += group.blocks_held(1)
+            spare_blocks[group.pool] += group.blocks_held(1)
 
     def layer(self, index: int, place: int, page: tuple[int, ...], dtype: torch.dtype) -> PagedKv:
         """The view of the layer at `place` among those of group `index`, with pages of `page`."""
         table = self._tables[index]
         stride = self._addressing[index].stride
+        memory = self._pools[self._groups[index].pool]
         if self._groups[index].per_request:  # each layer's state is an entry of its own
-            states = self.memory.view(dtype).view(-1, stride // dtype.itemsize)
+            states = memory.view(dtype).view(-1, stride // dtype.itemsize)
             return PagedKv(states[:, : math.prod(page)], table[:, place:])
-        return PagedKv(self.memory[place * stride :].view(dtype).view(-1, *page), table)
+        return PagedKv(memory[place * stride :].view(dtype).view(-1, *page), table)
 
-    def assign(self, updates: Sequence[NewPages]) -> None:
-        """Enter a step's pages in the block tables, with one upload and one kernel."""
+    def assign(self, updates: Sequence[NewPages], foreign_slots: Container[int] = ()) -> None:
+        """Enter a step's pages in the block tables, with one upload and one kernel.
+
+        The pages of `foreign_slots` are another attention group's. Here their entries name a spare
+        page, where moving a tree's accepted rows does no harm.
+        """
         entries: dict[int, int] = {}  # by their place among all tables' entries
         for update in updates:
             if addressing := self._addressing.get(update.group):
                 first = addressing.first_entry + update.slot * self._width + update.first
-                entries.update(enumerate(map(addressing.entry, update.pages), first))
+                pages = update.pages
+                if update.slot in foreign_slots and self._groups[update.group].copies > 1:
+                    pages = [addressing.spare_page] * len(pages)
+                entries.update(enumerate(map(addressing.entry, pages), first))
         if entries:
             values, places = upload([list(entries.values()), list(entries)], self._kernels.device)
             self._kernels.copy_rows(self._entries, values, target_rows=places)

@@ -20,6 +20,7 @@ class SequenceState:
         self.prompt_len = admission.prompt_len
         self.sampling = admission.sampling
         self.source = admission.source
+        self.attention_group = admission.attention_group
         self.tokens: list[int] = []
 
 

@@ -40,6 +40,7 @@ class CacheGroup:
     rewrites: int = 0  # a sequence's last rows, which its next step may write again
     per_request: bool = False  # a page is one layer's whole state, which one sequence alone can use
     source: bool = False  # it holds an encoder's output: written once, never trimmed or shared
+    copies: int = 1  # attention groups, each of which has these layers for sequences of its own
     # `size_pools` sets these two.
     pool: int = 0  # an index into `Plan.kv_pools`
     pages_per_block: int = 1
@@ -101,9 +102,16 @@ def state_words(shape: MambaShape, rank: int, size: int) -> int:
 
 
 def declare_groups(
-    shape: ModelShape, ranks: range, item_bytes: int, in_flight: int, draft: bool, tokens_ahead: int
+    shape: ModelShape,
+    ranks: range,
+    attention_groups: int,
+    item_bytes: int,
+    in_flight: int,
+    draft: bool,
+    tokens_ahead: int,
 ) -> list[CacheGroup]:
     """The cache groups that a model needs on these ranks, with no pool yet."""
+    members = len(ranks) // attention_groups
     kinds: defaultdict[Hashable, list[int]] = defaultdict(list)
     for number, layer in enumerate(shape.layers):
         if shape.attends(number) and layer.borrows is None:
@@ -113,7 +121,7 @@ def declare_groups(
     for numbers in kinds.values():
         layer = shape.layers[numbers[0]]
         page_bytes = {
-            rank: item_bytes * len(numbers) * prod(page_shape(layer, index, len(ranks)))
+            rank: item_bytes * len(numbers) * prod(page_shape(layer, index % members, members))
             for index, rank in enumerate(ranks)
         }
         groups.append(
@@ -130,4 +138,4 @@ def declare_groups(
         groups.append(
             CacheGroup(draft, None, page_bytes, in_flight, layers=states, per_request=True)
         )
-    return groups
+    return [replace(group, copies=attention_groups) for group in groups]

@@ -160,7 +160,7 @@ class Plan:
     dtype: str
     placement: Placement
     cache_groups: tuple[CacheGroup, ...]  # of the target and of the drafter
-    kv_pools: tuple[KvPool, ...]  # one, and another if the drafter has ranks of its own
+    kv_pools: tuple[KvPool, ...]  # one, and another for a drafter that cannot share it
     max_seq_len: int
     draft_budget: int  # rows that the drafter may catch up on in one step
     # The tokenizer's files in the planner's hub cache. A host that sees them needs no download.
@@ -204,6 +204,10 @@ class Plan:
         if files and all(map(os.path.isfile, files)):
             return os.path.commonpath([file.parent for file in files])
         return self.tokenizer_source
+
+    def attention_groups(self, draft: bool) -> int:
+        """The groups that the target's attention is divided among, or the drafter's."""
+        return self.placement.attention_groups(self.options.attention_dp, draft)
 
     @property
     def speculates(self) -> bool:

@@ -5,6 +5,7 @@ a whole number of its own pages. gemma4-31B's block is one page of its sliding l
 its global ones, or fifty of its EAGLE-3 head.
 
 A block's bytes differ by rank, but its number and the pages that it holds are the same on all.
+Under `attention_dp` each attention group hands out the blocks of its own ranks: a copy of the pool.
 """
 
 from bisect import bisect_right
@@ -24,11 +25,16 @@ _MOST_LARGEST_PAGES = 10  # in a block. With so many, no group's remainder is a 
 
 @dataclass(frozen=True)
 class KvPool:
-    """The blocks that some ranks hold. A drafter on ranks of its own has a second pool."""
+    """The blocks that some ranks hold.
+
+    A drafter has a second pool if it has ranks of its own, or is undivided where the target is not.
+    """
 
     block_bytes: dict[int, int]  # by rank
     blocks: int  # that the driver hands out
     spare_blocks: int  # after those, for rows that belong to no sequence
+    fitting_blocks: int  # in its memory; `blocks` is less if a full batch could not use them
+    copies: int  # attention groups, each with so many blocks of its own
 
     def bytes_on(self, rank: int) -> int:
         return (self.blocks + self.spare_blocks) * self.block_bytes.get(rank, 0)
@@ -48,7 +54,10 @@ def size_pools(groups: Sequence[CacheGroup], options: Options, model_limit: int)
     One sequence of the resulting `max_seq_len` fits alone, so preempting the others frees enough.
     """
     longest = options.max_seq_len or model_limit
-    groups, block_bytes = _share_blocks(groups, min(longest, _TYPICAL_LENGTH))
+    typical = min(longest, _TYPICAL_LENGTH)
+    groups, block_bytes = _share_blocks(groups, typical)
+    copies = {group.pool: group.copies for group in groups}
+    share_ranks = len(block_bytes) == 2 and bool(block_bytes[0].keys() & block_bytes[1].keys())
 
     def held(pool: int, length: int) -> int:
         return sum(group.blocks_held(length) for group in groups if group.pool == pool)
@@ -56,12 +65,13 @@ def size_pools(groups: Sequence[CacheGroup], options: Options, model_limit: int)
     def spares(pool: int) -> int:
         return held(pool, 1)
 
+    def needed_in(pool: int, length: int) -> int:
+        return (held(pool, length) + spares(pool)) * max(block_bytes[pool].values())
+
     def needed(length: int) -> int:
         """The bytes that one sequence of this length needs, on the fullest rank."""
-        return max(
-            (held(pool, length) + spares(pool)) * max(sizes.values())
-            for pool, sizes in enumerate(block_bytes)
-        )
+        needs = [needed_in(pool, length) for pool in range(len(block_bytes))]
+        return sum(needs) if share_ranks else max(needs)
 
     def in_pages(length: int) -> int:
         """As `needed`, if pages and a spare one for each group could be packed without blocks."""
@@ -82,12 +92,18 @@ def size_pools(groups: Sequence[CacheGroup], options: Options, model_limit: int)
             f"but kv_cache_memory is {memory:,}; {remedy}"
         )
     memory = max(memory, needed(shortest))  # what holds its pages is rounded up to its blocks
+    max_seq_len = bisect_right(range(1, longest + 1), memory, key=needed)
+    portions = [memory] * len(block_bytes)
+    if share_ranks:  # so that both fill up together: the drafter's serves all the target's copies
+        targets, drafters = needed_in(0, typical), needed_in(1, typical) * copies[0]
+        fair = memory * targets // (targets + drafters)
+        first = min(max(fair, needed_in(0, max_seq_len)), memory - needed_in(1, max_seq_len))
+        portions = [first, memory - first]
     pools = []
     for pool, sizes in enumerate(block_bytes):
-        fitting = memory // max(sizes.values()) - spares(pool)
+        fitting = portions[pool] // max(sizes.values()) - spares(pool)
         full_batch = options.max_batch * held(pool, longest)
-        pools.append(KvPool(sizes, min(fitting, full_batch), spares(pool)))
-    max_seq_len = bisect_right(range(1, longest + 1), memory, key=needed)
+        pools.append(KvPool(sizes, min(fitting, full_batch), spares(pool), fitting, copies[pool]))
     return KvLayout(tuple(groups), tuple(pools), max_seq_len)
 
 
@@ -95,8 +111,12 @@ def _share_blocks(
     groups: Sequence[CacheGroup], length: int
 ) -> tuple[list[CacheGroup], list[dict[int, int]]]:
     """The groups, each with its pool and its pages in a block, and each pool's `block_bytes`."""
-    target_ranks = {rank for group in groups if not group.draft for rank in group.page_bytes}
-    groups = [replace(g, pool=int(target_ranks.isdisjoint(g.page_bytes))) for g in groups]
+    target = next(group for group in groups if not group.draft)
+
+    def is_apart(group: CacheGroup) -> bool:
+        return group.copies != target.copies or not group.page_bytes.keys() & target.page_bytes
+
+    groups = [replace(group, pool=int(is_apart(group))) for group in groups]
     block_bytes = []
     for pool in sorted({group.pool for group in groups}):
         members = [index for index, group in enumerate(groups) if group.pool == pool]

@@ -108,6 +108,10 @@ class Placement:
         """All ranks."""
         return range(max(self.target.stop, self.draft.stop))
 
+    def attention_groups(self, attention_dp: int, draft: bool) -> int:
+        """The groups that attend for one model. A drafter has the target's if it has its ranks."""
+        return 1 if draft and self.draft != self.target else attention_dp
+
     def role(self, rank: int) -> str:
         roles = (("target", self.target), ("draft", self.draft))
         return "+".join(name for name, ranks in roles if rank in ranks)

@@ -93,6 +93,20 @@ def in_rank_order(size: int) -> Reduction:
     return Reduction(1, tuple(range(size)), (0, *[1] * (size - 1)))
 
 
+@cache
+def over_groups(reduction: Reduction, members: int, groups: int) -> Reduction:
+    """A reduction within each of some groups of ranks, whose results are then added in order.
+
+    In data-parallel attention all groups but one send zeros for a row, so those last additions
+    round nothing.
+    """
+    stride = members * reduction.room
+    places = [group * stride + place for group in range(groups) for place in reduction.places]
+    *earlier, last = reduction.additions
+    additions = reduction.additions + (*earlier, last + 1) * (groups - 1)
+    return Reduction(reduction.room, tuple(places), additions)
+
+
 def sum_tree(split: Split, inputs: int) -> Sum | None:
     """The tree for a matrix with so many inputs, or None if kernels cannot stop between blocks."""
     if any(split.edge(inputs, block) % MIN_GRAIN for block in range(split.blocks)):

@@ -100,7 +100,6 @@ class Driver:
 
     def status(self) -> Status:
         running = len(self._recovery.isolation.running(self._active.scheduler))
-        pools = self._active.scheduler.pools
         status = Status(
             state=self._state,
             ranks=self._infos,
@@ -108,7 +107,7 @@ class Driver:
             restarts=self._budget.restarts.total,
             running=running,
             waiting=max(0, self._open - running),
-            kv_usage=max(1 - pool.free / pool.size for pool in pools),
+            kv_usage=self._active.scheduler.groups.usage,
             max_seq_len=self._active.plan.max_seq_len,
             max_batch=self._options.max_batch,
             error=str(self._failure) if self._failure else None,

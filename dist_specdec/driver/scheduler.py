@@ -6,6 +6,7 @@ from itertools import filterfalse, takewhile
 
 from dist_specdec.config.plan import Plan
 from dist_specdec.driver.generation import Generation
+from dist_specdec.driver.kv_groups import KvGroup, KvGroups, admission_cost
 from dist_specdec.driver.page_pool import PagePool
 from dist_specdec.driver.sequence import Proposal, RunningSequence, SequenceResult
 from dist_specdec.driver.speculation.speculator import Speculator
@@ -23,20 +24,19 @@ class Scheduler:
     The `Driver` appends requests to `waiting`, and calls `schedule` and `complete` in turn while
     the scheduler is `busy`.
 
-    Oldest first. When pages run out the youngest is preempted, so the oldest always finishes.
+    Oldest first. When a pool runs out the youngest that draws on it is preempted, so the oldest
+    always finishes.
     """
 
     def __init__(self, plan: Plan) -> None:
         self._plan = plan
         self._speculator = Speculator(plan)
-        self.pools = [PagePool(pool.blocks) for pool in plan.kv_pools]
+        self.groups = KvGroups(plan)
         self.tokens_per_step = plan.options.max_batch_tokens  # the driver lowers it for slow ranks
         self.waiting: deque[Generation] = deque()
         self.running: list[RunningSequence] = []  # oldest first
         self._free_slots = list(reversed(range(plan.options.max_batch)))
         self._retired: list[int] = []  # slots that were freed since the last step
-        # Pages ran short. Looking a prompt up costs its length, so admission waits for a change.
-        self._short_of_pages = False
 
     @property
     def busy(self) -> bool:
@@ -83,9 +83,8 @@ class Scheduler:
             proposal = self._propose(sequence, len(batch))
             work = sequence.plan(proposal, budget, draft_budget)
             pages = sequence.reserve(work)
-            if pages is None:
-                self._preempt(self.running[-1])  # the youngest, which may be this very sequence
-                self._await_pages()
+            if isinstance(pages, PagePool):
+                self._relieve(pages)  # which may preempt this very sequence
                 continue
             step.pages += pages
             step.work.append(work)
@@ -123,7 +122,7 @@ class Scheduler:
                 break
         else:
             self.waiting.remove(generation)
-        self._short_of_pages = False
+        self.groups.note_change()
         generation.finish(reason, error)
 
     def preempt_one(self, sparing: Container[Generation]) -> bool:
@@ -131,7 +130,7 @@ class Scheduler:
         for sequence in reversed(self.running):
             if sequence.generation not in sparing:
                 self._preempt(sequence)
-                self._short_of_pages = False
+                self.groups.note_change()
                 return True
         return False
 
@@ -143,8 +142,7 @@ class Scheduler:
         while self.running:
             self._preempt(self.running[-1])
         self._plan = plan or self._plan
-        self.pools = [PagePool(pool.blocks) for pool in self._plan.kv_pools]
-        self._short_of_pages = False
+        self.groups = KvGroups(self._plan)
 
     def _advance(self, part: SequenceResult, result: StepResult, wall: float) -> None:
         """Move one sequence past a step: emit its tokens, commit its rows, and tell its client."""
@@ -155,7 +153,7 @@ class Scheduler:
         if part.work.samples:
             reason = generation.emit(part.outcome, part.accepted, part.is_round)
         if reason or not sequence.decoding:  # a prefill publishes pages and moves its window
-            self._short_of_pages = False
+            self.groups.note_change()
         sequence.commit(part)
         if reason:
             self._retire(sequence)
@@ -183,17 +181,15 @@ class Scheduler:
 
         One that lacks its mask keeps its place in the queue, but is passed over.
         """
-        if self._short_of_pages or not (self.waiting and self._free_slots):
+        if not (self.waiting and self._free_slots and self.groups.admitting()):
             return False
         generation = next(filterfalse(lacks_mask, self._queue(allowed)), None)
         if generation is None:
             return False
-        sequence = RunningSequence(generation, self._free_slots[-1], self._plan, self.pools)
-        if not self._prefill_fits(sequence):
-            cached = any(table.blocks for table in sequence.tables)
-            sequence.release()
-            self._await_pages()
-            return cached and self._admit(step, allowed)
+        sequence = self._place(generation)
+        if sequence is None:
+            return False
+        self.groups.note_admission(sequence.group)
         self.waiting.remove(generation)
         self._free_slots.pop()
         self.running.append(sequence)
@@ -201,6 +197,27 @@ class Scheduler:
         if not generation.stats.preemptions:
             generation.stats.cached_tokens = sequence.length
         return True
+
+    def _place(self, generation: Generation) -> RunningSequence | None:
+        """The request as a sequence of the best attention group that has room for it, if any."""
+        slot, groups = self._free_slots[-1], self.groups.admitting()
+        candidates = [RunningSequence(generation, slot, self._plan, group) for group in groups]
+        if len(candidates) > 1:
+            candidates.sort(key=self._admission_cost)
+        cached = False
+        for sequence in candidates:
+            sequence.adopt_prefix()
+            if self._prefill_fits(sequence):
+                return sequence
+            cached |= any(table.blocks for table in sequence.tables)
+            sequence.release()
+        for group in groups:
+            self._await_pages(group)
+        return self._place(generation) if cached and not self.running else None
+
+    def _admission_cost(self, candidate: RunningSequence) -> int:
+        running = [len(each.tokens) for each in self.running if each.group is candidate.group]
+        return admission_cost(candidate.length, running)
 
     def _constrained(
         self, allowed: Container[Generation] | None
@@ -227,18 +244,24 @@ class Scheduler:
         prefilling = [sequence, *(other for other in self.running if not other.decoding)]
         return all(
             sum(each.lacks_for_prefill(pool) for each in prefilling) <= pool.free
-            for pool in self.pools
+            for pool in sequence.group.pools
         )
 
-    def _await_pages(self) -> None:
-        """Admit nothing more until running sequences give pages back.
+    def _relieve(self, pool: PagePool) -> None:
+        """Preempt the youngest sequence that draws on a full pool. Another group may take it."""
+        youngest = next(each for each in reversed(self.running) if pool in each.group.pools)
+        self._preempt(youngest)
+        self._await_pages(youngest.group)
+
+    def _await_pages(self, group: KvGroup) -> None:
+        """Admit nothing more to a group until running sequences give pages back.
 
         If none is running, a sequence did not fit alone. That takes a cached prefix that several
         requests wrote, each into blocks of its own. Without the cache it is laid out afresh.
         """
-        self._short_of_pages = bool(self.running)
+        group.short_of_pages = bool(self.running)
         if not self.running:
-            for pool in self.pools:
+            for pool in group.pools:
                 pool.evict_all()
 
     def _preempt(self, sequence: RunningSequence) -> None:

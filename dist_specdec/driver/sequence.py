@@ -8,6 +8,7 @@ from dist_specdec.config.plan import Plan
 from dist_specdec.driver.block_table import BlockTable, PageKeys, longest_hit
 from dist_specdec.driver.draft_cursor import DraftCursor
 from dist_specdec.driver.generation import Generation, count_accepted
+from dist_specdec.driver.kv_groups import KvGroup
 from dist_specdec.driver.page_pool import PagePool
 from dist_specdec.protocol import Admission, NewPages, Outcome, Search, Work
 
@@ -25,18 +26,18 @@ class RunningSequence:
     """A request that holds a slot and KV pages on the ranks. The `Scheduler` makes and drops it.
 
     It lives from admission to finish or preemption, and starts on whatever the prefix cache holds.
-    Its `Generation`, with the tokens, outlives a preemption.
+    Its `Generation`, with the tokens, outlives a preemption. It holds no page until
+    `adopt_prefix`, so the scheduler can make one for each attention group and compare their hits.
 
     `length` counts the valid rows in the target's KV cache, and `cursor.length` those in the
     drafter's. The ranks keep neither number: every `Work` tells them where to write next.
     """
 
-    def __init__(
-        self, generation: Generation, slot: int, plan: Plan, pools: Sequence[PagePool]
-    ) -> None:
+    def __init__(self, generation: Generation, slot: int, plan: Plan, group: KvGroup) -> None:
         self.generation = generation
         self.tokens = generation.tokens  # the same list, which grows
         self.slot = slot
+        self.group = group
         self.decoding = False  # the prefill is over: all tokens but the newest are in the cache
         self._tokens_sent = 0  # that the ranks have
 
@@ -47,11 +48,14 @@ class RunningSequence:
 
         keys = PageKeys(self.tokens) if self._may_share_pages(plan) else None
         self.tables = [
-            generation.source.block_table(index, group, pools[group.pool], keys)
-            for index, group in enumerate(plan.cache_groups)
-            if self.cursor or not group.draft
+            generation.source.block_table(index, layers, group.pools[layers.pool], keys)
+            for index, layers in enumerate(plan.cache_groups)
+            if self.cursor or not layers.draft
         ]
         self.length = self._find_cached_prefix() * PAGE
+
+    def adopt_prefix(self) -> None:
+        """Hold the cached pages that it found, which must not have been evicted since."""
         for table in self.tables:
             table.adopt(self.valid_rows(table) // PAGE)
 
@@ -72,6 +76,7 @@ class RunningSequence:
             prompt_len=generation.prompt_len,
             sampling=generation.sampling,
             source=generation.source.tokens,
+            attention_group=self.group.index,
         )
 
     def plan(self, proposal: Proposal, budget: int, draft_budget: int) -> Work:
@@ -103,11 +108,11 @@ class RunningSequence:
         """How much of a step's token budget `work` takes. Drafts take none."""
         return work.end - work.start + self.generation.source.rows_encoded_in(work)
 
-    def reserve(self, work: Work) -> list[NewPages] | None:
+    def reserve(self, work: Work) -> list[NewPages] | PagePool:
         """Take pages for all that `work` may write, which must then be sent to the ranks.
 
         Returns the pages that the ranks have yet to hear of. If a pool has too few, it takes none
-        and returns None.
+        and returns that pool.
         """
         target_rows = work.end + work.drafts
         draft_rows = work.draft_end + work.scratch
@@ -117,7 +122,7 @@ class RunningSequence:
             if blocks := table.lacks(rows):
                 lacking[table.pool] = lacking.get(table.pool, 0) + blocks
                 if lacking[table.pool] > table.pool.free:
-                    return None
+                    return table.pool
         self._tokens_sent = len(self.tokens)
         return [pages for table, rows in needs for pages in table.grow(rows, self.slot)]
 

@@ -26,6 +26,7 @@ _TOKENS, _POSITIONS, _SLOTS, _HORIZONS, _ANCHORS = range(len(BatchRow._fields))
 _PLACES = _ANCHORS + 1  # a branching batch has this field too, and then `MAX_CHAIN` for its paths
 _PATHS = _PLACES + 1
 BRANCHING_FIELDS = _PATHS + MAX_CHAIN
+SLOT_FIELD = _SLOTS  # for kernels that take a batch's `data` whole
 
 
 def branching_row(token: int, slot: int, anchor: int, path: Sequence[int]) -> list[int]:
@@ -56,8 +57,10 @@ class Batch:
     bits that it would have at the end of a chain of its ancestors.
     """
 
-    def __init__(self, data: Tensor) -> None:
+    def __init__(self, data: Tensor, capacity: int | None = None) -> None:
         self.data = data
+        # No attention group has more of the rows than this: see `rank/capacity.py`.
+        self.capacity = data.shape[1] if capacity is None else capacity
 
     @classmethod
     def of_rows(cls, rows: Sequence[BatchRow], device: torch.device) -> Self:

@@ -27,6 +27,7 @@ from dist_specdec.config.shapes import Activation, AttentionShape
 from dist_specdec.config.summation import PartialSums, Reduction
 from dist_specdec.kernels.batch import Batch
 from dist_specdec.kernels.blocks import BlockKernels
+from dist_specdec.kernels.compaction import CompactionKernels
 from dist_specdec.kernels.experts import ExpertKernels
 from dist_specdec.kernels.latent import LatentKernels
 from dist_specdec.kernels.quantized import Quantized
@@ -102,6 +103,7 @@ class Kernels(ABC):
 
     name: str
     blocks: BlockKernels
+    compaction: CompactionKernels
     experts: ExpertKernels
     latent: LatentKernels
     sampling: SamplingKernels

@@ -22,6 +22,7 @@ from dist_specdec.kernels.batch import Batch
 from dist_specdec.kernels.interface import FLOAT8_MAX, Heads, Kernels, PagedKv
 from dist_specdec.kernels.quantized import Quantized
 from dist_specdec.kernels.torch_blocks import TorchBlocks
+from dist_specdec.kernels.torch_compaction import TorchCompaction
 from dist_specdec.kernels.torch_experts import TorchExperts
 from dist_specdec.kernels.torch_latent import TorchLatent
 from dist_specdec.kernels.torch_sampling import TorchSampling
@@ -50,6 +51,7 @@ class TorchKernels(Kernels):
         super().__init__(device, dtype)
         self._exact = exact
         self.blocks = TorchBlocks()
+        self.compaction = TorchCompaction()
         self.experts = TorchExperts(self)
         self.latent = TorchLatent(self)
         self.sampling = TorchSampling(self)

@@ -1,17 +1,17 @@
-"""Multi-head latent attention, split by head. Every rank caches the same one entry for a token.
+"""Multi-head latent attention, split by head. All heads read the same one entry for a token.
 
-`kernels/latent.py` explains the arithmetic.
+So every rank of an attention group caches a copy. `kernels/latent.py` explains the arithmetic.
 """
 
 from torch import Tensor
 
 from dist_specdec.config.shapes import AttentionShape, LatentShape
-from dist_specdec.config.sharding import head_share
 from dist_specdec.kernels.batch import Batch
-from dist_specdec.kernels.interface import PagedKv, Unsummed
+from dist_specdec.kernels.interface import PagedKv
 from dist_specdec.kernels.latent import EPS, IndexKeys, LatentHeads
 from dist_specdec.kernels.torch_latent import TorchLatent
-from dist_specdec.layers.linear import Linear, RowParallelLinear
+from dist_specdec.layers.attention import AttentionBlock
+from dist_specdec.layers.linear import Linear
 from dist_specdec.layers.norm import RmsNorm
 from dist_specdec.layers.shard import Shard
 
@@ -40,14 +40,15 @@ class Indexer:
         return self._kernels.select(queries, self._weights(x), rotation, self._shape, kv, batch)
 
 
-class LatentAttention:
-    """One block of latent attention, `[rows, inputs]` to `[rows, hidden]`."""
+class LatentAttention(AttentionBlock):
+    """A block of latent attention."""
 
     def __init__(self, shard: Shard, module: str, shape: AttentionShape) -> None:
+        super().__init__(shard, module)
         latent = shape.latent
         assert latent
-        self._kernels = shard.kernels.latent
-        if isinstance(self._kernels, TorchLatent):
+        self._latent = shard.kernels.latent
+        if isinstance(self._latent, TorchLatent):
             shard.forbid_replay()
         self._narrow = None
         if latent.query_rank:
@@ -58,30 +59,20 @@ class LatentAttention:
         self._norm = shard.tensor(f"{module}.kv_a_layernorm.weight")
         expansion = f"{module}.kv_b_proj"
         matrix = shard.once(
-            [expansion], "by head", lambda: self._kernels.pack(shard.matrix(expansion))
+            [expansion], "by head", lambda: self._latent.pack(shard.matrix(expansion))
         )
-        heads, _ = head_share(shape, shard.group.rank, shard.group.size)
+        heads, _ = shard.heads(shape)
         self._heads = LatentHeads(latent, len(heads), shape.head_dim, shape.scale, matrix)
-        self._out = RowParallelLinear(shard, f"{module}.o_proj")
         self._indexer = Indexer(shard, f"{module}.indexer", latent) if latent.indexer else None
 
-    def store(self, x: Tensor, rotation: Tensor, kv: PagedKv, batch: Batch) -> None:
-        """Write each row's entry to the cache."""
+    def _store(self, x: Tensor, rotation: Tensor, kv: PagedKv, batch: Batch) -> None:
         index = self._indexer.keys(x) if self._indexer else None
         shape = self._heads.shape
-        self._kernels.store(self._compress(x), self._norm, index, rotation, shape, kv, batch)
-
-    def __call__(self, x: Tensor, rotation: Tensor, kv: PagedKv, batch: Batch) -> Tensor:
-        return self._out(self._attend(x, rotation, kv, batch))
-
-    def unsummed(self, x: Tensor, rotation: Tensor, kv: PagedKv, batch: Batch) -> Unsummed:
-        """The same, for adding to a `Residual`."""
-        return self._out.unsummed(self._attend(x, rotation, kv, batch))
+        self._latent.store(self._compress(x), self._norm, index, rotation, shape, kv, batch)
 
     def _attend(self, x: Tensor, rotation: Tensor, kv: PagedKv, batch: Batch) -> Tensor:
-        """Store the rows and attend: `[rows, this rank's heads x head_dim]`."""
-        kernels, heads = self._kernels, self._heads
-        self.store(x, rotation, kv, batch)
+        kernels, heads = self._latent, self._heads
+        self._store(x, rotation, kv, batch)
         query_input = x
         for step in self._narrow or ():
             query_input = step(query_input)

@@ -78,7 +78,16 @@ class RowParallelLinear:
             )
         else:
             y = kernels.row_parallel(x, self._weight, self._group, self._reduction)
-        return y if self._bias is None else kernels.add(kernels.summed(y), self._bias)
+        return self._with_bias(y)
+
+    def of_all_groups(self, x: Tensor, places: Tensor) -> Unsummed:
+        """The same, where each attention group has other rows: `places` finds this one's in `x`."""
+        kernels = self._kernels
+        parts = kernels.compaction.gather(kernels.partial_sums(x, self._weight), places)
+        return self._with_bias(kernels.all_reduce(parts, self._group, self._reduction))
+
+    def _with_bias(self, y: Unsummed) -> Unsummed:
+        return y if self._bias is None else self._kernels.add(self._kernels.summed(y), self._bias)
 
 
 def _bias(shard: Shard, modules: Sequence[str]) -> Tensor | None:

@@ -8,11 +8,20 @@ import torch
 from torch import Tensor
 
 from dist_specdec.checkpoint.weights import Weights
-from dist_specdec.config.summation import PartialSums, Reduction, divide_sum, in_rank_order
+from dist_specdec.config.shapes import AttentionShape
+from dist_specdec.config.sharding import head_share
+from dist_specdec.config.summation import (
+    PartialSums,
+    Reduction,
+    divide_sum,
+    in_rank_order,
+    over_groups,
+)
 from dist_specdec.config.tensors import StoredTensor, TensorSpec
 from dist_specdec.kernels.batch import Batch
 from dist_specdec.kernels.interface import Kernels, Pass
 from dist_specdec.kernels.quantized import Quantized
+from dist_specdec.layers.attention_group import AttentionGroup
 from dist_specdec.parallel.group import Group
 
 if TYPE_CHECKING:
@@ -46,6 +55,7 @@ class Shard:
     bytes_per_pass: float = 0  # of the matrices loaded so far, what decoding one row reads
     allows_recorded_rounds: bool = True  # if it has a `recorder` too
     routed: list["RoutedExperts"] = field(default_factory=list)  # of the layers built so far
+    attention_group: AttentionGroup | None = None  # set if the model's attention is data-parallel
 
     def spec(self, module: str) -> TensorSpec:
         """The manifest's entry for a module's weight."""
@@ -59,6 +69,12 @@ class Shard:
         """Whether this rank has any part of a module's weight."""
         return self.spec(module).held_share(self.group.rank, self.group.size) > 0
 
+    def heads(self, layer: AttentionShape) -> tuple[range, range]:
+        """This rank's query heads of a layer, and the KV heads that they read."""
+        if attending := self.attention_group:
+            return head_share(layer, attending.member, attending.members)
+        return head_share(layer, self.group.rank, self.group.size)
+
     def summation(self, module: str) -> tuple[PartialSums | None, Reduction]:
         """What this rank sums of a row-parallel matrix, and how the all-reduce finishes the sum.
 
@@ -66,10 +82,12 @@ class Shard:
         """
         spec, group = self.spec(module), self.group
         assert spec.split
+        member, members = spec.place_in_group(group.rank, group.size)
         if self.tp_invariant and (
-            divided := divide_sum(spec.split, spec.shape[1], group.rank, group.size)
+            divided := divide_sum(spec.split, spec.shape[1], member, members)
         ):
-            return divided
+            sums, reduction = divided
+            return sums, over_groups(reduction, members, spec.groups)
         return None, in_rank_order(group.size)
 
     def matrix(self, module: str, section: int = 0) -> Tensor | Quantized:
@@ -123,7 +141,13 @@ class Shard:
         if self.recorder is None:
             return forward
         replay = self.recorder(lambda *inputs: forward(Batch(inputs[-1]), *inputs[:-1]))
-        return lambda batch, *states: replay(*states, batch.data)
+
+        def run(batch: Batch, *states: Tensor) -> tuple[Tensor, ...]:
+            if batch.capacity < len(batch):  # passes are recorded by their rows alone
+                return forward(Batch(batch.data, batch.capacity), *states)
+            return replay(*states, batch.data)
+
+        return run
 
     def _key(self, names: Sequence[str], form: Hashable) -> WeightKey:
         slices = tuple(tuple(self.slices(name)) for name in names)

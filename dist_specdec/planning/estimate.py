@@ -63,7 +63,7 @@ def estimate(plan: Plan, memory: int, bandwidth: float, context: int) -> Estimat
         return Estimate(_ranks(plan), fits=False, problem=str(error))
 
     context = min(context, plan.max_seq_len)
-    batch = _sequences_that_fit(plan, wanted or room, context)
+    batch = _sequences_that_fit(plan, context)
     # The pages that a decoding sequence reads.
     held = [
         group.covering(context) - group.first_needed(context - 1) for group in plan.cache_groups
@@ -99,10 +99,11 @@ def estimate(plan: Plan, memory: int, bandwidth: float, context: int) -> Estimat
     )
 
 
-def _sequences_that_fit(plan: Plan, memory: int, context: int) -> int:
-    """How many sequences of `context` tokens are sure to run at once in so much KV memory.
+def _sequences_that_fit(plan: Plan, context: int) -> int:
+    """How many sequences of `context` tokens are sure to run at once in the pools' memory.
 
-    The newest is taken to be in its prefill, when a sliding group also holds a whole chunk.
+    Each attention group's newest is taken to be in its prefill, when a sliding group also holds a
+    whole chunk.
     """
     round_rows = 1 + MAX_CHAIN * plan.speculates
     counts = []
@@ -111,8 +112,8 @@ def _sequences_that_fit(plan: Plan, memory: int, context: int) -> int:
         # A drafter writes the last round's rows, and then its drafts'.
         decoding = sum(g.blocks_held(context, round_rows * (1 + g.draft)) for g in groups)
         prefilling = sum(group.blocks_held(context) for group in groups)
-        blocks = memory // max(pool.block_bytes.values()) - pool.spare_blocks
-        counts.append(1 + (blocks - prefilling) // min(decoding, prefilling))
+        each = 1 + (pool.fitting_blocks - prefilling) // min(decoding, prefilling)
+        counts.append(pool.copies * each)
     return min(counts)
 
 

@@ -15,8 +15,9 @@ def fingerprint(plan: Plan, ranks: Sequence[RankInfo]) -> str:
     """A digest of the release, the arithmetic and the target's weights. It reads no file.
 
     The weights are known by their files' stamps, so a copy in another folder gives the same one.
-    The drafter is left out, and so are the TP degree and `expert_parallel` where they change no
-    output. Spare slots never do, since a copy of an expert is divided as its original is.
+    The drafter is left out, and so are the TP degree, `attention_dp` and `expert_parallel` where
+    they change no output. Spare slots never do, since a copy of an expert is divided as its
+    original is.
     """
     options, target = plan.options, plan.target
     tensors = target.tensors.values()
@@ -29,7 +30,7 @@ def fingerprint(plan: Plan, ranks: Sequence[RankInfo]) -> str:
         options.kv_cache_dtype,
         options.quantize,
         options.exact,
-        options.tp if _degree_matters(plan, computing) else None,
+        (options.tp, options.attention_dp) if _degree_matters(plan, computing) else None,
         None if _kernels_keep_order(plan, computing) else options.expert_parallel,
         target.shape,
         sorted(target.stop_ids),

@@ -1,4 +1,4 @@
-"""Dividing a model's ranks into groups, for the options `expert_parallel` and `spare_experts`.
+"""Dividing a model's ranks into groups, for `expert_parallel`, `spare_experts` and `attention_dp`.
 
 A family's manifest divides each tensor among all ranks. It is rewritten here, so that layers, the
 memory plan and the check of quantized slices all follow from it as before.
@@ -15,20 +15,23 @@ from dist_specdec.config.sharding import Placement
 from dist_specdec.errors import ConfigError
 
 _ROUTED = re.compile(r"(?P<layer>.+\.experts)\.(?P<expert>\d+)\.")  # see `routed_tensors`
+_ATTENTION = ".self_attn."  # in the name of every tensor of `attention_tensors`
 
 _Experts = dict[int, list[str]]  # the names of one layer's routed experts' tensors, by expert
 
 
 def grouped_target(options: Options, target: Checkpoint) -> Checkpoint:
     """The target, with the manifest that these options give it."""
+    target = _with_attention_groups(target, options.attention_dp)
     return _with_expert_groups(target, options.expert_parallel, options.spare_experts)
 
 
 def grouped_draft(options: Options, draft: Draft, placement: Placement) -> Draft:
-    """The drafter, whose experts are placed as the target's are if it has the same ranks."""
+    """The drafter, which is divided as the target is if it has the same ranks."""
     if placement.draft != placement.target:
         return draft
-    checkpoint = _with_expert_groups(draft.checkpoint, options.expert_parallel, spares=0)
+    checkpoint = _with_attention_groups(draft.checkpoint, options.attention_dp)
+    checkpoint = _with_expert_groups(checkpoint, options.expert_parallel, spares=0)
     return replace(draft, checkpoint=checkpoint)
 
 
@@ -53,6 +56,28 @@ def check_expert_groups(options: Options, target: ModelShape) -> None:
             f"spare_experts is {options.spare_experts}, but with {most} every group could hold all "
             f"{count} experts; set spare_experts to {most} or less"
         )
+
+
+def check_attention_groups(options: Options, target: ModelShape) -> None:
+    """Refuse `attention_dp` for a target that keeps more of a sequence than its attention's KV."""
+    if options.attention_dp == 1 or not (target.mamba or target.encoder):
+        return
+    kept = "Mamba layers' states" if target.mamba else "encoder's outputs"
+    raise ConfigError(
+        f"attention_dp is {options.attention_dp}, but it divides only self-attention's KV, and not "
+        f"the target's ({target.architecture}) {kept}; leave it out, or use replicas"
+    )
+
+
+def _with_attention_groups(checkpoint: Checkpoint, groups: int) -> Checkpoint:
+    """The checkpoint with all of its attention in each group, split by head among the members."""
+    if groups == 1:
+        return checkpoint
+    manifest = {
+        name: replace(spec, groups=groups) if spec.split and _ATTENTION in name else spec
+        for name, spec in checkpoint.manifest.items()
+    }
+    return replace(checkpoint, manifest=manifest)
 
 
 def _with_expert_groups(checkpoint: Checkpoint, groups: int, spares: int) -> Checkpoint:

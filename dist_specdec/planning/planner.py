@@ -23,7 +23,12 @@ from dist_specdec.errors import ConfigError
 from dist_specdec.models.adapting import with_adapter
 from dist_specdec.models.reading import read_decoder, read_shape
 from dist_specdec.notices import unlogged
-from dist_specdec.planning.grouping import check_expert_groups, grouped_draft, grouped_target
+from dist_specdec.planning.grouping import (
+    check_attention_groups,
+    check_expert_groups,
+    grouped_draft,
+    grouped_target,
+)
 from dist_specdec.planning.quantizing import quantized
 from dist_specdec.planning.sources import Sources
 from dist_specdec.text.tokenizer import (
@@ -156,12 +161,19 @@ def lay_out(options: Options, target: Checkpoint, draft: Draft | None, tokenizer
     if draft:
         in_flight = max(in_flight, 1 + MAX_TREE)
     groups = declare_groups(
-        target.shape, placement.target, item_bytes, in_flight, draft=False, tokens_ahead=0
+        target.shape,
+        placement.target,
+        options.attention_dp,
+        item_bytes,
+        in_flight,
+        draft=False,
+        tokens_ahead=0,
     )
     # Enough for the last step's prefill chunks, and two rows for each decoding sequence.
     draft_budget = options.max_batch_tokens + 2 * options.max_batch
     if draft:
-        groups += _draft_groups(draft, placement.draft, item_bytes, draft_budget)
+        attending = placement.attention_groups(options.attention_dp, draft=True)
+        groups += _draft_groups(draft, placement.draft, attending, item_bytes, draft_budget)
     kv = size_pools(groups, options, target.shape.max_positions)
     return Plan(
         options=options,
@@ -181,9 +193,10 @@ def _place_draft(options: Options, draft: Draft) -> range:
     """The ranks that hold the drafter: the target's first ones, or others after them."""
     shape = draft.checkpoint.shape
     degree = registry.draft_ranks(options) or options.tp
-    _check_degree("draft_tp", degree, shape)
     first = options.tp if options.draft_placement == "dedicated" else 0
     ranks = range(first, first + degree)
+    attending = Placement(range(options.tp), ranks).attention_groups(options.attention_dp, True)
+    _check_degree("draft_tp", degree, shape, attending)
     if shape.borrows_kv and ranks != range(options.tp):
         raise ConfigError(
             f"method {draft.method!r} reads the target's KV cache, so it runs on the target's "
@@ -194,11 +207,14 @@ def _place_draft(options: Options, draft: Draft) -> range:
     return ranks
 
 
-def _draft_groups(draft: Draft, ranks: range, item_bytes: int, budget: int) -> list[CacheGroup]:
+def _draft_groups(
+    draft: Draft, ranks: range, attention_groups: int, item_bytes: int, budget: int
+) -> list[CacheGroup]:
     """The drafter's cache groups, if it catches up on at most `budget` rows a step."""
     groups = declare_groups(
         draft.checkpoint.shape,
         ranks,
+        attention_groups,
         item_bytes,
         in_flight=budget + MAX_CHAIN + draft.block,
         draft=True,
@@ -216,7 +232,8 @@ def _check_method_suits(method: Method, name: str, target: ModelShape) -> None:
 
 
 def _check_target(options: Options, shape: ModelShape) -> None:
-    _check_degree("tp", options.tp, shape)
+    check_attention_groups(options, shape)
+    _check_degree("tp", options.tp, shape, options.attention_dp)
     check_expert_groups(options, shape)
     if options.max_seq_len and options.max_seq_len > shape.position_limit:
         raise ConfigError(
@@ -225,7 +242,7 @@ def _check_target(options: Options, shape: ModelShape) -> None:
         )
 
 
-def _check_degree(option: str, degree: int, shape: ModelShape) -> None:
+def _check_degree(option: str, degree: int, shape: ModelShape, attention_groups: int) -> None:
     """Refuse a TP degree that would leave a rank without a head."""
     if shape.mamba and degree > (groups := shape.mamba.groups):
         raise ConfigError(
@@ -233,8 +250,9 @@ def _check_degree(option: str, degree: int, shape: ModelShape) -> None:
             f"and every rank needs one; set {option} to {groups} or less"
         )
     heads = min((layer.heads for layer in shape.layers), default=degree)
-    if degree > heads:
+    if degree > (most := heads * attention_groups):
+        ranks = "every rank" if attention_groups == 1 else "every rank of an attention group"
         raise ConfigError(
             f"{option} is {degree}, but that model has {heads} attention heads "
-            f"and every rank needs one; set {option} to {heads} or less"
+            f"and {ranks} needs one; set {option} to {most} or less"
         )

@@ -23,6 +23,7 @@ from dist_specdec.drafters.interface import Drafter, DrafterSetup
 from dist_specdec.drafters.registry import METHODS
 from dist_specdec.kernels.interface import Kernels
 from dist_specdec.kernels.selection import choose_kernels
+from dist_specdec.layers.attention_group import AttentionGroup
 from dist_specdec.layers.shard import Shard, WeightKey
 from dist_specdec.models.common.decoder import Decoder
 from dist_specdec.models.registry import FAMILIES
@@ -94,6 +95,9 @@ class Loader:
         self._resident = resident
         self._recorder = Recorder(plan.options, device)
         self._target: Decoder | None = None
+        self._attention_group = None
+        if plan.options.attention_dp > 1 and rank in plan.placement.target:
+            self._attention_group = AttentionGroup(plan.options, rank, device)
         self._waited = np.zeros(1)
         for group in groups.values():  # a round reads one figure for all of its collectives
             group.seconds = self._waited
@@ -135,6 +139,7 @@ class Loader:
         kernels = shards[0].kernels if shards else self._kernels_for(plan.target)
         runner.state = SlotState(slots, plan.target.shape.vocab, self._device)
         runner.pool = RankPool(plan, self._rank, kernels)
+        runner.attention_group = self._attention_group
 
         verifier = drafter = taps = None
         if self._target:
@@ -177,6 +182,8 @@ class Loader:
         recorder = self._recorder.of_passes(kernels, group, rows) if options.graphs else None
         loaded = self._resident.weights
         shard = Shard(kernels, group, weights, recorder, quantize, loaded, options.exact)
+        if self._plan.attention_groups(drafts) > 1:
+            shard.attention_group = self._attention_group
         self.shards.append(shard)
         return shard
 

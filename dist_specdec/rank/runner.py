@@ -14,9 +14,11 @@ from dist_specdec.cache.taps import overflows_ring
 from dist_specdec.config.plan import Plan
 from dist_specdec.kernels.interface import CLOCK_PERIOD
 from dist_specdec.kernels.transfer import download
+from dist_specdec.layers.attention_group import AttentionGroup
 from dist_specdec.layers.sampler import Sampler, SamplerFactory
 from dist_specdec.protocol import Step, StepResult
 from dist_specdec.rank import outcomes
+from dist_specdec.rank.capacity import set_capacities
 from dist_specdec.rank.encoding import Encoding
 from dist_specdec.rank.recording import RecordedRounds
 from dist_specdec.rank.round import Report, Round, RoundTables, read_report
@@ -41,6 +43,7 @@ class Runner:
     pool: RankPool = field(init=False)
     round: Round = field(init=False)
     recorded: RecordedRounds | None = None  # None if no round can be recorded whole
+    attention_group: AttentionGroup | None = None  # set on the target's ranks, if there are several
     encodings: list[Encoding] = field(default_factory=list)  # for encoder-decoder models
     caches: list[KvCache] = field(default_factory=list)
 
@@ -50,7 +53,11 @@ class Runner:
         `pad_to` lets a warm-up record the round for more sequences than it has.
         """
         self.state.update(step)
-        self.pool.assign(step.pages)
+        if self.attention_group:
+            self.attention_group.admit(step.admissions)
+            self.pool.assign(step.pages, self.attention_group.foreign_slots)
+        else:
+            self.pool.assign(step.pages)
         if self.round.taps:
             self.round.taps.forget(step.retired)
         encode_s = self._encode(step)
@@ -125,6 +132,10 @@ class Runner:
             target = blank_target_tables(layout, selection.nodes)
         elif layout.verifies:
             target = target_tables(layout)
+        if (groups := self.plan.options.attention_dp) > 1:
+            known = None if selection else target  # a search deals out its rows on the device
+            divided = drafter_tables if self.plan.attention_groups(draft=True) > 1 else None
+            set_capacities((known, divided), layout.sequences, groups, self.device)
         sampling = sum(work.samples for work in layout.work)
         return RoundTables(
             tree=layout.tree(),

@@ -4,7 +4,7 @@ Tables are int32 tensors and `Batch`es, nested in tuples. Numbers, flags and Non
 them. Anything else is left on the host as it is, and a recorded round must not depend on it.
 """
 
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from itertools import accumulate
 from typing import Any, Generic, TypeVar
 
@@ -28,14 +28,26 @@ def flatten(tables: Any) -> tuple[Hashable, list[Tensor]]:
             size.append(len(part))
             for each in part:
                 visit(each)
-        elif isinstance(part, Tensor | Batch):
-            tensors.append(part.data if isinstance(part, Batch) else part)
-            size.append(tensors[-1].shape)
+        elif isinstance(part, Batch):
+            tensors.append(part.data)
+            size.append((part.data.shape, part.capacity))
+        elif isinstance(part, Tensor):
+            tensors.append(part)
+            size.append(part.shape)
         elif part is None or isinstance(part, int):
             size.append(part)
 
     visit(tables)
     return tuple(size), tensors
+
+
+def batches_in(tables: Any) -> Iterator[Batch]:
+    """Every `Batch` among some tables."""
+    if isinstance(tables, Batch):
+        yield tables
+    elif isinstance(tables, tuple):
+        for part in tables:
+            yield from batches_in(part)
 
 
 def _mapped(part: Any, change: Callable[[Tensor], Tensor]) -> Any:
@@ -44,7 +56,7 @@ def _mapped(part: Any, change: Callable[[Tensor], Tensor]) -> Any:
         parts = [_mapped(each, change) for each in part]
         return type(part)(*parts) if hasattr(part, "_fields") else tuple(parts)
     if isinstance(part, Batch):
-        return Batch(change(part.data))
+        return Batch(change(part.data), part.capacity)
     return change(part) if isinstance(part, Tensor) else part
 
 

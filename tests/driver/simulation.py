@@ -48,7 +48,7 @@ def simulated_plan(
     """
 
     def checkpoint(spans, positions):
-        layers = tuple(AttentionShape(1, 1, 1, Rope(()), 1.0, window) for window in spans)
+        layers = tuple(AttentionShape(2, 1, 1, Rope(()), 1.0, window) for window in spans)
         shape = ModelShape("simulated", VOCAB, 1, 1, layers, 0.0, "silu", positions, True)
         return Checkpoint(shape, {}, {}, frozenset({EOS}))
 
@@ -130,6 +130,7 @@ class _Slot:
     """What the ranks know of one sequence."""
 
     seed: int
+    attention_group: int
     hashes: list = field(default_factory=lambda: [0])
     tables: dict = field(default_factory=lambda: defaultdict(dict))
     taps: dict = field(default_factory=dict)  # by position, until the drafter reads them
@@ -151,14 +152,14 @@ class SimulatedRanks:
 
     def wipe(self):
         self._slots = {}
-        self._blocks = {}  # by pool and block: the group that last wrote there, and its pages
+        self._blocks = {}  # by pool, copy and block: the group that last wrote there, and its pages
 
     def step(self, step):
         assert step.work, "an empty step"
         assert sum(w.end - w.start for w in step.work) <= self.plan.options.max_batch_tokens
         assert len({w.slot for w in step.work}) == len(step.work) <= self.plan.options.max_batch
         for admission in step.admissions:
-            self._slots[admission.slot] = _Slot(admission.sampling.seed)
+            self._slots[admission.slot] = _Slot(admission.sampling.seed, admission.attention_group)
         for new in step.pages:
             group = self.plan.cache_groups[new.group]
             pages = self.plan.kv_pools[group.pool].blocks * group.pages_per_block
@@ -242,22 +243,23 @@ class SimulatedRanks:
             if group.draft == draft:
                 table = slot.tables[index]
                 for position in range(start, len(rows)):
-                    self._page(index, table[position // PAGE])[position % PAGE] = rows[position]
+                    page = self._page(slot, index, table[position // PAGE])
+                    page[position % PAGE] = rows[position]
                 first = max(0, start - group.window + 1) if group.window else 0
-                self._reads.append((index, table, first, rows))
+                self._reads.append((slot, index, table, first, rows))
 
-    def _page(self, index, page):
+    def _page(self, slot, index, page):
         """The rows of a page of group `index`, which are lost if another group had its block."""
         group = self.plan.cache_groups[index]
-        block = group.pool, page // group.pages_per_block
+        block = group.pool, slot.attention_group % group.copies, page // group.pages_per_block
         if self._blocks.get(block, [None])[0] != index:
             self._blocks[block] = index, defaultdict(lambda: [None] * PAGE)
         return self._blocks[block][1][page]
 
-    def _check(self, group, table, first, rows):
+    def _check(self, slot, group, table, first, rows):
         found = []
         for entry in range(first // PAGE, (len(rows) - 1) // PAGE + 1):
-            found += self._page(group, table.get(entry, -1))
+            found += self._page(slot, group, table.get(entry, -1))
         assert found[first % PAGE :][: len(rows) - first] == rows[first:], "a wrong KV row"
 
     def _seconds(self, beams, trees):
@@ -349,7 +351,7 @@ class Simulation:
                 length = sequence.cursor.length if table.group.draft else sequence.length
                 oldest = max(0, length + 1 - (table.group.window or length + 1))
                 assert table.first * PAGE <= oldest, "a wrong KV row: a needed page was let go"
-        for pool in self.scheduler.pools:
+        for pool in self.scheduler.groups.pools:
             held = Counter(b for t in tables if t.pool is pool for b in t.blocks[t.first :])
             assert pool.holders == [held[block] for block in range(pool.size)], "a leaked page"
             assert pool.free == pool.size - len(held), "a leaked page"

@@ -23,9 +23,10 @@ def tokens(count, seed=0):
     return random.Random(seed).choices(range(1, VOCAB), k=count)
 
 
-def random_simulation(rng, drafter):
+def random_simulation(rng, drafter, **ranks):
     plan = simulated_plan(
         drafter,
+        **ranks,
         windows=rng.choice([(None,), (8, None), (32, None), (17, 33, None), (20,), *UNEQUAL]),
         draft_windows=rng.choice([(None,), (None,), (16, None), (24,)]),
         draft_placement=rng.choice(["colocated", "colocated", "dedicated"]),
@@ -53,9 +54,9 @@ def random_prompt(rng, jobs, longest):
     return prompt
 
 
-def random_traffic(drafter, seed):
+def random_traffic(drafter, seed, **ranks):
     rng = random.Random(seed)
-    simulation = random_simulation(rng, drafter)
+    simulation = random_simulation(rng, drafter, **ranks)
     scheduler, plan = simulation.scheduler, simulation.plan
     jobs, expected, cancelled = [], [], set()
     for _ in range(20_000):
@@ -262,7 +263,7 @@ def test_a_window_holds_a_bounded_number_of_pages():
     simulation = Simulation(simulated_plan("eagle3", windows=(32,), draft_windows=(32,), chain=4))
     job, pool = (
         simulation.submit([1], max_tokens=900, ignore_eos=True),
-        simulation.scheduler.pools[0],
+        simulation.scheduler.groups.pools[0],
     )
     while not job.result:
         simulation.step()

@@ -117,7 +117,7 @@ def test_preempted_requests_encode_their_sources_again(family):
 def test_no_page_is_kept_for_another_source():
     with local(small.folder("m2m_100"), prefix_cache=True) as engine:
         results = [engine.generate(text, **LONG, **LANGUAGES) for text in SOURCES]
-        assert not any(pool._block_of for pool in engine._driver._active.scheduler.pools)
+        assert not any(pool._block_of for pool in engine._driver._active.scheduler.groups.pools)
     assert tokens(results) == [expected("m2m_100", text)[0] for text in SOURCES]
 
 

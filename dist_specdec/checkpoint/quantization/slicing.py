@@ -41,7 +41,7 @@ def check_slices(option: str, degree: int, checkpoint: Checkpoint) -> None:
     if name := _badly_sliced(checkpoint, degree):
         heads = min(layer.heads for layer in checkpoint.shape.layers)
         step = math.lcm(*(spec.groups for spec in checkpoint.manifest.values()))
-        degrees = range(step, heads + 1, step)
+        degrees = range(step, max(heads, degree) + 1, step)  # attention groups allow more
         working = [str(tp) for tp in degrees if not _badly_sliced(checkpoint, tp)]
         remedy = f"set {option} to one of {', '.join(working)}" if working else "use fewer ranks"
         raise ConfigError(

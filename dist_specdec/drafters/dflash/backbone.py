@@ -107,7 +107,7 @@ class Backbone:
         features = self._hidden_norm(self._fc(taps))
         rotation = self._rotary(batch)
         for layer in self._layers:
-            layer.attention.store(features, rotation, batch)
+            layer.store(features, rotation, batch)
         return ()
 
     def _blocks(self, batch: Batch) -> tuple[Tensor]:

@@ -7,7 +7,7 @@ from torch import Tensor
 from dist_specdec.drafters.dflash.config import DFlashSettings
 from dist_specdec.drafters.interface import DrafterSetup
 from dist_specdec.kernels.batch import Batch
-from dist_specdec.kernels.interface import Unsummed
+from dist_specdec.kernels.interface import PagedKv, Unsummed
 from dist_specdec.layers.attention import Attention, QkvProjection
 from dist_specdec.layers.mlp import GatedMlp
 from dist_specdec.layers.norm import RmsNorm
@@ -28,29 +28,26 @@ class _Anchored(Batch):
         return [(slot, range(position, position + 1)) for slot, position in rows]
 
 
-class BlockAttention:
+class BlockAttention(Attention):
     """Attention whose keys and values are projected apart from queries, which context rows lack."""
 
     def __init__(self, setup: DrafterSetup[DFlashSettings], index: int) -> None:
         shape, settings = setup.draft.checkpoint.shape, setup.draft.settings
         attention = setup.shard, f"layers.{index}.self_attn", shape.layers[index], shape.eps
+        super().__init__(*attention, writes=False)
         self._keys = QkvProjection(*attention, queries=False)
-        self._attention = Attention(*attention, writes=False)
-        self._kv = setup.cache.layers[index]
         self._causal = settings.causal[index]
         self._anchored = settings.anchored and bool(shape.layers[index].window)
 
-    def store(self, x: Tensor, rotation: Tensor, batch: Batch) -> None:
-        """Write the keys and values of `x`."""
-        self._keys(x, rotation, self._kv, batch)
+    def _store(self, x: Tensor, rotation: Tensor, kv: PagedKv, batch: Batch) -> None:
+        self._keys(x, rotation, kv, batch)
 
-    def __call__(self, x: Tensor, rotation: Tensor, batch: Batch) -> Unsummed:
-        """Store the rows of some blocks, and attend from each."""
-        self.store(x, rotation, batch)
+    def _attend(self, x: Tensor, rotation: Tensor, kv: PagedKv, batch: Batch) -> Tensor:
+        self._store(x, rotation, kv, batch)
         reach = batch.causal() if self._causal else batch
         if self._anchored:
             reach = _Anchored(reach, batch.anchors)
-        return self._attention.unsummed(x, rotation, self._kv, reach)
+        return super()._attend(x, rotation, kv, reach)
 
 
 class BlockLayer:
@@ -59,11 +56,20 @@ class BlockLayer:
     def __init__(self, setup: DrafterSetup, index: int) -> None:
         shard, shape = setup.shard, setup.draft.checkpoint.shape
         name = f"layers.{index}"
-        self.attention = BlockAttention(setup, index)
+        self._attention = BlockAttention(setup, index)
+        self._kv = setup.cache.layers[index]
         self.mlp = GatedMlp(shard, f"{name}.mlp", shape.activation)
         self.input_norm = RmsNorm(shard, f"{name}.input_layernorm", shape.eps)
         self.post_attention_norm = RmsNorm(shard, f"{name}.post_attention_layernorm", shape.eps)
 
+    def store(self, x: Tensor, rotation: Tensor, batch: Batch) -> None:
+        """Write the keys and values of context rows."""
+        self._attention.store(x, rotation, self._kv, batch)
+
+    def attend(self, x: Tensor, rotation: Tensor, batch: Batch) -> Unsummed:
+        """Store the rows of some blocks, and attend from each."""
+        return self._attention.unsummed(x, rotation, self._kv, batch)
+
     def __call__(self, x: Residual, rotation: Tensor, batch: Batch) -> Residual:
-        x = x.plus(self.attention(x.operand(self.input_norm), rotation, batch))
+        x = x.plus(self.attend(x.operand(self.input_norm), rotation, batch))
         return x.plus(self.mlp.unsummed(x.operand(self.post_attention_norm)))

@@ -38,7 +38,7 @@ class ConvolvingLayer(BlockLayer):
 
     def __call__(self, x: Residual, rotation: Tensor, batch: Batch) -> Residual:
         def attend(convolved: Tensor) -> Unsummed:
-            return self.attention(convolved, rotation, batch)
+            return self.attend(convolved, rotation, batch)
 
         x = x.plus(self._attention_convolutions.around(attend, x.normed(self.input_norm), batch))
         normed = x.normed(self.post_attention_norm)

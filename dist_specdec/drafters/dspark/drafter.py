@@ -31,7 +31,7 @@ class GemmaBlockLayer(BlockLayer):
         self._scalar = shard.scalar(f"{name}.layer_scalar")
 
     def __call__(self, x: Residual, rotation: Tensor, batch: Batch) -> Residual:
-        attended = self.attention(x.operand(self.input_norm), rotation, batch)
+        attended = self.attend(x.operand(self.input_norm), rotation, batch)
         x = x.plus(attended, self.post_attention_norm)
         fed_forward = self.mlp.unsummed(x.operand(self._before_mlp))
         return x.plus(fed_forward, self._after_mlp, self._scalar)

@@ -27,6 +27,7 @@ from dist_specdec.kernels.triton import (
     summation,
 )
 from dist_specdec.kernels.triton.blocks import TritonBlocks
+from dist_specdec.kernels.triton.compaction import TritonCompaction
 from dist_specdec.kernels.triton.matrices import Matrix, lay_out, to_int8
 from dist_specdec.kernels.triton.sampling import TritonSampling
 from dist_specdec.kernels.triton.search import TritonSearch
@@ -52,6 +53,7 @@ class TritonKernels(Kernels):
         super().__init__(device, dtype)
         self._exact = exact
         self.blocks = TritonBlocks(self._launch)
+        self.compaction = TritonCompaction(self._launch)
         self.experts = TorchExperts(self)
         self.latent = TorchLatent(self)
         self.sampling = TritonSampling(self, self._launch)
