@@ -20,6 +20,7 @@ from dist_specdec.checkpoint.quantization.slicing import covering, group_within
 from dist_specdec.checkpoint.tensor_file import TensorFile, one_from_each_local_file
 from dist_specdec.checkpoint.weight_files import fetch_planned
 from dist_specdec.config.plan import Checkpoint
+from dist_specdec.config.sharding import INPUTS
 from dist_specdec.config.tensors import StoredTensor
 from dist_specdec.errors import ConfigError
 from dist_specdec.kernels.quantized import Quantized
@@ -85,6 +86,22 @@ class Weights:
 
     def matrix(self, name: str, dtype: torch.dtype, *spans: range) -> Tensor | Quantized:
         """Like `read`, but a quantized matrix stays as it is."""
+        if self.manifest[name].repeats > 1:
+            return self._repeated(name, dtype, *spans)
+        return self._stored_matrix(name, dtype, *spans)
+
+    def _repeated(self, name: str, dtype: torch.dtype, *spans: range) -> Tensor:
+        """A slice of a `TensorSpec.repeated` matrix. Those are small, so all of it is read."""
+        spec = self.manifest[name]
+        assert spec.split
+        axis, stored = spec.split.axis, self._stored_matrix(name, torch.float32)
+        whole = stored.expand() if isinstance(stored, Quantized) else stored
+        blocks = whole.unflatten(axis, (spec.split.blocks // spec.repeats, -1))
+        whole = blocks.repeat_interleave(spec.repeats, axis).flatten(axis, axis + 1)
+        part = whole[tuple(slice(span.start, span.stop) for span in spans)]
+        return self._place(part / spec.repeats if axis == INPUTS else part.clone(), dtype)
+
+    def _stored_matrix(self, name: str, dtype: torch.dtype, *spans: range) -> Tensor | Quantized:
         stored = self._tensors[name]
         if (how := stored.quantization) is None:
             return self.read(name, dtype, *spans)

@@ -47,10 +47,22 @@ class TensorSpec:
     row_order: tuple[int, ...] = ()  # if set, each run of so many rows is read in this order
     offset: float = 0.0  # added to a vector's stored values: Gemma 3 stores its norms less 1
     never_widened: bool = False  # see `stays_bf16`
+    repeats: int = 1  # see `repeated`
     # The ranks form so many equal groups, each of which divides the tensor among its own members.
     groups: int = 1
     holder: int | None = None  # if set, only this group has it
     spares: int = 0  # slots of its size that the holder keeps too, for copies of other experts
+
+    def repeated(self, times: int) -> "TensorSpec":
+        """A matrix that has each block of this one so many times in a row. Files have it once.
+
+        Blocks of inputs are divided by that number, so that repeated inputs give the same product.
+        """
+        assert self.split
+        shape = list(self.shape)
+        shape[self.split.axis] *= times
+        split = replace(self.split, blocks=self.split.blocks * times)
+        return replace(self, shape=tuple(shape), split=split, repeats=times)
 
     def stays_bf16(self, stored: "StoredTensor") -> bool:
         """Whether even an fp32 engine holds it in bf16: a huge table, which loses no bit so."""

@@ -24,9 +24,9 @@ class Family:
     rename: Rename  # from the names in its files to the manifest's
     model: str  # its `Decoder`, as "module:Class", so that planning does not import torch
     needs_bos: bool = False  # a prompt starts with BOS even if the tokenizer adds none
-    # Stand-ins for files that some of its checkpoints lack. The template is chosen by the stop ids.
+    # Stand-ins for files that some of its checkpoints lack. The stop ids tell a base model.
     generation_config: Mapping[str, Any] = field(default_factory=dict)
-    chat_template: Callable[[frozenset[int]], str | None] | None = None
+    chat_template: Callable[[ModelShape, frozenset[int]], str | None] | None = None
     mtp: MtpLayout | None = None  # where its checkpoints keep multi-token prediction modules
     # The modules that its files may hold although a model of this shape never runs them.
     unused_modules: Callable[[ModelShape], Iterable[str]] | None = None

@@ -81,7 +81,7 @@ def read_decoder(folder: Folder, adapter: Adapter | None = None) -> Checkpoint:
         manifest=family.manifest(shape),
         stop_ids=stop_ids,
         required_bos=bos[0] if bos and family.needs_bos else None,
-        chat_template=family.chat_template(stop_ids) if family.chat_template else None,
+        chat_template=family.chat_template(shape, stop_ids) if family.chat_template else None,
         has_drafter=len(stored) < len(everything),
         tied_copy=tied_copy,
     )

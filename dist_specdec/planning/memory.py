@@ -36,7 +36,7 @@ def _slice_bytes(checkpoint: Checkpoint, name: str, dtype: str, rank: int, size:
     else:
         is_wide = spec.fp32 or (dtype == "float32" and not spec.stays_bf16(tensor))
         whole = math.prod(tensor.shape) * (4 if is_wide else 2)
-    return whole * spec.held_share(rank, size)
+    return whole * spec.repeats * spec.held_share(rank, size)
 
 
 def weight_bytes(plan: Plan, rank: int, draft: bool) -> int:

@@ -112,6 +112,7 @@ def test_options_that_it_cannot_honour_are_refused(options, message):
         ({"backbone_hidden_size": 128}, {}, "another target: it expects hidden size 128"),
         ({"text_config.vocab_size": 2048}, {}, "another target: .* vocabulary 2048"),
         ({"text_config.num_key_value_heads": 2}, {}, "sliding layers have 8 heads, 2 KV heads"),
+        ({"text_config.num_attention_heads": 16}, {}, "have 16 heads, .* this target has 8 heads"),
         ({"text_config.sliding_window": 64}, {}, "a window of 64, and this target has .* of 32"),
         ({"text_config.per_layer_config": {}}, {}, "full layers have 8 heads, 4 KV heads of 16"),
         ({"text_config.num_kv_shared_layers": 1}, {}, "num_kv_shared_layers must cover every"),

@@ -82,10 +82,12 @@ def random_gemma(kind, folder):
 
 
 def random_assistant(kind, folder):
-    """An assistant for `random_gemma`. Those of E2B and E4B have a centroid head."""
+    """An assistant for `random_gemma`. Those of E2B and E4B have centroids and fewer heads."""
     heads = ("attention_k_eq_v", "num_global_key_value_heads", "num_key_value_heads")
     text = SIZES | _HEADS | {key: value for key, value in _SMALL[kind].items() if key in heads}
     text |= {"hidden_size": 40, "hidden_size_per_layer_input": 0, "vocab_size_per_layer_input": 0}
+    if kind != "26B":
+        text["num_attention_heads"] //= 2
     config = AutoConfig.for_model(
         "gemma4_assistant",
         text_config=text | {"layer_types": layer_types(2, 2)},

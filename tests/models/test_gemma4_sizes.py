@@ -2,13 +2,17 @@
 
 import json
 import math
+from itertools import product
 from types import SimpleNamespace
 
 import pytest
 import torch
+from jinja2 import Template
 
 from dist_specdec import CheckpointError
 from dist_specdec.checkpoint.weights import Weights
+from dist_specdec.config.sharding import head_share
+from dist_specdec.drafters.assistant.heads import divided_like
 from dist_specdec.kernels.native.calls import Caller
 from dist_specdec.planning.estimate import estimate
 from dist_specdec.planning.memory import shard_bytes
@@ -50,7 +54,7 @@ def test_logits_match_and_have_the_same_bits_at_every_degree(kind, models):
 
 
 @each_kind
-@pytest.mark.parametrize(("tp", "backend"), [(3, "auto"), (1, "torch")])
+@pytest.mark.parametrize(("tp", "backend"), [(3, "auto"), (2, "torch")])
 def test_the_assistants_logits_match_and_change_no_token(kind, tp, backend, models):
     model, params = models[kind], HOT | {"max_tokens": 12}
     options = {"draft": model.assistant, "chain": 2, "tp": tp, "kernels": backend}
@@ -207,6 +211,7 @@ def test_a_true_size_plan_counts_what_is_held_and_what_is_read(size, lenders, tm
     text = TRUE_SIZES[size] | {"model_type": "gemma4_text"}
     narrow = text | {"hidden_size": 256, "hidden_size_per_layer_input": 0, "num_hidden_layers": 2}
     narrow |= {"layer_types": text["layer_types"][-2:], "num_kv_shared_layers": 2}
+    narrow |= {"num_attention_heads": 4}
     assistant = {"model_type": "gemma4_assistant", "use_ordered_embeddings": True}
     assistant |= {"backbone_hidden_size": text["hidden_size"], "text_config": narrow}
     for name, config in ("target", text), ("draft", assistant):
@@ -215,6 +220,12 @@ def test_a_true_size_plan_counts_what_is_held_and_what_is_read(size, lenders, tm
     options = {"load_format": "random", "dtype": "bfloat16", "tp": 2}
     laid = plan(tmp_path / "target", draft=tmp_path / "draft", **options)
     assert laid.draft.wiring["cache"] == f"that of target layers {lenders}"
+    for tp in range(1, 9):
+        divided = divided_like(laid.target.shape, laid.draft.checkpoint, tp)
+        for layer, rank in product(divided.shape.layers, range(tp)):
+            lender = laid.target.shape.layers[layer.borrows]
+            assert head_share(layer, rank, tp)[1] == head_share(lender, rank, tp)[1]
+            assert layer.heads == 4 or tp not in (1, 2, 4)
     assert sorted(n for each in laid.cache_groups for n in each.layers) == [*range(lenders[1] + 1)]
 
     def unread(checkpoint):
@@ -230,6 +241,18 @@ def test_a_true_size_plan_counts_what_is_held_and_what_is_read(size, lenders, tm
     kv = sum(4 * (4096 * 512 if "full" in kind else 512 * 256) for kind in text["layer_types"])
     read = 1 / estimate(laid, 80 << 30, 1.0, 4096).plain_tokens_per_s
     assert math.isclose(read, shard_bytes(laid.target, "bfloat16", 0, 2, 1) + kv)
+
+
+@pytest.mark.parametrize(
+    ("kind", "ending"), [("E4B", ""), ("26B", "<|channel>thought\n<channel|>")]
+)
+def test_the_built_in_chat_format_has_an_empty_thought_on_larger_models(
+    kind, ending, models, tmp_path
+):
+    folder = variant(models[kind].target, tmp_path / "model", {"eos_token_id": [1, 106]})
+    template = Template(plan(folder).target.chat_template)
+    text = template.render(messages=[{"role": "user", "content": "Hi"}], add_generation_prompt=True)
+    assert text == f"<|turn>user\nHi<turn|>\n<|turn>model\n{ending}"
 
 
 def test_a_centroid_head_runs_with_random_weights(models):

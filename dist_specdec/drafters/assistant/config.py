@@ -10,7 +10,7 @@ from dist_specdec.checkpoint.folder import Folder
 from dist_specdec.checkpoint.matching import match_tensors
 from dist_specdec.checkpoint.tensor_file import TensorFile
 from dist_specdec.config.plan import FINAL, Checkpoint, Draft
-from dist_specdec.config.shapes import AttentionShape, ModelShape
+from dist_specdec.config.shapes import ModelShape
 from dist_specdec.config.tensors import (
     EMBEDDING,
     OUTPUT_HEAD,
@@ -19,6 +19,7 @@ from dist_specdec.config.tensors import (
     replicated,
     vector,
 )
+from dist_specdec.drafters.assistant.heads import ANOTHER_TARGET, borrowed_layer, divided_like
 from dist_specdec.drafters.common import draft_heads
 from dist_specdec.drafters.common.resizing import check_sizes
 from dist_specdec.drafters.method import DraftSource, Method
@@ -30,7 +31,6 @@ from dist_specdec.models.gemma4 import config as gemma4
 
 # The second is the 12B's. They differ only in the defaults of their text configs.
 _MODEL_TYPES = ("gemma4_assistant", "gemma4_unified_assistant")
-_ANOTHER_TARGET = "this assistant was made for another target"
 CENTROIDS = "masked_embedding.centroids"
 TOKEN_ORDERING = "masked_embedding.token_ordering"
 
@@ -70,6 +70,8 @@ def read(source: DraftSource) -> Draft[AssistantSettings]:
         shape = _read_shape(raw, target.shape)
         centroids = _read_centroids(raw, shape.vocab)
     checkpoint = _read_checkpoint(folder, shape, target, centroids)
+    attending = source.options.tp // source.options.attention_dp
+    checkpoint = divided_like(target.shape, checkpoint, attending)
     chosen, head = None, "its own"
     if centroids:
         chosen = centroids.centroid_intermediate_top_k
@@ -104,8 +106,8 @@ def _read_shape(raw: Mapping[str, Any], target: ModelShape) -> ModelShape:
         raise CheckpointError("num_kv_shared_layers must cover every layer of an assistant")
     if target.architecture != "gemma4":
         raise CheckpointError(f"an assistant needs a gemma4 target, not {target.architecture}")
-    check_sizes(target, config.backbone_hidden_size, shape.vocab, _ANOTHER_TARGET)
-    layers = tuple(replace(layer, borrows=_borrowed_layer(layer, target)) for layer in shape.layers)
+    check_sizes(target, config.backbone_hidden_size, shape.vocab, ANOTHER_TARGET)
+    layers = tuple(replace(layer, borrows=borrowed_layer(layer, target)) for layer in shape.layers)
     # transformers never caps an assistant's logits, whatever its text config says.
     return replace(shape, layers=layers, tied_head=False, soft_cap=None)
 
@@ -122,25 +124,6 @@ def _read_centroids(raw: Mapping[str, Any], vocab: int) -> _Centroids | None:
             f"centroid_intermediate_top_k is {chosen}, but num_centroids is {count}"
         )
     return centroids
-
-
-def _borrowed_layer(layer: AttentionShape, target: ModelShape) -> int:
-    """The target layer whose KV cache this layer reads: the last of its type to have one."""
-
-    def geometry(of: AttentionShape) -> str:
-        window = f", a window of {of.window}" if of.window else ""
-        return f"{of.heads} heads, {of.kv_heads} KV heads of {of.head_dim}{window}"
-
-    alike = [i for i, other in enumerate(target.layers) if bool(other.window) == bool(layer.window)]
-    theirs = geometry(target.layers[alike[-1]]) if alike else "no such layer"
-    if geometry(layer) != theirs:
-        kind = "sliding" if layer.window else "full"
-        raise CheckpointError(
-            f"{_ANOTHER_TARGET}: its {kind} layers have {geometry(layer)}, "
-            f"and this target has {theirs}"
-        )
-    lender = target.layers[alike[-1]].borrows
-    return alike[-1] if lender is None else lender
 
 
 def _read_checkpoint(

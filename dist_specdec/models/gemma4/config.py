@@ -43,8 +43,9 @@ _CHAT = """
     {{- '<|turn>' ~ names[turn.role] ~ '\\n' ~ opening ~ turn.content.strip() ~ '<turn|>\\n' }}
 {%- endfor %}
 {%- if add_generation_prompt %}
-    {{- '<|turn>model\\n' ~ ('' if thought else '<|channel>thought\\n<channel|>') }}
+    {{- '<|turn>model\\n' ~ ('' if thought else no_thought) }}
 {%- endif %}"""
+_EMPTY_THOUGHT = "<|channel>thought\\n<channel|>"
 MODEL = "dist_specdec.models.gemma4.model:Gemma4"
 _DEFAULTS = {  # transformers'
     "vocab_size": 262_144,
@@ -243,9 +244,13 @@ def _read_experts(text: Mapping[str, Any]) -> ExpertsShape:
     )
 
 
-def chat_template(stop_ids: frozenset[int]) -> str | None:
+def chat_template(shape: ModelShape, stop_ids: frozenset[int]) -> str | None:
     """The built-in template. A base model, which does not stop at the end of a turn, has none."""
-    return _CHAT if _END_OF_TURN in stop_ids else None
+    if _END_OF_TURN not in stop_ids:
+        return None
+    # An empty thought keeps the larger models from thinking, but sets E2B and E4B off on it.
+    no_thought = "" if shape.per_layer else _EMPTY_THOUGHT
+    return f"{{%- set no_thought = '{no_thought}' %}}{_CHAT}"
 
 
 FAMILY = Family(
