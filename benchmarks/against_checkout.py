@@ -17,6 +17,8 @@ from pathlib import Path
 from statistics import median, quantiles
 from typing import Any
 
+Cases = dict[str, dict[str, Any]]  # requests, by name
+
 PROMPT = "Explain how a suspension bridge carries its load."
 LONG_PROMPT = list(range(1000, 1256))  # token ids
 CASES = {
@@ -34,7 +36,7 @@ def seconds(engine: Any, request: dict[str, Any]) -> float:
     return in_rounds / stats.rounds if stats.rounds else stats.ttft_s
 
 
-def time_cases(checkout: Path, config: Path) -> list[float]:
+def time_cases(checkout: Path, config: Path, cases: Cases) -> list[float]:
     """Each case's seconds. The process must not have imported the package yet."""
     sys.path.insert(0, str(checkout))
     os.environ["PYTHONPATH"] = str(checkout)  # for the ranks
@@ -43,7 +45,7 @@ def time_cases(checkout: Path, config: Path) -> list[float]:
 
     assert Path(dist_specdec.__file__).is_relative_to(checkout)
     with dist_specdec.start(config=config, prefix_cache=False) as engine:
-        repeats = [[seconds(engine, request) for request in CASES.values()] for _ in range(REPEATS)]
+        repeats = [[seconds(engine, request) for request in cases.values()] for _ in range(REPEATS)]
     return [min(times) for times in zip(*repeats, strict=True)]
 
 
@@ -55,19 +57,24 @@ def report(name: str, ours: list[float], theirs: list[float]) -> None:
     print(f"{name:20} {times}  {median(ratios):.3f} ({low:.3f} to {high:.3f})")
 
 
-def main(other: str, config: str, turns: str = "12") -> None:
-    checkouts = [Path(__file__).resolve().parents[1], Path(other).resolve()]
+def compare(other: Path, config: Path, turns: int, cases: Cases) -> None:
+    """Time the cases here and in the `other` checkout, and print their ratios."""
+    checkouts = [Path(__file__).resolve().parents[1], other.resolve()]
     times: list[list[list[float]]] = [[], []]  # by checkout, turn and case
-    for turn in range(int(turns)):
+    for turn in range(turns):
         for side in (turn % 2, 1 - turn % 2):
             with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
-                job = process.submit(time_cases, checkouts[side], Path(config).resolve())
+                job = process.submit(time_cases, checkouts[side], config.resolve(), cases)
                 times[side].append(job.result())
             shown = " ".join(f"{1e3 * taken:.1f}" for taken in times[side][-1])
             print(f"turn {turn}, {checkouts[side].name}: {shown} ms", file=sys.stderr)
     print(f"{'':20} {'here':>11} {'there':>11}  ratio")
-    for case, name in enumerate(CASES):
+    for case, name in enumerate(cases):
         report(name, *([turn[case] for turn in side] for side in times))
+
+
+def main(other: str, config: str, turns: str = "12") -> None:
+    compare(Path(other), Path(config), int(turns), CASES)
 
 
 if __name__ == "__main__":

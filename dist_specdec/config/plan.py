@@ -242,6 +242,6 @@ class Plan:
         if not self.searches:
             return f"this drafter (method {self.draft.method!r}) proposes only chains"
         for role, shape in ("target", self.target.shape), ("drafter", self.draft.checkpoint.shape):
-            if shape.mamba or shape.encoder or any(layer.latent for layer in shape.layers):
-                return f"trees need ordinary attention, which the {role} does not use"
+            if shape.mamba or shape.encoder:
+                return f"the {role} has Mamba layers or an encoder, which cannot branch"
         return None

@@ -77,6 +77,11 @@ class PagedKv:
     pool: Tensor  # [pages, kv heads, 2, PAGE x head_dim]; the backend arranges the last dimension
     table: Tensor  # int32 [slots, pages per sequence]
 
+    @property
+    def is_latent(self) -> bool:
+        """Whether the pool is latent attention's, `[pages, PAGE, width]`."""
+        return self.pool.ndim == 3
+
 
 class Norm(NamedTuple):
     """An RMSNorm's parameters."""

@@ -15,6 +15,7 @@ from dist_specdec.folders import is_writable, writable_cache
 from dist_specdec.kernels.interface import Kernels
 from dist_specdec.kernels.native.backend import NativeKernels
 from dist_specdec.kernels.native.build import Unavailable, load_library
+from dist_specdec.kernels.native.latent import check_latent
 from dist_specdec.kernels.torch_backend import TorchKernels
 
 log = logging.getLogger(__name__)
@@ -41,6 +42,9 @@ def choose_kernels(
                 raise Unavailable("they run on CPUs only")
             if any(layer.head_dim % 16 or layer.head_dim > 512 for layer in shape.layers):
                 raise Unavailable("they need head sizes that are multiples of 16, up to 512")
+            for layer in shape.layers:
+                if layer.latent:
+                    check_latent(layer.latent)
             return NativeKernels(dtype, load_library())
         except Unavailable as reason:
             if options.kernels == "native":

@@ -80,8 +80,7 @@ def _libm_checksum() -> str:
 def _computes_with_torch(plan: Plan) -> bool:
     """Whether torch rounds anything of the target's, even where kernels of ours do the rest."""
     shape = plan.target.shape
-    has_latents = any(layer.latent for layer in shape.layers)
-    in_layers = shape.mixers or shape.encoder or has_latents
+    in_layers = shape.mixers or shape.encoder
     parts = (part for tensor in plan.target.tensors.values() for part in tensor.with_parts())
     in_loading = plan.options.load_format == "random" or any(part.update for part in parts)
     return bool(in_layers or in_loading)

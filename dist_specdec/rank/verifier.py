@@ -117,7 +117,8 @@ class Verifier:
     def keep_paths(self, batch: Batch, paths: Tensor) -> None:
         """Move the accepted paths' KV to where chains would have left it."""
         for first_layer, layers in self._cache.groups:
-            self._kernels.keep_paths(first_layer, layers, batch, paths)
+            kernels = self._kernels.latent if first_layer.is_latent else self._kernels
+            kernels.keep_paths(first_layer, layers, batch, paths)
 
     def logprobs(self, chosen: list[int], counts: dict[int, int]) -> dict[int, Logprob]:
         """By node, the last round's log-probabilities, with each node's count of top tokens."""

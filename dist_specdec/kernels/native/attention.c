@@ -24,21 +24,6 @@ typedef struct {
   double eps, scale;
 } Store;
 
-INLINE void rotate(float *y, const float *x, const float *rotation, int64_t dim, float scale) {
-  const int64_t half = dim / 2;
-  for (int64_t i = 0; i < half; i++) {
-    float low = x[i], high = x[half + i], cos = rotation[i], sin = rotation[half + i];
-    y[i] = (low * cos - high * sin) * scale;
-    y[half + i] = (high * cos + low * sin) * scale;
-  }
-}
-
-INLINE void write_entries(char *to, int64_t stride, const float *x, int64_t dim, int64_t bytes) {
-  if (bytes == 4) for (int64_t i = 0; i < dim; i++) ((float *)to)[i * stride] = x[i];
-  else if (bytes == 2) for (int64_t i = 0; i < dim; i++) ((Bf16 *)to)[i * stride] = to_bf16(x[i]);
-  else for (int64_t i = 0; i < dim; i++) to[i * stride] = to_float8(x[i]);
-}
-
 // Norms and rotates each row's heads, writes K and V to the cache, and outputs scaled queries.
 void store_kv(const Store *a, Part *part) {
   const Cache *c = &a->cache;
@@ -95,11 +80,6 @@ typedef struct {
   float *outputs[TILE_ROWS];
   _Alignas(64) float weights[TILE_ROWS][SPAN];
 } Tile;
-
-INLINE Floats load_entries(const int bytes, const char *p) {
-  if (bytes == 1) return load_small_float8(p) * FLOAT8_SHRINK;
-  return bytes == 4 ? load(p) : load_bf16(p);
-}
 
 // A score is the sum of TILE_VECTORS chains, each of which takes every so-manyth dimension. This
 // adds `chains` of them, from chain `first` on, to the scores of the page that starts at `key`.

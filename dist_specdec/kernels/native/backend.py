@@ -20,13 +20,13 @@ from dist_specdec.kernels.native.calls import THREADED_FLOATS, Caller
 from dist_specdec.kernels.native.collective import segment
 from dist_specdec.kernels.native.compaction import NativeCompaction
 from dist_specdec.kernels.native.experts import NativeExperts
+from dist_specdec.kernels.native.latent import NativeLatent
 from dist_specdec.kernels.native.packing import Format, Packed, Packer
 from dist_specdec.kernels.native.quantized import PackedCodes, pack_codes, round_to_int8
 from dist_specdec.kernels.native.sampling import NativeSampling
 from dist_specdec.kernels.native.search import NativeSearch
 from dist_specdec.kernels.native.summation import Order, product_order, reduction_terms
 from dist_specdec.kernels.quantized import Quantized
-from dist_specdec.kernels.torch_latent import TorchLatent
 from dist_specdec.parallel.group import Group
 
 _NO_WINDOW = 2**31 - 1  # the widest that attention.c's int32 holds
@@ -66,7 +66,7 @@ class NativeKernels(Kernels):
         self.blocks = NativeBlocks(self._call)
         self.compaction = NativeCompaction(self._call)
         self.experts = NativeExperts(self, self._call, self._packer, self._pack_matrix)
-        self.latent = TorchLatent(self)
+        self.latent = NativeLatent(self, self._call)
         self.sampling = NativeSampling(self, self._call)
         self.search = NativeSearch(self._call)
 

@@ -18,7 +18,7 @@ from dist_specdec.kernels.native.calls import Caller
 from dist_specdec.kernels.quantized import Quantized
 
 BLOCK = 8  # inputs
-_SCALE_TYPES = (torch.float32, torch.bfloat16, torch.float16)  # in the order of codes.h's enum
+SCALE_TYPES = (torch.float32, torch.bfloat16, torch.float16)  # in the order of codes.h's enum
 _BYTES_AT_ONCE = 1 << 18  # packing works in cache-sized parts
 _SIGN_BIT = 0x80  # flipping it adds 128 to an INT8 code, and makes it unsigned
 _DRAFT_GROUP = 128  # inputs that share a scale in `round_to_int8`
@@ -34,7 +34,7 @@ class Kind(IntEnum):
     BIASED8 = 3
 
 
-_KINDS = {torch.uint8: Kind.INT4, torch.int8: Kind.INT8, torch.float8_e4m3fn: Kind.FLOAT8}
+KINDS = {torch.uint8: Kind.INT4, torch.int8: Kind.INT8, torch.float8_e4m3fn: Kind.FLOAT8}
 
 
 @dataclass(frozen=True)
@@ -49,7 +49,7 @@ class PackedCodes:
     group: int
     run: int  # inputs that are summed before a scale is applied
     kind: Kind
-    scale_type: int  # an index into _SCALE_TYPES
+    scale_type: int  # an index into SCALE_TYPES
     rounds: bool  # whether inputs are rounded to bf16, the engine's dtype
     in_integers: bool  # whether integers.c multiplies by it, rather than quantized.c
 
@@ -102,7 +102,7 @@ def pack_codes(
     outputs, inputs = weight.shape
     panel = call.constant("codes_panel_width")
     rounds = dtype == torch.bfloat16
-    kind = _KINDS[weight.codes.dtype]
+    kind = KINDS[weight.codes.dtype]
     in_integers = rounds and kind != Kind.FLOAT8 and bool(call.constant("multiplies_integers"))
     if in_integers and kind == Kind.INT8:
         kind = Kind.BIASED8
@@ -134,7 +134,7 @@ def pack_codes(
         group=weight.group,
         run=grain if weight.group >= inputs else math.gcd(weight.group, grain),
         kind=kind,
-        scale_type=_SCALE_TYPES.index(scale_type),
+        scale_type=SCALE_TYPES.index(scale_type),
         rounds=rounds,
         in_integers=in_integers,
     )

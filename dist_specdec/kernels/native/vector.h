@@ -170,3 +170,13 @@ INLINE void normalise(float *y, const float *x, const float *weight, int64_t n, 
   float scale = 1 / __builtin_sqrtf(sum_of_squares(x, n) / n + eps);
   for (int64_t i = 0; i < n; i++) y[i] = x[i] * scale * (weight ? weight[i] : 1);
 }
+
+// RoPE, times `scale`. A pair's values lie half of `dim` apart, and `rotation` is cos | sin.
+INLINE void rotate(float *y, const float *x, const float *rotation, int64_t dim, float scale) {
+  const int64_t half = dim / 2;
+  for (int64_t i = 0; i < half; i++) {
+    float low = x[i], high = x[half + i], cos = rotation[i], sin = rotation[half + i];
+    y[i] = (low * cos - high * sin) * scale;
+    y[half + i] = (high * cos + low * sin) * scale;
+  }
+}
