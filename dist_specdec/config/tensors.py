@@ -48,6 +48,7 @@ class TensorSpec:
     offset: float = 0.0  # added to a vector's stored values: Gemma 3 stores its norms less 1
     never_widened: bool = False  # see `stays_bf16`
     repeats: int = 1  # see `repeated`
+    never_rounded: bool = False  # the option `quantize` leaves this matrix as it is stored
     # The ranks form so many equal groups, each of which divides the tensor among its own members.
     groups: int = 1
     holder: int | None = None  # if set, only this group has it

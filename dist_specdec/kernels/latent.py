@@ -13,8 +13,9 @@ A row attends to the positions up to its own, so `Batch.horizons` is not read. I
 it finds those past its anchor through its path. It reads no other entry: those may hold NaN.
 Padding rows all have position 0 of one slot, so a slot's rows need not have distinct positions.
 
-Activations are fp32, and a product may round its inputs to the engine's dtype. A head's result
-depends on no other head and no other row, nor on where its keys are stored.
+A product may round its inputs to the engine's dtype, so `absorb`, `attend` and `expand` may give
+operands (see `interface.py`). A head's result depends on no other head and no other row, nor on
+where its keys are stored.
 """
 
 from abc import ABC, abstractmethod

@@ -29,7 +29,7 @@ def quantized(target: Checkpoint, quantize: str) -> Checkpoint:
         )
     tensors = dict(target.tensors)
     for name, spec in target.manifest.items():
-        if len(spec.shape) == 2 and not spec.fp32:
+        if len(spec.shape) == 2 and not (spec.fp32 or spec.never_rounded):
             # Errors in the head reach the logits directly, and a table that is only looked up costs
             # no time. An odd width does not fill its bytes.
             is_table = name in (EMBEDDING, OUTPUT_HEAD) or not spec.read_share

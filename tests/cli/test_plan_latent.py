@@ -67,8 +67,7 @@ def test_v3_has_671b_parameters_of_which_a_token_reads_37b(tmp_path):
     target = plan(written(tmp_path, V3), load_format="random").target
     count = sum(math.prod(tensor.shape) for tensor in target.tensors.values())
     assert count == pytest.approx(671e9, abs=0.1e9)
-    # kv_b_proj and the routers are held in four bytes a value.
-    widened = 61 * 128 * 256 * 512 + 58 * 256 * 7168
+    widened = 58 * 256 * 7168  # the routers are held in four bytes a value
     read = shard_bytes(target, "bfloat16", 0, 1, rows=1) / 2 - widened
     assert read == pytest.approx(37e9, abs=0.5e9)
 
@@ -77,7 +76,9 @@ def test_v3_in_fp8_needs_more_than_eight_h100s(planning):
     found = planning(V3 | FP8)
     assert not found["fits"]
     # A scale of 4 bytes for 128 weights; each rank has all of the two matrices that make latents.
-    assert found["ranks"][0]["target_bytes"] == pytest.approx(671e9 / 8 * 33 / 32 + 2e9, rel=0.005)
+    assert found["ranks"][0]["target_bytes"] == pytest.approx(
+        671e9 / 8 * 33 / 32 + 1.6e9, rel=0.005
+    )
 
 
 def test_v3_in_groups_holds_as_much_as_in_slices_and_an_expert_more_for_each_spare(planning):
@@ -104,7 +105,7 @@ def test_mistral_large_3_and_its_head_fit_eight_h200s(planning, tmp_path):
     head = MISTRAL | {"n_layers": 1, "moe": MOE | {"num_shared_experts": 1}}
     found = planning(MISTRAL, "--draft", written(tmp_path / "head", head), "--memory", "139GiB")
     assert found["fits"]
-    assert found["ranks"][0]["target_bytes"] == pytest.approx(673e9 / 8 + 2e9, rel=0.005)
+    assert found["ranks"][0]["target_bytes"] == pytest.approx(673e9 / 8 + 1.6e9, rel=0.005)
     assert found["ranks"][0]["draft_bytes"] == pytest.approx(12e9 / 8 + 0.4e9, rel=0.05)
     # Four rows choose nearly four times the experts of one.
     assert 0.3 < found["rounds_per_s"] / found["plain_tokens_per_s"] < 0.6

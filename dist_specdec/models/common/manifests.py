@@ -99,7 +99,7 @@ def _latent_attention_tensors(layer: AttentionShape, hidden: int, inputs: int) -
     tensors = {
         "kv_a_proj_with_mqa.weight": replicated(latent.rank + latent.rope_dim, inputs),
         "kv_a_layernorm.weight": vector(latent.rank),
-        "kv_b_proj.weight": TensorSpec((keys_and_values, latent.rank), by_head, fp32=True),
+        "kv_b_proj.weight": TensorSpec((keys_and_values, latent.rank), by_head, never_rounded=True),
         "o_proj.weight": TensorSpec(
             (hidden, layer.heads * layer.head_dim), by_query_head(layer, INPUTS)
         ),

@@ -69,7 +69,7 @@ def stand_ins(model: Checkpoint, group: Group, quantize: bool, options: Options)
         _format(model.tensors[name])
         for name, _ in model.alike_tensors
         if len(model.manifest[name].shape) == 2
-        and not (model.manifest[name].fp32 or name in tables)
+        and not (model.manifest[name].fp32 or model.manifest[name].never_rounded or name in tables)
     )
 
     def stand_in(layers: _Format | None) -> StandIn:
