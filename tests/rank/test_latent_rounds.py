@@ -3,7 +3,9 @@
 import pytest
 
 from dist_specdec.kernels.interface import Kernels
+from dist_specdec.kernels.native.calls import Caller
 from dist_specdec.rank import recording
+from dist_specdec.rank.loading import Rank
 from tests.builders import local, random_ids, threaded
 from tests.drafters.test_latent_heads import mistral_head
 from tests.models import latent_models, mtp_models
@@ -33,6 +35,25 @@ def plain(drafted):
     """Each prompt's tokens and log-probabilities, with nothing drafted or recorded."""
     with local(drafted["target"], graphs=False) as engine:
         return [result.logprobs for result in engine.generate_many(PROMPTS, **PARAMS)]
+
+
+def test_a_round_is_one_call_into_c_and_changes_no_bit(drafted, plain, monkeypatch):
+    calls, rounds, run, step = [], [], Caller._run, Rank.step
+
+    def counted(rank, message):
+        calls.clear()
+        result = step(rank, message)
+        if all(work.start > len(PROMPTS[0]) for work in message.work) and not message.pages:
+            rounds.append(len(calls))
+        return result
+
+    with local(**drafted) as engine:
+        assert engine.generate(PROMPTS[0], **PARAMS).logprobs == plain[0]
+        monkeypatch.setattr(Caller, "_run", lambda *a: calls.append(a) or run(*a))
+        monkeypatch.setattr(Rank, "step", counted)
+        result = engine.generate(PROMPTS[0], **PARAMS | {"logprobs": None})
+    assert any(result.stats.accepted)
+    assert len(rounds) > 3 and set(rounds[:-1]) == {1}  # in the last, the drafter only catches up
 
 
 def test_trees_change_no_bit_at_two_ranks_or_padded_as_on_a_gpu(drafted, plain, monkeypatch):
