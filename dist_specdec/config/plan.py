@@ -100,6 +100,7 @@ class Draft(Generic[SettingsT]):
     taps: tuple[int, ...] = ()  # target layers whose input states it reads, in this order
     lookahead: int = 0  # its row t reads token t + lookahead
     needs_every_tap: bool = False  # it keeps no pages, so a cached prefix would leave it a gap
+    newest_tap_only: bool = False  # it never reads a prompt's earlier rows, so they may be left out
 
     # What proposing does to its KV cache. The driver's `DraftCursor` acts on these.
     keeps_drafts: bool = False  # the rows of accepted drafts are right as they stand

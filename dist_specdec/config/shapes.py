@@ -189,6 +189,12 @@ class ModelShape:
         return self.experts[index] if self.experts else None
 
     @property
+    def caching_layers(self) -> int:
+        """How many layers a row must go through to leave its KV. Any after those only borrow."""
+        own = [index for index, layer in enumerate(self.layers) if layer.borrows is None]
+        return max(own, default=-1) + 1
+
+    @property
     def borrows_kv(self) -> bool:
         """Whether this is a drafter that attends to the target's KV cache."""
         return bool(self.layers) and all(layer.borrows is not None for layer in self.layers)

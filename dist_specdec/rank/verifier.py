@@ -8,13 +8,16 @@ from torch import Tensor
 
 from dist_specdec.cache.kv import KvCache
 from dist_specdec.cache.layout import Layout
-from dist_specdec.config.plan import SAMPLED_AT_ONCE, Plan
+from dist_specdec.config.plan import FINAL, SAMPLED_AT_ONCE, Plan
 from dist_specdec.kernels.batch import BRANCHING_FIELDS, Batch
 from dist_specdec.kernels.transfer import upload
 from dist_specdec.kernels.tree import DraftTree
 from dist_specdec.layers.sampler import Sampler, turns
 from dist_specdec.models.common.decoder import Decoder
 from dist_specdec.results import Logprob
+
+# A pass that leaves rows out is not recorded. With more than these to spare, a CPU's never was.
+_FEW_ROWS = 64
 
 
 class TargetTables(NamedTuple):
@@ -25,6 +28,8 @@ class TargetTables(NamedTuple):
     node_rows: Tensor | None  # [nodes]: their rows in the batch; None if every row is a node
     wants_logprobs: bool
     scores_prompts: bool = False
+    # Each sequence's nodes, or else its last row. Set if many others are there only for their KV.
+    last_rows: Tensor | None = None
 
 
 class _Query(NamedTuple):
@@ -43,6 +48,7 @@ def target_tables(layout: Layout) -> TargetTables:
     """
     runs = []
     node_rows: list[int] = []
+    last_rows: list[int] = []
     end = 0  # of the batch so far
     for work in layout.work:
         sequence = layout.sequences[work.slot]
@@ -50,13 +56,17 @@ def target_tables(layout: Layout) -> TargetTables:
         runs.append((work.slot, work.start, tokens))
         end += len(tokens)
         node_rows += range(end - len(layout.nodes[work.slot]), end)
+        last_rows += range(end - min(max(len(layout.nodes[work.slot]), 1), len(tokens)), end)
     batch = layout.batch_of_runs(runs, layout.nodes_each)
+    scores_prompts = any(work.scored for work in layout.work)
+    spares_rows = end - len(last_rows) > _FEW_ROWS and not scores_prompts
     return TargetTables(
         batch=batch.branching() if layout.branches else batch,
         nodes=upload(range(layout.last_node + 1), batch.data.device),
         node_rows=layout.table(node_rows, layout.nodes_each) if len(node_rows) < end else None,
         wants_logprobs=_wants_logprobs(layout),
-        scores_prompts=any(work.scored for work in layout.work),
+        scores_prompts=scores_prompts,
+        last_rows=upload(last_rows, batch.data.device) if spares_rows else None,
     )
 
 
@@ -87,6 +97,17 @@ def _prompt_queries(layout: Layout) -> list[_Query]:
     return queries
 
 
+def _stops_prompts_early(plan: Plan, device: torch.device) -> bool:
+    """Whether a prompt's rows skip the target's last layers, where those keep no KV.
+
+    A GPU would have to give up the graphs of its prefill for that.
+    """
+    shape, draft = plan.target.shape, plan.draft
+    if device.type != "cpu" or shape.caching_layers == len(shape.layers):
+        return False
+    return not (draft and draft.taps) or (draft.newest_tap_only and draft.taps == (FINAL,))
+
+
 class Verifier:
     """Runs the target on one rank. It reports tokens; the driver decides what is accepted."""
 
@@ -96,6 +117,9 @@ class Verifier:
         self._sampler = sampler
         taps = plan.draft.taps if plan.draft else ()
         self._forward = model.shard.replayable(partial(model.forward, cache, taps))
+        self._model = model
+        self._has_taps = bool(taps)
+        self._stops_prompts_early = _stops_prompts_early(plan, self._kernels.device)
         self._most_nodes = plan.most_nodes
         self._cache = cache
         self._width = plan.target.shape.hidden
@@ -108,7 +132,7 @@ class Verifier:
             self._kernels.search.place_nodes(tables.batch, tree, None, tables.node_rows, 0)
         elif has_nodes:
             self._kernels.copy_rows(tables.batch.tokens, tree.tokens, target_rows=tables.node_rows)
-        hidden, *taps = self._forward(tables.batch)
+        hidden, *taps = self._run(tables)
         if tables.scores_prompts:  # a step with a prefill is never recorded whole
             self._states_to_score = hidden
         chosen = self._choose(hidden, tables, tree) if has_nodes else None
@@ -135,6 +159,15 @@ class Verifier:
         assert states is not None
         self._states_to_score = None
         return self._from_states(states, _prompt_queries(layout))
+
+    def _run(self, tables: TargetTables) -> tuple[Tensor, ...]:
+        """The target's pass, as `Decoder.forward` gives it. Unread rows may be zeros."""
+        if tables.last_rows is None or not self._stops_prompts_early:
+            return self._forward(tables.batch)
+        states = self._model.forward_for(self._cache, tables.batch, tables.last_rows)
+        hidden = states.new_zeros(len(tables.batch), self._width)
+        self._kernels.copy_rows(hidden, states, target_rows=tables.last_rows)
+        return (hidden, hidden) if self._has_taps else (hidden,)
 
     def _from_states(self, states: Tensor, queries: list[_Query]) -> list[Logprob]:
         """Run the head on the queries' states in turns, so that only one turn's logits exist."""

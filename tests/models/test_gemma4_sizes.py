@@ -14,8 +14,10 @@ from dist_specdec.checkpoint.weights import Weights
 from dist_specdec.config.sharding import head_share
 from dist_specdec.drafters.assistant.heads import divided_like
 from dist_specdec.kernels.native.calls import Caller
+from dist_specdec.models.common.decoder import Decoder
 from dist_specdec.planning.estimate import estimate
 from dist_specdec.planning.memory import shard_bytes
+from dist_specdec.rank import verifier
 from dist_specdec.rank.loading import Rank
 from tests.builders import DROP, local, plan, random_ids, read_tensors, threaded, variant
 from tests.checkpoint.quantizing import compress, group
@@ -67,7 +69,7 @@ def test_the_assistants_logits_match_and_change_no_token(kind, tp, backend, mode
 
 
 @pytest.mark.native
-@pytest.mark.parametrize("kind", ["E2B", "E4B"])
+@each_kind
 def test_a_round_with_the_assistant_is_one_call_into_c(kind, models, monkeypatch):
     calls, rounds, run, step = [], [], Caller._run, Rank.step
 
@@ -99,6 +101,32 @@ def test_shared_layers_follow_trees_rejections_and_the_prefix_cache(models):
     assert drafted.logprobs == plain.logprobs
     assert again.stats.cached_tokens > len(PROMPT)
     assert_matches(again, model.oracle)
+
+
+@pytest.mark.native
+@pytest.mark.parametrize("options", [{"tree": 4}, {"tp": 4, "attention_dp": 2}], ids=str)
+def test_a_long_prompt_skips_the_shared_layers_and_changes_no_bit(options, models, monkeypatch):
+    """The first request decodes beside the second's chunks, of which the first samples nothing."""
+    passes, forward_for = set(), Decoder.forward_for
+
+    def noted(model, cache, batch, rows):
+        passes.add((len(batch), len(rows)))
+        return forward_for(model, cache, batch, rows)
+
+    def outputs():
+        results = engine.generate_many(
+            [SHORT, random_ids(230)], **HOT | {"max_tokens": 6, "logprobs": 5}
+        )
+        return [(each.logprobs, each.trace) for each in results]
+
+    monkeypatch.setattr(Decoder, "forward_for", noted)
+    model = models["E2B"]
+    options = options | {"draft": model.assistant, "chain": 2, "max_batch_tokens": 90}
+    with threaded(model.target, **options) as (engine, _):
+        skipping = outputs()
+        assert len(passes) > 1 and all(kept <= 6 and rows > 64 for rows, kept in passes)
+        monkeypatch.setattr(verifier, "_FEW_ROWS", 1000)
+        assert outputs() == skipping
 
 
 def test_a_model_with_shared_layers_drafts_from_its_own_cache(models):

@@ -86,6 +86,7 @@ def read(source: DraftSource) -> Draft[AssistantSettings]:
         quantize=options.quantizes,
         taps=taps,
         lookahead=1,
+        newest_tap_only=True,
         wiring={
             "dialect": f"transformers ({raw['model_type']})",
             "taps": draft_heads.describe_taps(taps),

@@ -46,6 +46,7 @@ class Decoder:
         # First, because packing the largest matrix needs the most room.
         self.vocabulary = Vocabulary(shard, shape, ids, self.embedding_scale(shape))
         self._layers = [self.layer(shard, shape, index) for index in range(len(shape.layers))]
+        self._caching_layers = shape.caching_layers
         self._ropes = [layer.rope for layer in shape.layers]
         self._rotaries = {rope: Rotary(shard, rope) for rope in dict.fromkeys(self._ropes)}
         self._norm = RmsNorm(shard, "norm", shape.eps)
@@ -74,3 +75,21 @@ class Decoder:
             return (hidden,)
         states = [hidden if tap == FINAL else tapped[tap].value() for tap in taps]
         return hidden, self.shard.kernels.concat(states)
+
+    def forward_for(self, cache: KvCache, batch: Batch, rows: Tensor) -> Tensor:
+        """The normed states of these `rows` alone, which are the last ones of each sequence.
+
+        The others stop once they have left their KV. This pass cannot be recorded.
+        """
+        kernels, split = self.shard.kernels, self._caching_layers
+        few = Batch(batch.data[:, rows].contiguous())
+        x: Residual | None = None
+        for own, layers in (batch, range(split)), (few, range(split, len(self._layers))):
+            rotations = {rope: rotary(own) for rope, rotary in self._rotaries.items()}
+            embedded = self.vocabulary.embed(own.tokens)
+            advances = self.advances(own.tokens, embedded)
+            x = Residual(kernels, kernels.take_rows(x.value(), rows) if x else embedded)
+            for index in layers:
+                x = advances[index](x, rotations[self._ropes[index]], cache.layers[index], own)
+        assert x
+        return x.normed(self._norm)
