@@ -27,9 +27,9 @@ from dist_specdec.config.shapes import Activation, AttentionShape
 from dist_specdec.config.summation import PartialSums, Reduction
 from dist_specdec.kernels.batch import Batch
 from dist_specdec.kernels.blocks import BlockKernels
-from dist_specdec.kernels.compaction import CompactionKernels
 from dist_specdec.kernels.experts import ExpertKernels
 from dist_specdec.kernels.latent import LatentKernels
+from dist_specdec.kernels.partition import PartitionKernels
 from dist_specdec.kernels.quantized import Quantized
 from dist_specdec.kernels.sampling import SamplingKernels
 from dist_specdec.kernels.search import SearchKernels
@@ -108,7 +108,7 @@ class Kernels(ABC):
 
     name: str
     blocks: BlockKernels
-    compaction: CompactionKernels
+    partition: PartitionKernels
     experts: ExpertKernels
     latent: LatentKernels
     sampling: SamplingKernels

@@ -22,9 +22,9 @@ from dist_specdec.kernels.batch import Batch
 from dist_specdec.kernels.interface import FLOAT8_MAX, Heads, Kernels, PagedKv
 from dist_specdec.kernels.quantized import Quantized
 from dist_specdec.kernels.torch_blocks import TorchBlocks
-from dist_specdec.kernels.torch_compaction import TorchCompaction
 from dist_specdec.kernels.torch_experts import TorchExperts
 from dist_specdec.kernels.torch_latent import TorchLatent
+from dist_specdec.kernels.torch_partition import TorchPartition
 from dist_specdec.kernels.torch_sampling import TorchSampling
 from dist_specdec.kernels.torch_search import TorchSearch
 from dist_specdec.parallel.group import Group
@@ -51,7 +51,7 @@ class TorchKernels(Kernels):
         super().__init__(device, dtype)
         self._exact = exact
         self.blocks = TorchBlocks()
-        self.compaction = TorchCompaction()
+        self.partition = TorchPartition()
         self.experts = TorchExperts(self)
         self.latent = TorchLatent(self)
         self.sampling = TorchSampling(self)

@@ -109,7 +109,7 @@ class AttentionBlock(ABC):
         return self._out.of_all_groups(attended, own.places)
 
     def _rows_of(self, x: Tensor, rows: Tensor) -> Tensor:
-        return self._kernels.compaction.gather(x[None], rows)[0]
+        return self._kernels.partition.gather(x[None], rows)[0]
 
 
 class Attention(AttentionBlock):

@@ -13,8 +13,8 @@ import torch
 from dist_specdec.config.caches import SPARE_SLOTS
 from dist_specdec.config.options import Options
 from dist_specdec.kernels.batch import Batch
-from dist_specdec.kernels.compaction import Compacted
 from dist_specdec.kernels.interface import Kernels
+from dist_specdec.kernels.partition import OwnRows
 from dist_specdec.kernels.transfer import upload
 from dist_specdec.protocol import Admission
 
@@ -33,7 +33,7 @@ class AttentionGroup:
         slots = options.max_batch + SPARE_SLOTS
         self._padding_slot = slots - 1  # which is no group's
         self._is_own = torch.zeros(slots, dtype=torch.int32, device=device)
-        self._compacted: WeakKeyDictionary[Batch, Compacted] = WeakKeyDictionary()
+        self._own_rows: WeakKeyDictionary[Batch, OwnRows] = WeakKeyDictionary()
 
     def admit(self, admissions: Sequence[Admission]) -> None:
         """Note which group has each new sequence."""
@@ -45,9 +45,9 @@ class AttentionGroup:
         slots, flags = upload([list(is_own), list(is_own.values())], self._is_own.device)
         self._is_own[slots] = flags
 
-    def own_rows(self, batch: Batch, kernels: Kernels) -> Compacted:
+    def own_rows(self, batch: Batch, kernels: Kernels) -> OwnRows:
         """This group's rows of a pass. All layers share them, so each pass needs a new `Batch`."""
-        if batch not in self._compacted:
-            compact = kernels.compaction.compact
-            self._compacted[batch] = compact(batch, self._is_own, self._padding_slot)
-        return self._compacted[batch]
+        if batch not in self._own_rows:
+            own = kernels.partition.own_rows(batch, self._is_own, self._padding_slot)
+            self._own_rows[batch] = own
+        return self._own_rows[batch]

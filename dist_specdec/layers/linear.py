@@ -83,7 +83,7 @@ class RowParallelLinear:
     def of_all_groups(self, x: Tensor, places: Tensor) -> Unsummed:
         """The same, where each attention group has other rows: `places` finds this one's in `x`."""
         kernels = self._kernels
-        parts = kernels.compaction.gather(kernels.partial_sums(x, self._weight), places)
+        parts = kernels.partition.gather(kernels.partial_sums(x, self._weight), places)
         return self._with_bias(kernels.all_reduce(parts, self._group, self._reduction))
 
     def _with_bias(self, y: Unsummed) -> Unsummed:

@@ -327,3 +327,13 @@ def test_block_drafters_kernels_compile_once_for_any_rows(chip):
         kernels.blocks.score_clusters(states, keys, members, codebooks.successors, 0)
     for name in "_convolve", "_blend", "_top_keys", "_merge_keys", "_rescore", "_score_clusters":
         assert len(kernels.built(name)) == 1
+
+
+def test_an_attention_groups_kernels_compile_once_for_any_rows(chip):
+    kernels = chip()
+    for rows, capacity in (1, 1), (48, 48), (512, 128):
+        batch = Batch(torch.empty(3, rows, dtype=torch.int32), capacity)
+        own = kernels.partition.own_rows(batch, torch.empty(34, dtype=torch.int32), 33)
+        kernels.partition.gather(torch.empty(1, rows, HIDDEN, dtype=torch.bfloat16), own.rows)
+        kernels.partition.gather(torch.empty(2, capacity, HIDDEN), own.places)
+    assert (len(kernels.built("_own_rows")), len(kernels.built("_gather"))) == (1, 2)

@@ -61,7 +61,7 @@ def family(tmp_path_factory):
 
 @pytest.fixture
 def recorded_at_once(monkeypatch):
-    """Even small rounds are recorded and compacted. Yields each recording's rows and capacity."""
+    """Even small rounds are recorded and divided. Yields each recording's rows and capacity."""
     sizes, real = set(), Round.__call__
 
     def watched(round_, tables):

@@ -18,10 +18,10 @@ from dist_specdec.kernels.interface import Heads, Kernels, PagedKv, Pass, Progra
 from dist_specdec.kernels.native.blocks import NativeBlocks
 from dist_specdec.kernels.native.calls import THREADED_FLOATS, Caller
 from dist_specdec.kernels.native.collective import segment
-from dist_specdec.kernels.native.compaction import NativeCompaction
 from dist_specdec.kernels.native.experts import NativeExperts
 from dist_specdec.kernels.native.latent import NativeLatent
 from dist_specdec.kernels.native.packing import Format, Packed, Packer
+from dist_specdec.kernels.native.partition import NativePartition
 from dist_specdec.kernels.native.quantized import PackedCodes, pack_codes, round_to_int8
 from dist_specdec.kernels.native.sampling import NativeSampling
 from dist_specdec.kernels.native.search import NativeSearch
@@ -64,7 +64,7 @@ class NativeKernels(Kernels):
         self._empty = self._call.empty
         self._packer = Packer(self._call)
         self.blocks = NativeBlocks(self._call)
-        self.compaction = NativeCompaction(self._call)
+        self.partition = NativePartition(self._call)
         self.experts = NativeExperts(self, self._call, self._packer, self._pack_matrix)
         self.latent = NativeLatent(self, self._call)
         self.sampling = NativeSampling(self, self._call)

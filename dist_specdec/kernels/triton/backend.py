@@ -27,8 +27,8 @@ from dist_specdec.kernels.triton import (
     summation,
 )
 from dist_specdec.kernels.triton.blocks import TritonBlocks
-from dist_specdec.kernels.triton.compaction import TritonCompaction
 from dist_specdec.kernels.triton.matrices import Matrix, lay_out, to_int8
+from dist_specdec.kernels.triton.partition import TritonPartition
 from dist_specdec.kernels.triton.sampling import TritonSampling
 from dist_specdec.kernels.triton.search import TritonSearch
 from dist_specdec.kernels.triton.summation import SpanSums
@@ -53,7 +53,7 @@ class TritonKernels(Kernels):
         super().__init__(device, dtype)
         self._exact = exact
         self.blocks = TritonBlocks(self._launch)
-        self.compaction = TritonCompaction(self._launch)
+        self.partition = TritonPartition(self._launch)
         self.experts = TorchExperts(self)
         self.latent = TorchLatent(self)
         self.sampling = TritonSampling(self, self._launch)

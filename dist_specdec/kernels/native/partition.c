@@ -1,14 +1,14 @@
-// Picking one attention group's rows out of a batch, and back: see kernels/compaction.py.
+// Picking one attention group's rows out of a batch, and back: see kernels/partition.py.
 #include "team.h"
 
 typedef struct {
-  int32_t *compact, *rows, *places;
+  int32_t *own, *rows, *places;
   const int32_t *data, *slots, *wanted;
   int64_t fields, count, capacity, slot_field, spare_slot;
-} CompactBatch;
+} OwnRows;
 
 // Copies the rows of wanted slots to the front of a batch of `capacity` rows. Runs on one thread.
-void compact_batch(const CompactBatch *a, Part *part) {
+void own_rows(const OwnRows *a, Part *part) {
   int64_t kept = 0;
   for (int64_t row = 0; row < a->count; row++) {
     const int keeps = a->wanted[a->slots[row]] && kept < a->capacity;
@@ -20,7 +20,7 @@ void compact_batch(const CompactBatch *a, Part *part) {
     const int32_t *from = a->data + field * a->count;
     const int32_t padding = field == a->slot_field ? a->spare_slot : 0;
     for (int64_t place = 0; place < a->capacity; place++)
-      a->compact[field * a->capacity + place] = place < kept ? from[a->rows[place]] : padding;
+      a->own[field * a->capacity + place] = place < kept ? from[a->rows[place]] : padding;
   }
 }
 

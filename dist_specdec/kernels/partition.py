@@ -2,7 +2,7 @@
 
 With rows of slots 0 0 1 2 2, of which slot 1 is another group's, and a capacity of five:
 
-    rows      0  1  3  4 -1     for each row of the compact batch, its row in the whole one
+    rows      0  1  3  4 -1     for each row of the group's batch, its row in the whole one
     places    0  1 -1  2  3     the reverse
 """
 
@@ -14,7 +14,7 @@ from torch import Tensor
 from dist_specdec.kernels.batch import Batch
 
 
-class Compacted(NamedTuple):
+class OwnRows(NamedTuple):
     """Some rows of a batch, in their order, and then padding. -1 stands for no row."""
 
     batch: Batch
@@ -22,11 +22,11 @@ class Compacted(NamedTuple):
     places: Tensor  # int32 [rows of the whole batch]
 
 
-class CompactionKernels(ABC):
+class PartitionKernels(ABC):
     """The part of a backend that moves rows for `layers/attention_group.py`. Nothing is rounded."""
 
     @abstractmethod
-    def compact(self, batch: Batch, wanted: Tensor, spare_slot: int) -> Compacted:
+    def own_rows(self, batch: Batch, wanted: Tensor, spare_slot: int) -> OwnRows:
         """The rows whose slots are `wanted`, of which there are at most `batch.capacity`.
 
         `wanted` is int32 `[slots]`, of 0 and 1. A padding row is zeros but for its `spare_slot`.

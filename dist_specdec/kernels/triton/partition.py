@@ -1,4 +1,4 @@
-"""`CompactionKernels` in Triton."""
+"""`PartitionKernels` in Triton."""
 
 import torch
 import triton
@@ -6,33 +6,33 @@ import triton.language as tl
 from torch import Tensor
 
 from dist_specdec.kernels.batch import SLOT_FIELD, Batch
-from dist_specdec.kernels.compaction import Compacted, CompactionKernels
+from dist_specdec.kernels.partition import OwnRows, PartitionKernels
 from dist_specdec.kernels.triton.launching import Launch, blocks
 
 _ROWS_AT_ONCE = 512  # of a batch, that one step of the scan takes
 _COLUMNS_AT_ONCE = 1024  # of a row, that one program copies
 
 
-class TritonCompaction(CompactionKernels):
+class TritonPartition(PartitionKernels):
     """The kernels of data-parallel attention on a GPU: one launch each."""
 
     def __init__(self, launch: Launch) -> None:
         self._launch = launch
 
-    def compact(self, batch: Batch, wanted: Tensor, spare_slot: int) -> Compacted:
+    def own_rows(self, batch: Batch, wanted: Tensor, spare_slot: int) -> OwnRows:
         fields, count = batch.data.shape
         data = batch.data.new_empty(fields, batch.capacity)
         rows = batch.data.new_empty(batch.capacity)
         places = batch.data.new_empty(count)
         self._launch(
-            _compact,
+            _own_rows,
             (fields,),
             *(data, rows, places, batch.data, wanted),
             *(count, batch.capacity, batch.data.stride(0), spare_slot),
             SLOT_FIELD=SLOT_FIELD,
             N=_ROWS_AT_ONCE,
         )
-        return Compacted(Batch(data), rows, places)
+        return OwnRows(Batch(data), rows, places)
 
     def gather(self, x: Tensor, rows: Tensor) -> Tensor:
         parts, count, width = x.shape
@@ -49,8 +49,8 @@ class TritonCompaction(CompactionKernels):
 
 
 @triton.jit(do_not_specialize=["data", "count", "capacity", "stride", "spare_slot"])
-def _compact(
-    compact: tl.tensor,
+def _own_rows(
+    own: tl.tensor,
     rows: tl.tensor,
     places: tl.tensor,
     data: tl.tensor,
@@ -62,9 +62,9 @@ def _compact(
     SLOT_FIELD: tl.constexpr,
     N: tl.constexpr,
 ) -> None:
-    """One field of the compact batch. All programs scan the slots; the first writes the lists."""
+    """One field of the group's batch. All programs scan the slots; the first writes the lists."""
     field = tl.program_id(0)
-    compact += field * capacity
+    own += field * capacity
     kept = tl.zeros((), tl.int32)
     for first in range(0, count, N):
         row = first + tl.arange(0, N)
@@ -72,14 +72,14 @@ def _compact(
         is_wanted = tl.load(wanted + slot, row < count, 0)
         place = kept + tl.cumsum(is_wanted, 0) - 1
         keeps = (is_wanted != 0) & (place < capacity)
-        tl.store(compact + place, tl.load(data + field * stride + row, keeps), keeps)
+        tl.store(own + place, tl.load(data + field * stride + row, keeps), keeps)
         tl.store(rows + place, row, keeps & (field == 0))
         tl.store(places + row, tl.where(keeps, place, -1), (row < count) & (field == 0))
         kept += tl.sum(is_wanted, 0)
     for first in range(0, capacity, N):
         place = first + tl.arange(0, N)
         is_padding = (place >= kept) & (place < capacity)
-        tl.store(compact + place, tl.where(field == SLOT_FIELD, spare_slot, 0), is_padding)
+        tl.store(own + place, tl.where(field == SLOT_FIELD, spare_slot, 0), is_padding)
         tl.store(rows + place, -1, is_padding & (field == 0))
 
 
