@@ -72,17 +72,18 @@ class Stack(ABC):
         """Fill a slot with what a stack like this one, on any rank, gave for `export`."""
 
     @abstractmethod
-    def multiply(self, x: Tensor, pairs: Pairs) -> Tensor:
+    def multiply(self, x: Tensor, pairs: Pairs) -> Any:
         """Each pair's row of `[rows, inputs]`, times its expert: `[rows x chosen, outputs]`.
 
-        The result's rows are in an order that `pairs` fixes. Those that are no pair of this rank's
-        may hold anything.
+        The result is `Unsummed`, and its rows are in an order that `pairs` fixes. Those that are no
+        pair of this rank's may hold anything.
         """
 
     @abstractmethod
     def accumulate(self, sums: Tensor, features: Tensor, pairs: Pairs) -> None:
-        """Add each pair's terms to its row of `sums`. `features` has rows as `multiply` gives.
+        """Add each pair's terms to its row of `sums`.
 
+        `features` is an activation or an operand, with rows as `multiply` gives.
         A term is round(fp32(weight x the leaf's fp32 sum) / `STEP`) x `STEP`, with ties to even.
         """
 
@@ -105,7 +106,8 @@ class ExpertKernels(ABC):
 
         `shares` is int32 `[experts, 3]`: each expert's slot, and the start and stop of the tickets
         that this rank serves, which may be none. Each pair found adds 1 to its expert's entry of
-        int32 `loads`.
+        int32 `loads`. A backend whose passes are padded does not count the rows at position 0,
+        which is where all padding stands.
         """
 
     @abstractmethod

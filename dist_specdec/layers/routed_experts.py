@@ -16,7 +16,6 @@ from dist_specdec.kernels.batch import Batch
 from dist_specdec.kernels.experts import TICKETS, Routing, Stack
 from dist_specdec.kernels.interface import Unsummed
 from dist_specdec.kernels.quantized import Quantized
-from dist_specdec.kernels.torch_experts import TorchExperts
 from dist_specdec.kernels.transfer import upload
 from dist_specdec.layers.linear import fuse
 from dist_specdec.layers.shard import Shard
@@ -49,8 +48,6 @@ class RoutedExperts:
         self, shard: Shard, module: str, shape: ExpertsShape, activation: Activation
     ) -> None:
         """`module` has the experts under their numbers."""
-        if isinstance(shard.kernels.experts, TorchExperts):
-            shard.forbid_replay()
         self._kernels = shard.kernels
         self._group = shard.group
         self._activation = activation if shape.gated else None

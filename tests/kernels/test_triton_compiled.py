@@ -104,8 +104,8 @@ def test_products_use_one_tensor_core_instruction_and_order_for_any_rows(chip, k
     assert_one_instruction_and_order(kernels)
 
 
-def assert_one_instruction_and_order(kernels):
-    variants = kernels.built("_multiply")
+def assert_one_instruction_and_order(kernels, name="_multiply"):
+    variants = kernels.built(name)
     for asm in variants:
         assert set(re.findall(BF16_MMA, asm["ptx"])) == {"wgmma" if kernels.arch == 90 else "mma"}
         assert streams_from_memory(asm)

@@ -18,6 +18,7 @@ import pytest
 import torch
 
 from dist_specdec.rank.graphs import GraphPool
+from dist_specdec.tools.gpu_check.kernels import experts
 from dist_specdec.tools.gpu_check.kernels.cases import cases
 from tests.builders import local, random_ids, random_llama
 from tests.checkpoint import gptq_awq_files
@@ -28,6 +29,7 @@ from tests.models.oracles import WHOLE_ROWS, assert_matches, chain_round, load
 from tests.support import CHECKPOINTS, GEMMA, GEMMA_HEAD, ROOT, expected_cases, skip_unless
 
 CASES = dict(cases(torch.device("cpu"), full=False))
+CASES |= dict(experts.cases(torch.device("cpu"), full=False))
 
 
 def crowded_attention():
@@ -46,7 +48,8 @@ def interpreted_engine(target, **options):
     from dist_specdec.kernels.triton import attention, launching, matmul
 
     def one_tile(rows, matrix, dtype, real=matmul._tile):
-        return real(rows, matrix, dtype)._replace(outputs=launching.power_of_two(matrix.outputs))
+        outputs = launching.power_of_two(max(matrix.outputs, 16))  # a router may have fewer
+        return real(rows, matrix, dtype)._replace(outputs=outputs)
 
     with (
         patch.object(matmul, "_tile", one_tile),
@@ -130,6 +133,14 @@ def per_layer_embeddings_and_a_centroid_head_match_transformers():
     assert result.trace == oracle.rounds(result.prompt_token_ids, result.token_ids, 1)
 
 
+def experts_match_transformers():
+    """In a replayed round, with routing by groups and a shared expert."""
+    folder = CHECKPOINTS / "glm4-moe-tiny"
+    with interpreted_engine(folder, method="none", tokenizer_path=GEMMA) as engine:
+        result = engine.generate(random_ids(3), max_tokens=2, **WHOLE_ROWS)
+    assert_matches(result, load(folder))
+
+
 CHECKS = CASES | {
     check.__name__: check
     for check in (
@@ -139,6 +150,7 @@ CHECKS = CASES | {
         quantized_engine_reproduces_tokens_and_logprobs,
         awq_and_gptq_engines_match_transformers,
         per_layer_embeddings_and_a_centroid_head_match_transformers,
+        experts_match_transformers,
     )
 }
 CHECKS |= {f"at every degree: {name}": check for name, check in triton_degrees.CHECKS.items()}

@@ -11,6 +11,7 @@ import torch
 
 from dist_specdec.config.sharding import INPUTS, Split
 from dist_specdec.config.summation import divide_sum, in_rank_order
+from dist_specdec.kernels.experts import STEP
 from dist_specdec.parallel.group import Group
 from dist_specdec.parallel.peer_memory import PeerMemory
 from tests.kernels.test_triton_compiled import chip  # noqa: F401
@@ -19,6 +20,7 @@ from tests.parallel.test_all_reduce import pairwise
 
 pytestmark = pytest.mark.slow
 
+CPU = torch.device("cpu")
 LEAVES, LEAF, CHANNELS = 16, 16, 2
 
 
@@ -82,6 +84,24 @@ def a_rank_with_no_spans_adds_nothing():
     on_forks(3, work)
 
 
+def sums_in_fixed_point_keep_all_their_bits():
+    """Terms that only fp64 can add, in one shot and in two, with an fp32 message in between."""
+    from dist_specdec.kernels.triton.backend import TritonKernels
+
+    memory, kernels = host_peer_memory(3, CHANNELS), TritonKernels(CPU, torch.float32)
+
+    def work(rank):
+        group = member(rank, memory)
+        for width in 50, 2500:
+            small = torch.randint(1 << 20, (2, width), generator=torch.manual_seed(0)) * STEP
+            sums = (small.double() + 2**20, small.double(), small.double() - 2**20)[rank]
+            total = kernels.experts.total(sums, group)
+            assert total.dtype == torch.float32 and torch.equal(total, 3 * small)
+            assert (kernels.all_reduce(torch.ones(1, 1, 9), group, in_rank_order(3)) == 3).all()
+
+    on_forks(3, work)
+
+
 def a_wait_that_gives_up_leaves_no_number():
     from dist_specdec.kernels.triton.peer_reduce import all_reduce
 
@@ -119,6 +139,7 @@ SCENARIOS = {
     "3 ranks": partial(skewed_ranks_get_the_trees_bits, 3, 10),
     "8 ranks": partial(skewed_ranks_get_the_trees_bits, 8, 8),
     "a rank with no spans": a_rank_with_no_spans_adds_nothing,
+    "fixed point": sums_in_fixed_point_keep_all_their_bits,
     "a missing peer": a_wait_that_gives_up_leaves_no_number,
     "a release": a_release_ends_waits_that_have_no_limit,
 }

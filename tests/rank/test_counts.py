@@ -157,6 +157,14 @@ def test_a_layer_is_at_most_ten_kernels_besides_its_collectives(tp):
         assert more["collectives"] - fewer["collectives"] == (2 * PERIOD if tp > 1 else 0)
 
 
+def test_a_round_with_experts_reads_no_value_on_the_host_and_is_one_graph():
+    with engine_on_gpu(Gemma(layers=PERIOD, hidden=1024, experts=32), tp=2) as (engine, gpu):
+        [(counts, graph, _)] = replayed_rounds(engine, gpu, streams=3, chain=3, rounds=1)
+    assert counts["graphs"] == counts["waits"] == 1
+    assert counts["kernels"] + counts["collectives"] <= 8
+    assert graph["kernels"] > 17 * PERIOD and not graph["waits"]
+
+
 def test_a_prefill_chunk_is_one_graph():
     with engine_on_gpu(Gemma(layers=PERIOD), tp=1) as (engine, gpu):
         chunk = engine.plan.options.max_batch_tokens

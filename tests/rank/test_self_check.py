@@ -14,6 +14,7 @@ from dist_specdec.config.options import load_options
 from dist_specdec.kernels import selection
 from dist_specdec.kernels.native.backend import NativeKernels
 from dist_specdec.kernels.native.build import Unavailable
+from dist_specdec.kernels.native.experts import NativeExperts
 from dist_specdec.kernels.native.sampling import NativeSampling
 from dist_specdec.kernels.native.search import NativeSearch
 from dist_specdec.kernels.quantized import Quantized
@@ -159,6 +160,25 @@ def test_a_wrong_search_sends_a_drafters_ranks_to_torch(owner, name, cause, spoi
     spoil(owner, name, lambda result, *_: result.flip(0))
     assert start(plan(draft=GEMMA_HEAD, tp=2, max_batch_tokens=2)) == [("torch", True)] * 2
     assert cause in caplog.messages[-1]
+
+
+def one_expert_off(routing, *_):
+    return routing._replace(experts=routing.experts ^ 1)
+
+
+@pytest.mark.parametrize(
+    ("name", "fault", "cause"),
+    [
+        ("route", one_expert_off, "a router's experts differ"),
+        ("zero_sums", lambda sums, *_: sums.add_(1), "from the reference's"),
+        ("zero_sums", lambda sums, *_: sums.add_(1e-4 * (len(sums) == 1)), "passes of 1 and 20"),
+    ],
+)
+def test_wrong_experts_send_all_to_torch(name, fault, cause, spoil, caplog):
+    spoil(NativeExperts, name, fault)
+    options = {"tp": 2, "expert_parallel": 2, "max_batch_tokens": 20}
+    assert start(plan(CHECKPOINTS / "glm4-moe-tiny", **options)) == [("torch", True)] * 2
+    assert "on rank 1" in caplog.messages[-1] and cause in caplog.messages[-1]
 
 
 def test_the_models_quantized_format_is_the_one_checked(monkeypatch):

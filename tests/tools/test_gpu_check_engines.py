@@ -64,6 +64,7 @@ def after_each_step(monkeypatch, spoil):
         ("engine with the assistant", ("drafts", "chains"), 2),
         ("engine with DFlash", ("drafts", "chains"), 2),
         ("INT4 engine that drafts for itself", ("logits", "rejected"), 2),
+        ("engine with experts", ("batching",), 1),
         ("public handle", (), 4),
     ],
 )

@@ -14,7 +14,6 @@ from dist_specdec.config.summation import PartialSums, Reduction
 from dist_specdec.kernels.batch import Batch
 from dist_specdec.kernels.interface import Heads, Kernels, Norm, PagedKv, Update
 from dist_specdec.kernels.quantized import Quantized
-from dist_specdec.kernels.torch_experts import TorchExperts
 from dist_specdec.kernels.torch_latent import TorchLatent
 from dist_specdec.kernels.triton import (
     attention,
@@ -27,7 +26,8 @@ from dist_specdec.kernels.triton import (
     summation,
 )
 from dist_specdec.kernels.triton.blocks import TritonBlocks
-from dist_specdec.kernels.triton.matrices import Matrix, lay_out, to_int8
+from dist_specdec.kernels.triton.experts import TritonExperts
+from dist_specdec.kernels.triton.matrices import Matrix, as_stored, lay_out
 from dist_specdec.kernels.triton.partition import TritonPartition
 from dist_specdec.kernels.triton.sampling import TritonSampling
 from dist_specdec.kernels.triton.search import TritonSearch
@@ -54,7 +54,7 @@ class TritonKernels(Kernels):
         self._exact = exact
         self.blocks = TritonBlocks(self._launch)
         self.partition = TritonPartition(self._launch)
-        self.experts = TorchExperts(self)
+        self.experts = TritonExperts(self, self._launch)
         self.latent = TorchLatent(self)
         self.sampling = TritonSampling(self, self._launch)
         self.search = TritonSearch(self._launch)
@@ -78,8 +78,7 @@ class TritonKernels(Kernels):
     def pack(
         self, weight: Tensor | Quantized, quantize: bool = False, sums: PartialSums | None = None
     ) -> Matrix:
-        if quantize and self.dtype == torch.bfloat16 and not isinstance(weight, Quantized):
-            weight = to_int8(weight)
+        weight = as_stored(weight, quantize, self.dtype)
         self.weight_bytes += weight.nbytes
         return lay_out(weight, sums)
 
@@ -135,6 +134,9 @@ class TritonKernels(Kernels):
 
     def sum_and_gate(self, product: SpanSums | Tensor, activation: Activation) -> Tensor:
         return rowwise.gated(self._launch, SpanSums.of(product), activation, self.dtype)
+
+    def relu(self, x: Tensor, squared: bool) -> Tensor:
+        return rowwise.relu(self._launch, x, squared)
 
     def soft_cap(self, x: Tensor, cap: float) -> Tensor:
         return rowwise.soft_cap(self._launch, x, cap)

@@ -4,7 +4,7 @@ The weights are the tensor core's 64-row operand, so any number of rows uses the
 The kernel sums each span of the inputs, and leaves the spans to be added: see `summation`.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import triton
@@ -14,6 +14,7 @@ from torch import Tensor
 from dist_specdec.kernels.triton import summation
 from dist_specdec.kernels.triton.launching import FULL_WAVE, TYPES, Launch, blocks
 from dist_specdec.kernels.triton.matrices import Matrix, read_tile
+from dist_specdec.kernels.triton.summation import LEAF_FIELDS, read_leaf
 
 _MEMORY_BOUND_ROWS = 32  # up to here, a product takes as long as reading its weights
 _WAVES_PLAIN = 3  # programs wanted for each multiprocessor
@@ -23,7 +24,6 @@ _MAX_WANTED_SPANS = 8  # each one's sums are written and read again
 _SLOT_REGISTERS_PLAIN = 128
 _SLOT_REGISTERS_QUANTIZED = 64  # fewer, or expanding the weights would spill
 _ROUNDED_IN_KERNEL_ROWS = 16  # with so few rows of a plain product, the kernel has time to round x
-_LEAF_FIELDS = tl.constexpr(len(summation.Leaf._fields))
 _EMBED_ROWS = 16  # tokens that one program looks up
 _EMBED_COLUMNS = 128  # of a plain table; a quantized one is read by its own blocks
 
@@ -53,10 +53,9 @@ def _tile(rows: int, matrix: Matrix, dtype: torch.dtype) -> Tile:
     return Tile(rows=64 if rows <= 64 else 128, outputs=128, inputs=64, warps=8, stages=3)
 
 
-def _spans(rows: int, matrix: Matrix, tile: Tile, fused: bool) -> summation.Spans:
+def choose_spans(rows: int, matrix: Matrix, tiles: int, fused: bool) -> summation.Spans:
     """Enough spans to fill the GPU. With many rows, that is one for each part."""
     waves = _WAVES_QUANTIZED if matrix.bits else _WAVES_PLAIN
-    tiles = blocks(rows, tile.rows) * blocks(matrix.outputs, tile.outputs)
     wanted = max(1, min(FULL_WAVE * waves // tiles, _MAX_WANTED_SPANS))
     if not fused and rows > _MEMORY_BOUND_ROWS and tiles >= FULL_WAVE:
         wanted = 1  # a kernel to add the spans would cost more than evening out the waves gains
@@ -70,6 +69,25 @@ def _slots_in_registers(matrix: Matrix, tile: Tile) -> int:
     return max(1, registers // registers_per_sum)
 
 
+def tiling(rows: int, matrix: Matrix, dtype: torch.dtype) -> tuple[Tile, dict[str, Any]]:
+    """The tile for so many rows, and the constants of a launch whose kernel calls `add_step`."""
+    tile = _tile(rows, matrix, dtype)
+    return tile, {
+        **matrix.constants,
+        "DTYPE": TYPES[dtype],
+        "M": tile.rows,
+        "N": tile.outputs,
+        "K": min(tile.inputs, matrix.sums.grain),
+        "num_warps": tile.warps,
+        "num_stages": tile.stages,
+    }
+
+
+def operand(x: Tensor, rows: int, matrix: Matrix, dtype: torch.dtype) -> Tensor:
+    """`x` in `dtype`, unless a kernel that takes so many rows has the time to round it."""
+    return x.to(dtype) if matrix.bits or rows > _ROUNDED_IN_KERNEL_ROWS else x
+
+
 def multiply(
     launch: Launch, x: Tensor, matrix: Matrix, dtype: torch.dtype, fused: bool
 ) -> summation.SpanSums:
@@ -78,13 +96,12 @@ def multiply(
     `fused` says that the kernel which reads the product will add its spans.
     """
     rows = len(x)
-    tile = _tile(rows, matrix, dtype)
-    spans = _spans(rows, matrix, tile, fused)
-    count = len(spans.additions)
-    if matrix.bits or rows > _ROUNDED_IN_KERNEL_ROWS:
-        x = x.to(dtype)
-    y = x.new_empty(count, rows, matrix.outputs, dtype=torch.float32)
+    tile, constants = tiling(rows, matrix, dtype)
     tiles = blocks(rows, tile.rows) * blocks(matrix.outputs, tile.outputs)
+    spans = choose_spans(rows, matrix, tiles, fused)
+    count = len(spans.additions)
+    x = operand(x, rows, matrix, dtype)
+    y = x.new_empty(count, rows, matrix.outputs, dtype=torch.float32)
     held = min(spans.slots, _slots_in_registers(matrix, tile))
     parked = spans.slots - held
     scratch = y.new_empty(count, tiles, parked, tile.rows * tile.outputs) if parked else None
@@ -92,15 +109,9 @@ def multiply(
         _multiply,
         (tiles, count),
         *(y, scratch, x, *matrix.arguments, rows, spans.first_leaves, spans.edges, spans.leaves),
-        **matrix.constants,
-        DTYPE=TYPES[dtype],
+        **constants,
         HELD=held,
         PARKED=parked,
-        M=tile.rows,
-        N=tile.outputs,
-        K=min(tile.inputs, matrix.sums.grain),
-        num_warps=tile.warps,
-        num_stages=tile.stages,
     )
     return summation.SpanSums(y, spans.additions)
 
@@ -121,12 +132,6 @@ def embed(
         K=block,
     )
     return y
-
-
-@triton.jit
-def _read_leaf(leaf: tl.tensor) -> tuple[tl.tensor, ...]:
-    """The fields of a `Leaf`."""
-    return tl.load(leaf), tl.load(leaf + 1), tl.load(leaf + 2)
 
 
 @triton.jit
@@ -171,33 +176,64 @@ def _multiply(
     N: tl.constexpr,
     K: tl.constexpr,
 ) -> None:
-    """One span's sums for a tile of M rows and N outputs, taking K inputs at a time.
-
-    One loop runs through all the span's leaves, so that loads stay ahead from one to the next. Of
-    the slots for waiting sums, the first HELD are registers, and the other PARKED are in `scratch`.
-    """
+    """One span's sums for a tile of M rows and N outputs."""
     # Neighbouring programs share their weights, which so come from memory once.
     row_tiles = (rows + M - 1) // M
     span = tl.program_id(1)
     m = tl.program_id(0) % row_tiles * M + tl.arange(0, M)
     n = tl.program_id(0) // row_tiles * N + tl.arange(0, N)
-    held = n < outputs
     live = m < rows
     x += m.to(tl.int64)[:, None] * inputs
-    total = tl.full((N, M), 0, tl.float32)
-    waiting = (total,) * HELD
     if PARKED:
         scratch += (span * tl.num_programs(0) + tl.program_id(0)).to(tl.int64) * (PARKED * N * M)
-    leaf = leaves + _LEAF_FIELDS * tl.load(first_leaves + span)
-    leaf_stop, added, slot = _read_leaf(leaf)
-    for step in range(tl.load(edges + span) // K, (tl.load(edges + span + 1) + K - 1) // K):
+    total = sum_span(
+        scratch, x, live, data, scales, zeros, outputs, inputs, n,
+        first_leaves + span, edges + span, leaves,
+        BITS, FLOATING, GROUP, DTYPE, HELD, PARKED, M, N, K,
+    )  # fmt: skip
+    y += (span * rows + m).to(tl.int64)[None, :] * outputs + n[:, None]
+    tl.store(y, total, (n < outputs)[:, None] & live[None, :])
+
+
+@triton.jit
+def sum_span(
+    scratch: tl.tensor,
+    x: tl.tensor,
+    live: tl.tensor,
+    data: tl.tensor,
+    scales: tl.tensor,
+    zeros: tl.tensor,
+    outputs: tl.tensor,
+    inputs: tl.tensor,
+    n: tl.tensor,
+    first_leaf: tl.tensor,
+    edges: tl.tensor,
+    leaves: tl.tensor,
+    BITS: tl.constexpr,
+    FLOATING: tl.constexpr,
+    GROUP: tl.constexpr,
+    DTYPE: tl.constexpr,
+    HELD: tl.constexpr,
+    PARKED: tl.constexpr,
+    M: tl.constexpr,
+    N: tl.constexpr,
+    K: tl.constexpr,
+) -> tl.tensor:
+    """A span's `[N, M]` sums. `first_leaf` and `edges` point at its entries in `Spans`.
+
+    One loop runs through all the span's leaves, so that loads stay ahead from one to the next. Of
+    the slots for waiting sums, the first HELD are registers, and the other PARKED are in `scratch`.
+    """
+    total = tl.full((N, M), 0, tl.float32)
+    waiting = (total,) * HELD
+    leaf = leaves + LEAF_FIELDS * tl.load(first_leaf)
+    leaf_stop, added, slot = read_leaf(leaf)
+    for step in range(tl.load(edges) // K, (tl.load(edges + 1) + K - 1) // K):
         start = step * K
-        weights = read_tile(
-            data, scales, zeros, outputs, inputs, n, held, start, BITS, FLOATING, GROUP, N, K
-        )
-        k = start + tl.arange(0, K)
-        values = tl.load(x + k[None, :], live[:, None] & (k < inputs)[None, :], 0.0)
-        total = tl.dot(weights.to(DTYPE), tl.trans(values.to(DTYPE)), total, input_precision="ieee")
+        total = add_step(
+            total, x, live, data, scales, zeros, outputs, inputs, n, start,
+            BITS, FLOATING, GROUP, DTYPE, N, K,
+        )  # fmt: skip
         if start + K >= leaf_stop:
             for each in tl.static_range(HELD):
                 if added & (1 << each):
@@ -218,10 +254,40 @@ def _multiply(
                 if slot == each:
                     waiting = waiting[:each] + (total,) + waiting[each + 1 :]
             total = tl.full((N, M), 0, tl.float32)
-            leaf += _LEAF_FIELDS
-            leaf_stop, added, slot = _read_leaf(leaf)
-    y += (span * rows + m).to(tl.int64)[None, :] * outputs + n[:, None]
-    tl.store(y, waiting[0], held[:, None] & live[None, :])
+            leaf += LEAF_FIELDS
+            leaf_stop, added, slot = read_leaf(leaf)
+    return waiting[0]
+
+
+@triton.jit
+def add_step(
+    total: tl.tensor,
+    x: tl.tensor,
+    live: tl.tensor,
+    data: tl.tensor,
+    scales: tl.tensor,
+    zeros: tl.tensor,
+    outputs: tl.tensor,
+    inputs: tl.tensor,
+    n: tl.tensor,
+    start: tl.tensor,
+    BITS: tl.constexpr,
+    FLOATING: tl.constexpr,
+    GROUP: tl.constexpr,
+    DTYPE: tl.constexpr,
+    N: tl.constexpr,
+    K: tl.constexpr,
+) -> tl.tensor:
+    """`total` `[N, M]`, plus the product over K inputs from `start`, for the outputs `n`.
+
+    `x` is `[M, 1]` pointers to rows, of which only the `live` ones are read.
+    """
+    weights = read_tile(
+        data, scales, zeros, outputs, inputs, n, n < outputs, start, BITS, FLOATING, GROUP, N, K
+    )
+    k = start + tl.arange(0, K)
+    values = tl.load(x + k[None, :], live[:, None] & (k < inputs)[None, :], 0.0)
+    return tl.dot(weights.to(DTYPE), tl.trans(values.to(DTYPE)), total, input_precision="ieee")
 
 
 @triton.jit(do_not_specialize=["tokens", "rows", "first"])

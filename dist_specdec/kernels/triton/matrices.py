@@ -94,7 +94,14 @@ def lay_out(weight: Tensor | Quantized, sums: PartialSums | None = None) -> Matr
     )
 
 
-def to_int8(weight: Tensor) -> Quantized:
+def as_stored(weight: Tensor | Quantized, quantize: bool, dtype: torch.dtype) -> Tensor | Quantized:
+    """The values that are kept of a matrix. With `quantize`, one in bf16 is kept in INT8."""
+    if quantize and dtype == torch.bfloat16 and not isinstance(weight, Quantized):
+        return _to_int8(weight)
+    return weight
+
+
+def _to_int8(weight: Tensor) -> Quantized:
     """Quantize `[outputs, inputs]` to INT8, with one scale for each output."""
     codes = []
     scales = []

@@ -1,7 +1,7 @@
 """The kernel between two blocks: it adds the first's output to the residual, and norms the result.
 
 It is compiled apart for each way of cutting a product into spans, and those follow the rows and the
-TP degree. So no rounding is left to the compiler: see `shrinkage`.
+TP degree. So no rounding is left to the compiler: see `sum_in_pairs`.
 """
 
 import torch
@@ -49,16 +49,22 @@ def _arguments(norm: Norm | None) -> tuple[Tensor | None, float]:
 
 
 @triton.jit
-def shrinkage(squares: tl.tensor, count: tl.tensor, eps: tl.tensor) -> tl.tensor:
-    """RMSNorm's factor for each row of `[rows, n]` squares of `count` values: `[rows, 1]`.
+def sum_in_pairs(values: tl.tensor) -> tl.tensor:
+    """The sum of each row of `[rows, n]`, as `[rows, 1]`, in an order that no layout changes.
 
     The order of a long `tl.sum` follows how the compiler deals the values to threads. A sum of two
     has only one result, so this adds neighbours until one is left. Launch it without fp fusion.
     """
     for _ in tl.static_range(_MAX_HALVINGS):
-        if squares.shape[1] > 1:
-            squares = tl.sum(tl.reshape(squares, (squares.shape[0], squares.shape[1] // 2, 2)), 2)
-    return tl.rsqrt(squares / count + eps)
+        if values.shape[1] > 1:
+            values = tl.sum(tl.reshape(values, (values.shape[0], values.shape[1] // 2, 2)), 2)
+    return values
+
+
+@triton.jit
+def shrinkage(squares: tl.tensor, count: tl.tensor, eps: tl.tensor) -> tl.tensor:
+    """RMSNorm's factor for each row of `[rows, n]` squares of `count` values: `[rows, 1]`."""
+    return tl.rsqrt(sum_in_pairs(squares) / count + eps)
 
 
 @triton.jit

@@ -29,7 +29,10 @@ _FLAG_FLOATS = tl.constexpr(FLAG_FLOATS)
 
 
 def takes(group: Group, floats: int) -> bool:
-    """Whether `all_reduce` serves a message of `reduction.room` x rows x width floats."""
+    """Whether `all_reduce` serves a message of `reduction.room` x rows x width floats.
+
+    An fp64 value counts as two.
+    """
     return group.peer_memory is not None and floats <= MAX_FLOATS
 
 
@@ -42,7 +45,8 @@ def all_reduce(
 ) -> Tensor:
     """Add this rank's spans into its parts, and finish the sum with the other ranks' parts.
 
-    That is `[spans, rows, width]` to `[rows, width]`. Missing parts are zero.
+    That is `[spans, rows, width]` to fp32 `[rows, width]`. Missing parts are zero. Spans in fp64
+    are sent and added in fp64.
     """
     memory = group.peer_memory
     assert memory is not None
@@ -50,9 +54,10 @@ def all_reduce(
     if (missing := expected - len(spans) + sum(span_additions)) > 0:
         spans = torch.cat([spans, spans.new_zeros(missing, *spans.shape[1:])])
         span_additions += (0,) * missing
-    y = spans.new_empty(spans.shape[1:])
+    y = spans.new_empty(spans.shape[1:], dtype=torch.float32)
     padded_ranks = power_of_two(group.size)
-    tile = _SUMS_START.value // (padded_ranks * power_of_two(reduction.room))
+    floats_each = spans.element_size() // y.element_size()
+    tile = _SUMS_START.value // (padded_ranks * power_of_two(reduction.room) * floats_each)
     sliced = y.numel() > memory.channels * tile  # one-shot would need a second turn anyway
     turns = blocks(y.numel(), tile * group.size if sliced else tile)
     launch(
@@ -96,6 +101,7 @@ def _peer_reduce(
 
     A sender's flag is 2t once it has sent all of the channel's turn t, and 2t - 1 halfway.
     """
+    SUMS_START: tl.constexpr = _SUMS_START * 32 // spans.dtype.element_ty.primitive_bitwidth
     peer = tl.arange(0, PADDED_RANKS)
     is_peer = (peer < RANKS)[:, None]
     column = tl.arange(0, TILE)[None, :]
@@ -104,8 +110,8 @@ def _peer_reduce(
     flag = tl.load(own.to(tl.pointer_type(tl.int64)) + rank)
     for turn in range(tl.program_id(0), turns, tl.num_programs(0)):
         bank = _FLAG_FLOATS + (flag & 2) // 2 * _BANK_FLOATS
-        inbox = own + bank + column
-        outboxes = theirs[:, None] + bank + column
+        inbox = (own + bank).to(spans.dtype) + column
+        outboxes = (theirs[:, None] + bank).to(spans.dtype) + column
         flag += 2
         if SLICED:
             at = (turn * RANKS + peer[:, None]) * TILE + column
@@ -120,9 +126,9 @@ def _peer_reduce(
         total = _add_up(inbox, TILE, column < TILE, PLACES, ADDITIONS)[0]
         total = tl.where(met, total, float("nan"))
         if SLICED:
-            tl.store(outboxes + _SUMS_START + rank * TILE, total, is_peer)
+            tl.store(outboxes + SUMS_START + rank * TILE, total, is_peer)
             met = _meet(own, theirs, peer % RANKS, rank, flag, patience)
-            sums = inbox + _SUMS_START + peer[:, None] * TILE
+            sums = inbox + SUMS_START + peer[:, None] * TILE
             total = tl.where(met, tl.load(sums, cache_modifier=".cg"), float("nan"))
         tl.store(y + at, total, inside)
 

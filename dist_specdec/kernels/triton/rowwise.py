@@ -26,6 +26,10 @@ def gated(launch: Launch, x: SpanSums, activation: Activation, dtype: torch.dtyp
     return _by_element(launch, _gated, y, x.spans, **constants)
 
 
+def relu(launch: Launch, x: Tensor, squared: bool) -> Tensor:
+    return _by_element(launch, _relu, x.new_empty(x.shape), x, SQUARED=squared)
+
+
 def soft_cap(launch: Launch, x: Tensor, cap: float) -> Tensor:
     return _by_element(launch, _soft_cap, x.new_empty(x.shape), x, float(cap))
 
@@ -75,6 +79,18 @@ def _gated(
     z = 1.5957691216057308 * (gate + 0.044715 * gate * gate * gate) if GELU else gate
     small = tl.exp(-tl.abs(z))
     tl.store(y + row + column, gate * tl.where(z < 0, small, 1.0) / (1 + small) * up, inside)
+
+
+@triton.jit
+def _relu(
+    y: tl.tensor, width: tl.tensor, x: tl.tensor, SQUARED: tl.constexpr, BLOCK: tl.constexpr
+) -> None:
+    column = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    at = tl.program_id(0).to(tl.int64) * width + column
+    inside = column < width
+    values = tl.load(x + at, inside)
+    values = tl.where(values < 0, 0.0, values)  # unlike `maximum`, it keeps a NaN
+    tl.store(y + at, values * values if SQUARED else values, inside)
 
 
 @triton.jit

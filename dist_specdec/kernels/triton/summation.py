@@ -37,6 +37,9 @@ class Leaf(NamedTuple):
     slot: int = 0  # in which the result then waits; a span's whole sum is left in slot 0
 
 
+LEAF_FIELDS = tl.constexpr(len(Leaf._fields))
+
+
 class Spans(NamedTuple):
     """A product's leaves, dealt to programs. The tables are int32, on the device."""
 
@@ -122,6 +125,12 @@ def add_parts(
         _add_parts, grid, y, parts, size, PLACES=places, ADDITIONS=additions, BLOCK=_ADDED_AT_ONCE
     )
     return y
+
+
+@triton.jit
+def read_leaf(leaf: tl.tensor) -> tuple[tl.tensor, ...]:
+    """The fields of a `Leaf`."""
+    return tl.load(leaf), tl.load(leaf + 1), tl.load(leaf + 2)
 
 
 @triton.jit

@@ -12,7 +12,7 @@ from dist_specdec.kernels.interface import Kernels
 from dist_specdec.kernels.selection import choose_kernels, preferred_backend
 from dist_specdec.parallel.group import Group
 from dist_specdec.rank.graphs import GraphPool
-from dist_specdec.rank.self_check import arithmetic, collectives, search
+from dist_specdec.rank.self_check import arithmetic, collectives, experts, search
 from dist_specdec.rank.self_check.replay import ReplayCheck
 from dist_specdec.rank.self_check.stand_in import StandIn, stand_ins
 from dist_specdec.rank.self_check.verdicts import Verdicts
@@ -69,7 +69,8 @@ class _SelfCheck:
     def require_transport(self) -> None:
         """Nothing can serve in place of NCCL, and the ranks' agreement rests on it."""
         several = [group for group in self._groups if group.size > 1]
-        exact = self._plan.options.exact
+        # Experts' sums are exact in any order, so they use NCCL's own all-reduce.
+        exact = self._plan.options.exact and not any(self._plan.target.shape.experts)
         check = partial(collectives.check_transport, several, exact, self._device)
         if cause := self._verdicts.failure(_MEND_NCCL, check):
             raise ConfigError(f"the ranks cannot exchange data reliably: {cause}; {_MEND_NCCL}")
@@ -89,7 +90,10 @@ class _SelfCheck:
 
         def check_layers() -> None:
             for stand_in in self._stand_ins:
-                arithmetic.check_layers(stand_in, make(stand_in.checkpoint), trees)
+                kernels, hidden = make(stand_in.checkpoint), stand_in.checkpoint.shape.hidden
+                arithmetic.check_layers(stand_in, kernels, trees)
+                for shape in dict.fromkeys(mixture.shape for mixture in stand_in.mixtures):
+                    experts.check_router(kernels, shape, hidden)
 
         searches: list[Callable[[], None]] = [
             lambda: search.check_search(make()),

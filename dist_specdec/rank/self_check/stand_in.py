@@ -32,6 +32,7 @@ from dist_specdec.kernels.interface import Kernels, PagedKv
 from dist_specdec.layers.shard import Shard
 from dist_specdec.models.registry import FAMILIES
 from dist_specdec.parallel.group import Group
+from dist_specdec.rank.self_check.experts import LoadedMixture, Mixture, mixtures
 
 SLOTS = 2  # so that one sequence can be run in two ways
 _MAX_VOCAB = 8192
@@ -48,6 +49,7 @@ class StandIn:
     group: Group
     quantize: bool  # as for `Shard`
     options: Options
+    mixtures: tuple[Mixture, ...] = ()  # that run beside its layers
 
 
 class _Format(NamedTuple):
@@ -79,7 +81,8 @@ def stand_ins(model: Checkpoint, group: Group, quantize: bool, options: Options)
         }
         return StandIn(Checkpoint(shape, tensors, manifest), group, quantize, options)
 
-    return [stand_in(each) for each in formats]
+    first, *others = map(stand_in, formats)
+    return [replace(first, mixtures=mixtures(model, group)), *others]
 
 
 def _cut_down(shape: ModelShape) -> ModelShape:
@@ -138,6 +141,9 @@ class LoadedStandIn:
             kernels, group, weights, quantize=stand_in.quantize, tp_invariant=options.exact
         )
         self._model = FAMILIES[shape.architecture].model_class()(shard, shape)
+        self._mixtures = [
+            LoadedMixture(each, kernels, group, stand_in.quantize) for each in stand_in.mixtures
+        ]
         self._device = kernels.device
         self.rows = min(options.max_batch_tokens, _MAX_ROWS)  # the engine's largest prefill
         [(self.own_tokens,)] = shard.slices(EMBEDDING)
@@ -160,6 +166,7 @@ class LoadedStandIn:
         return Batch.of_runs([(slot, positions.start, run)], self._device)
 
     def forward(self, batch: Batch) -> tuple[Tensor, ...]:
-        """The first layer's output, and this rank's logits: each `[rows, width]`."""
+        """The first layer's output, this rank's logits and any mixtures' sums: `[rows, n]`."""
         hidden, tap = self._model.forward(self._cache, (1,), batch)
-        return tap, self._model.vocabulary.logits(hidden)
+        sums = [mixture.forward(batch) for mixture in self._mixtures]
+        return tap, self._model.vocabulary.logits(hidden), *sums

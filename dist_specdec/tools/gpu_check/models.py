@@ -51,6 +51,7 @@ class Gemma:
     int4: bool = False
     tied: bool = True  # the output head is the embedding
     drafter: DrafterName = "eagle3"
+    experts: int = 0  # beside each MLP, as in the 26B. A row chooses a quarter of them
 
     def plan(self, **options: Any) -> Plan:
         """A plan for the pair with random bf16 weights, under these engine options."""
@@ -101,6 +102,10 @@ class Gemma:
             "num_global_key_value_heads": self.heads // 8,
             "final_logit_softcapping": 30.0,
             "quantization_config": _W4A16 if self.int4 else None,
+            "enable_moe_block": bool(self.experts),
+            "num_experts": self.experts,
+            "top_k_experts": self.experts // 4,
+            "moe_intermediate_size": 11 * self.hidden // 16,  # the 26B's 704, at a width of 1,024
         }
 
     def _drafter(self) -> dict[str, Any]:
@@ -120,7 +125,7 @@ class Gemma:
         """Four narrow layers with the target's heads, which read the target's KV cache."""
         power_of_two = 1 << (self.hidden.bit_length() - 1)
         hidden = max(power_of_two // 4, _NARROWEST)  # 1,024 beside the 31B
-        text = self._target() | {
+        text = replace(self, experts=0)._target() | {
             "hidden_size": hidden,
             "intermediate_size": 8 * hidden,
             "num_hidden_layers": 4,

@@ -11,7 +11,7 @@ from dist_specdec.tools.gpu_check import degrees, engines, handle, ranks, timing
 from dist_specdec.tools.gpu_check.checks import Check
 from dist_specdec.tools.gpu_check.isolation import Part, Place
 from dist_specdec.tools.gpu_check.kernels import cases as kernel_cases
-from dist_specdec.tools.gpu_check.kernels import sampling
+from dist_specdec.tools.gpu_check.kernels import experts, sampling
 from dist_specdec.tools.gpu_check.models import DRAFTERS, PERIOD, Gemma
 
 DeviceCases = Callable[[torch.device], Iterable[Check]]
@@ -19,6 +19,7 @@ DeviceCases = Callable[[torch.device], Iterable[Check]]
 # The engines' target. It has the 31B's head sizes, and a window that short outputs slide past. Its
 # head is untied because a random tied one, decoded greedily, repeats the last token for ever.
 SMALL = Gemma(layers=PERIOD, hidden=1024, heads=8, window=40, vocab=1024, tied=False)
+_EXPERTS = 16  # a layer, where the target has any
 _TIMING_DEADLINE_S = 480  # its first check compiles and records three engines of 60 layers
 
 
@@ -42,6 +43,8 @@ def engine_parts(model: Gemma) -> list[Part]:
     ]
     own = partial(engines.cases, replace(model, int4=True), drafts_for_itself=True)
     parts.append(Part("INT4 engine that drafts for itself", own))
+    mixture = partial(engines.cases, replace(model, experts=_EXPERTS))
+    parts.append(Part("engine with experts", mixture))
     parts.append(Part("public handle", partial(handle.cases, model)))
     return parts
 
@@ -49,14 +52,16 @@ def engine_parts(model: Gemma) -> list[Part]:
 def parallel_parts(model: Gemma, gpus: int) -> list[Part]:
     """The checks at TP 2 and at the largest degree, whose collectives take other paths."""
 
-    def part(name: str, tp: int, draft_tp: int) -> Part:
+    def part(name: str, tp: int, draft_tp: int, experts: int = 0, **options: int) -> Part:
         lacking = None if tp <= gpus else f"it needs {tp} GPUs"
-        return Part(name, partial(ranks.cases, model, tp, draft_tp), ranks=tp, skipped=lacking)
+        cases = partial(ranks.cases, replace(model, experts=experts), tp, draft_tp, **options)
+        return Part(name, cases, ranks=tp, skipped=lacking)
 
     largest = max(3, min(gpus, model.heads))
     return [
         part("TP 2", 2, 2),
         part("TP 2 with the drafter on one rank", 2, 1),
+        part("TP 2 with groups of experts", 2, 2, _EXPERTS, expert_parallel=2, spare_experts=2),
         part(f"TP {largest}", largest, largest),
     ]
 
@@ -66,6 +71,7 @@ def kernel_parts() -> list[Part]:
     checks: dict[str, DeviceCases] = {
         "kernels": partial(kernel_cases.cases, full=True),
         "sampling kernels": partial(sampling.cases, full=True),
+        "kernels for experts": partial(experts.cases, full=True),
         "layers": partial(degrees.cases, Gemma(layers=PERIOD)),
     }
     return [Part(name, partial(_on_device, cases)) for name, cases in checks.items()]

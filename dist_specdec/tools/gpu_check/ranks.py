@@ -6,6 +6,7 @@ Each rank's process runs the same checks in step, and compares with TP 1 on its 
 import os
 from collections.abc import Iterator, Sequence
 from functools import cache, partial
+from typing import Any
 
 import torch
 
@@ -23,7 +24,7 @@ from dist_specdec.tools.gpu_check.isolation import Place
 from dist_specdec.tools.gpu_check.models import DRAFTERS, DrafterName, Gemma
 
 
-def cases(model: Gemma, tp: int, draft_tp: int, place: Place) -> Iterator[Check]:
+def cases(model: Gemma, tp: int, draft_tp: int, place: Place, **options: Any) -> Iterator[Check]:
     """One rank's named checks, with each drafter that can run on `draft_tp` of `tp` ranks."""
     os.environ["NCCL_SOCKET_IFNAME"] = os.environ["GLOO_SOCKET_IFNAME"] = "lo"
     torch.set_num_threads(1)
@@ -37,7 +38,7 @@ def cases(model: Gemma, tp: int, draft_tp: int, place: Place) -> Iterator[Check]
 
     @cache
     def engine() -> InlineEngine:
-        plan = model.plan_with_each(drafters, **OPTIONS, tp=tp, draft_tp=draft_tp)
+        plan = model.plan_with_each(drafters, **OPTIONS, **options, tp=tp, draft_tp=draft_tp)
         return InlineEngine(plan, device, place.rank, open_store(str(place.scratch / "store")))
 
     baseline = Baseline(lambda requests: alone().run(requests), model.vocab)

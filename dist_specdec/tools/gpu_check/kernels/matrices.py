@@ -52,14 +52,14 @@ def random_matrix(kind: str, size: tuple[int, int], dtype: torch.dtype) -> Tenso
     return Quantized(codes.view(code), scales.to(scale_type), zeros, group)
 
 
-def _exact_product(x: Tensor, weight: Tensor | Quantized, dtype: torch.dtype) -> Tensor:
+def exact_product(x: Tensor, weight: Tensor | Quantized, dtype: torch.dtype) -> Tensor:
     """The product in fp64, because the torch backend rounds its sums to the engine's dtype."""
     parts = (weight[n : n + _ROWS_AT_ONCE] for n in range(0, len(weight), _ROWS_AT_ONCE))
     plain = (part.expand() if isinstance(part, Quantized) else part for part in parts)
     return torch.cat([x.to(dtype).double() @ part.to(dtype).double().T for part in plain], 1)
 
 
-def _sum_error(inputs: int) -> float:
+def sum_error(inputs: int) -> float:
     """The error allowed in a sum of `inputs` terms.
 
     A tensor core truncates, so its error grows with the number of terms and not its root.
@@ -85,7 +85,7 @@ def product(
     divided = divide_sum(split, size[1], 0, 1) if split else None
     packed = kernels.pack(weight, sums=divided[0] if divided else None)
     whole = kernels.linear(x, packed)
-    expect_close(whole, _exact_product(x, weight, kernels.dtype), _sum_error(size[1]))
+    expect_close(whole, exact_product(x, weight, kernels.dtype), sum_error(size[1]))
     for count in rows:
         expected = whole[-count:]
         if count < len(x):
@@ -102,7 +102,7 @@ def inexact_product(kernels: Kernels, size: tuple[int, int]) -> None:
     weight = random_matrix("plain", size, kernels.dtype)
     x = torch.randn(40, size[1])
     found = kernels.linear(x, kernels.pack(weight))
-    expect_close(found, _exact_product(x, weight, kernels.dtype), _sum_error(size[1]))
+    expect_close(found, exact_product(x, weight, kernels.dtype), sum_error(size[1]))
 
 
 def lossy_product(kernels: Kernels, size: tuple[int, int]) -> None:

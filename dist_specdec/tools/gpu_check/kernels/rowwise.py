@@ -24,6 +24,8 @@ def layer_steps(kernels: Kernels, rows: int, width: int) -> None:
         lambda k, x: k.add(x, weight),
         lambda k, x: k.gated(x, "silu"),
         lambda k, x: k.gated(x, "gelu_tanh"),
+        lambda k, x: k.relu(x, squared=False),
+        lambda k, x: k.relu(x, squared=True),
         lambda k, x: k.soft_cap(x, 30.0),
         lambda k, x: k.concat([x, -x]),
     ]
