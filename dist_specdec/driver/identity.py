@@ -11,7 +11,7 @@ from dist_specdec.checkpoint.checksums import short_digest
 from dist_specdec.config.plan import Checkpoint, Plan
 from dist_specdec.driver.ledger import Ledger
 from dist_specdec.driver.variant import Variant
-from dist_specdec.errors import CheckpointError, EngineError
+from dist_specdec.errors import CheckpointError, ConfigError, EngineError
 from dist_specdec.planning.fingerprint import Identity
 from dist_specdec.planning.updating import probe_text
 from dist_specdec.results import RankInfo
@@ -77,6 +77,20 @@ def drafters_disagreement(plan: Plan, ranks: Sequence[RankInfo]) -> str | None:
         if rank.draft_checksum != drafting[0].draft_checksum:
             return f"{_name(rank)} has read other weights for the drafter than {_name(drafting[0])}"
     return None
+
+
+def check_can_copy_experts(plan: Plan, ranks: Sequence[RankInfo]) -> None:
+    """Refuse `spare_experts` on ranks that differ in how they pack an expert or compute with it."""
+    if not plan.options.spare_experts:
+        return
+    first, *others = (rank for rank in ranks if rank.rank in plan.placement.target)
+    for rank in others:
+        if (rank.kernels, rank.arithmetic) != (first.kernels, first.arithmetic):
+            raise ConfigError(
+                f"spare_experts needs ranks that compute alike, but {_name(first)} has "
+                f"{first.kernels} kernels ({first.arithmetic}) and {_name(rank)} has "
+                f"{rank.kernels} kernels ({rank.arithmetic}); use hosts of one kind"
+            )
 
 
 def _ranks_facts(rank: RankInfo) -> Identity:

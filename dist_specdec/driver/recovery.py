@@ -9,7 +9,11 @@ from dist_specdec.config.tensors import StoredTensor
 from dist_specdec.driver.blame import Inquiry
 from dist_specdec.driver.crashers import Crasher, recent
 from dist_specdec.driver.generation import Generation
-from dist_specdec.driver.identity import IdentityCheck, drafters_disagreement
+from dist_specdec.driver.identity import (
+    IdentityCheck,
+    check_can_copy_experts,
+    drafters_disagreement,
+)
 from dist_specdec.driver.interfaces import RankLost, Ranks
 from dist_specdec.driver.isolation import Isolation
 from dist_specdec.driver.ledger import Ledger
@@ -77,6 +81,7 @@ class Recovery:
             raise CheckpointError(f"{problem}; give every host the same files")
         if self._ranks.replaceable:  # or else they have neither successors nor replicas
             self._identity.check_ranks(variant, infos)
+        check_can_copy_experts(variant.plan, infos)
 
     def note_loss(self, variant: Variant, lost: RankLost) -> None:
         """Fail any request that is proven to be the cause, or raise if no restart is allowed."""

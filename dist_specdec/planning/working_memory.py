@@ -16,6 +16,7 @@ _STATES_FOR_MORE_PARTS = 4  # at a degree that is no power of two, a rank sends 
 _FP64_WORDS = 2
 # These are reasoned and not traced. The last two are outside torch's tensors.
 _COPIES_OF_REDUCED_SUMS = 2  # the experts' sums, and what an all-reduce receives
+_COPIES_IN_TRANSIT = 2  # of an expert: its matrices as they are exported, and end to end
 _COPIES_FOR_TOP_TOKENS = 12  # of one row: its log-probabilities, and what makes their sort keys
 _COPIES_FOR_PER_LAYER_INPUTS = 5  # while they are looked up, summed over ranks and projected
 _CUDA_BYTES = 384 << 20  # kernels' code, graphs' nodes and cuBLAS's workspace
@@ -34,7 +35,17 @@ def tensor_bytes(plan: Plan) -> int:
         part(variant) for variant in variants for part in (_pass, _sampling, _scoring, _drafting)
     )
     # Graphs have a pool of their own, which other steps cannot use.
-    return sum(map(_kept, variants)) + largest * (2 if plan.options.graphs else 1)
+    passing = largest * (2 if plan.options.graphs else 1)
+    return sum(map(_kept, variants)) + _expert_in_transit(plan) + passing
+
+
+def _expert_in_transit(plan: Plan) -> int:
+    """The bytes of a rank's slice of an expert on its way to a spare slot, if it is in fp32."""
+    options, shape = plan.options, plan.target.shape
+    if not options.spare_experts:
+        return 0
+    sizes = (3 * e.intermediate * (e.latent or shape.hidden) for e in filter(None, shape.experts))
+    return _COPIES_IN_TRANSIT * _WORD * max(sizes) * options.expert_parallel // options.tp
 
 
 def _kept(plan: Plan) -> int:
