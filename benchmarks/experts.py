@@ -3,7 +3,7 @@
     python benchmarks/experts.py FOLDER [TURNS]
 
 The model is a tenth of the 26B: three layers and a tenth of the vocabulary, with random weights in
-bf16. It takes turns with two dense twins of ours, and with transformers on the same file and tokens.
+bf16. It takes turns with two dense twins of ours, and with transformers on its file and tokens.
 
 - `bare` has no experts. What a step takes beyond it is charged to the experts, routing included.
 - `wide` has an MLP that is wider by a token's experts, so its step reads as many bytes.
@@ -17,6 +17,7 @@ import sys
 import time
 from collections import defaultdict
 from contextlib import ExitStack
+from itertools import pairwise
 from pathlib import Path
 from statistics import median, quantiles
 
@@ -79,7 +80,7 @@ def random_like(name, shape):
 
 @torch.inference_mode()
 def their_steps(model, prompt, tokens):
-    """transformers' seconds a step when it is fed these tokens, with no sampling, and its logits."""
+    """transformers' seconds a step on these tokens, with no sampling, and its logits."""
     output = model(torch.tensor([prompt]))
     logits, began = [output.logits[0, -1]], time.perf_counter()
     for token in tokens[:-1]:
@@ -102,9 +103,10 @@ def describe_agreement(engine, model):
         _, logits = their_steps(model, prompt, result.token_ids)
     theirs = logits.log_softmax(1)[range(len(logits)), result.token_ids]
     ours = torch.tensor([entry.logprob for entry in result.logprobs])
-    again = [len(a & b) for steps in choices.values() for a, b in zip(steps, steps[1:], strict=False)]
+    again = [len(a & b) for steps in choices.values() for a, b in pairwise(steps)]
     used = [len(set.union(*steps)) for steps in choices.values()]
-    print(f"Log-probabilities differ from transformers' by {(ours - theirs).abs().median():.3f}")
+    gap = (ours - theirs).abs().median()  # bf16's rounding may change which expert comes eighth
+    print(f"Log-probabilities differ from transformers' by a median of {gap:.3f}")
     print(f"{len(ours)} steps use {used} of each layer's {EXPERTS} experts")
     print(f"{sum(again) / len(again):.1f} of a step's {CHOSEN} were in the step before")
 
