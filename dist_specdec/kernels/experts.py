@@ -1,7 +1,8 @@
 """The `ExpertKernels` interface: routing, and products with a different matrix for each row.
 
-A *pair* is a row and one of the experts that it chose. A layer routes its rows, dispatches the pairs
-that this rank is to compute, multiplies each by its expert's matrices, and adds up the results:
+A *pair* is a row and one of the experts that it chose. A layer routes its rows, dispatches the
+pairs that this rank is to compute, multiplies each by its expert's matrices, and adds up the
+results:
 
     routing = route(x, router)
     pairs = dispatch(routing, ...)
@@ -12,9 +13,10 @@ that this rank is to compute, multiplies each by its expert's matrices, and adds
 
 Which rank computes a pair, or which part of it, must not change a bit. So the last sum is taken in
 fixed point. Each *term*, a pair's product over one leaf of the expert's features times the pair's
-weight, is rounded to a multiple of `STEP`. fp64 adds such numbers without rounding, so the terms may
-be added in any order and on any rank. That holds while the terms' magnitudes add up to less than
-2^23. Beyond that the sum is only as repeatable as any in fp64, and a NaN or an infinity stays one.
+weight, is rounded to a multiple of `STEP`. fp64 adds such numbers without rounding, so the terms
+may be added in any order and on any rank. That holds while the terms' magnitudes add up to less
+than 2^23. Beyond that the sum is only as repeatable as any in fp64, and a NaN or an infinity stays
+one.
 """
 
 from abc import ABC, abstractmethod
