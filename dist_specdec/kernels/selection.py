@@ -66,6 +66,8 @@ def _triton_kernels(
     """The Triton backend, or `Unavailable` with what this model or machine lacks."""
     if any(layer.head_dim > 512 for layer in shape.layers):
         raise Unavailable("they need head sizes up to 512")
+    if any(layer.latent and layer.latent.rank > 512 for layer in shape.layers):
+        raise Unavailable("they need a kv_lora_rank of up to 512")
     try:
         from dist_specdec.kernels.triton.backend import INTERPRETED, TritonKernels
     except ImportError as error:

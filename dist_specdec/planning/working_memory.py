@@ -7,9 +7,10 @@ holds it against a trace of every tensor.
 
 from dist_specdec.config.caches import SPARE_SLOTS, pages_for
 from dist_specdec.config.plan import SAMPLED_AT_ONCE, TAP_ROWS, Plan
+from dist_specdec.config.shapes import AttentionShape
 
 _WORD = 4  # bytes of an activation, a logit, a tally or a table's entry
-_ATTENTION_SCRATCH = 512 << 20  # the most that the attention kernel takes
+_ATTENTION_SCRATCH = 512 << 20  # the most that attention's kernels take, or an indexer's
 _SAMPLER_ROW_BYTES = 64 << 10  # a row's histograms and keys
 _STATES_IN_A_LAYER = 6  # the residual, its norm and its update, and an all-reduce's buffers
 _STATES_FOR_MORE_PARTS = 4  # at a degree that is no power of two, a rank sends several parts
@@ -64,8 +65,7 @@ def _kept(plan: Plan) -> int:
 def _pass(plan: Plan) -> int:
     """The bytes of the largest pass's temporaries: those of its largest block, and the states."""
     shape, rows, tp = plan.target.shape, _rows(plan), plan.options.tp
-    qkv = max((layer.heads + 2 * layer.kv_heads) * layer.head_dim for layer in shape.layers)
-    attention = _ATTENTION_SCRATCH + _WORD * rows * qkv // tp
+    attention = _ATTENTION_SCRATCH + rows * max(_attended(plan, layer) for layer in shape.layers)
     widest = max(map(shape.intermediate_at, range(len(shape.layers))))
     mlp = _WORD * rows * 3 * widest // tp  # the gate, the up projection, their product
     states = _STATES_IN_A_LAYER + (0 if tp.bit_count() == 1 else _STATES_FOR_MORE_PARTS)
@@ -86,6 +86,20 @@ def _routed_experts(plan: Plan) -> int:
         for each in filter(None, shape.experts)
     ]
     return _WORD * _rows(plan) * max(words_a_row, default=0)
+
+
+def _attended(plan: Plan, layer: AttentionShape) -> int:
+    """The bytes that a row takes in a layer's attention, beside the scratch."""
+    tp, latent = plan.options.tp, layer.latent
+    if not latent:
+        return _WORD * (layer.heads + 2 * layer.kv_heads) * layer.head_dim // tp
+    operand = _WORD if plan.dtype == "float32" else _WORD // 2
+    queries = _WORD * (latent.nope_dim + latent.rope_dim)
+    absorbed_and_mixed = operand * (2 * latent.rank + latent.rope_dim)
+    whole = latent.query_rank or 0  # the words that every rank has
+    if indexer := latent.indexer:
+        whole += indexer.heads * (indexer.head_dim + 1) + indexer.chosen
+    return -(-layer.heads // tp) * (queries + absorbed_and_mixed) + _WORD * whole
 
 
 def _sampling(plan: Plan) -> int:

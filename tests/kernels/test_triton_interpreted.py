@@ -23,7 +23,7 @@ from dist_specdec.tools.gpu_check.kernels.cases import cases
 from tests.builders import local, random_ids, random_llama
 from tests.checkpoint import gptq_awq_files
 from tests.drafters.logit_oracles import AssistantOracle
-from tests.kernels import triton_degrees
+from tests.kernels import triton_degrees, triton_latent
 from tests.models.gemma4_models import random_assistant, random_gemma
 from tests.models.oracles import WHOLE_ROWS, assert_matches, chain_round, load
 from tests.support import CHECKPOINTS, GEMMA, GEMMA_HEAD, ROOT, expected_cases, skip_unless
@@ -34,9 +34,12 @@ CASES |= dict(experts.cases(torch.device("cpu"), full=False))
 
 def crowded_attention():
     """Several spans a lane and rows in turns, which otherwise take thousands of keys."""
-    from dist_specdec.kernels.triton import attention
+    from dist_specdec.kernels.triton import attention, lanes
 
-    with patch.multiple(attention, FULL_WAVE=2, _SPAN=32, SCRATCH_BYTES=5000, _MAX_PROGRAMS=1):
+    with (
+        patch.multiple(attention, FULL_WAVE=2, _SPAN=32, _MAX_PROGRAMS=1),
+        patch.object(lanes, "SCRATCH_BYTES", 5000),
+    ):
         CASES["attend 32 wide, float32"]()
         CASES["attend 16 wide, float32"]()
         CASES["trees 32 wide, float32"]()
@@ -154,6 +157,7 @@ CHECKS = CASES | {
     )
 }
 CHECKS |= {f"at every degree: {name}": check for name, check in triton_degrees.CHECKS.items()}
+CHECKS |= triton_latent.CHECKS
 
 
 def run_interpreted(module):

@@ -1,7 +1,6 @@
 """Paged attention for ragged rows, split along the keys as in flash-decoding.
 
-Keys are cut into spans at fixed positions, and the spans dealt in turn to a fixed number of lanes.
-One kernel runs a softmax along each lane, and a second merges a row's lanes. Tiles have one shape
+One kernel runs a softmax along each of the `lanes`, and a second merges them. Tiles have one shape
 for any number of rows, and a block of keys that a row cannot see leaves its sums as they were, so a
 row gets the same bits whichever rows or heads share its tile. The lanes follow from the whole
 layer's shape, and a rank's count of heads is no constant, so every TP degree runs the same code.
@@ -21,18 +20,19 @@ from dist_specdec.config.caches import PAGE
 from dist_specdec.kernels.batch import Batch
 from dist_specdec.kernels.interface import Heads, PagedKv
 from dist_specdec.kernels.triton import float8
-from dist_specdec.kernels.triton.launching import FULL_WAVE, TYPES, Launch, blocks, power_of_two
+from dist_specdec.kernels.triton.lanes import (
+    NO_PEAK,
+    NO_WINDOW,
+    Lanes,
+    blocks_before,
+    keys_of,
+    weigh,
+)
+from dist_specdec.kernels.triton.launching import FULL_WAVE, TYPES, Launch, blocks, dot_width
 
-# For the lanes' sums; more rows than fit are taken in turns. At TP 1, it holds 2,048 rows of
-# gemma4-31B's sliding layers and 256 of its global ones.
-SCRATCH_BYTES = 512 << 20
 _DEEP_PIPELINE_BYTES = 163 << 10  # of shared memory, for five stages of the widest heads
 _SPAN = 128  # consecutive keys that go to one lane
 _MAX_PROGRAMS = 2048  # beyond this, programs that find no work cost more than the rest gain
-_MERGED_SUMS = 8192  # sums that one program merges
-_MAX_MERGED_HEADS = 32  # the most (row, query head) pairs that those sums may belong to
-_MIN_DOT_WIDTH = 16  # `tl.dot` takes nothing narrower
-_NO_WINDOW = 1 << 30
 
 
 class Tile(NamedTuple):
@@ -43,13 +43,12 @@ class Tile(NamedTuple):
     warps: int
     stages: int
 
-    @property
-    def path_stages(self) -> int:
-        """The stages that load as far ahead along paths, where an address takes one more load."""
-        return 1 + (self.stages - 1) // 2 * 3
+    def stages_with(self, lookups: int) -> int:
+        """The stages that load as far ahead, where a key's address takes so many more loads."""
+        return 1 + (self.stages - 1) // 2 * (2 + lookups)
 
 
-def _tile(dim: int, dtype: torch.dtype, shared_bytes: int) -> Tile:
+def choose_tile(dim: int, dtype: torch.dtype, shared_bytes: int) -> Tile:
     """The tile for a head size, which never depends on the number of rows.
 
     Wider heads take more warps, and fewer keys or stages, to fit registers and shared memory. The
@@ -65,6 +64,18 @@ def _tile(dim: int, dtype: torch.dtype, shared_bytes: int) -> Tile:
     return Tile(queries=32, keys=32, warps=8, stages=stages)
 
 
+def sharers(parts: int, programs: int) -> int:
+    """How many programs should share the `parts` of each one's work, of so many `programs`."""
+    return max(1, min(parts, _MAX_PROGRAMS // programs))
+
+
+def path_arguments(batch: Batch, start: int) -> tuple[Tensor | int | None, ...]:
+    """A kernel's `anchors`, `paths` and `path_stride`, for the rows from `start` on."""
+    if not batch.branches:
+        return None, None, None
+    return batch.anchors[start:], batch.paths[:, start:], batch.paths.stride(0)
+
+
 def attend(
     launch: Launch,
     queries: Tensor,
@@ -76,7 +87,7 @@ def attend(
     shared_bytes: int,
     rounded: bool,
 ) -> Tensor:
-    """Launch `_attend_lane` and then `_merge_lanes`, for as many rows at once as scratch holds.
+    """Launch `_attend_lane` and then merge the lanes, for as many rows at once as scratch holds.
 
     `shared_bytes` is the shared memory that a program may have. The result is in `dtype` if it is
     to be `rounded`, and otherwise in fp32.
@@ -86,90 +97,43 @@ def attend(
     dim = heads.shape.head_dim
     if not count:
         return y
-    window = heads.shape.window or _NO_WINDOW
-    padded = max(_MIN_DOT_WIDTH, power_of_two(dim))
+    window = heads.shape.window or NO_WINDOW
+    padded = dot_width(dim)
     # Enough for one row to fill a GPU, but no more than a window's spans. The lanes set the order
     # of sums, so `exact` counts the whole layer's heads and not this rank's.
     kv_heads = heads.shape.kv_heads if exact else len(heads.kv)
-    lanes = min(blocks(FULL_WAVE, kv_heads), blocks(window, _SPAN) + 1)
-    tile = _tile(padded, dtype, shared_bytes)
-    used = min(lanes, blocks(kv.table.shape[1] * PAGE, _SPAN))  # the others are past every key
-    step = max(1, min(len(y), SCRATCH_BYTES // (4 * used * count * dim)))
-    sums = queries.new_empty(step * count, used, dim)  # each lane's weighted values
-    totals = queries.new_empty(
-        step * count, used, 2
-    )  # its greatest score, and the sum of its weights
-    shared = {"DIM": dim, "WINDOW": window, "SPAN": _SPAN, "LANES": lanes}
-    all_lanes = power_of_two(lanes)
-    columns = min(padded, _MERGED_SUMS // all_lanes)
-    merged = min(_MERGED_SUMS // (all_lanes * columns), _MAX_MERGED_HEADS)
-    for start in range(0, len(y), step):
-        rows = min(step, len(y) - start)
+    wanted = min(blocks(FULL_WAVE, kv_heads), blocks(window, _SPAN) + 1)
+    lanes = Lanes(y, count, wanted, _SPAN, kv.table.shape[1] * PAGE, window)
+    used = lanes.used
+    tile = choose_tile(padded, dtype, shared_bytes)
+    for start, rows in lanes.turns():
         reach = batch.positions[start:], batch.horizons[start:]
-        branches: tuple[Tensor | int | None, ...] = None, None, None
-        if batch.branches:
-            branches = batch.anchors[start:], batch.paths[:, start:], batch.paths.stride(0)
         tiles = blocks(rows * min(heads.group, count), tile.queries)
         # A tile may hold several sequences, which that many programs can share.
         most_runs = min(rows, blocks(tile.queries, min(heads.group, count)))
-        sharers = max(1, min(most_runs, _MAX_PROGRAMS // (tiles * len(heads.kv) * used)))
         launch(
             _attend_lane,
-            (tiles, len(heads.kv) * used, sharers),
-            *(sums, totals, queries[start:], float8.as_bytes(kv.pool), kv.table, *reach),
+            (tiles, len(heads.kv) * used, sharers(most_runs, tiles * len(heads.kv) * used)),
+            *(lanes.sums, lanes.totals, queries[start:], float8.as_bytes(kv.pool), kv.table),
+            *reach,
             *(batch.slots[start:], rows, count, used, kv.pool.stride(0), kv.table.stride(0)),
             heads.queries.start - heads.kv.start * heads.group,
-            *branches,
-            **shared,
+            *path_arguments(batch, start),
+            **lanes.constants,
+            WINDOW=window,
             GROUP=heads.group,
             PAGE=PAGE,
             DTYPE=TYPES[dtype],
             M=tile.queries,
             N=tile.keys,
             D=padded,
-            PATH_STAGES=tile.path_stages,
+            PATH_STAGES=tile.stages_with(lookups=1),
             num_warps=tile.warps,
             num_stages=tile.stages,
             enable_fp_fusion=False,  # so that each of a thread's rows is rounded alike
         )
-        launch(
-            _merge_lanes,
-            (blocks(rows * count, merged), blocks(dim, columns)),
-            *(y[start:], sums, totals, *reach, rows, count, used),
-            **shared,
-            M=merged,
-            L=all_lanes,
-            D=columns,
-            enable_fp_fusion=False,
-        )
+        lanes.merge(launch, y[start : start + rows], *reach)
     return y
-
-
-@triton.jit
-def _blocks_before(
-    block: tl.tensor, lane: tl.tensor, RUN: tl.constexpr, LANES: tl.constexpr
-) -> tl.tensor:
-    """How many of a lane's blocks come before `block`, when they are dealt `RUN` at a time."""
-    last_deal = block % (RUN * LANES) - lane * RUN
-    return block // (RUN * LANES) * RUN + tl.minimum(tl.maximum(last_deal, 0), RUN)
-
-
-@triton.jit
-def _keys_of(
-    block: tl.tensor, lane: tl.tensor, SPAN: tl.constexpr, LANES: tl.constexpr, N: tl.constexpr
-) -> tl.tensor:
-    """The positions of the N keys in one of a lane's blocks, which are numbered from 0."""
-    span = block // (SPAN // N) * LANES + lane
-    return span * SPAN + block % (SPAN // N) * N + tl.arange(0, N)
-
-
-@triton.jit
-def _read(pointers: tl.tensor, wanted: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
-    """Load cache entries as DTYPE, with zeros where they are not `wanted`."""
-    entries = tl.load(pointers, wanted, 0.0)
-    if entries.dtype == tl.uint8:
-        entries = float8.decode(entries.to(tl.int32) << 24)
-    return entries.to(DTYPE)
 
 
 @triton.jit
@@ -194,15 +158,11 @@ def _add_block(
     """
     d = tl.arange(0, q.shape[1])
     wanted = stored[:, None] & (d < DIM)[None, :]
-    keys = _read(pool + at[:, None] + d[None, :], wanted, q.dtype)
+    keys = float8.read(pool + at[:, None] + d[None, :], wanted, q.dtype)
     scores = tl.dot(q, tl.trans(keys), input_precision="ieee")
     seen = (key[None, :] >= oldest[:, None]) & (key[None, :] <= newest[:, None])
-    scores = tl.where(seen, scores, -float("inf"))
-    higher = tl.maximum(peak, tl.max(scores, 1))
-    weights = tl.exp(scores - higher[:, None])
-    decay = tl.exp(peak - higher)
-    total = total * decay + tl.sum(weights, 1)
-    values = _read(pool + at[:, None] + d[None, :] + PAGE * DIM, wanted, q.dtype)
+    higher, total, weights, decay = weigh(scores, seen, peak, total)
+    values = float8.read(pool + at[:, None] + d[None, :] + PAGE * DIM, wanted, q.dtype)
     mixed *= decay[:, None]
     return higher, total, tl.dot(weights.to(q.dtype), values, mixed, input_precision="ieee")
 
@@ -285,8 +245,8 @@ def _attend_lane(
         low = tl.min(tl.where(in_sequence, oldest, 1 << 30), 0)
         high = tl.max(tl.where(in_sequence, newest, -1), 0)
         pages = table + tl.max(tl.where(in_sequence, slot, 0), 0) * table_stride
-        first = _blocks_before(low // N, lane, SPAN // N, LANES)
-        stop = _blocks_before((high + N) // N, lane, SPAN // N, LANES)
+        first = blocks_before(low // N, lane, SPAN // N, LANES)
+        stop = blocks_before((high + N) // N, lane, SPAN // N, LANES)
         has_keys = first < stop
         if paths is not None:
             branching = in_sequence & has_path
@@ -294,17 +254,17 @@ def _attend_lane(
             deepest = tl.max(tl.load(positions + row, branching, -1), 0)
             first_row = tl.min(tl.where(branching, row, rows), 0)
             path_rows = tl.max(tl.where(branching, row + 1 - first_row, 0), 0)
-            first_own = _blocks_before((anchor + 1) // N, lane, SPAN // N, LANES)
-            own_blocks = _blocks_before((deepest + N) // N, lane, SPAN // N, LANES) - first_own
+            first_own = blocks_before((anchor + 1) // N, lane, SPAN // N, LANES)
+            own_blocks = blocks_before((deepest + N) // N, lane, SPAN // N, LANES) - first_own
             has_keys |= own_blocks > 0
         if has_keys:
             cells = in_sequence[:, None] & (d < DIM)[None, :]
             q = tl.load(queries + entry[:, None] * DIM + d[None, :], cells, 0.0).to(DTYPE)
-            peak = tl.full((M,), -1e30, tl.float32)  # finite, so that nothing seen is not a NaN
+            peak = tl.full((M,), NO_PEAK, tl.float32)
             total = tl.full((M,), 0, tl.float32)
             mixed = tl.full((M, D), 0, tl.float32)
             for step in range(first, stop):
-                key = _keys_of(step, lane, SPAN, LANES, N)
+                key = keys_of(step, lane, SPAN, LANES, N)
                 stored = (key >= low) & (key <= high)  # the rest may be stale, and is never read
                 page = tl.load(pages + key // PAGE, stored, 0)
                 at = page.to(tl.int64) * page_stride + tl.arange(0, N) % PAGE * DIM
@@ -313,7 +273,7 @@ def _attend_lane(
                 )
             if paths is not None and own_blocks > 0:
                 for turn in tl.range(own_blocks * path_rows, num_stages=PATH_STAGES):
-                    key = _keys_of(first_own + turn // path_rows, lane, SPAN, LANES, N)
+                    key = keys_of(first_own + turn // path_rows, lane, SPAN, LANES, N)
                     taker = first_row + turn % path_rows
                     position = tl.load(positions + taker)
                     on_path = (key > anchor) & (key <= deepest)
@@ -333,44 +293,3 @@ def _attend_lane(
             tl.store(sums + part[:, None] * DIM + d[None, :], mixed, cells)
             tl.store(totals + 2 * part, peak, in_sequence)
             tl.store(totals + 2 * part + 1, total, in_sequence)
-
-
-@triton.jit(do_not_specialize=["positions", "horizons", "rows", "heads", "used"])
-def _merge_lanes(
-    y: tl.tensor,
-    sums: tl.tensor,
-    totals: tl.tensor,
-    positions: tl.tensor,
-    horizons: tl.tensor,
-    rows: tl.tensor,
-    heads: tl.tensor,
-    used: tl.tensor,
-    DIM: tl.constexpr,
-    WINDOW: tl.constexpr,
-    SPAN: tl.constexpr,
-    LANES: tl.constexpr,
-    M: tl.constexpr,
-    L: tl.constexpr,
-    D: tl.constexpr,
-) -> None:
-    """Merge the lanes' partial softmaxes, for M (row, query head) pairs and D of their columns.
-
-    It reads only the lanes that hold some of a row's own keys. The others may be unwritten. L is
-    LANES padded.
-    """
-    entry = tl.program_id(0) * M + tl.arange(0, M)
-    d = tl.program_id(1) * D + tl.arange(0, D)
-    live = entry < rows * heads
-    lane = tl.arange(0, L)[None, :]
-    oldest = tl.maximum(tl.load(positions + entry // heads, live, 0) - WINDOW + 1, 0)[:, None]
-    newest = tl.load(horizons + entry // heads, live, -1)[:, None]
-    first_span = oldest // SPAN + (lane + LANES - oldest // SPAN % LANES) % LANES
-    held = (lane < used) & (tl.maximum(first_span * SPAN, oldest) <= newest)
-    part = entry[:, None] * used + lane
-    peaks = tl.load(totals + 2 * part, held, -1e30)
-    weights = tl.exp(peaks - tl.max(peaks, 1)[:, None])
-    total = tl.sum(weights * tl.load(totals + 2 * part + 1, held, 0.0), 1)
-    wanted = held[:, :, None] & (d < DIM)[None, None, :]
-    mixed = tl.load(sums + part[:, :, None] * DIM + d[None, None, :], wanted, 0.0)
-    mixed = tl.sum(mixed * weights[:, :, None], 1) / tl.maximum(total, 1e-30)[:, None]
-    tl.store(y + entry[:, None] * DIM + d[None, :], mixed, live[:, None] & (d < DIM)[None, :])

@@ -14,7 +14,6 @@ from dist_specdec.config.summation import PartialSums, Reduction
 from dist_specdec.kernels.batch import Batch
 from dist_specdec.kernels.interface import Heads, Kernels, Norm, PagedKv, Update
 from dist_specdec.kernels.quantized import Quantized
-from dist_specdec.kernels.torch_latent import TorchLatent
 from dist_specdec.kernels.triton import (
     attention,
     matmul,
@@ -27,6 +26,7 @@ from dist_specdec.kernels.triton import (
 )
 from dist_specdec.kernels.triton.blocks import TritonBlocks
 from dist_specdec.kernels.triton.experts import TritonExperts
+from dist_specdec.kernels.triton.latent import TritonLatent
 from dist_specdec.kernels.triton.matrices import Matrix, as_stored, lay_out
 from dist_specdec.kernels.triton.partition import TritonPartition
 from dist_specdec.kernels.triton.sampling import TritonSampling
@@ -55,7 +55,7 @@ class TritonKernels(Kernels):
         self.blocks = TritonBlocks(self._launch)
         self.partition = TritonPartition(self._launch)
         self.experts = TritonExperts(self, self._launch)
-        self.latent = TorchLatent(self)
+        self.latent = TritonLatent(self, self._launch)
         self.sampling = TritonSampling(self, self._launch)
         self.search = TritonSearch(self._launch)
         if INTERPRETED:

@@ -28,3 +28,12 @@ def encode(x: tl.tensor) -> tl.tensor:
     subnormal = (size + 2.0**14).to(tl.int32, bitcast=True) & 15
     sign = (x.to(tl.int32, bitcast=True) >> 24) & 128
     return (tl.where(size < 2.0**-6, subnormal, normal) | sign).to(tl.uint8)
+
+
+@triton.jit
+def read(pointers: tl.tensor, wanted: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
+    """Load cache entries as DTYPE, with zeros where they are not `wanted`."""
+    entries = tl.load(pointers, wanted, 0.0)
+    if entries.dtype == tl.uint8:
+        entries = decode(entries.to(tl.int32) << 24)
+    return entries.to(DTYPE)

@@ -9,6 +9,7 @@ import triton.language as tl
 # device, because it sets the order of sums.
 FULL_WAVE = 128
 TYPES = {torch.bfloat16: tl.bfloat16, torch.float32: tl.float32}
+_MIN_DOT_WIDTH = 16
 
 # launch(kernel, grid, *arguments, **constants)
 Launch = Callable[..., None]
@@ -22,3 +23,8 @@ def blocks(count: int, size: int) -> int:
 def power_of_two(count: int) -> int:
     """The least power of two that is at least `count`."""
     return 1 << (count - 1).bit_length()
+
+
+def dot_width(count: int) -> int:
+    """The least width that holds `count` values and that `tl.dot` takes."""
+    return max(_MIN_DOT_WIDTH, power_of_two(count))

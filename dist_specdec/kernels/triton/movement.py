@@ -42,7 +42,7 @@ def copy_rows(
 
 def keep_paths(launch: Launch, kv: PagedKv, layers: int, batch: Batch, paths: Tensor) -> None:
     dim = kv.pool.shape[3] // PAGE
-    width = kv.pool.shape[1] * 2 * dim
+    width = kv.pool.shape[1] * kv.pool.shape[2] * dim
     launch(
         _keep_paths,
         (len(paths), layers, blocks(width, _ENTRIES_AT_ONCE)),

@@ -18,6 +18,7 @@ from dist_specdec.kernels.torch_backend import TorchKernels
 from dist_specdec.kernels.transfer import upload
 from dist_specdec.kernels.tree import IN_OUTPUT, NO_MASK, NO_PARENT, SETTINGS, DraftTree
 from dist_specdec.parallel.group import Group, add_parts
+from dist_specdec.rank.self_check import latent
 from dist_specdec.rank.self_check.stand_in import LoadedStandIn, StandIn
 from dist_specdec.rank.self_check.verdicts import require_close, require_same
 
@@ -107,12 +108,17 @@ def check_layers(stand_in: StandIn, kernels: Kernels, trees: bool) -> None:
         among_all = [each[positions.start : positions.stop] for each in found]
         sizes = f"passes of {len(positions)} and {model.rows} rows"
         require_alike(stand_in, part, among_all, f"a row's result differs between {sizes}")
+    layers, kv_dtype = stand_in.checkpoint.shape.layers, stand_in.kv_dtype(kernels)
+    for layer in layers:
+        if layer.latent and layer.latent.indexer:
+            latent.check_indexer(kernels, layer, kv_dtype, _TOLERANCES[kernels.dtype])
     if not trees:
         return
     _check_branch(stand_in, model, whole, found)
-    float8 = stand_in.options.kv_cache_dtype == "float8"
-    for dim in sorted({layer.head_dim for layer in stand_in.checkpoint.shape.layers}):
-        _check_compaction(kernels, dim, torch.float8_e4m3fn if float8 else kernels.dtype)
+    for dim in sorted({layer.head_dim for layer in layers if not layer.latent}):
+        _check_compaction(kernels, dim, kv_dtype)
+    for width in sorted({layer.latent.width for layer in layers if layer.latent}):
+        latent.check_compaction(kernels, width, kv_dtype, *_accepted_comb(kernels.device))
 
 
 def _comb(tokens: Sequence[int], anchor: int, device: torch.device) -> Batch:
@@ -145,12 +151,19 @@ def _check_branch(
     )
 
 
+def _accepted_comb(device: torch.device) -> tuple[Batch, Tensor]:
+    """A tree that crosses the end of its first page, and the path of its chain."""
+    tree = _comb([0] * (1 + _TREE_DEPTH), anchor=PAGE - 4, device=device)
+    path = [*range(0, len(tree), 2), *[-1] * (MAX_CHAIN - _TREE_DEPTH)]
+    return tree, upload([path], device)
+
+
 def _check_compaction(kernels: Kernels, dim: int, dtype: torch.dtype) -> None:
     """`keep_paths` must leave a pool as storing the path's rows at their positions does."""
     device = kernels.device
     shape = AttentionShape(heads=2, kv_heads=2, head_dim=dim, rope=Rope(()), scale=1.0)
     heads = Heads(shape, queries=range(0), kv=range(2), q_norm=None, k_norm=None, eps=0)
-    tree = _comb([0] * (1 + _TREE_DEPTH), anchor=PAGE - 4, device=device)
+    tree, paths = _accepted_comb(device)
     entries = torch.randn(len(tree), 4 * dim, generator=torch.Generator().manual_seed(0)).to(device)
     angles = entries.new_ones(len(tree), dim)
     pools = [entries.new_zeros(2, 2, 2, PAGE * dim, dtype=dtype) for _ in range(2)]
@@ -159,8 +172,7 @@ def _check_compaction(kernels: Kernels, dim: int, dtype: torch.dtype) -> None:
         kernels.store_kv(entries, angles, heads, kv, tree)
     chain = Batch(tree.causal().data[:, ::2].contiguous())
     kernels.store_kv(entries[::2].contiguous(), angles, heads, wanted, chain)
-    path = [*range(0, len(tree), 2), *[-1] * (MAX_CHAIN - _TREE_DEPTH)]
-    kernels.keep_paths(found, 1, tree, upload([path], device))
+    kernels.keep_paths(found, 1, tree, paths)
     complaint = "a tree's accepted rows are moved wrongly"
     require_same([found.pool.view(torch.uint8)], [wanted.pool.view(torch.uint8)], complaint)
 

@@ -1,8 +1,9 @@
 """Stand-ins for a model: one layer of each of its kinds, with random weights and few tokens.
 
 They have the model's widths and formats, so a check runs the very kernels that will serve, and
-compiles little else. Experts, Mamba, latent attention and encoders launch no kernels of their own.
-A plain Llama layer stands for them, where no rounding can change which expert or key is chosen.
+compiles little else. In them no rounding can change which expert or key is chosen: experts run
+beside the layers, on a seeded routing, and an indexer chooses every key. The choices are checked
+apart. Mamba and encoders launch no kernels of their own, so a plain Llama layer stands for them.
 """
 
 from dataclasses import dataclass, replace
@@ -17,7 +18,7 @@ from dist_specdec.checkpoint.weights import Weights
 from dist_specdec.config.caches import page_shape, pages_for
 from dist_specdec.config.options import Options
 from dist_specdec.config.plan import Checkpoint
-from dist_specdec.config.shapes import AttentionShape, ModelShape, Rope
+from dist_specdec.config.shapes import AttentionShape, ModelShape
 from dist_specdec.config.sharding import INPUTS
 from dist_specdec.config.tensors import (
     EMBEDDING,
@@ -38,7 +39,6 @@ SLOTS = 2  # so that one sequence can be run in two ways
 _MAX_VOCAB = 8192
 _MAX_ROWS = 2048  # a larger pass takes no other kernel, only more time
 _PLAIN_FAMILY = "llama"
-_PLAIN_HEAD_DIM = 64
 
 
 @dataclass(frozen=True)
@@ -50,6 +50,9 @@ class StandIn:
     quantize: bool  # as for `Shard`
     options: Options
     mixtures: tuple[Mixture, ...] = ()  # that run beside its layers
+
+    def kv_dtype(self, kernels: Kernels) -> torch.dtype:
+        return torch.float8_e4m3fn if self.options.kv_cache_dtype == "float8" else kernels.dtype
 
 
 class _Format(NamedTuple):
@@ -64,7 +67,7 @@ class _Format(NamedTuple):
 
 def stand_ins(model: Checkpoint, group: Group, quantize: bool, options: Options) -> list[StandIn]:
     """One stand-in for each format in which the matrices of the model's layers are stored."""
-    shape = _cut_down(model.shape)
+    shape = _cut_down(model.shape, _most_rows(options))
     manifest = FAMILIES[shape.architecture].manifest(shape)
     tables = {name: _format(model.tensors.get(name)) for name in (EMBEDDING, OUTPUT_HEAD)}
     formats = dict.fromkeys(
@@ -85,8 +88,13 @@ def stand_ins(model: Checkpoint, group: Group, quantize: bool, options: Options)
     return [replace(first, mixtures=mixtures(model, group)), *others]
 
 
-def _cut_down(shape: ModelShape) -> ModelShape:
-    layers = tuple(dict.fromkeys(map(_plain_attention, shape.layers)))
+def _most_rows(options: Options) -> int:
+    """The length of a stand-in's sequences: the engine's largest prefill."""
+    return min(options.max_batch_tokens, _MAX_ROWS)
+
+
+def _cut_down(shape: ModelShape, rows: int) -> ModelShape:
+    layers = tuple(dict.fromkeys(_plain_attention(layer, rows) for layer in shape.layers))
     cut = replace(shape, vocab=min(shape.vocab, _MAX_VOCAB), layers=layers)
     if shape.per_layer:
         cut = replace(cut, per_layer=replace(shape.per_layer, vocab=cut.vocab))
@@ -97,12 +105,12 @@ def _cut_down(shape: ModelShape) -> ModelShape:
     return replace(cut, architecture=family, experts=())
 
 
-def _plain_attention(layer: AttentionShape) -> AttentionShape:
+def _plain_attention(layer: AttentionShape, rows: int) -> AttentionShape:
     """A layer with KV of its own, whose scores are near 1 with random weights."""
-    if layer.latent:
-        layer = AttentionShape(
-            layer.heads, layer.heads, _PLAIN_HEAD_DIM, Rope.none(_PLAIN_HEAD_DIM), scale=1
-        )
+    if latent := layer.latent:
+        if latent.indexer and latent.indexer.chosen < rows:
+            latent = replace(latent, indexer=replace(latent.indexer, chosen=rows))
+        return replace(layer, latent=latent, scale=(latent.nope_dim + latent.rope_dim) ** -0.5)
     return replace(layer, borrows=None, scale=1.0 if layer.head_norms else layer.head_dim**-0.5)
 
 
@@ -145,13 +153,13 @@ class LoadedStandIn:
             LoadedMixture(each, kernels, group, stand_in.quantize) for each in stand_in.mixtures
         ]
         self._device = kernels.device
-        self.rows = min(options.max_batch_tokens, _MAX_ROWS)  # the engine's largest prefill
+        self.rows = _most_rows(options)
         [(self.own_tokens,)] = shard.slices(EMBEDDING)
         self.all_tokens = range(shape.vocab)
 
         pages = SLOTS * pages_for(self.rows)
         table = torch.arange(pages, dtype=torch.int32, device=kernels.device).flip(0)
-        dtype = torch.float8_e4m3fn if options.kv_cache_dtype == "float8" else kernels.dtype
+        dtype = stand_in.kv_dtype(kernels)
         pools = (
             table.new_zeros(pages, *page_shape(layer, group.rank, group.size), dtype=dtype)
             for layer in shape.layers

@@ -7,7 +7,7 @@ from functools import partial
 import torch
 
 from dist_specdec.rank.loading import choose_device
-from dist_specdec.tools.gpu_check import degrees, engines, handle, ranks, timing
+from dist_specdec.tools.gpu_check import degrees, engines, handle, latent, ranks, timing
 from dist_specdec.tools.gpu_check.checks import Check
 from dist_specdec.tools.gpu_check.isolation import Part, Place
 from dist_specdec.tools.gpu_check.kernels import cases as kernel_cases
@@ -67,12 +67,13 @@ def parallel_parts(model: Gemma, gpus: int) -> list[Part]:
 
 
 def kernel_parts() -> list[Part]:
-    """The checks of the Triton kernels at the 31B's shapes, singly and as layers."""
+    """The checks of the Triton kernels at published models' shapes, singly and as layers."""
     checks: dict[str, DeviceCases] = {
         "kernels": partial(kernel_cases.cases, full=True),
         "sampling kernels": partial(sampling.cases, full=True),
         "kernels for experts": partial(experts.cases, full=True),
         "layers": partial(degrees.cases, Gemma(layers=PERIOD)),
+        "latent attention": partial(latent.cases, full=True),
     }
     return [Part(name, partial(_on_device, cases)) for name, cases in checks.items()]
 

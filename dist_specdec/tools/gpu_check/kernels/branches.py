@@ -29,7 +29,7 @@ class Tree(NamedTuple):
     earlier: int = 0  # the first so many drafts, which an earlier pass stored
 
 
-def _random_paths(tree: Tree, generator: random.Random) -> list[list[int]]:
+def random_paths(tree: Tree, generator: random.Random) -> list[list[int]]:
     """Each draft's places. One path reaches the tree's depth, with other nodes in between."""
     spine = generator.sample(range(tree.drafts), min(tree.depth, (tree.drafts + 1) // 2))
     paths: list[list[int]] = [[]]
@@ -124,7 +124,7 @@ def attending(kernels: Kernels, heads: Heads, pool: torch.dtype, trees: Sequence
     poisoned: list[int] = []
     for slot, tree in enumerate(trees):
         own = [_Row(slot, at, slot, at) for at in range(sequences.starts[slot], tree.anchor + 1)]
-        own += [_Row(slot, p[-1], slot, tree.anchor, p) for p in _random_paths(tree, generator)]
+        own += [_Row(slot, p[-1], slot, tree.anchor, p) for p in random_paths(tree, generator)]
         cut = len(own) - tree.drafts - tree.ordinary + tree.earlier
         before += own[:cut]
         rows += own[cut:]

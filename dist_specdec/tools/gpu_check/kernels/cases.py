@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import replace
+from functools import partial
 
 import torch
 
@@ -55,21 +56,30 @@ _LARGE_TREES = (
 )
 
 
+def triton_case(
+    device: torch.device,
+    name: str,
+    check: Callable[..., None],
+    dtype: torch.dtype,
+    *details: object,
+) -> Case:
+    """`check(kernels, *details)` on a new Triton backend, seeded, with `device` as the default."""
+
+    def run() -> None:
+        from dist_specdec.kernels.triton.backend import TritonKernels
+
+        kernels = TritonKernels(device, dtype, exact=check is not matrices.inexact_product)
+        torch.manual_seed(0)
+        with device:
+            check(kernels, *details)
+
+    return f"{name}, {str(dtype).removeprefix('torch.')}", run
+
+
 def cases(device: torch.device, full: bool) -> Iterator[Case]:
     """Named checks that raise AssertionError. `full` adds gemma4-31B's shapes, for a GPU."""
 
-    def case(name: str, check: Callable[..., None], dtype: torch.dtype, *details: object) -> Case:
-        def run() -> None:
-            from dist_specdec.kernels.triton.backend import TritonKernels
-
-            torch.manual_seed(0)
-            with device:
-                check(
-                    TritonKernels(device, dtype, exact=check is not matrices.inexact_product),
-                    *details,
-                )
-
-        return f"{name}, {str(dtype).removeprefix('torch.')}", run
+    case = partial(triton_case, device)
 
     def product(
         kind: str,
