@@ -23,6 +23,9 @@ MODEL = {
     "intermediate_size": 2048,
     "num_hidden_layers": 2,
     "first_k_dense_replace": 2,
+    "n_routed_experts": 256,  # these three are required, but no layer has experts
+    "num_experts_per_tok": 8,
+    "moe_intermediate_size": 2048,
     "num_attention_heads": 16,
     "num_key_value_heads": 16,
     "q_lora_rank": 1536,

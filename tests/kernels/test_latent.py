@@ -4,17 +4,21 @@ tests/models/test_latent.py holds both to transformers.
 """
 
 from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
 import torch
 
+from dist_specdec import ConfigError
 from dist_specdec.config.caches import PAGE
+from dist_specdec.config.options import Options
 from dist_specdec.config.shapes import IndexerShape, LatentShape
 from dist_specdec.kernels.batch import Batch, branching_row
 from dist_specdec.kernels.interface import PagedKv
 from dist_specdec.kernels.latent import IndexKeys, LatentHeads
 from dist_specdec.kernels.native import latent as native_latent
 from dist_specdec.kernels.quantized import Quantized
+from dist_specdec.kernels.selection import choose_kernels
 from tests.kernels.test_kernels import NATIVE, make
 
 CPU = torch.device("cpu")
@@ -195,3 +199,15 @@ def test_a_trees_rows_and_kept_entries_are_those_of_chains_beside_padding(backen
     page = int(branched.kv.table[slot, 480 // PAGE])
     kept, expected = (each.kv.pool[page : page + LAYERS, :3] for each in (branched, straight))
     assert torch.equal(kept, expected)
+
+
+@pytest.mark.parametrize(
+    ("change", "words"),
+    [({"rank": 2043}, "up to 2048"), ({"indexer": IndexerShape(129, 16, 8)}, "up to 128 heads")],
+)
+def test_a_layer_that_is_too_wide_for_the_c_kernels_gets_torchs(change, words, caplog):
+    model = SimpleNamespace(layers=[SimpleNamespace(head_dim=16, latent=replace(DENSE, **change))])
+    assert choose_kernels(Options(target="any"), model, CPU, torch.float32).name == "torch"
+    assert words in caplog.text
+    with pytest.raises(ConfigError, match=words):
+        choose_kernels(Options(target="any", kernels="native"), model, CPU, torch.float32)
