@@ -19,6 +19,7 @@ where its keys are stored.
 """
 
 from abc import ABC, abstractmethod
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from torch import Tensor
@@ -33,7 +34,8 @@ if TYPE_CHECKING:
 EPS = 1e-6  # of the norms inside latent attention, whatever the model's others have
 
 
-class LatentHeads(NamedTuple):
+@dataclass(frozen=True)
+class LatentHeads:
     """The heads of one layer that this rank computes."""
 
     shape: LatentShape
