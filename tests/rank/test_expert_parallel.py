@@ -16,7 +16,7 @@ from dist_specdec.parallel.group import Group
 from dist_specdec.rank import balancer, recording
 from tests.builders import ThreadRanks, random_ids, threaded, variant
 from tests.checkpoint.quantizing import compress, group
-from tests.models import mtp_models
+from tests.models import gemma4_models, mtp_models
 from tests.models.oracles import WHOLE_ROWS, assert_matches, load
 from tests.rank.shared_ranks import SharedRanks
 from tests.runtime.updates import tuned
@@ -102,6 +102,28 @@ def test_experts_that_are_stored_in_two_ways_are_copied_and_stay_right(skewed, h
         assert logits(engine) == on_one_rank(packed)
         assert_copies_served(ranks)
         assert_matches(engine.generate(random_ids(30), max_tokens=3, **WHOLE_ROWS), load(plain))
+
+
+def test_experts_too_narrow_for_all_of_a_groups_ranks_are_copied(hurried, tmp_path):
+    """The drafter has a rank of its own, which takes no part."""
+    sizes = {"n_routed_experts": EXPERTS, "moe_intermediate_size": 16, "n_group": 1}
+    mtp_models.Family(tmp_path / "even", "glm4_moe", modules=1, topk_group=1, **sizes)
+    target = favouring(tmp_path / "even", tmp_path / "skewed", [0, 5])
+    placed = {"tp": 4, "expert_parallel": 2, "spare_experts": 2}
+    apart = {"draft_placement": "dedicated", "draft_tp": 1}
+    with threaded(target, SharedRanks, **placed, **apart, **MTP) as (engine, ranks):
+        assert logits(engine) == on_one_rank(target)
+    assert_copies_served(ranks)
+
+
+def test_experts_that_are_stored_as_one_tensor_are_grouped_and_copied(hurried, tmp_path):
+    gemma4_models.random_gemma("26B", tmp_path)
+    with threaded(tmp_path, SharedRanks, tp=4, expert_parallel=4, spare_experts=4) as (
+        engine,
+        ranks,
+    ):
+        assert logits(engine) == on_one_rank(tmp_path)
+    assert_copies_served(ranks)
 
 
 def test_with_torchs_kernels_a_copy_computes_as_its_original(skewed, hurried):
