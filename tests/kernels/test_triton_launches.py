@@ -1,5 +1,6 @@
 """How many operations a layer asks of a GPU: Triton's launches and torch's own, casts included."""
 
+import json
 from contextlib import contextmanager
 from importlib.util import find_spec
 from types import SimpleNamespace
@@ -26,6 +27,7 @@ from tests.kernels.meta_layers import (
     long_cache,
     shard_of,
 )
+from tests.models.gemma4_models import TRUE_SIZES
 from tests.support import skip_unless
 
 ATTENTION = ["_multiply", "_store_kv", "_attend_lane", "_merge_lanes", "_multiply"]
@@ -129,6 +131,20 @@ def test_taps_cost_a_pass_only_their_concatenation(kernels, tp):
         model.forward(*arguments)
     first, last = ["_rotation", "_rotation", "_embed"], ["_add_and_norm", "aten.cat.default"]
     assert names(operations) == [*first, *TEN * len(layers), *last]
+
+
+def test_a_pass_of_e2b_asks_torch_only_to_join_tensors(kernels, tmp_path):
+    """On the meta device, reading a value on the host would fail."""
+    config = TRUE_SIZES["E2B"] | {"model_type": "gemma4_text"}
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    checkpoint = plan(tmp_path, load_format="random", dtype="bfloat16").target
+    layers = checkpoint.shape.layers
+    model = Gemma4(shard_of(kernels, checkpoint, 2), checkpoint.shape)
+    arguments = SimpleNamespace(layers=[long_cache(layer, 2) for layer in layers]), (), batch_of(4)
+    model.forward(*arguments)  # uploads the products' tables
+    with kernels.trace() as operations:
+        model.forward(*arguments)
+    assert [name for name in names(operations) if "aten" in name] == ["aten.cat.default"] * 35
 
 
 @pytest.mark.parametrize("int4", WEIGHTS.values(), ids=WEIGHTS)

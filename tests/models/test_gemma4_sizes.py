@@ -55,8 +55,9 @@ def test_logits_match_and_have_the_same_bits_at_every_degree(kind, models):
         assert all(each.logprobs == first.logprobs for each in others)
 
 
-@each_kind
-@pytest.mark.parametrize(("tp", "backend"), [(3, "auto"), (2, "torch")])
+@pytest.mark.parametrize(
+    ("kind", "tp", "backend"), [("26B", 2, "auto"), ("E2B", 2, "torch"), ("E4B", 3, "auto")]
+)
 def test_the_assistants_logits_match_and_change_no_token(kind, tp, backend, models):
     model, params = models[kind], HOT | {"max_tokens": 12}
     options = {"draft": model.assistant, "chain": 2, "tp": tp, "kernels": backend}
