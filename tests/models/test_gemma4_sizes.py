@@ -8,6 +8,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 from jinja2 import Template
+from safetensors.torch import save_file
 
 from dist_specdec import CheckpointError
 from dist_specdec.checkpoint.weights import Weights
@@ -213,6 +214,26 @@ def test_an_adapter_gives_pefts_logits(kind, modules, models, tmp_path):
     oracle = tuned(load(target), lora_alpha=1, target_modules=modules).requires_grad_(False)
     oracle.save_pretrained(tmp_path)
     assert_matches(generate(target, SHORT, adapter=tmp_path, tp=2), oracle)
+
+
+def test_an_adapters_update_of_a_shared_layers_own_keys_is_skipped(models, tmp_path):
+    (tmp_path / "adapter_config.json").write_text(json.dumps({"peft_type": "LORA"}))
+    name = "base_model.model.model.layers.{}.self_attn.k_proj.lora_{}.weight"
+    shapes = {"A": (2, 64), "B": (32, 2)}
+    tensors = {name.format(n, part): torch.ones(shapes[part]) for n in (0, 5) for part in shapes}
+    save_file(tensors, tmp_path / "adapter_model.safetensors")
+    stored = plan(models["E4B"].target, adapter=tmp_path).target.tensors
+    assert [name for name in stored if stored[name].update] == ["layers.0.self_attn.k_proj.weight"]
+
+
+def test_a_quantized_assistant_drafts_as_its_decompressed_weights_do(models, tmp_path):
+    """Its head is expanded, and so are the matrices whose heads three ranks must repeat."""
+    model, traces = models["E4B"], []
+    groups = [group("fp8-channel", "Linear", "Embedding")]
+    for draft in compress(model.assistant, tmp_path, groups):
+        with threaded(model.target, draft=draft, chain=2, tp=3) as (engine, _):
+            traces.append(engine.generate(SHORT, **HOT | {"max_tokens": 6}).trace)
+    assert traces[0] == traces[1]
 
 
 FUSED = "model.layers.0.experts.gate_up_proj"
