@@ -133,18 +133,26 @@ def test_taps_cost_a_pass_only_their_concatenation(kernels, tp):
     assert names(operations) == [*first, *TEN * len(layers), *last]
 
 
-def test_a_pass_of_e2b_asks_torch_only_to_join_tensors(kernels, tmp_path):
-    """On the meta device, reading a value on the host would fail."""
-    config = TRUE_SIZES["E2B"] | {"model_type": "gemma4_text"}
+EXPERTS = {"enable_moe_block": True, "num_experts": 4, "top_k_experts": 2}
+EXPERTS |= {"moe_intermediate_size": 704}
+
+
+def test_gemmas_experts_and_per_layer_embeddings_read_no_value_on_the_host(kernels, tmp_path):
+    """That would fail on the meta device. This is E2B, with experts like the 26B's added."""
+    config = TRUE_SIZES["E2B"] | EXPERTS | {"model_type": "gemma4_text"}
     (tmp_path / "config.json").write_text(json.dumps(config))
     checkpoint = plan(tmp_path, load_format="random", dtype="bfloat16").target
     layers = checkpoint.shape.layers
-    model = Gemma4(shard_of(kernels, checkpoint, 2), checkpoint.shape)
+    shard = shard_of(kernels, checkpoint, 2)
+    shard.recorder = lambda run: run  # which a layer that cannot be recorded would take away
+    model = Gemma4(shard, checkpoint.shape)
     arguments = SimpleNamespace(layers=[long_cache(layer, 2) for layer in layers]), (), batch_of(4)
     model.forward(*arguments)  # uploads the products' tables
     with kernels.trace() as operations:
         model.forward(*arguments)
-    assert [name for name in names(operations) if "aten" in name] == ["aten.cat.default"] * 35
+    from_torch = {name for name in names(operations) if "aten" in name}
+    assert from_torch <= {"aten.cat.default", "aten.zeros.default"}  # the second for experts' sums
+    assert model.shard.recorder
 
 
 @pytest.mark.parametrize("int4", WEIGHTS.values(), ids=WEIGHTS)
