@@ -81,7 +81,7 @@ def test_products_keep_one_order_at_any_degree_and_neither_race_nor_spill(
 
 @on_sm_90
 def test_routing_leaves_no_rounding_to_the_compiler_and_sorting_compiles_once(chip):  # noqa: F811
-    kernels = chip(only=["_choose_experts", "_sort_pairs"])
+    kernels = chip(only=["_multiply", "_choose_experts", "_sort_pairs"])
     for mixture in "Qwen3-235B", "DeepSeek-V3":
         shape, width = MIXTURES[mixture]
         bias = torch.empty(shape.count) if shape.biased else None
@@ -92,6 +92,8 @@ def test_routing_leaves_no_rounding_to_the_compiler_and_sorting_compiles_once(ch
         # ptxas never merges operations that name their rounding.
         assert not re.search(r"\b(fma\.rn|mad\.rn|add|sub|mul)\.f32\b", asm["ptx"])
         assert not spills(asm)
+    [logits] = kernels.built("_multiply")
+    assert not spills(logits) and not re.search(r"\bmma\.|wgmma", logits["ptx"])  # so in full fp32
     assert [len(kernels.built(name)) for name in ("_choose_experts", "_sort_pairs")] == [2, 1]
 
 

@@ -17,6 +17,7 @@ from dist_specdec.kernels.triton.matrices import Matrix, read_tile
 from dist_specdec.kernels.triton.summation import LEAF_FIELDS, read_leaf
 
 _MEMORY_BOUND_ROWS = 32  # up to here, a product takes as long as reading its weights
+_NARROW = 8  # inputs an output. Such a matrix, a router, has too few tiles of the usual width
 _WAVES_PLAIN = 3  # programs wanted for each multiprocessor
 _WAVES_QUANTIZED = 6  # more, where they also expand weights
 _MAX_WANTED_SPANS = 8  # each one's sums are written and read again
@@ -42,6 +43,8 @@ def _tile(rows: int, matrix: Matrix, dtype: torch.dtype) -> Tile:
     """The tile for a product. It may depend on the rows, since it sets no order of sums."""
     if dtype == torch.float32:  # no tensor cores, so the operands must fit in registers
         inputs = matrix.block if matrix.bits else 32
+        if rows <= _MEMORY_BOUND_ROWS and matrix.inputs >= _NARROW * matrix.outputs:
+            return Tile(rows=16, outputs=16, inputs=inputs, warps=4, stages=4)
         return Tile(rows=16, outputs=64, inputs=inputs, warps=4, stages=2)
     if rows <= _MEMORY_BOUND_ROWS:  # many small programs
         height = 16 if rows <= 16 else 32

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterable
 from dataclasses import replace
 from functools import partial
+from typing import Any
 
 import torch
 
@@ -52,7 +53,7 @@ def engine_parts(model: Gemma) -> list[Part]:
 def parallel_parts(model: Gemma, gpus: int) -> list[Part]:
     """The checks at TP 2 and at the largest degree, whose collectives take other paths."""
 
-    def part(name: str, tp: int, draft_tp: int, experts: int = 0, **options: int) -> Part:
+    def part(name: str, tp: int, draft_tp: int, experts: int = 0, **options: Any) -> Part:
         lacking = None if tp <= gpus else f"it needs {tp} GPUs"
         cases = partial(ranks.cases, replace(model, experts=experts), tp, draft_tp, **options)
         return Part(name, cases, ranks=tp, skipped=lacking)

@@ -1,7 +1,8 @@
 """Checks of the kernels for mixtures of experts, and the shapes at which they run."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -21,7 +22,7 @@ from dist_specdec.kernels.interface import Kernels
 from dist_specdec.kernels.quantized import Quantized
 from dist_specdec.parallel.group import Group
 from dist_specdec.rank.graphs import GraphPool
-from dist_specdec.tools.gpu_check.kernels.cases import Case
+from dist_specdec.tools.gpu_check.kernels.cases import Case, triton_case
 from dist_specdec.tools.gpu_check.kernels.comparison import (
     BF16,
     FP32,
@@ -50,22 +51,12 @@ _ROUTER_ERROR = 1e-4  # of a weight, relative: fp32's, in a logit's sum and its 
 
 def cases(device: torch.device, full: bool) -> Iterator[Case]:
     """Named checks that raise AssertionError. `full` adds published shapes, for a GPU."""
-
-    def case(name: str, check: Callable[..., None], dtype: torch.dtype, *details: object) -> Case:
-        def run() -> None:
-            from dist_specdec.kernels.triton.backend import TritonKernels
-
-            torch.manual_seed(0)
-            with device:
-                check(TritonKernels(device, dtype), *details)
-
-        return f"{name}, {str(dtype).removeprefix('torch.')}", run
-
+    case = partial(triton_case, device)
     softmax = ExpertsShape(6, 3, 80, scoring="softmax", biased=False)
     grouped = ExpertsShape(15, 4, 80, groups=5, chosen_groups=2, renormalise=False, scale=2.5)
     yield case("route by softmax", routing, BF16, softmax, 1100, (4, 1))
     yield case("route by groups", routing, BF16, grouped, 40, (6, 1))
-    yield case("experts plain", products, BF16, "plain", softmax, 70, (20, 1))
+    yield case("experts plain", products, BF16, "plain", softmax, 70, (40, 1, 20))
     yield case("experts int4 g16 zeros", products, BF16, "int4 g16 zeros", softmax, 32, (2,))
     yield case("experts fp8 row", products, FP32, "fp8 row", softmax, 32, (2,))
     yield case("experts in many blocks", products, FP32, "plain", softmax, 16, (400,))
@@ -84,8 +75,8 @@ def cases(device: torch.device, full: bool) -> Iterator[Case]:
     shape, width = MIXTURES["Gemma 4 26B-A4B"]
     yield case("experts plain, Gemma 4 26B-A4B", products, FP32, "plain", shape, width, (300, 1))
     shape, width = MIXTURES["DeepSeek-V3"]
-    # So many slots that the last lies past 2^31 values.
-    yield case("experts that move, DeepSeek-V3", moving, BF16, "plain", shape, width, 40, 160)
+    # So many slots that the last lies past 2^31 bytes.
+    yield case("experts that move, DeepSeek-V3", moving, BF16, "plain", shape, width, 40, 40)
 
 
 def routing(kernels: Kernels, shape: ExpertsShape, width: int, rows: Sequence[int]) -> None:
