@@ -211,6 +211,18 @@ def test_a_job_takes_its_cpus_and_memory_from_any_of_sbatchs_options(lab, script
     assert request("MinMemoryCPU", "--mem-per-cpu=1G") == "1G"  # `--mem` would forbid it
 
 
+def test_a_batch_on_two_nodes_runs_to_its_end(lab, work, sbatch, tmp_path, nothing_is_left):
+    jobs = {
+        script: sbatch(script, "--prompts", work.prompts, "--output", tmp_path / script)
+        for script in ("torchrun", "ray-cluster")
+    }
+    for script, job in jobs.items():
+        job.ends("COMPLETED")
+        assert tokens(records(tmp_path / script)) == work.expected
+    nothing_is_left()
+    assert scratch_folders(lab) == []
+
+
 def test_the_exit_code_is_that_of_generate(lab, sbatch, nothing_is_left):
     for job in [sbatch(script, "--prompts", "missing.jsonl") for script in SCRIPTS]:
         job.ends("FAILED")
