@@ -12,6 +12,7 @@ from dist_specdec.config.options import Options
 from dist_specdec.config.plan import Checkpoint, Draft
 from dist_specdec.config.shapes import ModelShape
 from dist_specdec.config.sharding import Placement
+from dist_specdec.config.tensors import Manifest
 from dist_specdec.errors import ConfigError
 
 _ROUTED = re.compile(r"(?P<layer>.+\.experts)\.(?P<expert>\d+)\.")  # see `routed_tensors`
@@ -22,7 +23,7 @@ _Experts = dict[int, list[str]]  # the names of one layer's routed experts' tens
 
 def grouped_target(options: Options, target: Checkpoint) -> Checkpoint:
     """The target, with the manifest that these options give it."""
-    target = _with_attention_groups(target, options.attention_dp)
+    target = replace(target, manifest=with_attention_groups(target.manifest, options.attention_dp))
     return _with_expert_groups(target, options.expert_parallel, options.spare_experts)
 
 
@@ -30,7 +31,8 @@ def grouped_draft(options: Options, draft: Draft, placement: Placement) -> Draft
     """The drafter, which is divided as the target is if it has the same ranks."""
     if placement.draft != placement.target:
         return draft
-    checkpoint = _with_attention_groups(draft.checkpoint, options.attention_dp)
+    manifest = with_attention_groups(draft.checkpoint.manifest, options.attention_dp)
+    checkpoint = replace(draft.checkpoint, manifest=manifest)
     checkpoint = _with_expert_groups(checkpoint, options.expert_parallel, spares=0)
     return replace(draft, checkpoint=checkpoint)
 
@@ -69,15 +71,14 @@ def check_attention_groups(options: Options, target: ModelShape) -> None:
     )
 
 
-def _with_attention_groups(checkpoint: Checkpoint, groups: int) -> Checkpoint:
-    """The checkpoint with all of its attention in each group, split by head among the members."""
+def with_attention_groups(manifest: Manifest, groups: int) -> Manifest:
+    """The manifest with all of its attention in each group, split by head among the members."""
     if groups == 1:
-        return checkpoint
-    manifest = {
+        return manifest
+    return {
         name: replace(spec, groups=groups) if spec.split and _ATTENTION in name else spec
-        for name, spec in checkpoint.manifest.items()
+        for name, spec in manifest.items()
     }
-    return replace(checkpoint, manifest=manifest)
 
 
 def _with_expert_groups(checkpoint: Checkpoint, groups: int, spares: int) -> Checkpoint:

@@ -66,6 +66,8 @@ def _pass(plan: Plan) -> int:
     """The bytes of the largest pass's temporaries: those of its largest block, and the states."""
     shape, rows, tp = plan.target.shape, _rows(plan), plan.options.tp
     attention = _ATTENTION_SCRATCH + rows * max(_attended(plan, layer) for layer in shape.layers)
+    if plan.options.attention_dp > 1:  # a group's rows are copied in, and their sums out
+        attention += _WORD * rows * 2 * shape.hidden
     widest = max(map(shape.intermediate_at, range(len(shape.layers))))
     mlp = _WORD * rows * 3 * widest // tp  # the gate, the up projection, their product
     states = _STATES_IN_A_LAYER + (0 if tp.bit_count() == 1 else _STATES_FOR_MORE_PARTS)
@@ -90,7 +92,7 @@ def _routed_experts(plan: Plan) -> int:
 
 def _attended(plan: Plan, layer: AttentionShape) -> int:
     """The bytes that a row takes in a layer's attention, beside the scratch."""
-    tp, latent = plan.options.tp, layer.latent
+    tp, latent = plan.options.tp // plan.options.attention_dp, layer.latent
     if not latent:
         return _WORD * (layer.heads + 2 * layer.kv_heads) * layer.head_dim // tp
     operand = _WORD if plan.dtype == "float32" else _WORD // 2

@@ -9,10 +9,12 @@ from dist_specdec import ConfigError
 from dist_specdec.driver.scheduler import Scheduler
 from dist_specdec.kernels.interface import Kernels
 from dist_specdec.planning.estimate import estimate
+from dist_specdec.planning.updating import plan_update
 from dist_specdec.protocol import Step
 from dist_specdec.rank import capacity, recording
 from dist_specdec.rank.graphs import GraphPool
 from dist_specdec.rank.round import Round
+from dist_specdec.text.prompts import PromptEncoder
 from tests.builders import SharedMemoryRanks, plan, random_ids, threaded
 from tests.models import mtp_models, seq2seq_models
 from tests.models.oracles import WHOLE_ROWS, assert_matches
@@ -124,7 +126,7 @@ def test_padded_rounds_give_the_same_logits_and_all_ranks_capture_together(place
 @pytest.mark.parametrize(
     ("name", "modules", "options"),
     [
-        ("deepseek_v32", 1, {"tp": 4, "attention_dp": 2, "expert_parallel": 2}),
+        ("deepseek_v32", 1, {"tp": 4, "attention_dp": 2, "expert_parallel": 2, "tree": 4}),
         ("deepseek_v3", 2, TWO),  # a module for each depth
         ("glm4_moe", 1, {"tp": 6, "attention_dp": 3}),  # biases, and more ranks than heads
     ],
@@ -172,6 +174,14 @@ def test_two_groups_serve_twice_the_latent_tokens_in_the_same_memory_a_rank(fami
     (one, plain), (two, divided) = most_tokens_at_once(1), most_tokens_at_once(2)
     print(f"tokens at once: {one} and {two}")
     assert two >= 1.8 * one and divided == plain
+
+
+def test_updated_weights_are_divided_as_the_first_ones_were():
+    first = plan(GEMMA, draft=GEMMA_HEAD, **TWO)
+    updated = plan_update(first, PromptEncoder(first), str(GEMMA), str(GEMMA_HEAD))
+    for checkpoint in updated.target, updated.draft.checkpoint:
+        assert checkpoint.manifest["layers.0.self_attn.q_proj.weight"].held_share(1, 2) == 1
+        assert checkpoint.manifest["layers.0.mlp.up_proj.weight"].held_share(1, 2) < 1
 
 
 def test_what_cannot_be_divided_is_refused_with_the_cause(family):

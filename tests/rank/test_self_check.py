@@ -15,6 +15,7 @@ from dist_specdec.kernels import selection
 from dist_specdec.kernels.native.backend import NativeKernels
 from dist_specdec.kernels.native.build import Unavailable
 from dist_specdec.kernels.native.experts import NativeExperts
+from dist_specdec.kernels.native.partition import NativePartition
 from dist_specdec.kernels.native.sampling import NativeSampling
 from dist_specdec.kernels.native.search import NativeSearch
 from dist_specdec.kernels.quantized import Quantized
@@ -94,6 +95,8 @@ SOUND = {
     "INT4": {"target": CHECKPOINTS / "gemma4-tiny-int4", "tp": 2, "dtype": "bfloat16"},
     "FP8 KV": {"kv_cache_dtype": "float8", "dtype": "bfloat16"},
     "experts and MTP": {"target": CHECKPOINTS / "glm4-moe-tiny", "method": "mtp"},
+    "more ranks than heads": {"target": CHECKPOINTS / "glm4-moe-tiny", "tp": 6, "attention_dp": 3},
+    "a drafter of a user's own": {"method": "tests.rank.test_graphs:Fickle"},
     "passes of one row": {"max_batch_tokens": 1},
 }
 
@@ -135,6 +138,13 @@ WRONG_KERNELS = {
     "an error": (NativeKernels, "gated", raising(ValueError("no ptxas\nat all")), "r: no ptxas"),
     "no compiler": (selection, "load_library", raising(Unavailable("install cc")), "install cc"),
 }
+
+
+def test_a_kernel_that_keeps_another_groups_rows_sends_all_to_torch(spoil, caplog):
+    spoil(NativePartition, "own_rows", lambda own, *_: own._replace(places=own.places.abs()))
+    assert start(plan(tp=2, attention_dp=2)) == [("torch", True)] * 2
+    [warning] = caplog.messages
+    assert "rows are picked wrongly" in warning
 
 
 @pytest.mark.parametrize("fault", WRONG_KERNELS.values(), ids=WRONG_KERNELS)

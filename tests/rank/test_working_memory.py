@@ -25,6 +25,7 @@ COSTLY = {"temperature": 1, "top_p": 0.9, "logprobs": 1, "prompt_logprobs": 1}
         ("eagle3", {"max_batch_tokens": 2048, "graphs": False}),
         ("assistant", {"max_batch_tokens": 2048, "max_batch": 8}),
         ("dflash", {"max_batch_tokens": 2048, "tp": 2}),
+        ("eagle3", {"max_batch_tokens": 4096, "tp": 8, "attention_dp": 8, "max_batch": 2}),
         ("dspark", {"max_batch_tokens": 1024, "max_batch": 2}),
         ("dflash2", {"max_batch_tokens": 2048, "tp": 2, "max_batch": 2}),
     ],

@@ -112,6 +112,8 @@ def check_layers(stand_in: StandIn, kernels: Kernels, trees: bool) -> None:
     for layer in layers:
         if layer.latent and layer.latent.indexer:
             latent.check_indexer(kernels, layer, kv_dtype, _TOLERANCES[kernels.dtype])
+    if stand_in.attention_groups > 1:
+        _check_partition(kernels)
     if not trees:
         return
     _check_branch(stand_in, model, whole, found)
@@ -119,6 +121,19 @@ def check_layers(stand_in: StandIn, kernels: Kernels, trees: bool) -> None:
         _check_compaction(kernels, dim, kv_dtype)
     for width in sorted({layer.latent.width for layer in layers if layer.latent}):
         latent.check_compaction(kernels, width, kv_dtype, *_accepted_comb(kernels.device))
+
+
+def _check_partition(kernels: Kernels) -> None:
+    """A stand-in's rows are all its group's. Here one sequence's are another's."""
+    device = kernels.device
+    runs = [(slot, 7 * slot, [slot] * 3) for slot in range(3)]
+    batch = Batch(Batch.of_runs(runs, device).data, capacity=8)
+    x = torch.arange(1.0, 1 + 4 * len(batch), device=device).view(1, -1, 4)
+    results = []
+    for backend in kernels.partition, TorchKernels(device, kernels.dtype).partition:
+        own = backend.own_rows(batch, upload([1, 0, 1, 0], device), spare_slot=3)
+        results.append([own.batch.data, backend.gather(backend.gather(x, own.rows), own.places)])
+    require_same(results[0], results[1], "an attention group's rows are picked wrongly")
 
 
 def _comb(tokens: Sequence[int], anchor: int, device: torch.device) -> Batch:

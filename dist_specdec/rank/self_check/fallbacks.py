@@ -56,11 +56,13 @@ class _SelfCheck:
         self._groups = list(groups.values())
         self._stand_ins: list[StandIn] = []
         if target := groups.get(plan.placement.target):
-            self._stand_ins += stand_ins(plan.target, target, False, plan.options)
+            attending = plan.attention_groups(draft=False)
+            self._stand_ins += stand_ins(plan.target, target, False, plan.options, attending)
         if drafting := groups.get(plan.placement.draft):
+            attending = plan.attention_groups(draft=True)
             for draft in (variant.draft for variant in plan.variants if variant.draft):
                 self._stand_ins += stand_ins(
-                    draft.checkpoint, drafting, draft.quantize, plan.options
+                    draft.checkpoint, drafting, draft.quantize, plan.options, attending
                 )
         # The larger first: torch expects those that map memory together to have done so as often.
         holders = dict.fromkeys(group for group in (target, drafting) if group and group.size > 1)

@@ -30,9 +30,12 @@ from dist_specdec.config.tensors import (
 )
 from dist_specdec.kernels.batch import Batch
 from dist_specdec.kernels.interface import Kernels, PagedKv
+from dist_specdec.layers.attention_group import AttentionGroup
 from dist_specdec.layers.shard import Shard
 from dist_specdec.models.registry import FAMILIES
 from dist_specdec.parallel.group import Group
+from dist_specdec.planning.grouping import with_attention_groups
+from dist_specdec.protocol import Admission, Sampling
 from dist_specdec.rank.self_check.experts import LoadedMixture, Mixture, mixtures
 
 SLOTS = 2  # so that one sequence can be run in two ways
@@ -50,6 +53,7 @@ class StandIn:
     quantize: bool  # as for `Shard`
     options: Options
     mixtures: tuple[Mixture, ...] = ()  # that run beside its layers
+    attention_groups: int = 1
 
     def kv_dtype(self, kernels: Kernels) -> torch.dtype:
         return torch.float8_e4m3fn if self.options.kv_cache_dtype == "float8" else kernels.dtype
@@ -65,10 +69,12 @@ class _Format(NamedTuple):
     group: int | None  # None for a whole row
 
 
-def stand_ins(model: Checkpoint, group: Group, quantize: bool, options: Options) -> list[StandIn]:
+def stand_ins(
+    model: Checkpoint, group: Group, quantize: bool, options: Options, attention_groups: int = 1
+) -> list[StandIn]:
     """One stand-in for each format in which the matrices of the model's layers are stored."""
     shape = _cut_down(model.shape, _most_rows(options))
-    manifest = FAMILIES[shape.architecture].manifest(shape)
+    manifest = with_attention_groups(FAMILIES[shape.architecture].manifest(shape), attention_groups)
     tables = {name: _format(model.tensors.get(name)) for name in (EMBEDDING, OUTPUT_HEAD)}
     formats = dict.fromkeys(
         _format(model.tensors[name])
@@ -82,8 +88,11 @@ def stand_ins(model: Checkpoint, group: Group, quantize: bool, options: Options)
             name: _random(name, spec, tables.get(name, layers), group.size)
             for name, spec in manifest.items()
         }
-        return StandIn(Checkpoint(shape, tensors, manifest), group, quantize, options)
+        checkpoint = Checkpoint(shape, tensors, manifest)
+        return StandIn(checkpoint, group, quantize, options, attention_groups=attention_groups)
 
+    if not formats:  # a drafter of the user's own has no matrices
+        return []
     first, *others = map(stand_in, formats)
     return [replace(first, mixtures=mixtures(model, group)), *others]
 
@@ -135,8 +144,15 @@ def _random(name: str, spec: TensorSpec, form: _Format | None, ranks: int) -> St
     quantized = replace(plain, dtype=form.codes, quantization=how)
     shares = [range(inputs)]
     if spec.split and spec.split.axis == INPUTS:
-        shares = [spec.split.spans(inputs, rank, ranks)[0] for rank in range(ranks)]
+        shares = [held for rank in range(ranks) for _, held in spec.slices(rank, ranks)]
     return quantized if all(group_within(quantized, held) for held in shares if held) else plain
+
+
+def _holding_every_slot(options: Options, rank: int, device: torch.device) -> AttentionGroup:
+    """A rank's attention group, told that all sequences are its own, so that none is left idle."""
+    group = AttentionGroup(options, rank, device)
+    group.admit([Admission(slot, 0, Sampling(), (), group.index) for slot in range(SLOTS)])
+    return group
 
 
 class LoadedStandIn:
@@ -148,6 +164,8 @@ class LoadedStandIn:
         shard = Shard(
             kernels, group, weights, quantize=stand_in.quantize, tp_invariant=options.exact
         )
+        if stand_in.attention_groups > 1:
+            shard.attention_group = _holding_every_slot(options, group.rank, kernels.device)
         self._model = FAMILIES[shape.architecture].model_class()(shard, shape)
         self._mixtures = [
             LoadedMixture(each, kernels, group, stand_in.quantize) for each in stand_in.mixtures
@@ -160,8 +178,9 @@ class LoadedStandIn:
         pages = SLOTS * pages_for(self.rows)
         table = torch.arange(pages, dtype=torch.int32, device=kernels.device).flip(0)
         dtype = stand_in.kv_dtype(kernels)
+        members = group.size // stand_in.attention_groups
         pools = (
-            table.new_zeros(pages, *page_shape(layer, group.rank, group.size), dtype=dtype)
+            table.new_zeros(pages, *page_shape(layer, group.rank % members, members), dtype=dtype)
             for layer in shape.layers
         )
         self._cache = SimpleNamespace(layers=[PagedKv(p, table.view(SLOTS, -1)) for p in pools])

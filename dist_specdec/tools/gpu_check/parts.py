@@ -63,6 +63,7 @@ def parallel_parts(model: Gemma, gpus: int) -> list[Part]:
         part("TP 2", 2, 2),
         part("TP 2 with the drafter on one rank", 2, 1),
         part("TP 2 with groups of experts", 2, 2, _EXPERTS, expert_parallel=2, spare_experts=2),
+        part("TP 2 with groups that attend apart", 2, 2, attention_dp=2),
         part(f"TP {largest}", largest, largest),
     ]
 

@@ -8,6 +8,7 @@ import torch
 
 from dist_specdec.config.shapes import AttentionShape, Rope
 from dist_specdec.config.sharding import INPUTS, Split, by_feature_run, by_query_head, head_share
+from dist_specdec.kernels.batch import BRANCHING_FIELDS
 from dist_specdec.kernels.interface import Heads
 from dist_specdec.tools.gpu_check.kernels import (
     attention,
@@ -15,6 +16,7 @@ from dist_specdec.tools.gpu_check.kernels import (
     branches,
     fused,
     matrices,
+    partition,
     rowwise,
 )
 from dist_specdec.tools.gpu_check.kernels.branches import Tree
@@ -119,6 +121,9 @@ def cases(device: torch.device, full: bool) -> Iterator[Case]:
     for dtype in BF16, FP32:
         yield case("candidates", blocks.candidates, dtype, 2100, 5, 24)
         yield case("clusters", blocks.clusters, dtype, 7, 20, 2, 40)
+        yield case("gathering rows", partition.gathering, dtype, 1101)
+    yield case("a group's rows", partition.own_rows, FP32, 600, 3)
+    yield case("a group's rows in trees", partition.own_rows, FP32, 9, BRANCHING_FIELDS)
     yield case("rotation", rowwise.angles, FP32, 40)
     yield case("float8 rounding", attention.float8_rounding, BF16)
 
