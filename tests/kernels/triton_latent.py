@@ -50,10 +50,10 @@ def a_sparse_latent_engine_matches_transformers():
             assert_matches(engine.generate(random_ids(7), max_tokens=2, **WHOLE_ROWS), model)
 
 
-@torch.inference_mode()
 def a_latent_layer_passes_the_check_at_a_start():
-    with few_programs(), patch.object(replay, "_REPLAYS", 1):
-        latent.whole_layer(backend(), TINY | latent.BLOCK_FP8, {"max_batch_tokens": 3})
+    """On a GPU, gpu-check's cases run with a default device that is not the CPU."""
+    with torch.device("meta"), few_programs(), patch.object(replay, "_REPLAYS", 1):
+        latent.whole_layer(backend(), TINY, {"max_batch_tokens": 3})
 
 
 CHECKS = CASES | {

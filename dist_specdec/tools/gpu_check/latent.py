@@ -74,14 +74,15 @@ def deepseek_plan(changes: dict[str, Any], **options: Any) -> Plan:
 
 def whole_layer(kernels: Kernels, changes: dict[str, Any], options: dict[str, Any]) -> None:
     """Check a layer as a start does: against the reference, in chunks, in a tree and in a graph."""
-    plan = deepseek_plan(changes, method="none", **options)
-    models = stand_ins(plan.target, Group(), False, plan.options)
-    for model in models:
-        check_layers(model, kernels, trees=True)
-    replays = ReplayCheck(models, [], kernels, GraphPool(kernels.device))
-    replays.warm_up()
-    replays.capture()
-    replays.replay()
+    with torch.device("cpu"), torch.inference_mode():  # as at a start
+        plan = deepseek_plan(changes, method="none", **options)
+        models = stand_ins(plan.target, Group(), False, plan.options)
+        for model in models:
+            check_layers(model, kernels, trees=True)
+        replays = ReplayCheck(models, [], kernels, GraphPool(kernels.device))
+        replays.warm_up()
+        replays.capture()
+        replays.replay()
 
 
 def cases(device: torch.device, full: bool) -> Iterator[Case]:

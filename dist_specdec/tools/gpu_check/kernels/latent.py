@@ -112,7 +112,8 @@ def choosing(kernels: Kernels, layer: AttentionShape, pool: torch.dtype, keys: i
     shape = _shape(layer)
     assert shape.indexer
     heads, dim, count = shape.indexer.heads, shape.indexer.head_dim, shape.indexer.chosen
-    check_indexer(kernels, layer, pool, _allowed_error(kernels), keys)
+    with torch.device("cpu"):  # where a start's checks draw their values
+        check_indexer(kernels, layer, pool, _allowed_error(kernels), keys)
     batch = Batch.of_runs([(0, keys - 2, [0, 0])], kernels.device)
     weights = torch.tensor([[0.0], [torch.nan]]).repeat(1, heads)
     inputs = torch.randn(2, heads * dim), weights, _rotation(kernels, shape, batch)
