@@ -1,7 +1,6 @@
 """Checkpoints made for a test, and engines whose ranks a test can watch."""
 
 import json
-import os
 import shutil
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -20,7 +19,6 @@ from dist_specdec.driver.loop import Driver
 from dist_specdec.driver.speculation.chain import ChainProposer
 from dist_specdec.driver.speculation.shapes import Shape
 from dist_specdec.layers.sampler import Sampler
-from dist_specdec.parallel import shared_memory
 from dist_specdec.parallel.group import Group
 from dist_specdec.rank import loading
 from dist_specdec.rank.forcing import ForcingRunner
@@ -232,29 +230,6 @@ class ThreadRanks:
 
     def stop(self):
         self._pool.shutdown()
-
-
-class SharedMemoryRanks(ThreadRanks):
-    """Threads that meet in shared memory as one host's ranks do, so native rounds are recorded."""
-
-    def start(self, progress):
-        self._segments = {
-            ranks: shared_memory.create_segment(len(ranks)) for ranks in self._meetings
-        }
-        try:
-            return super().start(progress)
-        finally:
-            for descriptor in self._segments.values():
-                os.close(descriptor)
-
-    def _groups(self, store, rank, *_):
-        groups = {}
-        for ranks, descriptor in self._segments.items():
-            if rank in ranks:
-                place = ranks.index(rank), len(ranks)
-                shared = shared_memory.SharedMemory(f"/proc/self/fd/{descriptor}", *place, 60)
-                groups[ranks] = Group(*place, shared=shared if len(ranks) > 1 else None)
-        return groups
 
 
 @contextmanager

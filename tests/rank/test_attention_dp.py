@@ -13,13 +13,15 @@ from dist_specdec.planning.updating import plan_update
 from dist_specdec.protocol import Step
 from dist_specdec.rank import capacity, recording
 from dist_specdec.rank.graphs import GraphPool
+from dist_specdec.rank.loading import Rank
 from dist_specdec.rank.round import Round
 from dist_specdec.text.prompts import PromptEncoder
-from tests.builders import SharedMemoryRanks, plan, random_ids, threaded
+from tests.builders import plan, random_ids, threaded
 from tests.models import mtp_models, seq2seq_models
 from tests.models.oracles import WHOLE_ROWS, assert_matches
 from tests.rank.node_logits import off_the_first_branch
 from tests.rank.requests import DRAFTS
+from tests.rank.shared_ranks import SharedRanks
 from tests.support import GEMMA, GEMMA_HEAD, expected_cases
 
 pytestmark = pytest.mark.native
@@ -33,10 +35,10 @@ def run(engine, prompts, **params):
     """No step runs until all the prompts have arrived, so that every run has the same batches."""
     arrived, schedule = [], Scheduler.schedule
 
-    def held_back(scheduler):
+    def held_back(scheduler, *allowed):
         if len(scheduler.waiting) == len(prompts):
             arrived.append(True)
-        return schedule(scheduler) if arrived else Step()
+        return schedule(scheduler, *allowed) if arrived else Step()
 
     with patch.object(Scheduler, "schedule", held_back):
         return engine.generate_many(prompts, **{"max_tokens": 8} | WHOLE_ROWS | params)
@@ -79,19 +81,32 @@ def recorded_at_once(monkeypatch):
 
 @pytest.mark.parametrize("name", DRAFTS)
 def test_every_drafter_proposes_as_on_one_rank_in_recorded_chains_and_trees(name, recorded_at_once):
-    def rounds(engine):
-        chains = run(engine, TEXTS, chain=3, trace=True)
-        return chains + run(engine, TEXTS, chain=3, tree=6, trace=True)
+    options = {"draft": DRAFTS[name], "chain": 3}
+    with threaded(GEMMA, **options) as (engine, _):
+        alone = run(engine, TEXTS, trace=True, logprobs=None)
+    with threaded(GEMMA, SharedRanks, **options, **TWO) as (engine, ranks):
+        chains = run(engine, TEXTS, trace=True)
+        trees = run(engine, TEXTS, trace=True, tree=6)
+        with_an_idle_group = run(engine, TEXTS[:1])
+    assert bits(chains) == bits(trees) == plain_gemma()
+    assert bits(with_an_idle_group) == plain_gemma()[:1]
+    assert [result.trace for result in chains] == [result.trace for result in alone]
+    assert off_the_first_branch(trees) and groups_used(ranks) == {0, 1}
+    assert (16, 8) in recorded_at_once  # a round in which each group computed half the rows
 
-    with threaded(GEMMA, draft=DRAFTS[name]) as (engine, _):
-        alone = rounds(engine)
-    with threaded(GEMMA, SharedMemoryRanks, draft=DRAFTS[name], **TWO) as (engine, ranks):
-        divided = rounds(engine)
-        idle = run(engine, TEXTS[:1], chain=3)
-    assert bits(divided) == 2 * plain_gemma() and bits(idle) == plain_gemma()[:1]
-    assert [r.stats.accepted for r in divided[:4]] == [r.stats.accepted for r in alone[:4]]
-    assert off_the_first_branch(divided[4:]) and groups_used(ranks) == {0, 1}
-    assert (16, 8) in recorded_at_once
+
+def test_a_rank_that_dies_with_its_groups_kv_changes_no_logit(monkeypatch):
+    with threaded(GEMMA, SharedRanks, draft=GEMMA_HEAD, chain=2, **TWO) as (engine, ranks):
+        step = Rank.step
+
+        def fatal(rank, message):
+            if rank is ranks.ranks[1] and len(ranks.steps) == 3:
+                ranks.die(1)
+            return step(rank, message)
+
+        monkeypatch.setattr(Rank, "step", fatal)
+        assert bits(run(engine, TEXTS)) == plain_gemma()
+        assert engine.status().restarts == 1
 
 
 @pytest.mark.parametrize(
