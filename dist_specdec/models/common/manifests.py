@@ -19,8 +19,8 @@ from dist_specdec.config.tensors import (
     with_biases,
 )
 
-# An expert is narrow, and each of its leaves costs a rounding. So it is cut finely enough for so many
-# ranks, whatever the heads. More of them do better with `expert_parallel`.
+# An expert is narrow, and each of its leaves costs a rounding. So it is cut finely enough for so
+# many ranks, whatever the heads. More of them do better with `expert_parallel`.
 _EXPERT_RANKS = 8
 
 

@@ -47,7 +47,7 @@ class LlamaLayer(Layer):
         return x.plus(self._mlp.unsummed(x.operand(self._mlp_norm)))
 
     def finish(self, residual: Tensor, attended: Unsummed, batch: Batch) -> Tensor:
-        """The rest of the layer, from the residual and the attention's output, as a plain tensor."""
+        """The rest of the layer, from the residual and the attention's output, as a tensor."""
         return self._feed_forward(Residual(self._kernels, residual).plus(attended), batch).value()
 
 
