@@ -3,6 +3,7 @@
 import pytest
 
 from dist_specdec.config.caches import PAGE
+from dist_specdec.planning.memory import kv_bytes, with_kv_memory
 from tests.driver.simulation import Simulation, plain_output, plain_scores, simulated_plan
 from tests.driver.test_scheduler import random_traffic, tokens
 
@@ -18,8 +19,8 @@ def groups_in(steps):
     ("drafter", "ranks"),
     [
         (None, {"tp": 3, "attention_dp": 3}),
-        ("eagle3", TWO | {"draft_tp": 2}),
-        ("model", TWO | {"draft_tp": 1}),
+        ("eagle3", TWO),
+        ("model", TWO | {"draft": "simulated", "draft_tp": 1}),
     ],
 )
 def test_random_traffic_ends_with_plain_output_and_no_page_leaked_or_misused(drafter, ranks):
@@ -92,3 +93,12 @@ def test_prompts_are_scored_in_every_group():
     jobs = [simulation.submit(prompt, max_tokens=0, prompt_logprobs=0) for prompt in prompts]
     assert set(groups_in(simulation.run())) == {0, 1}
     assert [job.result.prompt_logprobs for job in jobs] == [*map(plain_scores, prompts)]
+
+
+def test_an_undivided_drafter_on_a_target_rank_gets_memory_for_all_groups_sequences():
+    narrow = {"draft": "simulated", "draft_tp": 1, "max_seq_len": 160, "max_batch": 64}
+    plan = with_kv_memory(simulated_plan("model", **TWO, **narrow), 12_000)
+    targets, drafters = plan.kv_pools
+    assert (targets.copies, drafters.copies) == (2, 1)
+    assert drafters.blocks == pytest.approx(2 * targets.blocks, abs=3)
+    assert 11_500 < kv_bytes(plan, 0) <= 12_000
