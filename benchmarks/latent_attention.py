@@ -49,7 +49,7 @@ CASES = {
 }
 
 
-def main(other: str, turns: str = "6") -> None:
+def main(other: str, turns: str = "4") -> None:
     with tempfile.TemporaryDirectory() as folder:
         shutil.copy(TOKENIZER, folder)
         Path(folder, "config.json").write_text(json.dumps(MODEL))
