@@ -8,7 +8,7 @@ bf16. It takes turns with two dense twins of ours, and with transformers on its 
 - `bare` has no experts. What a step takes beyond it is charged to the experts, routing included.
 - `wide` has an MLP that is wider by a token's experts, so its step reads as many bytes.
 
-Tokens are sampled, so the routing varies. It needs the dev extra, 12 GB of memory, and 6 GB of disk
+Tokens are sampled, so the routing varies. It needs the dev extra, 12 GB of memory, and 7 GB of disk
 in FOLDER, where the weights stay for the next run.
 """
 
