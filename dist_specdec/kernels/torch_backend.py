@@ -225,7 +225,8 @@ class TorchKernels(Kernels):
         entries[index(batch.positions[rows])] = entries[index(batch.places[rows])]
 
     def all_reduce(self, parts: Tensor, group: Group, reduction: Reduction) -> Tensor:
-        return group.all_reduce(parts, reduction, self._exact)
+        """On a CPU it is always exact, since a peer with the native kernels knows no other way."""
+        return group.all_reduce(parts, reduction, self._exact or self.device.type == "cpu")
 
     def copy_rows(
         self,

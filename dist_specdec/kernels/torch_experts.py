@@ -137,7 +137,7 @@ class TorchExperts(ExpertKernels):
         return torch.zeros(rows, width, dtype=torch.float64, device=self._kernels.device)
 
     def total(self, sums: Tensor, group: Group) -> Tensor:
-        return group.all_reduce(sums[None], in_rank_order(group.size), exact=False).float()
+        return self._kernels.all_reduce(sums[None], group, in_rank_order(group.size)).float()
 
 
 def _parts(matrix: Tensor | Quantized) -> list[Tensor]:

@@ -9,6 +9,7 @@ import torch.distributed as dist
 
 from dist_specdec.config.sharding import INPUTS, Split
 from dist_specdec.config.summation import divide_sum, in_rank_order
+from dist_specdec.kernels.torch_backend import TorchKernels
 from dist_specdec.parallel import shared_memory
 from dist_specdec.parallel.abort import Abort, Aborted
 from dist_specdec.parallel.group import Group
@@ -66,7 +67,7 @@ def all_reduce(groups, backends, parts, reduction):
 WAYS = {
     "shared memory": (on_one_host, ["native", "haswell"]),
     "shared memory, from C and Python": (on_one_host, ["native", "torch"]),
-    "gloo": (across_hosts, ["native"]),
+    "gloo, from C and Python": (across_hosts, ["native", "torch"]),
 }
 
 
@@ -90,6 +91,17 @@ def test_a_rank_with_no_inputs_adds_nothing(connect, backends):
         middle = torch.randn(held, 2, 50)
         totals = all_reduce(groups, backends, [first, middle, last], in_rank_order(3))
         assert all(torch.equal(total, (first + middle.sum(0) + last)[0]) for total in totals)
+
+
+def test_without_exact_a_host_that_has_no_native_kernels_still_meets_the_others():
+    kernels = make("native"), TorchKernels(torch.device("cpu"), torch.float32, exact=False)
+    parts = torch.randn(2, 1, 2, 50)
+
+    def run(group):
+        return kernels[group.rank].all_reduce(parts[group.rank], group, in_rank_order(2))
+
+    with ThreadPoolExecutor(2) as pool:
+        assert all(torch.equal(total, parts.sum(0)[0]) for total in pool.map(run, across_hosts(2)))
 
 
 @pytest.mark.parametrize("connect", [on_one_host, across_hosts])

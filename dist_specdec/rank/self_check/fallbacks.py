@@ -72,7 +72,9 @@ class _SelfCheck:
         """Nothing can serve in place of NCCL, and the ranks' agreement rests on it."""
         several = [group for group in self._groups if group.size > 1]
         # Experts' sums are exact in any order, so they use NCCL's own all-reduce.
-        exact = self._plan.options.exact and not any(self._plan.target.shape.experts)
+        plan = self._plan
+        models = [plan.target, *(each.draft.checkpoint for each in plan.variants if each.draft)]
+        exact = plan.options.exact and not any(any(model.shape.experts) for model in models)
         check = partial(collectives.check_transport, several, exact, self._device)
         if cause := self._verdicts.failure(_MEND_NCCL, check):
             raise ConfigError(f"the ranks cannot exchange data reliably: {cause}; {_MEND_NCCL}")
