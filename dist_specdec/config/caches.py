@@ -19,6 +19,11 @@ SPARE_SLOTS = 2  # on a rank, past the driver's: one for warming up, one for pad
 _WORD = 4  # bytes in each value of a Mamba state
 
 
+def padding_slot(max_batch: int) -> int:
+    """The slot of the rows that pad a pass: the last of the `SPARE_SLOTS`."""
+    return max_batch + SPARE_SLOTS - 1
+
+
 def pages_for(rows: int) -> int:
     return -(-rows // PAGE)
 

@@ -26,6 +26,7 @@ from torch import Tensor
 
 from dist_specdec.config.shapes import ExpertsShape
 from dist_specdec.config.summation import PartialSums
+from dist_specdec.kernels.batch import Batch
 from dist_specdec.kernels.quantized import Quantized
 from dist_specdec.parallel.group import Group
 
@@ -102,14 +103,20 @@ class ExpertKernels(ABC):
 
     @abstractmethod
     def dispatch(
-        self, routing: Routing, positions: Tensor, shares: Tensor, slots: int, loads: Tensor
+        self,
+        routing: Routing,
+        batch: Batch,
+        shares: Tensor,
+        slots: int,
+        loads: Tensor,
+        padding_slot: int,
     ) -> Pairs:
         """Find the pairs that this rank computes, with stacks of so many `slots`.
 
         `shares` is int32 `[experts, 3]`: each expert's slot, and the start and stop of the tickets
         that this rank serves, which may be none. Each pair found adds 1 to its expert's entry of
-        int32 `loads`. A backend whose passes are padded does not count the rows at position 0,
-        which is where all padding stands.
+        int32 `loads`. Rows whose entry of `Batch.slots` is the `padding_slot` have no pairs, so no
+        expert is read for them.
         """
 
     @abstractmethod

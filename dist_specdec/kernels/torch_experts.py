@@ -10,6 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from dist_specdec.config.summation import PartialSums, in_rank_order
+from dist_specdec.kernels.batch import Batch
 from dist_specdec.kernels.experts import (
     STEP,
     TICKET_STRIDE,
@@ -111,11 +112,17 @@ class TorchExperts(ExpertKernels):
         return Routing(chosen.int(), weights.float())
 
     def dispatch(
-        self, routing: Routing, positions: Tensor, shares: Tensor, slots: int, loads: Tensor
+        self,
+        routing: Routing,
+        batch: Batch,
+        shares: Tensor,
+        slots: int,
+        loads: Tensor,
+        padding_slot: int,
     ) -> _Pairs:
-        tickets = (positions * TICKET_STRIDE % TICKETS)[:, None]
+        tickets = (batch.positions * TICKET_STRIDE % TICKETS)[:, None]
         slot, start, stop = shares[routing.experts].unbind(-1)
-        is_own = (start <= tickets) & (tickets < stop)
+        is_own = (start <= tickets) & (tickets < stop) & (batch.slots != padding_slot)[:, None]
         loads.index_add_(0, routing.experts.flatten(), is_own.flatten().int())
         keys = slot.where(is_own, slots).flatten()  # other ranks' pairs come last
         order = keys.argsort(stable=True)

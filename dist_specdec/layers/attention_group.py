@@ -10,7 +10,7 @@ from weakref import WeakKeyDictionary
 
 import torch
 
-from dist_specdec.config.caches import SPARE_SLOTS
+from dist_specdec.config.caches import SPARE_SLOTS, padding_slot
 from dist_specdec.config.options import Options
 from dist_specdec.kernels.batch import Batch
 from dist_specdec.kernels.interface import Kernels
@@ -31,7 +31,7 @@ class AttentionGroup:
         self.index, self.member = divmod(rank, self.members)
         self.foreign_slots: set[int] = set()  # whose last sequence was another group's
         slots = options.max_batch + SPARE_SLOTS
-        self._padding_slot = slots - 1  # which is no group's
+        self._padding_slot = padding_slot(options.max_batch)  # which is no group's
         self._is_own = torch.zeros(slots, dtype=torch.int32, device=device)
         self._own_rows: WeakKeyDictionary[Batch, OwnRows] = WeakKeyDictionary()
 

@@ -50,6 +50,7 @@ class RoutedExperts:
         """`module` has the experts under their numbers."""
         self._kernels = shard.kernels
         self._group = shard.group
+        self._padding_slot = shard.padding_slot
         self._activation = activation if shape.gated else None
         names = ("gate_proj", "up_proj", "down_proj") if shape.gated else ("up_proj", "down_proj")
         modules = {e: [f"{module}.{e}.{name}" for name in names] for e in range(shape.count)}
@@ -66,7 +67,9 @@ class RoutedExperts:
         experts = self._kernels.experts
         sums = experts.zero_sums(*x.shape)
         for bank, shares in zip(self._banks, self._shares, strict=True):
-            pairs = experts.dispatch(routing, batch.positions, shares, bank.slots, self.loads)
+            pairs = experts.dispatch(
+                routing, batch, shares, bank.slots, self.loads, self._padding_slot
+            )
             features = self._activate([stack.multiply(x, pairs) for stack in bank.inward])
             bank.down.accumulate(sums, features, pairs)
         return experts.total(sums, self._group)

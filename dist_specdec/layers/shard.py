@@ -29,6 +29,7 @@ if TYPE_CHECKING:
 
 # A forward pass, `forward(batch, *states)`. Each state and each result is `[rows, width]`.
 Forward = Callable[..., tuple[Tensor, ...]]
+_UNUSED_SLOT = 2**31 - 1
 
 
 class WeightKey(NamedTuple):
@@ -56,6 +57,7 @@ class Shard:
     allows_recorded_rounds: bool = True  # if it has a `recorder` too
     routed: list["RoutedExperts"] = field(default_factory=list)  # of the layers built so far
     attention_group: AttentionGroup | None = None  # set if the model's attention is data-parallel
+    padding_slot: int = _UNUSED_SLOT  # of the rows that only pad a pass, which experts leave out
 
     def spec(self, module: str) -> TensorSpec:
         """The manifest's entry for a module's weight."""

@@ -15,7 +15,7 @@ from dist_specdec.cache.slots import SlotState
 from dist_specdec.cache.taps import TapBuffer
 from dist_specdec.checkpoint.checksums import Checksums
 from dist_specdec.checkpoint.weights import Weights
-from dist_specdec.config.caches import SPARE_SLOTS
+from dist_specdec.config.caches import SPARE_SLOTS, padding_slot
 from dist_specdec.config.plan import Checkpoint, Draft, Plan
 from dist_specdec.config.shapes import ModelShape
 from dist_specdec.config.tensors import StoredTensor
@@ -182,6 +182,7 @@ class Loader:
         recorder = self._recorder.of_passes(kernels, group, rows) if options.graphs else None
         loaded = self._resident.weights
         shard = Shard(kernels, group, weights, recorder, quantize, loaded, options.exact)
+        shard.padding_slot = padding_slot(options.max_batch)
         if self._plan.attention_groups(drafts) > 1:
             shard.attention_group = self._attention_group
         self.shards.append(shard)

@@ -15,6 +15,7 @@ import torch
 from torch import Tensor
 
 from dist_specdec.cache.layout import Padding
+from dist_specdec.config.caches import padding_slot
 from dist_specdec.config.options import Options
 from dist_specdec.config.plan import Plan
 from dist_specdec.kernels.interface import Kernels, Pass, Program
@@ -43,7 +44,7 @@ class Recorder:
 
     def __init__(self, options: Options, device: torch.device) -> None:
         self.pool = GraphPool(device)
-        self.spare_slot = options.max_batch + 1
+        self.spare_slot = padding_slot(options.max_batch)
         self._in_round = False
 
     def of_passes(self, kernels: Kernels, group: Group, most_rows: int) -> Callable[[Pass], Pass]:

@@ -9,6 +9,7 @@ import torch
 
 from dist_specdec.config.shapes import ExpertsShape
 from dist_specdec.config.summation import PartialSums, Sum
+from dist_specdec.kernels.batch import Batch
 from dist_specdec.kernels.experts import STEP, TICKETS, RouterWeights, Routing
 from dist_specdec.kernels.quantized import Quantized
 from dist_specdec.kernels.torch_experts import TorchExperts
@@ -68,6 +69,10 @@ def random_routing(rows):
     return Routing(merits.topk(CHOSEN).indices.int(), torch.rand(rows, CHOSEN))
 
 
+def batch_of(rows):
+    return Batch.of_runs([(0, 0, [0] * rows)], torch.device("cpu"))
+
+
 class Layer:
     """Experts with a squared ReLU. Expert e is in `slots[e]`, or elsewhere if that is None."""
 
@@ -89,11 +94,10 @@ class Layer:
                 for stack, each in zip(self.stacks, self.weights, strict=True):
                     stack.put(slot, each[expert])
 
-    def sums(self, x, routing, positions=None):
+    def sums(self, x, routing, batch=None):
         experts, (up, down) = self.kernels.experts, self.stacks
-        if positions is None:
-            positions = torch.arange(len(x), dtype=torch.int32)
-        pairs = experts.dispatch(routing, positions, self.shares, self.room, self.loads)
+        batch = batch or batch_of(len(x))
+        pairs = experts.dispatch(routing, batch, self.shares, self.room, self.loads, padding_slot=1)
         sums = experts.zero_sums(*x.shape)
         down.accumulate(sums, self.kernels.relu(up.multiply(x, pairs), squared=True), pairs)
         return sums
@@ -169,10 +173,10 @@ def test_a_recorded_pass_follows_its_routing_its_shares_and_adopted_slots(backen
     kernels = make(backend)
     owner, router = Layer(kernels, storage), router_of(ExpertsShape(EXPERTS, CHOSEN, 0))
     spare = Layer(kernels, storage, owner.weights, slots=(), room=2)
-    x, positions = torch.empty(6, WIDTH), torch.arange(6, dtype=torch.int32)
+    x, batch = torch.empty(6, WIDTH), batch_of(6)
 
     def run(layer):
-        sums = layer.sums(x, kernels.experts.route(x, router), positions)
+        sums = layer.sums(x, kernels.experts.route(x, router), batch)
         return (kernels.experts.total(sums, Group()),)
 
     replay = kernels.recorder(Group())(lambda: run(spare))

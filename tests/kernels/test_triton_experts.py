@@ -10,6 +10,7 @@ import torch
 
 from dist_specdec.config.sharding import INPUTS, by_feature_run
 from dist_specdec.config.summation import separate_leaves
+from dist_specdec.kernels.batch import Batch
 from dist_specdec.kernels.experts import RouterWeights, Routing
 from dist_specdec.tools.gpu_check.kernels.experts import MIXTURES
 from dist_specdec.tools.gpu_check.kernels.matrices import random_matrix
@@ -45,7 +46,7 @@ def run_experts(kernels, mixture, kind, tp, counts):
     shares, loads = integers(shape.count, 3), integers(shape.count)
     for rows in counts:
         routing = Routing(integers(rows, shape.chosen), torch.empty(rows, shape.chosen))
-        pairs = experts.dispatch(routing, integers(rows), shares, shape.count, loads)
+        pairs = experts.dispatch(routing, Batch(integers(3, rows)), shares, shape.count, loads, 9)
         features = kernels.sum_and_gate(inward.multiply(torch.empty(rows, width), pairs), "silu")
         down.accumulate(experts.zero_sums(rows, width), features, pairs)
 

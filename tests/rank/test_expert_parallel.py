@@ -8,7 +8,9 @@ import pytest
 import torch
 
 from dist_specdec import ConfigError
+from dist_specdec.kernels.batch import Batch
 from dist_specdec.kernels.experts import TICKETS, Routing
+from dist_specdec.kernels.interface import Kernels
 from dist_specdec.kernels.quantized import Quantized
 from dist_specdec.kernels.torch_backend import TorchKernels
 from dist_specdec.layers.routed_experts import RoutedExperts
@@ -135,6 +137,24 @@ def test_with_torchs_kernels_a_copy_computes_as_its_original(skewed, hurried):
     assert_copies_served(ranks)
 
 
+@pytest.mark.parametrize("kernels", ["native", "torch"])
+def test_the_rows_that_pad_a_graph_cost_no_expert_a_pair(skewed, kernels, monkeypatch):
+    """Five sequences are padded to six, and their prompts' 35 rows to 48."""
+    layers, init = [], RoutedExperts.__init__
+    monkeypatch.setattr(RoutedExperts, "__init__", lambda *a: layers.append(a[0]) or init(*a))
+
+    def run():
+        layers.clear()
+        prompts = [random_ids(7, seed) for seed in range(5)]
+        with threaded(skewed, kernels=kernels) as (engine, _):
+            results = engine.generate_many(prompts, max_tokens=4, ignore_eos=True)
+        return [each.token_ids for each in results], [each.loads.tolist() for each in layers]
+
+    unpadded = run()
+    monkeypatch.setattr(Kernels, "capturable", True)
+    assert run() == unpadded and all(map(any, unpadded[1]))
+
+
 def test_a_torch_stack_adopts_codes_scales_and_zeros_that_fill_no_whole_words():
     kernels = TorchKernels(torch.device("cpu"), torch.float32)
     codes = torch.arange(15, dtype=torch.uint8).view(3, 5) * 17
@@ -144,7 +164,8 @@ def test_a_torch_stack_adopts_codes_scales_and_zeros_that_fill_no_whole_words():
     target.adopt(1, source.export(0))
     routing = Routing(torch.zeros(10, 1, dtype=torch.int32), torch.ones(10, 1))
     shares, loads = torch.tensor([[1, 0, TICKETS]]), torch.zeros(1, dtype=torch.int32)
-    pairs = kernels.experts.dispatch(routing, torch.arange(10), shares, 2, loads)
+    batch = Batch.of_runs([(0, 0, [0] * 10)], kernels.device)
+    pairs = kernels.experts.dispatch(routing, batch, shares, 2, loads, padding_slot=1)
     assert torch.equal(target.multiply(torch.eye(10), pairs), matrix.expand().T)
 
 

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from dist_specdec.config.summation import PartialSums, in_rank_order
+from dist_specdec.kernels.batch import Batch
 from dist_specdec.kernels.experts import ExpertKernels, RouterWeights, Routing, Stack
 from dist_specdec.kernels.interface import Kernels
 from dist_specdec.kernels.native.calls import Caller
@@ -46,14 +47,21 @@ class NativeExperts(ExpertKernels):
         return routing
 
     def dispatch(
-        self, routing: Routing, positions: Tensor, shares: Tensor, slots: int, loads: Tensor
+        self,
+        routing: Routing,
+        batch: Batch,
+        shares: Tensor,
+        slots: int,
+        loads: Tensor,
+        padding_slot: int,
     ) -> NativePairs:
         count = routing.experts.numel()
         most_runs = min(count, slots) + count // self._most_run_pairs
         integers = self._integers
         pairs = NativePairs(integers(count, 2), integers(most_runs, 3), integers(1, 1))
-        tensors = *pairs, *routing, positions, shares, loads
-        self._call("dispatch_pairs", *tensors, *routing.experts.shape, slots, parts=1)
+        tensors = *pairs, *routing, batch.positions, batch.slots, shares, loads
+        numbers = *routing.experts.shape, slots, padding_slot
+        self._call("dispatch_pairs", *tensors, *numbers, parts=1)
         return pairs
 
     def stack(

@@ -120,15 +120,17 @@ typedef struct {
   Pairs found;
   const int32_t *choices;
   const float *weights;
-  const int32_t *positions;
+  const int32_t *positions, *sequences;  // each row's: the second is `Batch.slots`
   const Share *shares;
-  int32_t *loads;
-  int64_t rows, chosen, slots;
+  uint32_t *loads;  // they may wrap round, since only balancing reads and clears them
+  int64_t rows, chosen, slots, padding_slot;
 } Dispatch;
 
-// The slot for a row's choice, counted over all rows, or -1 if the pair is another rank's.
+// The slot for a row's choice, counted over all rows, or -1 if this rank is not to compute it.
 static int32_t slot_of(const Dispatch *a, int64_t choice) {
-  const int32_t ticket = (uint32_t)a->positions[choice / a->chosen] * TICKET_STRIDE % TICKETS;
+  const int64_t row = choice / a->chosen;
+  if (a->sequences[row] == a->padding_slot) return -1;
+  const int32_t ticket = (uint32_t)a->positions[row] * TICKET_STRIDE % TICKETS;
   const Share *share = a->shares + a->choices[choice];
   return share->start <= ticket && ticket < share->stop ? share->slot : -1;
 }

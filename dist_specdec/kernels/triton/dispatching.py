@@ -18,6 +18,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from dist_specdec.kernels.batch import Batch
 from dist_specdec.kernels.experts import TICKET_STRIDE, TICKETS, Routing
 from dist_specdec.kernels.triton.launching import Launch, power_of_two
 
@@ -47,10 +48,11 @@ def _height(pairs: int, experts: int, dtype: torch.dtype) -> int:
 def dispatch(
     launch: Launch,
     routing: Routing,
-    positions: Tensor,
+    batch: Batch,
     shares: Tensor,
     slots: int,
     loads: Tensor,
+    padding_slot: int,
     dtype: torch.dtype,
 ) -> Blocks:
     rows, chosen = routing.experts.shape
@@ -62,7 +64,8 @@ def dispatch(
     launch(
         _sort_pairs,
         (slots,),
-        *(table, members, loads, routing.experts, positions, shares, pairs, count, height),
+        *(table, members, loads, routing.experts, batch.positions, batch.slots, shares),
+        *(padding_slot, pairs, count, height),
         CHOSEN=chosen,
         AT_ONCE=_AT_ONCE,
     )
@@ -82,52 +85,66 @@ def _read_pairs(
     pairs: tl.tensor,
     experts: tl.tensor,
     positions: tl.tensor,
+    sequences: tl.tensor,
     shares: tl.tensor,
+    padding_slot: tl.tensor,
     CHOSEN: tl.constexpr,
 ) -> tuple[tl.tensor, ...]:
-    """Each pair's expert, position and slot, and whether this rank computes it."""
+    """Each pair's expert and its slot, and whether this rank computes it."""
     inside = pair < pairs
+    is_real = inside & (tl.load(sequences + pair // CHOSEN, inside, 0) != padding_slot)
     expert = tl.load(experts + pair, inside, 0)
     position = tl.load(positions + pair // CHOSEN, inside, 0)
     ticket = position % _TICKETS * _TICKET_STRIDE % _TICKETS
     share = shares + 3 * expert
-    is_own = inside & (tl.load(share + 1) <= ticket) & (ticket < tl.load(share + 2))
-    return expert, position, tl.load(share), is_own
+    is_own = is_real & (tl.load(share + 1) <= ticket) & (ticket < tl.load(share + 2))
+    return expert, tl.load(share), is_own
 
 
-@triton.jit(do_not_specialize=["loads", "positions", "shares", "pairs", "blocks", "height"])
+@triton.jit(
+    do_not_specialize=[
+        *("loads", "positions", "sequences", "shares"),
+        *("padding_slot", "pairs", "blocks", "height"),
+    ]
+)
 def _sort_pairs(
     table: tl.tensor,
     members: tl.tensor,
     loads: tl.tensor,
     experts: tl.tensor,
     positions: tl.tensor,
+    sequences: tl.tensor,
     shares: tl.tensor,
+    padding_slot: tl.tensor,
     pairs: tl.tensor,
     blocks: tl.tensor,
     height: tl.tensor,
     CHOSEN: tl.constexpr,
     AT_ONCE: tl.constexpr,
 ) -> None:
-    """One slot's `members`, and its blocks with the empty ones that follow them."""
+    """One slot's `members`, and its blocks with the empty ones that follow them.
+
+    `sequences` is `Batch.slots`, under another name since a slot here is an expert's.
+    """
     slot = tl.program_id(0)
     index = tl.arange(0, AT_ONCE)
     start = tl.full((), 0, tl.int32)
     for first in range(0, pairs, AT_ONCE):
-        _, _, slots, is_own = _read_pairs(first + index, pairs, experts, positions, shares, CHOSEN)
+        _, slots, is_own = _read_pairs(
+            first + index, pairs, experts, positions, sequences, shares, padding_slot, CHOSEN
+        )
         start += tl.sum((is_own & (slots < slot)).to(tl.int32))
 
     stop = start
     for first in range(0, pairs, AT_ONCE):
         pair = first + index
-        expert, position, slots, is_own = _read_pairs(
-            pair, pairs, experts, positions, shares, CHOSEN
+        expert, slots, is_own = _read_pairs(
+            pair, pairs, experts, positions, sequences, shares, padding_slot, CHOSEN
         )
         here = is_own & (slots == slot)
         tl.store(members + stop + tl.cumsum(here.to(tl.int32), 0) - 1, pair, here)
         stop += tl.sum(here.to(tl.int32))
-        # A graph's padding rows, all at position 0, would make their experts look busy.
-        tl.atomic_add(loads + expert, 1, here & (position > 0), sem="relaxed")
+        tl.atomic_add(loads + expert, 1, here, sem="relaxed")
 
     first_block = tl.minimum(start, start // height + slot)
     next_slots = tl.minimum(stop, stop // height + slot + 1)

@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from dist_specdec.config.summation import PartialSums, in_rank_order
+from dist_specdec.kernels.batch import Batch
 from dist_specdec.kernels.experts import ExpertKernels, RouterWeights, Routing
 from dist_specdec.kernels.interface import Kernels
 from dist_specdec.kernels.quantized import Quantized
@@ -25,10 +26,17 @@ class TritonExperts(ExpertKernels):
         return route(self._launch, x, router)
 
     def dispatch(
-        self, routing: Routing, positions: Tensor, shares: Tensor, slots: int, loads: Tensor
+        self,
+        routing: Routing,
+        batch: Batch,
+        shares: Tensor,
+        slots: int,
+        loads: Tensor,
+        padding_slot: int,
     ) -> dispatching.Blocks:
-        dtype = self._kernels.dtype
-        return dispatching.dispatch(self._launch, routing, positions, shares, slots, loads, dtype)
+        return dispatching.dispatch(
+            self._launch, routing, batch, shares, slots, loads, padding_slot, self._kernels.dtype
+        )
 
     def stack(
         self, slots: int, like: Tensor | Quantized, quantize: bool, leaves: PartialSums | None

@@ -10,6 +10,7 @@ from torch import Tensor
 from dist_specdec.config.shapes import ExpertsShape
 from dist_specdec.config.sharding import INPUTS, by_feature_run
 from dist_specdec.config.summation import separate_leaves
+from dist_specdec.kernels.batch import Batch
 from dist_specdec.kernels.experts import (
     STEP,
     TICKET_STRIDE,
@@ -45,6 +46,8 @@ MIXTURES = {
 }
 _MOST_RANKS = 8  # that divide an expert here
 _HELD = 3  # experts that have matrices, as if the rest were other ranks'
+_PADDING_SLOT = 1
+_PADDING_ROWS = slice(3, None, 4)
 _REPEATS = 200  # of each full-size pass
 _ROUTER_ERROR = 1e-4  # of a weight, relative: fp32's, in a logit's sum and its exponential
 
@@ -105,7 +108,7 @@ def routing(kernels: Kernels, shape: ExpertsShape, width: int, rows: Sequence[in
 
 
 class _Mixture:
-    """Random rows, their routing, and the matrices of the first `_HELD` experts."""
+    """Random rows, some of them padding, their routing, and the first `_HELD` experts."""
 
     def __init__(
         self, kernels: Kernels, kind: str, shape: ExpertsShape, width: int, rows: int
@@ -122,7 +125,9 @@ class _Mixture:
         merits[:, 1] += 0.5
         experts = merits.topk(shape.chosen).indices.int()
         self.routing = Routing(experts, torch.rand(experts.shape))
-        self.positions = torch.arange(rows, dtype=torch.int32)
+        self.batch = Batch.of_runs([(0, 0, [0] * rows)], kernels.device)
+        self.batch.slots[_PADDING_ROWS] = _PADDING_SLOT
+        self.is_real = self.batch.slots != _PADDING_SLOT
         self.loads = torch.zeros(shape.count, dtype=torch.int32)
 
     def stacks(self, slots: int, places: dict[int, int], rank: int, size: int) -> list[Stack]:
@@ -153,7 +158,8 @@ class _Mixture:
         """The inward products, the features and the sums: of all rows, or the `last` so many."""
         kernels, rows = self._kernels, slice(-last, None)
         chosen = Routing(*(each[rows] for each in self.routing))
-        pairs = kernels.experts.dispatch(chosen, self.positions[rows], shares, slots, self.loads)
+        batch = Batch(self.batch.data[:, rows])
+        pairs = kernels.experts.dispatch(chosen, batch, shares, slots, self.loads, _PADDING_SLOT)
         product = stacks[0].multiply(self.x[rows], pairs)
         features = kernels.sum_and_gate(product, "silu")
         sums = kernels.experts.zero_sums(*self.x[rows].shape)
@@ -188,16 +194,17 @@ def products(
     places, slots = {0: 2, 1: 0, 2: 3}, 4  # one slot stays empty
     stacks, shares = mixture.stacks(slots, places, 0, 1), mixture.shares(places)
     inward, features, sums = mixture.run(stacks, shares, slots)
-    experts, weights = (each.flatten() for each in mixture.routing)
+    weights = mixture.routing.weights.flatten()
     exact, loads = torch.zeros_like(sums), torch.zeros_like(mixture.loads)
     for expert in places:
-        [pairs] = (experts == expert).nonzero(as_tuple=True)
+        is_computed = (mixture.routing.experts == expert) & mixture.is_real[:, None]
+        [pairs] = is_computed.flatten().nonzero(as_tuple=True)
         own = pairs // shape.chosen
         wanted = exact_product(mixture.x[own], mixture.inward[expert], dtype)
         expect_close(inward[pairs], wanted, sum_error(width))
         result = exact_product(features[pairs], mixture.down[expert], dtype)
         exact[own] += weights[pairs, None] * result
-        loads[expert] = (mixture.positions[own] > 0).sum()
+        loads[expert] = len(pairs)
     expect_close(sums, exact, _HELD * sum_error(shape.intermediate))
     expect_same(sums, (sums / STEP).round() * STEP, "from multiples of the fixed point's step")
     expect_same(mixture.loads, loads, "among the experts' loads")
@@ -237,7 +244,7 @@ def moving(
     away_shares[0] = torch.tensor([slots - 1, TICKETS // 2, TICKETS])
     mixture.loads.zero_()
     moved = replay()[-1]
-    served = mixture.positions * TICKET_STRIDE % TICKETS >= TICKETS // 2
+    served = mixture.is_real & (mixture.batch.positions * TICKET_STRIDE % TICKETS >= TICKETS // 2)
     expect_same(mixture.loads[0], served.sum().int(), "in the copy's load")
     expect_same(mixture.run(home, shares, _HELD)[-1] + moved, whole, "once an expert has a copy")
     pool.release()
