@@ -224,6 +224,14 @@ def test_a_wrong_collective_ends_the_start_on_every_rank(name, spoil):
     assert f"{name} gave a wrong result" in error
 
 
+@pytest.mark.parametrize("role", ["target", "draft"])
+def test_sums_in_fp64_must_be_exact_for_any_model_with_experts(role, spoil):
+    spoil(Group, "all_reduce", lambda y, *_: y.float().to(y.dtype))
+    models = {role: CHECKPOINTS / "glm4-moe-tiny", "tokenizer_path": GEMMA}
+    [error] = set(start(plan(tp=2, kernels="torch", **models)))
+    assert "an all-reduce in fp64 gave a wrong result" in error
+
+
 def stale_on_rank_1(pool, program):
     """Its replays do their collectives, but keep the first one's results."""
     results = []

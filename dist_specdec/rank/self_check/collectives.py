@@ -10,6 +10,7 @@ from torch import Tensor
 
 from dist_specdec.config.sharding import INPUTS, MIN_GRAIN, Split
 from dist_specdec.config.summation import Reduction, divide_sum, in_rank_order
+from dist_specdec.kernels.experts import STEP
 from dist_specdec.kernels.interface import Kernels
 from dist_specdec.parallel.group import SLICED_BYTES, Group, add_parts
 from dist_specdec.parallel.peer_memory import BANK_FLOATS
@@ -58,6 +59,11 @@ def check_transport(groups: Sequence[Group], exact: bool, device: torch.device) 
                 own = values[group.rank].clone().view(1, 1, -1)
                 found = group.all_reduce(own, in_rank_order(group.size), False)
                 close.append((found, values.sum(0, keepdim=True)))
+                # As the experts' sums are: in fixed point, and so exact in any order.
+                terms = (values.double() / STEP).round() * STEP
+                own = terms[None, group.rank].clone()
+                found = group.all_reduce(own, in_rank_order(group.size), False)
+                same.append((found, terms.sum(0), "an all-reduce in fp64"))
     for found, wanted, name in same:
         require_same([found], [wanted], f"{name} gave a wrong result")
     for found, wanted in close:
