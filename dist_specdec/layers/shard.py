@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
+from functools import cache
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
@@ -140,14 +141,18 @@ class Shard:
         That is a CUDA graph on a GPU. Only calls to `kernels` are recorded, so `forward` may do
         nothing else but take views. Call this after its layers are built.
         """
-        if self.recorder is None:
+        if (recorder := self.recorder) is None:
             return forward
-        replay = self.recorder(lambda *inputs: forward(Batch(inputs[-1]), *inputs[:-1]))
+
+        @cache
+        def replay(capacity: int | None) -> Pass:
+            return recorder(lambda *inputs: forward(Batch(inputs[-1], capacity), *inputs[:-1]))
 
         def run(batch: Batch, *states: Tensor) -> tuple[Tensor, ...]:
-            if batch.capacity < len(batch):  # passes are recorded by their rows alone
-                return forward(Batch(batch.data, batch.capacity), *states)
-            return replay(*states, batch.data)
+            capacity = batch.capacity if batch.capacity < len(batch) else None
+            if capacity and self.kernels.capturable:  # so large a pass is not worth more graphs
+                return forward(Batch(batch.data, capacity), *states)
+            return replay(capacity)(*states, batch.data)
 
         return run
 

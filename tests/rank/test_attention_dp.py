@@ -8,6 +8,7 @@ import pytest
 from dist_specdec import ConfigError
 from dist_specdec.driver.scheduler import Scheduler
 from dist_specdec.kernels.interface import Kernels
+from dist_specdec.kernels.native.calls import Caller
 from dist_specdec.planning.estimate import estimate
 from dist_specdec.planning.updating import plan_update
 from dist_specdec.protocol import Step
@@ -93,6 +94,21 @@ def test_every_drafter_proposes_as_on_one_rank_in_recorded_chains_and_trees(name
     assert [result.trace for result in chains] == [result.trace for result in alone]
     assert off_the_first_branch(trees) and groups_used(ranks) == {0, 1}
     assert (16, 8) in recorded_at_once  # a round in which each group computed half the rows
+
+
+def test_until_its_round_is_recorded_a_divided_pass_is_replayed(monkeypatch):
+    calls, real = [], Caller._run
+    monkeypatch.setattr(Caller, "_run", lambda *arguments: calls.append(1) or real(*arguments))
+
+    def calls_into_c(step_rows):
+        monkeypatch.setattr(capacity, "_CPU_STEP_ROWS", step_rows)
+        calls.clear()
+        assert bits(run(engine, TEXTS)) == plain_gemma()
+        return len(calls)
+
+    plain_gemma()
+    with threaded(GEMMA, SharedRanks, max_batch_tokens=64, **TWO) as (engine, _):
+        assert calls_into_c(step_rows=2) == calls_into_c(step_rows=64)
 
 
 def test_a_rank_that_dies_with_its_groups_kv_changes_no_logit(monkeypatch):
