@@ -44,8 +44,9 @@ class HintingCommand(TyperCommand):
             extra = super().parse_args(ctx, list(args))  # the parser uses its list up
         except Exception as error:  # typer's releases differ in where NoSuchOption is defined
             flag = getattr(error, "option_name", "")
-            if flag == "-t" and "-tp" in args:  # read as two short flags
-                flag = "--tensor-parallel-size"
+            for short, long in vllm_names.SHORT_FLAGS.items():
+                if flag == short[:2] and short in args:  # read as two short flags
+                    flag = long
             if flag not in flags and (advice := vllm_names.advice(flag)):
                 raise ConfigError(f"unknown option {flag}; {advice}") from None
             raise

@@ -148,7 +148,10 @@ class Options(Settings):
             raise ValueError(f"address names a Ray cluster, but runtime is {self.runtime!r}")
         for name in ("expert_parallel", "attention_dp"):
             if self.tp % (groups := getattr(self, name)):
-                raise ValueError(f"{name} is {groups}, which does not divide tp, {self.tp}")
+                raise ValueError(
+                    f"{name} is {groups}, which does not divide tp, {self.tp}; tp counts the ranks "
+                    f"of all groups, so set it to a multiple of {groups}"
+                )
         if self.spare_experts and self.expert_parallel == 1:
             raise ValueError(
                 "spare_experts has no groups to copy experts between; set expert_parallel"

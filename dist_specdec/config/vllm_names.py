@@ -52,6 +52,12 @@ _OPTIONS = {
     "structured_outputs_config": "leave it out: grammars always run on llguidance",
     "chat_template": "name a folder with the tokenizer and that template in {tokenizer_path}",
 }
+SHORT_FLAGS = {
+    "-tp": "--tensor-parallel-size",
+    "-dp": "--data-parallel-size",
+    "-ep": "--enable-expert-parallel",
+    "-pp": "--pipeline-parallel-size",
+}
 _NO_FLOAT16 = "use 'bfloat16', which also runs float16 files"
 _VALUES = {
     ("method", "ngram"): "use 'suffix'",
@@ -69,7 +75,8 @@ _VALUES = {
 
 def advice(name: str) -> str | None:
     """What to do in place of this flag or key of vLLM's, in the same spelling; else None."""
-    if (template := _OPTIONS.get(name.lstrip("-").replace("-", "_"))) is None:
+    option, _, _ = name.lstrip("-").partition(".")  # vLLM sets one key of a config as NAME.KEY
+    if (template := _OPTIONS.get(option.replace("-", "_"))) is None:
         return None
     if name.startswith("-"):
         return re.sub(r"{(\w+)}", lambda ours: "--" + ours[1].replace("_", "-"), template)
