@@ -117,7 +117,7 @@ class TensorFile:
         """Spans of a tensor's first two dimensions, as unsigned integers of its items' size."""
         return self._read(self.entries[name], rows, columns)
 
-    def read_stacked(self, name: str, rows: range, columns: range) -> np.ndarray:
+    def read_stacked(self, name: str, rows: range, columns: range | None = None) -> np.ndarray:
         """The same for `[count, rows, columns]`, taken as one matrix with the rows of all."""
         entry = self.entries[name]
         count, rows_each, width = entry.shape

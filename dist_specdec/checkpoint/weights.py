@@ -160,9 +160,9 @@ class Weights:
         if (first := stored.first_row) is None:
             values = file.read(stored.name, *spans)
         else:
-            rows, columns = _complete(stored, spans)
+            rows, *columns = spans or [range(stored.shape[0])]
             rows = range(first + rows.start, first + rows.stop)
-            values = file.read_stacked(stored.name, rows, columns)
+            values = file.read_stacked(stored.name, rows, *columns)
         self._crc = zlib.crc32(values.data, self._crc)
         return torch.from_numpy(values).view(_TYPES[file.entries[stored.name].dtype])
 

@@ -64,7 +64,7 @@ def _modules(stored, dtype):
                     node.add_module(parent, nn.Module())
                 node = getattr(node, parent)
             module = nn.Embedding(*weight.shape)
-            if leaf != "embed_tokens":
+            if not leaf.startswith("embed_tokens"):
                 module = nn.Linear(*reversed(weight.shape), bias=False)
             module.weight = nn.Parameter(weight.to(dtype), requires_grad=False)
             node.add_module(leaf, module)

@@ -181,6 +181,40 @@ def test_a_quantized_release_gives_the_logits_of_its_decompressed_weights(models
     assert ours == pytest.approx(theirs, abs=1e-3)
 
 
+def test_fused_int4_experts_give_the_bits_of_separate_ones(models, tmp_path):
+    one_each = one_tensor_each(models["26B"].target, tmp_path / "model", "experts")
+    int4 = group("w4a16", r"re:.*\.experts\.")
+    int4["weights"] = int4["weights"] | {"group_size": 16}
+    separate, _ = compress(one_each, tmp_path, [int4])
+    stored = read_tensors(separate)
+    changes = {name: DROP for name in stored if ".experts." in name}
+    fusions = {"gate_up_proj": ["gate_proj", "up_proj"], "down_proj": ["down_proj"]}
+    for module in {name.partition(".experts.")[0] + ".experts" for name in changes}:
+        for (kind, matrices), part in product(fusions.items(), ["packed", "scale"]):
+            parts = [stored[f"{module}.{n}.{m}.weight_{part}"] for n in range(6) for m in matrices]
+            changes[f"{module}.{kind}_{part}"] = torch.cat(parts).unflatten(0, (6, -1))
+    fused = variant(separate, tmp_path / "fused", tensors=changes)
+    assert generate(fused, SHORT, tp=2).logprobs == generate(separate, SHORT, tp=2).logprobs
+    with pytest.raises(CheckpointError, match=f"missing tensor {FUSED}_scale"):
+        plan(variant(fused, tmp_path / "unscaled", tensors={f"{FUSED}_scale": DROP}))
+
+
+@pytest.mark.parametrize("kind", ["Linear", "Embedding"])
+def test_a_quantizer_takes_the_per_layer_table_for_an_embedding(kind, models, tmp_path):
+    packed, _ = compress(models["E4B"].target, tmp_path, [group("fp8-channel", kind)])
+    for load_format in "auto", "random":
+        table = plan(packed, load_format=load_format).target.tensors[TABLE]
+        assert bool(table.quantization) == (kind == "Embedding")
+
+
+@pytest.mark.parametrize("method", ["gptq", "awq", "fp8"])
+def test_other_quantizers_are_taken_to_leave_the_per_layer_table_plain(method, models, tmp_path):
+    config = {"quantization_config": {"quant_method": method}, "intermediate_size": 128}
+    folder = variant(models["E4B"].target, tmp_path / "model", config)
+    tensors = plan(folder, load_format="random").target.tensors
+    assert tensors["layers.0.mlp.up_proj.weight"].quantization and not tensors[TABLE].quantization
+
+
 def test_quantizing_gives_the_per_layer_table_a_byte_a_value(models):
     target = models["E4B"].target
     rounded = plan(target, quantize="int4").target
@@ -237,6 +271,7 @@ def test_a_quantized_assistant_drafts_as_its_decompressed_weights_do(models, tmp
 
 
 FUSED = "model.layers.0.experts.gate_up_proj"
+NO_PER_LAYER_KEYS = {"vocab_size_per_layer_input": DROP, "hidden_size_per_layer_input": DROP}
 
 
 @pytest.mark.parametrize(
@@ -249,6 +284,7 @@ FUSED = "model.layers.0.experts.gate_up_proj"
         ("26B", {}, {FUSED: DROP, f"{FUSED}_packed": torch.ones(1)}, "quantized experts that are"),
         ("E4B", {"num_kv_shared_layers": 5}, {}, "leaves layer 1 no earlier layer of its type"),
         ("E4B", {"vocab_size_per_layer_input": 512}, {}, "leaves some of the 1024 tokens"),
+        ("E4B", NO_PER_LAYER_KEYS, {}, "unexpected tensor .*per_layer"),
     ],
 )
 def test_a_checkpoint_that_cannot_be_run_is_refused(kind, config, tensors, words, models, tmp_path):

@@ -5,12 +5,16 @@ import pytest
 from dist_specdec import CheckpointError
 from tests.builders import DROP, plan, read_tensors, variant
 from tests.models.dense_models import (
+    PROMPT,
     WINDOW,
     assert_drafts_for_itself,
     assert_runs_like_transformers,
+    generate,
+    load,
     random_multimodal_model,
     random_text_model,
 )
+from tests.models.oracles import assert_matches
 
 TEXT = {
     "sliding_window": WINDOW,
@@ -40,6 +44,13 @@ def test_logits_of_a_text_only_model_with_a_sparse_config_match(tmp_path):
     built = random_text_model("gemma4_unified_text", tmp_path / "built", **TEXT)
     sparse = dict.fromkeys(("layer_types", "rope_parameters", "per_layer_config"), DROP) | TEXT
     assert_runs_like_transformers(variant(built, tmp_path / "model", sparse))
+
+
+def test_logits_with_shared_kv_and_double_wide_mlps_match(tmp_path):
+    layers = {"num_hidden_layers": 4, "layer_types": ["sliding_attention", "full_attention"] * 2}
+    text = TEXT | layers | {"num_kv_shared_layers": 2, "use_double_wide_mlp": True}
+    folder = random_text_model("gemma4_unified_text", tmp_path, **text)
+    assert_matches(generate(folder, PROMPT, tp=2), load(folder))
 
 
 def test_it_works_with_a_drafter(model):

@@ -9,6 +9,7 @@ from dist_specdec.errors import CheckpointError
 FLOATS = ("BF16", "F16", "F32")
 GROUP_STEP = 16  # the kernels take groups of a multiple of this many inputs
 PER_WORD = 8  # 4-bit numbers in an int32
+TABLES = ("embed_tokens", "embed_tokens_per_layer")  # modules that are an Embedding, not a Linear
 SUPPORTED = (
     "supported: ExecuTorch's INT4/INT8 directory, compressed-tensors W4A16 and FP8, "
     "quant_method fp8, and 4-bit GPTQ and AWQ (GEMM)"

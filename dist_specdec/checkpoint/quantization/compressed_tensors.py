@@ -13,6 +13,7 @@ from pydantic import AliasChoices, BaseModel, Field, PositiveInt
 from dist_specdec.checkpoint.quantization.checks import (
     FLOATS,
     PER_WORD,
+    TABLES,
     matches,
     settle_group,
     take,
@@ -75,7 +76,7 @@ class Config(BaseModel):
 
         A module's own name outranks a pattern, which outranks its class.
         """
-        kind = "Embedding" if module.endswith("embed_tokens") else "Linear"
+        kind = "Embedding" if module.endswith(TABLES) else "Linear"
         if any(_matches(target, module) or target == kind for target in self.ignore or ()):
             return None
         schemes = {t: group.weights for group in self.config_groups.values() for t in group.targets}
@@ -172,9 +173,7 @@ def _matrix(
     stored: dict[str, StoredTensor], module: str, scheme: _Weights, files: Mapping[Path, TensorFile]
 ) -> StoredTensor:
     if scheme.dtype == "I4":
-        size = take(stored, f"{module}.weight_shape", ("I64", "I32"), (2,))
-        assert size.file
-        outputs, inputs = (max(1, each) for each in files[size.file].integers(size.name).tolist())
+        outputs, inputs = _unpacked_shape(stored, module, files)
         codes = take(stored, f"{module}.weight_packed", ("I32",), (outputs, -(-inputs // PER_WORD)))
     else:
         codes = take(stored, f"{module}.weight", ("F8_E4M3",))
@@ -190,6 +189,19 @@ def _matrix(
         zeros = take(stored, f"{module}.weight_zero_point", ("I32",), (-(-outputs // 8), grid[1]))
     how = Quantization("compressed-tensors", group, tile, scales, zeros)
     return replace(codes, shape=(outputs, inputs), dtype=scheme.dtype, quantization=how)
+
+
+def _unpacked_shape(
+    stored: dict[str, StoredTensor], module: str, files: Mapping[Path, TensorFile]
+) -> tuple[int, int]:
+    """The outputs and inputs of an INT4 matrix. One of a fused tensor's has no `weight_shape`."""
+    codes = stored.get(f"{module}.weight_packed")
+    if codes and codes.first_row is not None:
+        return codes.shape[0], codes.shape[1] * PER_WORD
+    size = take(stored, f"{module}.weight_shape", ("I64", "I32"), (2,))
+    assert size.file
+    outputs, inputs = (max(1, each) for each in files[size.file].integers(size.name).tolist())
+    return outputs, inputs
 
 
 def as_configured(tensor: StoredTensor, config: Config) -> StoredTensor:

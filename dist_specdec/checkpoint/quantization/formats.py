@@ -4,6 +4,7 @@ from collections.abc import Callable, Container, Mapping
 from pathlib import Path
 from typing import Any
 
+from dist_specdec.checkpoint import fused_experts
 from dist_specdec.checkpoint.quantization import compressed_tensors, executorch, gptq_awq
 from dist_specdec.checkpoint.quantization.checks import refuse_foreign, unsupported
 from dist_specdec.checkpoint.quantization.gptq_awq_settings import (
@@ -94,6 +95,7 @@ def join_parts(
         gptq_awq.join(stored, declared)
     refuse_foreign(stored)
     if isinstance(declared, compressed_tensors.Config):
+        fused_experts.separate_packed(stored)
         compressed_tensors.join(stored, declared, files)
     for file in files.values():
         if "tensor_names" in file.metadata:

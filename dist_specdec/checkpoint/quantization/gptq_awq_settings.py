@@ -8,7 +8,7 @@ from typing import Any, Literal
 
 from pydantic import AliasChoices, BaseModel, Field
 
-from dist_specdec.checkpoint.quantization.checks import matches, unsupported
+from dist_specdec.checkpoint.quantization.checks import TABLES, matches, unsupported
 from dist_specdec.config.tensors import Dialect
 from dist_specdec.config.validation import validate
 from dist_specdec.errors import CheckpointError
@@ -79,7 +79,7 @@ class Settings(BaseModel):
 
     def quantizes(self, module: str) -> bool:
         """Whether the quantizer would have taken a matrix. Only random weights need to ask."""
-        if module.endswith(("embed_tokens", ".gate")):  # a router is left alone
+        if module.endswith((*TABLES, ".gate")):  # a router is left alone
             return False
         excluded = [
             key.removeprefix(_EXCLUDES) for key in self.dynamic if key.startswith(_EXCLUDES)
