@@ -16,6 +16,7 @@ from dist_specdec.config.options import Options, load_options
 from dist_specdec.config.plan import Plan
 from dist_specdec.errors import ConfigError
 from dist_specdec.planning.estimate import Estimate, estimate
+from dist_specdec.planning.grouping import uneven_experts
 from dist_specdec.planning.memory import gib, shared_embedding_bytes
 
 _BATCH_ADVICE = "That limit is max_batch, not memory: raise --max-batch to run more."
@@ -44,7 +45,8 @@ def plan(
     engine_plan = plan_for(options, needs_tokenizer=False)
     found = estimate(engine_plan, size, bandwidth * 1e9, context)
     caveats = _caveat(engine_plan), _embedding_caveat(engine_plan), _adapter_caveat(options)
-    caveat = " ".join(filter(None, [*caveats, _experts_caveat(options, found)])) or None
+    on_experts = _experts_caveat(options, found), uneven_experts(engine_plan)
+    caveat = " ".join(filter(None, [*caveats, *on_experts])) or None
     if as_json:
         print(json.dumps(asdict(found) | {"replicas": options.replicas, "caveat": caveat}))
     else:

@@ -9,6 +9,9 @@ OUTPUTS, INPUTS = 0, 1  # the axes of a matrix
 MIN_GRAIN = 16
 MAX_GRAIN = 128
 _MLP_BLOCKS = 32  # enough for 3, 5, 6 or 7 ranks to get nearly equal shares
+# An expert is narrow, and each of its leaves costs a rounding. So it is cut finely enough for so
+# many ranks, whatever the heads. More of them do better with `expert_parallel`.
+_EXPERT_RANKS = 8
 
 
 def nested_share(total: int, index: int, count: int) -> range:
@@ -79,6 +82,16 @@ def by_feature_run(width: int, heads: int, axis: int) -> Split:
     while unit > MIN_GRAIN and width < ranks * unit:
         unit //= 2
     return Split(axis, min(max(ranks, _MLP_BLOCKS), -(-width // unit)), unit=unit)
+
+
+def expert_ranks(width: int) -> int:
+    """The number of ranks that `by_feature_run` should cut an expert of this width for.
+
+    With 9 to 15 of the coarsest runs, as GLM-4.5 and Qwen3-235B would have, some of 8 ranks would
+    hold twice as much as others. Those are cut in runs of half the length.
+    """
+    is_lopsided = _EXPERT_RANKS < width / MAX_GRAIN < 2 * _EXPERT_RANKS
+    return 2 * _EXPERT_RANKS if is_lopsided else _EXPERT_RANKS
 
 
 def by_query_head(layer: AttentionShape, axis: int = OUTPUTS) -> Split:

@@ -9,7 +9,7 @@ from collections import Counter, defaultdict
 from dataclasses import replace
 
 from dist_specdec.config.options import Options
-from dist_specdec.config.plan import Checkpoint, Draft
+from dist_specdec.config.plan import Checkpoint, Draft, Plan
 from dist_specdec.config.shapes import ModelShape
 from dist_specdec.config.sharding import Placement
 from dist_specdec.config.tensors import Manifest
@@ -17,6 +17,7 @@ from dist_specdec.errors import ConfigError
 
 _ROUTED = re.compile(r"(?P<layer>.+\.experts)\.(?P<expert>\d+)\.")  # see `routed_tensors`
 _ATTENTION = ".self_attn."  # in the name of every tensor of `attention_tensors`
+_EVEN_ENOUGH = 1.2  # the largest slice of an expert over the mean one, above which `plan` says so
 
 _Experts = dict[int, list[str]]  # the names of one layer's routed experts' tensors, by expert
 
@@ -69,6 +70,28 @@ def check_attention_groups(options: Options, target: ModelShape) -> None:
         f"attention_dp is {options.attention_dp}, but it divides only self-attention's KV, and not "
         f"the target's ({target.architecture}) {kept}; leave it out, or use replicas"
     )
+
+
+def uneven_experts(plan: Plan) -> str | None:
+    """A sentence of advice, if the ranks' slices of the target's experts are far from equal."""
+    options, target = plan.options, plan.target
+    routed = (name for name, _ in target.alike_tensors if _ROUTED.match(name))
+    specs = {replace(target.manifest[name], groups=1, holder=None) for name in routed}
+
+    def excess(groups: int) -> float:
+        members = options.tp // groups
+        return max((members * spec.held_share(0, members) for spec in specs), default=1.0)
+
+    if (now := excess(options.expert_parallel)) <= _EVEN_ENOUGH:
+        return None
+    most = min(options.tp, *(experts.count for experts in target.shape.experts if experts))
+    for groups in range(options.expert_parallel + 1, most + 1):
+        if options.tp % groups == 0 and excess(groups) <= _EVEN_ENOUGH:
+            return (
+                f"The experts are too narrow for so many ranks: the fullest holds {now:.2f} times "
+                f"its share of them. Setting expert_parallel to {groups} evens that out."
+            )
+    return None
 
 
 def with_attention_groups(manifest: Manifest, groups: int) -> Manifest:

@@ -16,6 +16,7 @@ from dist_specdec.config.plan import Checkpoint, Plan
 from dist_specdec.config.tensors import StoredTensor
 from dist_specdec.errors import ConfigError
 from dist_specdec.parallel.group import Group
+from dist_specdec.planning.grouping import uneven_experts
 from dist_specdec.planning.memory import (
     as_settled,
     gib,
@@ -119,11 +120,12 @@ def fit_gpus(plan: Plan, free: Sequence[int]) -> Plan:
         rooms.append(room_for_kv(plan, available, weights))
         if not _fits(plan, rank, available):
             remedy = "lower kv_cache_memory or max_seq_len, " if weights < available else ""
-            raise ConfigError(
+            problem = (
                 f"rank {rank} needs {gib(weights)} for weights, {gib(_kv(plan, rank))} for KV and "
                 f"about {gib(working_bytes(plan))} to work in, but its GPU has {gib(available)} "
                 f"free; {remedy}raise tp, or use a quantized checkpoint (see `dist-specdec plan`)"
             )
+            raise ConfigError(". ".join(filter(None, [problem, uneven_experts(plan)])))
     return as_settled(plan, min(rooms) // len(plan.variants))
 
 

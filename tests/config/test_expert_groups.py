@@ -6,9 +6,10 @@ import pytest
 
 from dist_specdec import ConfigError
 from dist_specdec.planning.fingerprint import fingerprint
+from dist_specdec.planning.grouping import uneven_experts
 from dist_specdec.planning.memory import shard_bytes, weight_bytes
 from dist_specdec.planning.updating import plan_update
-from dist_specdec.rank.fitting import bytes_held
+from dist_specdec.rank.fitting import bytes_held, fit_gpus
 from dist_specdec.results import RankInfo
 from dist_specdec.text.prompts import PromptEncoder
 from tests.builders import plan, variant
@@ -30,6 +31,28 @@ def test_experts_are_dealt_to_the_groups_and_divided_within_them():
     target = plan(GLM, tp=4, expert_parallel=2, **TOKENIZER).target
     even, odd = [0.5, 0, 0.5, 0], [0, 0.5, 0, 0.5]
     assert [held_experts(target, rank, 4) for rank in range(4)] == [even, even, odd, odd]
+
+
+def plan_with_width(width, folder, **options):
+    """A plan for experts of this width, and heads enough for 32 ranks."""
+    config = {"moe_intermediate_size": width, "num_attention_heads": 32, "head_dim": 16}
+    return plan(variant(GLM, folder, config), load_format="random", **options, **TOKENIZER)
+
+
+@pytest.mark.parametrize("width", [512, 1024, 1536, 2048, 5120])
+def test_eight_ranks_hold_equal_slices_of_experts_of_the_usual_widths(width, tmp_path):
+    laid = plan_with_width(width, tmp_path / "model", tp=8)
+    assert {share for rank in range(8) for share in held_experts(laid.target, rank, 8)} == {1 / 8}
+    assert uneven_experts(laid) is None
+
+
+@pytest.mark.parametrize(("width", "tp", "excess"), [(768, 8, "1.33"), (2048, 32, "2.00")])
+def test_unequal_slices_are_reported_with_groups_that_even_them_out(width, tp, excess, tmp_path):
+    with pytest.raises(ConfigError, match=f"holds {excess} times .* expert_parallel to 2 evens"):
+        fit_gpus(plan_with_width(width, tmp_path / "sliced", tp=tp), [0] * tp)
+    grouped = plan_with_width(width, tmp_path / "grouped", tp=tp, expert_parallel=2)
+    assert len({sum(held_experts(grouped.target, rank, tp)) for rank in range(tp)}) == 1
+    assert uneven_experts(grouped) is None
 
 
 def test_a_drafters_experts_are_grouped_only_on_the_targets_ranks():

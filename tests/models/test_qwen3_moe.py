@@ -4,6 +4,7 @@ import pytest
 
 from dist_specdec import CheckpointError
 from tests.builders import DROP, plan, read_json, read_tensors, variant
+from tests.checkpoint.gptq_awq_files import write
 from tests.models.dense_models import (
     WINDOW,
     assert_drafts_for_itself,
@@ -31,6 +32,20 @@ def test_logits_match_and_have_the_same_bits_at_every_degree(model):
     first, *others = (generate(model, tp=tp) for tp in (1, 2, 3))
     assert_matches(first, load(model))
     assert all(each.logprobs == first.logprobs for each in others)
+
+
+@pytest.mark.native
+def test_gptq_with_a_quantized_router_and_experts_cut_inside_groups_matches(tmp_path):
+    """Experts of the 235B's width, of which five ranks do not get whole groups."""
+    sizes = EXPERTS | {"num_experts": 8, "moe_intermediate_size": 1536, "num_hidden_layers": 1}
+    sizes |= {"num_attention_heads": 6, "num_key_value_heads": 2, "head_dim": 16}
+    source = random_text_model("qwen3_moe", tmp_path / "source", **sizes)
+    settings = {"quant_method": "gptq", "bits": 4, "group_size": 128, "sym": True}
+    packed, plain = write(source, tmp_path, settings, lambda name: name.endswith(("_proj", "gate")))
+    assert plan(packed).target.tensors["layers.0.mlp.gate.weight"].quantization
+    whole, sliced = (generate(packed, tp=tp) for tp in (1, 5))
+    assert_matches(whole, load(plain))
+    assert sliced.logprobs == whole.logprobs
 
 
 def test_logits_match_with_fused_experts_dense_layers_and_a_window(tmp_path):

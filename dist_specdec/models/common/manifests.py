@@ -7,7 +7,14 @@ matrices by output and the last by input, so that each block ends in one all-red
 from dataclasses import replace
 
 from dist_specdec.config.shapes import AttentionShape, ExpertsShape, ModelShape
-from dist_specdec.config.sharding import INPUTS, OUTPUTS, by_feature_run, by_kv_head, by_query_head
+from dist_specdec.config.sharding import (
+    INPUTS,
+    OUTPUTS,
+    by_feature_run,
+    by_kv_head,
+    by_query_head,
+    expert_ranks,
+)
 from dist_specdec.config.tensors import (
     EMBEDDING,
     OUTPUT_HEAD,
@@ -18,10 +25,6 @@ from dist_specdec.config.tensors import (
     vector,
     with_biases,
 )
-
-# An expert is narrow, and each of its leaves costs a rounding. So it is cut finely enough for so
-# many ranks, whatever the heads. More of them do better with `expert_parallel`.
-_EXPERT_RANKS = 8
 
 
 def decoder_tensors(shape: ModelShape, norms: tuple[str, ...]) -> Manifest:
@@ -135,8 +138,8 @@ def experts_tensors(module: str, hidden: int, shape: ExpertsShape) -> Manifest:
     if shape.biased:
         tensors[f"{module}.gate.e_score_correction_bias"] = vector(shape.count)
     if shape.shared:
-        shared = f"{module}.shared_experts"
-        tensors |= mlp_tensors(shared, hidden, shape.shared, _EXPERT_RANKS, shape.gated)
+        shared, ranks = f"{module}.shared_experts", expert_ranks(shape.shared)
+        tensors |= mlp_tensors(shared, hidden, shape.shared, ranks, shape.gated)
     if shape.latent:
         tensors[f"{module}.fc1_latent_proj.weight"] = replicated(shape.latent, hidden)
         tensors[f"{module}.fc2_latent_proj.weight"] = replicated(hidden, shape.latent)
@@ -145,7 +148,7 @@ def experts_tensors(module: str, hidden: int, shape: ExpertsShape) -> Manifest:
 
 def routed_tensors(module: str, width: int, shape: ExpertsShape) -> Manifest:
     """The routed experts under their numbers, each from `width` features to as many."""
-    mlp = mlp_tensors("", width, shape.intermediate, _EXPERT_RANKS, shape.gated)
+    mlp = mlp_tensors("", width, shape.intermediate, expert_ranks(shape.intermediate), shape.gated)
     expert = {name: replace(s, read_share=shape.chosen / shape.count) for name, s in mlp.items()}
     return {
         f"{module}.{index}{name}": spec

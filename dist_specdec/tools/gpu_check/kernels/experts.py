@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from dist_specdec.config.shapes import ExpertsShape
-from dist_specdec.config.sharding import INPUTS, by_feature_run
+from dist_specdec.config.sharding import INPUTS, by_feature_run, expert_ranks
 from dist_specdec.config.summation import separate_leaves
 from dist_specdec.kernels.batch import Batch
 from dist_specdec.kernels.experts import (
@@ -44,7 +44,6 @@ MIXTURES = {
     "Qwen3-235B": (ExpertsShape(128, 8, 1536, scoring="softmax", biased=False), 4096),
     "DeepSeek-V3": (ExpertsShape(256, 8, 2048, groups=8, chosen_groups=4, scale=2.5), 7168),
 }
-_MOST_RANKS = 8  # that divide an expert here
 _HELD = 3  # experts that have matrices, as if the rest were other ranks'
 _PADDING_SLOT = 1
 _PADDING_ROWS = slice(3, None, 4)
@@ -118,7 +117,7 @@ class _Mixture:
         features, dtype = shape.intermediate, kernels.dtype
         self.inward = [random_matrix(kind, (2 * features, width), dtype) for _ in range(_HELD)]
         self.down = [random_matrix(kind, (width, features), dtype) for _ in range(_HELD)]
-        self.split = by_feature_run(features, _MOST_RANKS, INPUTS)
+        self.split = by_feature_run(features, expert_ranks(features), INPUTS)
         self.x = torch.randn(rows, width)
         merits = torch.rand(rows, shape.count)
         merits[:, 0] += 1  # every row chooses the first, which so fills several blocks
