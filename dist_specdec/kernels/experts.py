@@ -72,7 +72,10 @@ class Stack(ABC):
 
     @abstractmethod
     def adopt(self, slot: int, words: Tensor) -> None:
-        """Fill a slot with what a stack like this one, on any rank, gave for `export`."""
+        """Fill a slot with what a stack like this one, on any rank, gave for `export`.
+
+        That rank must have the same kernels and arithmetic, which `driver/identity.py` checks.
+        """
 
     @abstractmethod
     def multiply(self, x: Tensor, pairs: Pairs) -> Any:

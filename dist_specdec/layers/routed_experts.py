@@ -10,7 +10,7 @@ from torch import Tensor
 
 from dist_specdec.config.expert_placement import ExpertPlacement
 from dist_specdec.config.shapes import Activation, ExpertsShape
-from dist_specdec.config.summation import separate_leaves
+from dist_specdec.config.summation import PartialSums, separate_leaves
 from dist_specdec.config.tensors import StoredTensor
 from dist_specdec.kernels.batch import Batch
 from dist_specdec.kernels.experts import TICKETS, Routing, Stack
@@ -145,26 +145,33 @@ def _resident_bank(shard: Shard, experts: _Modules) -> Bank:
 
 
 def _read_bank(shard: Shard, experts: _Modules, slots: int) -> Bank:
+    """Read the experts one at a time. The first shows how the stacks must be stored."""
     stacks: list[Stack] = []
-    for slot, (*inward, down) in enumerate(experts.values()):
-        matrices = [_matrix(shard, module) for module in inward]
-        if len({_stored(shard, module).storage for module in inward}) == 1:
-            matrices = [fuse(matrices)]
-        matrices.append(_matrix(shard, down))
+    for slot, modules in enumerate(experts.values()):
+        matrices = _matrices(shard, modules)
         if not stacks:
-            spec = shard.spec(down)
-            assert spec.split
-            place = spec.place_in_group(shard.group.rank, shard.group.size)
-            leaves = [None] * len(matrices[1:]) + [
-                separate_leaves(spec.split, spec.shape[1], *place)
-            ]
-            stacks = [
-                shard.kernels.experts.stack(slots, like, shard.quantize, each)
-                for like, each in zip(matrices, leaves, strict=True)
-            ]
+            *inward, down = matrices
+            new_stack = shard.kernels.experts.stack
+            stacks = [new_stack(slots, like, shard.quantize, None) for like in inward]
+            stacks.append(new_stack(slots, down, shard.quantize, _leaves(shard, modules[-1])))
         for stack, matrix in zip(stacks, matrices, strict=True):
             stack.put(slot, matrix)
     return Bank(list(experts), slots, stacks[:-1], stacks[-1])
+
+
+def _leaves(shard: Shard, down: str) -> PartialSums:
+    """The leaves of this rank's slice of a down projection, each of which gives a term."""
+    spec = shard.spec(down)
+    assert spec.split
+    member, members = spec.place_in_group(shard.group.rank, shard.group.size)
+    return separate_leaves(spec.split, spec.shape[1], member, members)
+
+
+def _matrices(shard: Shard, modules: list[str]) -> list[Tensor | Quantized]:
+    """This rank's slices of one expert, a matrix for each of `Bank.stacks`."""
+    *inward, down = (_matrix(shard, module) for module in modules)
+    are_alike = len({_stored(shard, module).storage for module in modules[:-1]}) == 1
+    return [fuse(inward), down] if are_alike else [*inward, down]
 
 
 def _matrix(shard: Shard, module: str) -> Tensor | Quantized:

@@ -206,12 +206,14 @@ def test_a_slot_that_is_adopted_again_takes_no_more_of_the_arena(monkeypatch):
         assert torch.equal(stack.export(4), words)
 
 
-def test_an_expert_that_was_packed_for_other_vectors_is_refused():
-    stack, _ = Layer(make("native"), "bf16").stacks
-    words = stack.export(0)
-    words[0] *= 2
-    with pytest.raises(ValueError, match="hosts of one kind"):
-        stack.adopt(1, words)
+@pytest.mark.parametrize("backend", ["native", "torch"])
+@pytest.mark.parametrize("storage", ["bf16", "int4"])
+def test_a_row_of_nans_changes_no_bit_of_the_rows_that_share_its_experts(backend, storage):
+    layer, x, routing = Layer(make(backend), storage), torch.randn(9, WIDTH), random_routing(9)
+    wanted = layer.sums(x, routing)
+    x[4] = torch.nan
+    found, others = layer.sums(x, routing), torch.arange(9) != 4
+    assert found[4].isnan().all() and torch.equal(found[others], wanted[others])
 
 
 def test_a_nan_or_an_infinity_in_a_term_stays_one():

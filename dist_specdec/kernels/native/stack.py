@@ -75,22 +75,16 @@ class NativeStack(Stack):
         self._fill(slot, _Slot(matrix.tensors, matrix.numbers))
 
     def export(self, slot: int) -> Tensor:
-        """The library's lanes, the arrays' lengths in words, the numbers, and then the arrays."""
+        """The arrays' lengths in words, the numbers, and then the arrays."""
         arrays, numbers = self._slots[slot]
         lengths = [0 if array is None else array.nbytes // _WORD for array in arrays]
-        header = [self._call.constant("vector_lanes"), *lengths, *numbers]
         words = [array.view(torch.int32) for array in arrays if array is not None and len(array)]
-        return torch.cat([torch.tensor(header, dtype=torch.int32), *words])
+        return torch.cat([torch.tensor([*lengths, *numbers], dtype=torch.int32), *words])
 
     def adopt(self, slot: int, words: Tensor) -> None:
-        start = 1 + self._table.shape[1]
-        lanes, *header = words[:start].tolist()
+        start = self._table.shape[1]
+        header = words[:start].tolist()
         lengths, numbers = header[: self._array_count], header[self._array_count :]
-        if lanes != self._call.constant("vector_lanes"):
-            raise ValueError(
-                "an expert that was packed for AVX2 cannot move to a rank with AVX-512, nor back; "
-                "use hosts of one kind, or no spare_experts"
-            )
         weights, *others = words[start:].split(lengths)
         # The arena takes nothing back, so a slot keeps its room unless that is too small.
         if slot not in self._rooms or self._rooms[slot].nbytes < weights.nbytes:
