@@ -45,7 +45,7 @@ def plan(
     engine_plan = plan_for(options, needs_tokenizer=False)
     found = estimate(engine_plan, size, bandwidth * 1e9, context)
     caveats = _caveat(engine_plan), _embedding_caveat(engine_plan), _adapter_caveat(options)
-    on_experts = _experts_caveat(options, found), uneven_experts(engine_plan)
+    on_experts = _experts_caveat(engine_plan.options, found), uneven_experts(engine_plan)
     caveat = " ".join(filter(None, [*caveats, *on_experts])) or None
     if as_json:
         print(json.dumps(asdict(found) | {"replicas": options.replicas, "caveat": caveat}))

@@ -11,7 +11,7 @@ MAX_GRAIN = 128
 _MLP_BLOCKS = 32  # enough for 3, 5, 6 or 7 ranks to get nearly equal shares
 # An expert is narrow, and each of its leaves costs a rounding. So it is cut finely enough for so
 # many ranks, whatever the heads. More of them do better with `expert_parallel`.
-_EXPERT_RANKS = 8
+EXPERT_RANKS = 8
 
 
 def nested_share(total: int, index: int, count: int) -> range:
@@ -90,8 +90,8 @@ def expert_ranks(width: int) -> int:
     With 9 to 15 of the coarsest runs, as GLM-4.5 and Qwen3-235B would have, some of 8 ranks would
     hold twice as much as others. Those are cut in runs of half the length.
     """
-    is_lopsided = _EXPERT_RANKS < width / MAX_GRAIN < 2 * _EXPERT_RANKS
-    return 2 * _EXPERT_RANKS if is_lopsided else _EXPERT_RANKS
+    is_lopsided = EXPERT_RANKS < width / MAX_GRAIN < 2 * EXPERT_RANKS
+    return 2 * EXPERT_RANKS if is_lopsided else EXPERT_RANKS
 
 
 def by_query_head(layer: AttentionShape, axis: int = OUTPUTS) -> Split:

@@ -11,13 +11,13 @@ from dataclasses import replace
 from dist_specdec.config.options import Options
 from dist_specdec.config.plan import Checkpoint, Draft, Plan
 from dist_specdec.config.shapes import ModelShape
-from dist_specdec.config.sharding import Placement
+from dist_specdec.config.sharding import EXPERT_RANKS, Placement
 from dist_specdec.config.tensors import Manifest
 from dist_specdec.errors import ConfigError
 
 _ROUTED = re.compile(r"(?P<layer>.+\.experts)\.(?P<expert>\d+)\.")  # see `routed_tensors`
 _ATTENTION = ".self_attn."  # in the name of every tensor of `attention_tensors`
-_EVEN_ENOUGH = 1.2  # the largest slice of an expert over the mean one, above which `plan` says so
+_EVEN_ENOUGH = 1.2  # the largest slice of an expert over the mean one, beyond which it is uneven
 
 _Experts = dict[int, list[str]]  # the names of one layer's routed experts' tensors, by expert
 
@@ -72,26 +72,41 @@ def check_attention_groups(options: Options, target: ModelShape) -> None:
     )
 
 
+def with_default_expert_groups(options: Options, target: Checkpoint) -> Options:
+    """The options, with groups of experts if they name none and the ranks are too many for one."""
+    if "expert_parallel" in options.model_fields_set or options.tp <= EXPERT_RANKS:
+        return options
+    groups = _fewest_even_groups(target, options.tp, least=1)
+    return options.model_copy(update={"expert_parallel": groups or 1})
+
+
 def uneven_experts(plan: Plan) -> str | None:
     """A sentence of advice, if the ranks' slices of the target's experts are far from equal."""
-    options, target = plan.options, plan.target
+    tp, groups = plan.options.tp, plan.options.expert_parallel
+    better = _fewest_even_groups(plan.target, tp, least=groups)
+    if better in (None, groups):
+        return None
+    return (
+        "The experts are too narrow for so many ranks: the fullest holds "
+        f"{_largest_slice(plan.target, tp // groups):.2f} times its share of them. "
+        f"Setting expert_parallel to {better} evens that out."
+    )
+
+
+def _fewest_even_groups(target: Checkpoint, tp: int, least: int) -> int | None:
+    """The least `expert_parallel` from `least` up that gives the ranks nearly equal slices."""
+    most = min([tp, *(experts.count for experts in target.shape.experts if experts)])
+    for groups in range(least, most + 1):
+        if tp % groups == 0 and _largest_slice(target, tp // groups) <= _EVEN_ENOUGH:
+            return groups
+    return None
+
+
+def _largest_slice(target: Checkpoint, members: int) -> float:
+    """The largest slice over the mean one, when so many ranks divide an expert."""
     routed = (name for name, _ in target.alike_tensors if _ROUTED.match(name))
     specs = {replace(target.manifest[name], groups=1, holder=None) for name in routed}
-
-    def excess(groups: int) -> float:
-        members = options.tp // groups
-        return max((members * spec.held_share(0, members) for spec in specs), default=1.0)
-
-    if (now := excess(options.expert_parallel)) <= _EVEN_ENOUGH:
-        return None
-    most = min(options.tp, *(experts.count for experts in target.shape.experts if experts))
-    for groups in range(options.expert_parallel + 1, most + 1):
-        if options.tp % groups == 0 and excess(groups) <= _EVEN_ENOUGH:
-            return (
-                f"The experts are too narrow for so many ranks: the fullest holds {now:.2f} times "
-                f"its share of them. Setting expert_parallel to {groups} evens that out."
-            )
-    return None
+    return max((members * spec.held_share(0, members) for spec in specs), default=1.0)
 
 
 def with_attention_groups(manifest: Manifest, groups: int) -> Manifest:

@@ -28,6 +28,7 @@ from dist_specdec.planning.grouping import (
     check_expert_groups,
     grouped_draft,
     grouped_target,
+    with_default_expert_groups,
 )
 from dist_specdec.planning.quantizing import quantized
 from dist_specdec.planning.sources import Sources
@@ -151,6 +152,7 @@ def lay_out(options: Options, target: Checkpoint, draft: Draft | None, tokenizer
     kv_dtype = dtype if options.kv_cache_dtype == "auto" else options.kv_cache_dtype
     item_bytes = {"float8": 1, "bfloat16": 2, "float32": 4}[kv_dtype]
 
+    options = with_default_expert_groups(options, target)
     target = grouped_target(options, target)
     check_slices("tp", options.tp, target)
     placement = Placement(range(options.tp), _place_draft(options, draft) if draft else range(0))

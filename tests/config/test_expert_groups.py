@@ -49,10 +49,19 @@ def test_eight_ranks_hold_equal_slices_of_experts_of_the_usual_widths(width, tmp
 @pytest.mark.parametrize(("width", "tp", "excess"), [(768, 8, "1.33"), (2048, 32, "2.00")])
 def test_unequal_slices_are_reported_with_groups_that_even_them_out(width, tp, excess, tmp_path):
     with pytest.raises(ConfigError, match=f"holds {excess} times .* expert_parallel to 2 evens"):
-        fit_gpus(plan_with_width(width, tmp_path / "sliced", tp=tp), [0] * tp)
+        fit_gpus(plan_with_width(width, tmp_path / "sliced", tp=tp, expert_parallel=1), [0] * tp)
     grouped = plan_with_width(width, tmp_path / "grouped", tp=tp, expert_parallel=2)
     assert len({sum(held_experts(grouped.target, rank, tp)) for rank in range(tp)}) == 1
     assert uneven_experts(grouped) is None
+
+
+@pytest.mark.parametrize(
+    ("width", "tp", "groups"), [(768, 8, 1), (2048, 16, 1), (2048, 32, 2), (1536, 16, 2)]
+)
+def test_more_than_eight_ranks_get_the_groups_that_even_out_slices(width, tp, groups, tmp_path):
+    laid = plan_with_width(width, tmp_path / "model", tp=tp)
+    assert laid.options.expert_parallel == groups
+    assert held_experts(laid.target, 0, tp).count(0) == (2 if groups == 2 else 0)
 
 
 def test_a_drafters_experts_are_grouped_only_on_the_targets_ranks():
