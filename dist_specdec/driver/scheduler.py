@@ -204,16 +204,17 @@ class Scheduler:
         candidates = [RunningSequence(generation, slot, self._plan, group) for group in groups]
         if len(candidates) > 1:
             candidates.sort(key=self._admission_cost)
-        cached = False
+        had_prefix = False
         for sequence in candidates:
             sequence.adopt_prefix()
             if self._prefill_fits(sequence):
                 return sequence
-            cached |= any(table.blocks for table in sequence.tables)
+            had_prefix |= any(table.blocks for table in sequence.tables)
             sequence.release()
         for group in groups:
             self._await_pages(group)
-        return self._place(generation) if cached and not self.running else None
+        # A group that still admits has just dropped its cache, without which the request may fit.
+        return self._place(generation) if had_prefix and self.groups.admitting() else None
 
     def _admission_cost(self, candidate: RunningSequence) -> int:
         running = [len(each.tokens) for each in self.running if each.group is candidate.group]
@@ -256,11 +257,12 @@ class Scheduler:
     def _await_pages(self, group: KvGroup) -> None:
         """Admit nothing more to a group until running sequences give pages back.
 
-        If none is running, a sequence did not fit alone. That takes a cached prefix that several
-        requests wrote, each into blocks of its own. Without the cache it is laid out afresh.
+        If none draws on its pools, a sequence did not fit alone. That takes a cached prefix that
+        several requests wrote, each into blocks of its own. Without the cache it is laid out anew.
         """
-        group.short_of_pages = bool(self.running)
-        if not self.running:
+        in_use = {pool for sequence in self.running for pool in sequence.group.pools}
+        group.short_of_pages = not in_use.isdisjoint(group.pools)
+        if not group.short_of_pages:
             for pool in group.pools:
                 pool.evict_all()
 

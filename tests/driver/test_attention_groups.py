@@ -87,6 +87,22 @@ def test_a_full_group_preempts_its_own_youngest_which_moves_to_a_group_with_room
     assert jobs[2].result.token_ids == plain_output(tokens(100, 2), 0, 150, ignore_eos=True)
 
 
+@pytest.mark.parametrize("prompt_pages", [7, 15])  # it runs out while decoding, or at admission
+def test_an_idle_group_drops_a_scattered_prefix_without_waiting_for_the_others(prompt_pages):
+    options = {"windows": (16,) * 4 + (None,), "max_batch_tokens": 16, "max_seq_len": 16 * PAGE}
+    [for_one_sequence] = simulated_plan(**options, **TWO, max_batch=1).kv_pools
+    simulation = Simulation(simulated_plan(**options, **TWO, blocks=for_one_sequence.blocks))
+    text = tokens(16 * PAGE)
+    for shared in (1, 2, 3):  # each goes its own way, so the next cannot go on in its block
+        simulation.generate(text[: shared * PAGE] + tokens(PAGE, shared), max_tokens=1)
+    other = simulation.submit(tokens(20, 9), max_tokens=230, **ENDLESS)
+    assert groups_in(simulation.step() for _ in range(20)) == [1]
+    prompt = text[: prompt_pages * PAGE]
+    result = simulation.generate(prompt, max_tokens=999, **ENDLESS)
+    assert result.token_ids == plain_output(prompt, 0, len(text) - len(prompt), **ENDLESS)
+    assert not (other.result or other.generation.stats.preemptions)
+
+
 def test_prompts_are_scored_in_every_group():
     simulation = Simulation(simulated_plan(max_batch_tokens=24, **TWO))
     prompts = [tokens(50, seed) for seed in range(3)]
