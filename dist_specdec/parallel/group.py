@@ -43,6 +43,12 @@ def add_parts(parts: torch.Tensor, reduction: Reduction) -> torch.Tensor:
     return stack.pop()
 
 
+def _padded(parts: torch.Tensor, room: int, slices: int = 1) -> torch.Tensor:
+    """`[parts, n]`, filled up with zeros to `room` parts that divide into so many `slices`."""
+    padding = 0, -parts.shape[1] % slices, 0, room - len(parts)
+    return F.pad(parts, padding) if any(padding) else parts
+
+
 class Group:
     """The ranks that share a model, as one of them sees it. Layers and kernels call it.
 
@@ -111,36 +117,33 @@ class Group:
         """
         if self.size == 1:
             return parts[0]
-        sent = parts.flatten(1)
-        if missing := reduction.room - len(sent):
-            sent = F.pad(sent, (0, 0, 0, missing))
-        large = self.size > 2 and sent.nbytes >= SLICED_BYTES
+        sent, room = parts.flatten(1), reduction.room
+        large = self.size > 2 and room * sent.shape[1] * sent.itemsize >= SLICED_BYTES
         if self.shared:
             # In the same turns as `collective.c`, which a peer may be running.
-            turns = sent.split(shared_memory.SLOT_FLOATS // reduction.room, 1)
+            turns = _padded(sent, room).split(shared_memory.SLOT_FLOATS // room, 1)
             total = torch.cat([add(self.all_gather(t).flatten(0, 1), reduction) for t in turns])
         elif exact and large and self._processes:
             # Each rank adds up one slice of every part.
-            slices = self.all_gather(add(self._exchange_slices(sent).flatten(0, 1), reduction))
-            total = slices.flatten()[: sent.shape[1]]
+            own = add(self._exchange_slices(sent, room).flatten(0, 1), reduction)
+            total = self.all_gather(own).flatten()[: sent.shape[1]]
         elif exact:
-            total = add(self.all_gather(sent).flatten(0, 1), reduction)
+            total = add(self.all_gather(_padded(sent, room)).flatten(0, 1), reduction)
         else:
-            [total] = sent
+            [total] = _padded(sent, room)
             began = time.perf_counter()
             self._run(dist.all_reduce, total)
             self.seconds[0] += time.perf_counter() - began
         return total.view(parts.shape[1:])
 
-    def _exchange_slices(self, parts: torch.Tensor) -> torch.Tensor:
-        """This rank's slice of all ranks' parts: `[parts, n]` to `[size, parts, n / size]`.
+    def _exchange_slices(self, parts: torch.Tensor, room: int) -> torch.Tensor:
+        """This rank's slice of all ranks' parts: `[parts, n]` to `[size, room, n / size]`.
 
-        Zeros fill the last slice.
+        Zeros fill the last slice. At most two copies exist at once, as the memory plan assumes.
         """
         began = time.perf_counter()
-        if spare := -parts.shape[1] % self.size:
-            parts = F.pad(parts, (0, spare))
-        outgoing = parts.unflatten(1, (self.size, -1)).transpose(0, 1).contiguous()
+        outgoing = _padded(parts, room, self.size).unflatten(1, (self.size, -1))
+        outgoing = outgoing.transpose(0, 1).contiguous()
         incoming = torch.empty_like(outgoing)
         self._run(dist.all_to_all_single, incoming, outgoing)
         self.seconds[0] += time.perf_counter() - began

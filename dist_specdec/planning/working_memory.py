@@ -8,12 +8,14 @@ holds it against a trace of every tensor.
 from dist_specdec.config.caches import SPARE_SLOTS, pages_for
 from dist_specdec.config.plan import SAMPLED_AT_ONCE, TAP_ROWS, Plan
 from dist_specdec.config.shapes import AttentionShape
+from dist_specdec.config.sharding import INPUTS
+from dist_specdec.config.summation import divide_sum
 
 _WORD = 4  # bytes of an activation, a logit, a tally or a table's entry
 _ATTENTION_SCRATCH = 512 << 20  # the most that attention's kernels take, or an indexer's
 _SAMPLER_ROW_BYTES = 64 << 10  # a row's histograms and keys
 _STATES_IN_A_LAYER = 6  # the residual, its norm and its update, and an all-reduce's buffers
-_STATES_FOR_MORE_PARTS = 4  # at a degree that is no power of two, a rank sends several parts
+_COPIES_OF_PARTS = 3  # in an all-reduce: as they are computed, sent and received
 _FP64_WORDS = 2
 # These are reasoned and not traced. The last two are outside torch's tensors.
 _COPIES_OF_REDUCED_SUMS = 2  # the experts' sums, and what an all-reduce receives
@@ -70,12 +72,25 @@ def _pass(plan: Plan) -> int:
         attention += _WORD * rows * 2 * shape.hidden
     widest = max(map(shape.intermediate_at, range(len(shape.layers))))
     mlp = _WORD * rows * 3 * widest // tp  # the gate, the up projection, their product
-    states = _STATES_IN_A_LAYER + (0 if tp.bit_count() == 1 else _STATES_FOR_MORE_PARTS)
+    parts = _WORD * rows * _COPIES_OF_PARTS * _most_parts(plan) * shape.hidden
     taps = _WORD * rows * _tap_width(plan)  # twice at the end, when they are joined
     per_layer = _WORD * rows * len(shape.layers) * shape.per_layer.width if shape.per_layer else 0
     experts = _routed_experts(plan)
-    largest = max(attention, mlp, experts, taps, _COPIES_FOR_PER_LAYER_INPUTS * per_layer)
-    return largest + taps + per_layer + _WORD * rows * states * shape.hidden
+    largest = max(attention, mlp, experts, parts, taps, _COPIES_FOR_PER_LAYER_INPUTS * per_layer)
+    return largest + taps + per_layer + _WORD * rows * _STATES_IN_A_LAYER * shape.hidden
+
+
+def _most_parts(plan: Plan) -> int:
+    """The most parts that a rank sends to an all-reduce. At a power of two, that is one."""
+    most = 1
+    for name, _ in plan.target.alike_tensors:
+        spec = plan.target.manifest[name]
+        if plan.options.exact and spec.split and spec.split.axis == INPUTS:
+            member, members = spec.place_in_group(0, plan.options.tp)
+            if divided := divide_sum(spec.split, spec.shape[INPUTS], member, members):
+                _, reduction = divided
+                most = max(most, reduction.room)
+    return most
 
 
 def _routed_experts(plan: Plan) -> int:
