@@ -149,6 +149,7 @@ class Shard:
             return recorder(lambda *inputs: forward(Batch(inputs[-1], capacity), *inputs[:-1]))
 
         def run(batch: Batch, *states: Tensor) -> tuple[Tensor, ...]:
+            """`forward` always gets a new `Batch`, as `AttentionGroup.own_rows` needs."""
             capacity = batch.capacity if batch.capacity < len(batch) else None
             if capacity and self.kernels.capturable:  # so large a pass is not worth more graphs
                 return forward(Batch(batch.data, capacity), *states)

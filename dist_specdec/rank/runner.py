@@ -84,6 +84,8 @@ class Runner:
         drafter_tables = self.round.drafter.prepare(layout) if self.round.drafter else None
         result.draft_s = time.perf_counter() - began
         tables = self._tables(layout, drafter_tables)  # which lets go of the taps just read
+        if self.plan.options.attention_dp > 1:
+            self._set_capacities(tables, is_recorded=recorded is not None)
 
         if recorded:
             words, result.recording_s = recorded(tables, len(step.work))
@@ -132,10 +134,6 @@ class Runner:
             target = blank_target_tables(layout, selection.nodes)
         elif layout.verifies:
             target = target_tables(layout)
-        if (groups := self.plan.options.attention_dp) > 1:
-            known = None if selection else target  # a search deals out its rows on the device
-            divided = drafter_tables if self.plan.attention_groups(draft=True) > 1 else None
-            set_capacities((known, divided), layout.sequences, groups, self.device)
         sampling = sum(work.samples for work in layout.work)
         return RoundTables(
             tree=layout.tree(),
@@ -148,6 +146,17 @@ class Runner:
             nodes_each=layout.nodes_each,
             trees=sampling + layout.spare(sampling, 1) if layout.branches else 0,
             has_taps=has_taps,
+        )
+
+    def _set_capacities(self, tables: RoundTables, is_recorded: bool) -> None:
+        """Say how many rows of each pass an attention group computes, where the host knows."""
+        options = self.plan.options
+        target = None if tables.selection else tables.target  # the device has yet to pick its rows
+        drafter = tables.drafter if self.plan.attention_groups(draft=True) > 1 else None
+        replays_passes = options.graphs and not is_recorded
+        sequences = self.state.sequences
+        set_capacities(
+            (target, drafter), sequences, options.attention_dp, self.device, replays_passes
         )
 
     def _divide_time(self, result: StepResult, report: Report, seconds: float) -> None:

@@ -19,11 +19,12 @@ from dist_specdec.rank.round import Round
 from dist_specdec.text.prompts import PromptEncoder
 from tests.builders import plan, random_ids, threaded
 from tests.models import mtp_models, seq2seq_models
+from tests.models.gemma4_models import random_assistant, random_gemma
 from tests.models.oracles import WHOLE_ROWS, assert_matches
 from tests.rank.node_logits import off_the_first_branch
 from tests.rank.requests import DRAFTS
 from tests.rank.shared_ranks import SharedRanks
-from tests.support import GEMMA, GEMMA_HEAD, expected_cases
+from tests.support import CHECKPOINTS, GEMMA, GEMMA_HEAD, expected_cases
 
 pytestmark = pytest.mark.native
 
@@ -109,6 +110,28 @@ def test_until_its_round_is_recorded_a_divided_pass_is_replayed(monkeypatch):
     plain_gemma()
     with threaded(GEMMA, SharedRanks, max_batch_tokens=64, **TWO) as (engine, _):
         assert calls_into_c(step_rows=2) == calls_into_c(step_rows=64)
+
+
+def test_shared_layers_and_their_assistant_follow_trees_with_fp8_kv(tmp_path):
+    """The long prompt's rows stop before the shared layers, and the assistant repeats its heads."""
+    target, draft = random_gemma("E2B", tmp_path / "e2b"), random_assistant("E2B", tmp_path / "a")
+    prompts, fp8 = [random_ids(rows, rows) for rows in (90, 9, 33)], {"kv_cache_dtype": "float8"}
+    with threaded(target, **fp8) as (engine, _):
+        expected = bits(run(engine, prompts, **HOT))
+    with threaded(target, SharedRanks, draft=draft, tp=6, attention_dp=2, **fp8) as (engine, _):
+        results = run(engine, prompts, chain=2, tree=4, **HOT)
+    assert bits(results) == expected
+    assert any(any(result.stats.accepted) for result in results)
+
+
+def test_prompt_scores_and_grammars_are_the_same_with_int4_weights():
+    params = {"prompt_logprobs": 2, "logprobs": 2, "regex": "[a-z ]{30}", "ignore_eos": False}
+    found = []
+    for groups in {}, TWO | {"draft": GEMMA_HEAD, "chain": 2}:
+        with threaded(CHECKPOINTS / "gemma4-tiny-int4", **groups) as (engine, _):
+            results = run(engine, TEXTS, **params)
+        found.append([(result.prompt_logprobs, result.logprobs) for result in results])
+    assert found[0] == found[1]
 
 
 def test_a_rank_that_dies_with_its_groups_kv_changes_no_logit(monkeypatch):

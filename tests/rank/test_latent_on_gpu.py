@@ -29,6 +29,16 @@ def test_a_round_with_an_indexer_experts_and_mtp_is_one_graph_and_one_wait(atten
             assert counts["kernels"] + counts["collectives"] <= 8
 
 
+@pytest.mark.parametrize(("rows_each", "graphs"), [(128, 1), (256, 0)])
+def test_groups_give_up_a_prefills_graph_only_if_it_is_long(rows_each, graphs):
+    plan = partial(deepseek_plan, DENSE, method="none", attention_dp=2, max_batch_tokens=1024)
+    with engine_on_gpu(SimpleNamespace(plan=plan), tp=8) as (engine, gpu):
+        engine.submit([rows_each] * 4, max_tokens=1)
+        [(step, _, _)] = engine.steps()
+    assert [each.attention_group for each in step.admissions] == [0, 1, 0, 1]
+    assert gpu.counts["graphs"] == graphs
+
+
 def test_a_sparse_layer_is_at_most_28_kernels():
     kernels = []
     for layers in 1, 2:
@@ -39,9 +49,14 @@ def test_a_sparse_layer_is_at_most_28_kernels():
     assert 0 < kernels[1] - kernels[0] <= 28
 
 
-@pytest.mark.parametrize(("changes", "tp"), [(DENSE, 1), (BLOCK_FP8, 8)], ids=["V3", "V3.2"])
-def test_a_prefill_stays_within_the_reserve_and_comes_near_it(changes, tp):
+@pytest.mark.parametrize(
+    ("changes", "tp", "groups"),
+    [(DENSE, 1, 1), (BLOCK_FP8, 8, 1), (BLOCK_FP8, 8, 8), (DENSE, 6, 1), (DENSE, 6, 2)],
+    ids=["V3", "V3.2", "groups", "several parts", "groups that send several parts"],
+)
+def test_a_prefill_stays_within_the_reserve_and_comes_near_it(changes, tp, groups):
     options = {"max_batch": 1, "max_batch_tokens": 2048, "graphs": False, "method": "none"}
+    options["attention_dp"] = groups
     plan = deepseek_plan(changes, kernels="triton", kv_cache_memory="1GiB", tp=tp, **options)
     with traced_gpu(tp) as heaps:
         engine = InlineEngine(plan, META)
