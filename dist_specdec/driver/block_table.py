@@ -58,6 +58,8 @@ class BlockTable:
         last_miss = -1
         for index in range(limit):
             if not self._keys or self.pool.find(self._key(index)) is None:
+                if index >= self.group.first_needed(limit * PAGE):  # every later start needs it
+                    return usable + [False] * (limit - index)
                 last_miss = index
             usable.append(last_miss < self.group.first_needed((index + 1) * PAGE))
         return usable

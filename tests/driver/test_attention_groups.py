@@ -1,8 +1,11 @@
 """The scheduler with a KV pool for each attention group, over simulated ranks."""
 
+from unittest.mock import patch
+
 import pytest
 
 from dist_specdec.config.caches import PAGE
+from dist_specdec.driver.page_pool import PagePool
 from dist_specdec.planning.memory import kv_bytes, with_kv_memory
 from tests.driver.simulation import Simulation, plain_output, plain_scores, simulated_plan
 from tests.driver.test_scheduler import random_traffic, tokens
@@ -101,6 +104,15 @@ def test_an_idle_group_drops_a_scattered_prefix_without_waiting_for_the_others(p
     result = simulation.generate(prompt, max_tokens=999, **ENDLESS)
     assert result.token_ids == plain_output(prompt, 0, len(text) - len(prompt), **ENDLESS)
     assert not (other.result or other.generation.stats.preemptions)
+
+
+def test_a_group_looks_a_prompt_up_no_further_than_its_first_miss():
+    simulation, stem = Simulation(simulated_plan(tp=4, attention_dp=4)), tokens(3 * PAGE)
+    simulation.generate(stem, max_tokens=1)
+    simulation.submit(stem + tokens(500 * PAGE, 1), max_tokens=1)
+    with patch.object(PagePool, "find", autospec=True, side_effect=PagePool.find) as find:
+        assert simulation.scheduler.schedule().work[0].start == len(stem)
+    assert find.call_count == 4 + 2 * 3  # a miss in each group, and finding and holding each hit
 
 
 def test_prompts_are_scored_in_every_group():
