@@ -8,7 +8,7 @@ from dist_specdec.driver.speculation import cost
 from tests.builders import dictate_chains, local
 from tests.driver.simulation import Costs, Noise, Simulation, plain_output, simulated_plan
 from tests.models.oracles import proposals
-from tests.support import GEMMA, GEMMA_HEAD
+from tests.support import CHECKPOINTS, GEMMA, GEMMA_HEAD
 
 DRAFTERS = ["eagle3", "model", "dflash"]
 CHEAP_ROWS = Costs()
@@ -97,12 +97,15 @@ def test_auto_returns_when_a_drafter_that_was_slow_speeds_up(drafter):
     assert slow[-1].stats.tau < 1.1 and results[-1].stats.tau > 1.5
 
 
-@pytest.mark.parametrize("draft", [GEMMA, GEMMA_HEAD], ids=["model", "eagle3"])
+@pytest.mark.parametrize(
+    "draft", [CHECKPOINTS / "gemma4-tiny-int4", GEMMA_HEAD], ids=["model", "eagle3"]
+)
 @pytest.mark.native
 def test_a_drafter_that_rested_proposes_what_an_uninterrupted_one_does(draft, monkeypatch):
     """Rests of 6 and 150 rounds: within the lag that may wait, and through two flushes.
 
-    It samples, since a draft model that is never wrong would keep the two runs' rounds apart.
+    Only a rejection brings the two runs' rounds in step. So it samples, and the draft model is a
+    coarse copy of the target, which is often wrong on any processor.
     """
     script = iter([2] * 5 + [0] * 6 + [2] * 5 + [0] * 150 + [2] * 300)
     dictate_chains(monkeypatch, script)

@@ -60,9 +60,9 @@ def choose_for_gpu(monkeypatch, tmp_path):
     monkeypatch.setattr(selection.sysconfig, "get_path", lambda *names: str(tmp_path))
     monkeypatch.setenv("CC", sys.executable)
 
-    def choose(kernels="auto", capability=(9, 0), head_dim=512):
+    def choose(kernels="auto", capability=(9, 0), head_dim=512, latent=None):
         monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: capability)
-        shape = SimpleNamespace(layers=[SimpleNamespace(head_dim=head_dim)])
+        shape = SimpleNamespace(layers=[SimpleNamespace(head_dim=head_dim, latent=latent)])
         options = Options(target="any", kernels=kernels)
         return selection.choose_kernels(options, shape, torch.device("cuda"), torch.bfloat16).name
 
@@ -73,9 +73,15 @@ def test_a_gpu_gets_the_triton_kernels_unless_told_otherwise(choose_for_gpu):
     assert [choose_for_gpu(name) for name in ("auto", "torch")] == ["triton", "torch"]
 
 
-@pytest.mark.parametrize("cause", ["sm_75", "head sizes", "C compiler", "C headers", "imported"])
+@pytest.mark.parametrize(
+    "cause", ["sm_75", "head sizes", "kv_lora_rank", "C compiler", "C headers", "imported"]
+)
 def test_a_gpu_that_triton_cannot_serve_says_why(choose_for_gpu, monkeypatch, caplog, cause):
-    machine = {"sm_75": {"capability": (7, 5)}, "head sizes": {"head_dim": 1024}}.get(cause, {})
+    machine = {
+        "sm_75": {"capability": (7, 5)},
+        "head sizes": {"head_dim": 1024},
+        "kv_lora_rank": {"latent": SimpleNamespace(rank=1024)},
+    }.get(cause, {})
     if cause == "C compiler":
         monkeypatch.setenv("CC", "/absent/cc")
     elif cause == "C headers":

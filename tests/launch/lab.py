@@ -113,6 +113,7 @@ class Host:
 
     def start(self, *words, cwd=ROOT, **env):
         inside = [*self.enter("--net", "--uts", "--pid", "--mount"), "env", f"--chdir={cwd}"]
+        inside.append("--default-signal=INT")  # a shell's background job inherits it as ignored
         return Command([*inside, *map(str, words)], self._lab.env | env, cwd, self._lab.new_log())
 
     def run(self, *words, code=0, **keywords):

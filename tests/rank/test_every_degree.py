@@ -124,9 +124,9 @@ def test_without_exact_each_rank_sends_one_part_and_the_logits_are_still_right(
 ):
     seen, real = set(), Group.all_reduce
 
-    def watched(group, parts, reduction, **options):
+    def watched(group, parts, reduction, *more, **options):
         seen.add((len(parts), reduction))
-        return real(group, parts, reduction, **options)
+        return real(group, parts, reduction, *more, **options)
 
     monkeypatch.setattr(Group, "all_reduce", watched)
     with threaded(GEMMA, tp=3, exact=False) as (engine, _):

@@ -77,9 +77,10 @@ def tokens(client):
 
 @pytest.mark.cluster
 def test_under_torchrun_rank_0_serves_and_the_others_stay_for_the_drain(lab):
-    served = [*ENGINE, "--drain-timeout=100"]  # so that the answer's speed decides nothing
+    # With these limits, the answer's speed decides nothing.
+    torchrun = [ROOT / "launch/torchrun", "--nproc-per-node=2", "--shutdown-timeout=100"]
     with lab.tidied() as nothing_is_left:
-        server = lab.n1.start(ROOT / "launch/torchrun", "--nproc-per-node=2", "serve", *served)
+        server = lab.n1.start(*torchrun, "serve", *ENGINE, "--drain-timeout=100")
         client = ask(lab.n1, server, max_tokens=3000, ignore_eos=True)
         assert server.out == "http://127.0.0.1:8000/v1\n"
         (launcher,) = (p for p, line in lab.n1.processes().items() if "runtime.torchrun" in line)

@@ -164,7 +164,7 @@ def test_errors_lose_their_folders_hosts_and_users(monkeypatch):
 
 @pytest.mark.parametrize(
     ("gpus", "degrees"),
-    [(1, []), (2, [2, 2, 2]), (3, [2, 2, 2, 3]), (8, [2, 2, 2, 8]), (16, [2, 2, 2, 8])],
+    [(1, []), (2, [2] * 4), (3, [2] * 4 + [3]), (8, [2] * 4 + [8]), (16, [2] * 4 + [8])],
 )
 def test_tp_2_and_the_largest_degree_run(gpus, degrees):
     running = [part for part in parts.all_parts(gpus, timed=False) if not part.skipped]
