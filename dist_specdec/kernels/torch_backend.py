@@ -8,6 +8,7 @@ The order within a matmul is torch's own, so this backend's rounding depends on 
 """
 
 from collections.abc import Sequence
+from functools import cache
 from typing import Any
 
 import torch
@@ -35,7 +36,23 @@ _MAX_EXPANDED = 1 << 22  # quantized weights expanded at once
 _NO_WINDOW = 1 << 30
 # The rows of every matmul. Fewer are padded, which costs a GPU little.
 _GPU_TILE_ROWS = 64
-_CPU_TILE_ROWS = 8
+_CPU_TILE_ROWS = (8, 12)
+
+
+@cache
+def _cpu_tile_rows() -> int:
+    """The first tile size in which this CPU's BLAS rounds every row alike.
+
+    With AVX2 on Intel, MKL takes six rows at a time, and sums the last two of eight another way.
+    """
+    # So small a product runs on one thread. Several could divide the rows and hide the difference.
+    values = torch.randn(34, 64, generator=torch.Generator().manual_seed(0))
+    row, weight = values[:1], values[1:]
+    for rows in _CPU_TILE_ROWS:
+        products = F.linear(row.repeat(rows, 1), weight)
+        if (products == products[0]).all():
+            break
+    return rows
 
 
 class TorchKernels(Kernels):
@@ -57,7 +74,7 @@ class TorchKernels(Kernels):
         self.sampling = TorchSampling(self)
         self.search = TorchSearch()
         self._wide = torch.float64 if exact else torch.float32
-        self._tile = _GPU_TILE_ROWS if device.type == "cuda" else _CPU_TILE_ROWS
+        self._tile = _GPU_TILE_ROWS if device.type == "cuda" else _cpu_tile_rows()
         self._onednn = (
             (device.type, dtype) == ("cpu", torch.bfloat16)
             and torch.backends.mkldnn.is_available()

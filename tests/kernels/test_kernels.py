@@ -1,5 +1,8 @@
 """Each backend against fp64 arithmetic written out here, and against itself for row invariance."""
 
+import os
+import subprocess
+import sys
 from dataclasses import replace
 
 import pytest
@@ -18,7 +21,7 @@ from dist_specdec.kernels.native.summation import product_order
 from dist_specdec.kernels.torch_backend import TorchKernels
 from dist_specdec.parallel.group import Group
 from dist_specdec.tools.gpu_check.kernels import matrices
-from tests.support import native_library
+from tests.support import ROOT, native_library
 
 NATIVE = ["native", "haswell"]  # this machine's vectors, and AVX2
 BACKENDS = [*NATIVE, "torch", "torch without oneDNN"]
@@ -53,6 +56,16 @@ def test_a_product_is_right_and_the_same_among_any_rows(backend, dtype, size):
     torch.testing.assert_close(whole.double(), exact, atol=2e-5, rtol=2**-8 * rounds_output)
     for count in (1, 2, 5, 6, 7, 12, 13, 33):
         assert torch.equal(kernels.linear(x[3 : 3 + count], packed), whole[3 : 3 + count])
+
+
+def test_a_torch_product_is_the_same_among_any_rows_where_mkl_has_only_avx2():
+    """MKL reads that variable once, and only on Intel's processors."""
+    program = (
+        "from tests.kernels.test_kernels import *\n"
+        "test_a_product_is_right_and_the_same_among_any_rows('torch', torch.float32, (67, 202))"
+    )
+    env = os.environ | {"MKL_ENABLE_INSTRUCTIONS": "AVX2"}
+    subprocess.run([sys.executable, "-c", program], env=env, cwd=ROOT, check=True)
 
 
 @pytest.mark.parametrize("backend", NATIVE)
