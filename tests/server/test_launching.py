@@ -1,10 +1,8 @@
 """Mistakes on the command line, and the server under torchrun."""
 
 import importlib.util
-import json
 import logging
 import socket
-import sys
 import tempfile
 from pathlib import Path
 
@@ -13,6 +11,7 @@ import pytest
 from dist_specdec.server.options import KEY_VARIABLE
 from tests.cli.conftest import run  # noqa: F401  (a fixture)
 from tests.launch.lab import Lab
+from tests.launch.serving import paused, send, streamed_tokens
 from tests.support import GEMMA, GEMMA_HEAD, ROOT, expected_cases
 
 CASE = expected_cases(GEMMA_HEAD)[0]
@@ -26,12 +25,6 @@ ENGINE = [
     "--threads=1",
 ]
 BODY = {"prompt": CASE["prompt_ids"], "temperature": 0, "stream": True, "return_token_ids": True}
-CLIENT = """
-import sys, urllib.request
-for line in urllib.request.urlopen(sys.argv[1] + "/completions", sys.argv[2].encode()):
-    if line.startswith(b"data: {"):
-        print(line[6:].decode(), end="", flush=True)
-"""
 
 
 def test_mistakes_exit_2_before_anything_loads(run, monkeypatch):  # noqa: F811
@@ -64,30 +57,23 @@ def lab():
         yield lab
 
 
-def ask(host, server, **fields):
-    url = server.until(lambda: server.out).out.strip()
-    return host.start(sys.executable, "-c", CLIENT, url, json.dumps(BODY | fields))
-
-
-def tokens(client):
-    chunks = list(map(json.loads, client.ends().out.splitlines()))
-    assert [chunk for chunk in chunks if "error" in chunk] == []
-    return [token for chunk in chunks for token in chunk["choices"][0]["token_ids"]]
-
-
 @pytest.mark.cluster
 def test_under_torchrun_rank_0_serves_and_the_others_stay_for_the_drain(lab):
-    # With these limits, the answer's speed decides nothing.
-    torchrun = [ROOT / "launch/torchrun", "--nproc-per-node=2", "--shutdown-timeout=100"]
+    """Rank 1 is paused until the drain has begun, so the answer's speed decides nothing."""
     with lab.tidied() as nothing_is_left:
-        server = lab.n1.start(*torchrun, "serve", *ENGINE, "--drain-timeout=100")
-        client = ask(lab.n1, server, max_tokens=3000, ignore_eos=True)
+        server = lab.n1.start(ROOT / "launch/torchrun", "--nproc-per-node=2", "serve", *ENGINE)
+        server.until(lambda: server.out)
         assert server.out == "http://127.0.0.1:8000/v1\n"
-        (launcher,) = (p for p, line in lab.n1.processes().items() if "runtime.torchrun" in line)
-        client.until(lambda: client.out)
-        launcher.terminate()
-        answer = tokens(client)
-        assert (answer[: len(CASE["token_ids"])], len(answer)) == (CASE["token_ids"], 3000)
+        processes = lab.n1.processes()
+        (launcher,) = (p for p, line in processes.items() if "runtime.torchrun" in line)
+        (rank_1,) = (p for p in processes if p.environ().get("RANK") == "1")
+        with paused([rank_1]):
+            body = BODY | {"max_tokens": 100, "ignore_eos": True}
+            client = send(lab.n1, f"{server.out.strip()}/completions", body)
+            client.until(lambda: client.out.startswith("200\n"))
+            launcher.terminate()
+            server.until(lambda: "Draining: 1 open" in server.err)
+        answer = streamed_tokens(client)
+        assert (answer[: len(CASE["token_ids"])], len(answer)) == (CASE["token_ids"], 100)
         nothing_is_left()
-        assert "Draining: 1 open" in server.err
         assert "error" not in server.err
