@@ -69,6 +69,10 @@ class TensorSpec:
         """Whether even an fp32 engine holds it in bf16: a huge table, which loses no bit so."""
         return self.never_widened and stored.dtype == "BF16" and not stored.update
 
+    def group_of(self, rank: int, size: int) -> int:
+        """The group that one of `size` ranks is in."""
+        return rank * self.groups // size
+
     def place_in_group(self, rank: int, size: int) -> tuple[int, int]:
         """The number within its group of one of `size` ranks, and the size of that group."""
         members = size // self.groups
@@ -87,7 +91,7 @@ class TensorSpec:
 
     def held_share(self, rank: int, size: int) -> float:
         """The share of its values that one of `size` ranks holds."""
-        if self.holder not in (None, rank * self.groups // size):
+        if self.holder not in (None, self.group_of(rank, size)):
             return 0.0
         if self.split is None:
             return 1.0

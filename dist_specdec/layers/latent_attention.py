@@ -9,7 +9,6 @@ from dist_specdec.config.shapes import AttentionShape, LatentShape
 from dist_specdec.kernels.batch import Batch
 from dist_specdec.kernels.interface import PagedKv
 from dist_specdec.kernels.latent import EPS, IndexKeys, LatentHeads
-from dist_specdec.kernels.torch_latent import TorchLatent
 from dist_specdec.layers.attention import AttentionBlock
 from dist_specdec.layers.linear import Linear
 from dist_specdec.layers.norm import RmsNorm
@@ -48,8 +47,6 @@ class LatentAttention(AttentionBlock):
         latent = shape.latent
         assert latent
         self._latent = shard.kernels.latent
-        if isinstance(self._latent, TorchLatent):
-            shard.forbid_replay()
         self._narrow = None
         if latent.query_rank:
             norm = RmsNorm(shard, f"{module}.q_a_layernorm", EPS)

@@ -55,7 +55,7 @@ class RoutedExperts:
         names = ("gate_proj", "up_proj", "down_proj") if shape.gated else ("up_proj", "down_proj")
         modules = {e: [f"{module}.{e}.{name}" for name in names] for e in range(shape.count)}
         self.placement = _at_home(shard, modules)
-        self._expert_group = shard.group.rank * len(self.placement.spares) // shard.group.size
+        self._expert_group = shard.spec(modules[0][0]).group_of(shard.group.rank, shard.group.size)
         held = {expert: own for expert, own in modules.items() if shard.holds(own[0])}
         self._banks = [_resident_bank(shard, alike) for alike in _by_storage(shard, held)]
         device = shard.kernels.device

@@ -158,9 +158,7 @@ def _threshold(
     threshold = tl.full((), LEAST_KEY, tl.int64)
     bit = tl.full((), 63, tl.int64)
     while bit >= 0:
-        trial = threshold ^ (
-            tl.full((), 1, tl.int64) << bit
-        )  # which clears the sign, or sets a bit
+        trial = threshold ^ (tl.full((), 1, tl.int64) << bit)  # clears the sign, or sets a bit
         reach = (leading >= trial).to(tl.int32)
         for first in range(BLOCK, count, BLOCK):
             reach += (_block_at(keys, first, count, BLOCK) >= trial).to(tl.int32)

@@ -60,7 +60,7 @@ def mixtures(model: Checkpoint, group: Group) -> tuple[Mixture, ...]:
                 own = ".".join([_MODULE, str(expert), *name.split(".")[-2:]])
                 tensors[own] = replace(model.tensors[name], file=None, name=own)
                 spec = model.manifest[name]
-                home = group.rank * spec.groups // group.size
+                home = spec.group_of(group.rank, group.size)
                 manifest[own] = replace(spec, holder=home, spares=0)
         return Mixture(shape, Checkpoint(model.shape, tensors, manifest))
 
